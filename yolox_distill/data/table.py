@@ -1,0 +1,62 @@
+"""The one annotation table that every format is read into."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class TextColumn:
+    """Strings packed into one array, so that forked workers do not copy them by counting references."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        encoded = [text.encode("utf-8", "surrogatepass") for text in texts]
+        self._bytes = np.frombuffer(b"".join(encoded), dtype=np.uint8)
+        self._offsets = np.cumsum([0, *map(len, encoded)])
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> str:
+        start, stop = self._offsets[index], self._offsets[index + 1]
+        return self._bytes[start:stop].tobytes().decode("utf-8", "surrogatepass")
+
+
+@dataclass(frozen=True, eq=False)
+class Annotations:
+    """The images and boxes of one split, in flat arrays."""
+
+    classes: tuple[str, ...]
+    paths: TextColumn  # [images]
+    sizes: NDArray[np.int32]  # [images, 2]: height and width of the frame that the boxes were drawn in
+    offsets: NDArray[np.int64]  # [images + 1]: where each image's rows start
+    boxes: NDArray[np.float32]  # [rows, 4]: x1, y1, x2, y2 in pixels
+    labels: NDArray[np.int32]  # [rows]: indices into classes
+    areas: NDArray[np.float32]  # [rows]: what COCO scoring sorts into small, medium and large
+    crowd: NDArray[np.bool_]  # [rows]: not trained on, and neither hit nor miss in scoring
+    difficult: NDArray[np.bool_]  # [rows]: trained on, but neither hit nor miss in scoring
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def rows(self, image: int) -> slice:
+        return slice(self.offsets[image], self.offsets[image + 1])
+
+    def select(self, images: Sequence[int]) -> "Annotations":
+        """The table of just these images, in this order."""
+        chosen = np.asarray(images, dtype=np.int64)
+        counts = np.diff(self.offsets)[chosen]
+        offsets = np.concatenate([[0], np.cumsum(counts)])
+        rows = np.repeat(self.offsets[chosen] - offsets[:-1], counts) + np.arange(offsets[-1])
+        return replace(
+            self,
+            paths=TextColumn(self.paths[image] for image in images),
+            sizes=self.sizes[chosen],
+            offsets=offsets,
+            boxes=self.boxes[rows],
+            labels=self.labels[rows],
+            areas=self.areas[rows],
+            crowd=self.crowd[rows],
+            difficult=self.difficult[rows],
+        )
