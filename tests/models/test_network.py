@@ -1,0 +1,55 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from tests.builders import raw_outputs, tiny_network
+from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
+from yolox_distill.checkpoint.weights import load_strictly, read_architecture
+from yolox_distill.models.folding import fold_batch_norm
+from yolox_distill.models.network import Architecture, describe
+from yolox_distill.structures import NetworkSpec
+
+
+@pytest.mark.parametrize("size", ["nano", "tiny", "s", "m", "l", "x"])
+def test_names_shapes_and_order_are_those_of_yolox(assets, size):
+    reference = json.loads((assets / "reference/state_dicts.json").read_text())[size]
+    architecture = Architecture(reference["depth"], reference["width"], reference["depthwise"], 80)
+    with torch.device("meta"):
+        network = architecture.build()
+    weights = network.state_dict()
+    assert [(name, list(tensor.shape)) for name, tensor in weights.items()] == list(
+        reference["tensors"].items()
+    )
+    assert sum(parameter.numel() for parameter in network.parameters()) == reference["parameters"]
+    assert read_architecture(Checkpoint(assets, weights), "-f") == architecture
+
+
+@pytest.mark.parametrize("folded", [False, True])
+@pytest.mark.parametrize(
+    ("weights", "outputs"), [("yolox_nano_coco", "loss_real"), ("plain_random", "plain_random_raw")]
+)
+def test_raw_outputs_match_yolox(assets, weights, outputs, folded):
+    checkpoint = load_checkpoint(assets / f"weights/{weights}.pth")
+    network = read_architecture(checkpoint, "-f").build().eval()
+    load_strictly(network, checkpoint, "")
+    if folded:
+        fold_batch_norm(network)
+    images = torch.from_numpy(np.load(assets / "reference/loss_real.npz")["images"]).float()
+    with torch.no_grad():
+        raw = raw_outputs(network(images))
+    np.testing.assert_allclose(raw, np.load(assets / f"reference/{outputs}.npz")["raw"], atol=1e-3, rtol=0)
+
+
+def test_any_width_builds_and_takes_non_square_images():
+    network = tiny_network(width=0.33, num_classes=2)
+    assert describe(network, (64, 96)) == NetworkSpec((84, 168, 336), (8, 16, 32), 2)
+    assert network.training
+    assert network(torch.zeros(2, 3, 64, 96)).boxes().shape == (2, 8 * 12 + 4 * 6 + 2 * 3, 4)
+
+
+def test_class_and_objectness_outputs_start_at_one_percent():
+    head = tiny_network().head
+    for output in (*head.cls_preds, *head.obj_preds):
+        assert output.bias.sigmoid().tolist() == pytest.approx([0.01] * len(output.bias))

@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints. Loading one never runs code."""

@@ -1,0 +1,115 @@
+"""What a checkpoint holds, ours or YOLOX's. docs/checkpoints.md states the format."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from yolox_distill.checkpoint.files import read_file, write_file
+from yolox_distill.errors import UserError
+from yolox_distill.models.network import Architecture
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What our checkpoints say about their network. YOLOX's say none of it."""
+
+    architecture: Architecture | None = None  # None for a custom network, which only its Exp can build
+    classes: tuple[str, ...] | None = None
+    input_size: tuple[int, int] | None = None
+    test_size: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    weights: dict[str, Tensor]  # floating-point tensors are float32, however they were stored
+    info: ModelInfo = ModelInfo()
+    contents: Mapping[str, Any] = field(default_factory=dict)  # the whole file
+
+    @property
+    def is_ours(self) -> bool:
+        return "format_version" in self.contents
+
+
+def load_checkpoint(path: Path) -> Checkpoint:
+    contents = read_file(path)
+    weights = contents.get("model", contents) if isinstance(contents, Mapping) else None
+    if not (isinstance(weights, Mapping) and weights and all(map(_is_named_tensor, weights.items()))):
+        raise UserError(
+            f"{path} holds no network weights: expected a state dict, alone or under 'model'. "
+            "Pass a checkpoint saved by YOLOX or by this trainer."
+        )
+    weights = {
+        name.removeprefix("module."): tensor.float() if tensor.is_floating_point() else tensor
+        for name, tensor in weights.items()
+    }
+    broken = first_non_finite(weights)
+    if broken:
+        raise UserError(
+            f"{path}: {broken} holds NaN or infinity; its run diverged. Use an earlier checkpoint."
+        )
+    return Checkpoint(path, weights, _read_info(contents, path), contents)
+
+
+def save_checkpoint(path: Path, network: nn.Module, info: ModelInfo, **extra: Any) -> None:
+    """Writes `network` under "model", where YOLOX's own tools look for it."""
+    contents = {
+        "format_version": FORMAT_VERSION,
+        "model": {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()},
+        "architecture": asdict(info.architecture) if info.architecture else None,
+        "class_names": list(info.classes) if info.classes else None,
+        "input_size": list(info.input_size) if info.input_size else None,
+        "test_size": list(info.test_size) if info.test_size else None,
+        **extra,
+    }
+    broken = first_non_finite(contents)
+    if broken:
+        raise UserError(
+            f"Training diverged: {broken} holds NaN or infinity, so {path} was left as it was. "
+            "Lower basic_lr_per_img, or set max_grad_norm."
+        )
+    write_file(contents, path)
+
+
+def first_non_finite(value: Any, name: str = "") -> str | None:
+    """The name of the first tensor with a NaN or an infinity, in nested dicts."""
+    if isinstance(value, Tensor):
+        return None if bool(torch.isfinite(value).all()) else name
+    if isinstance(value, Mapping):
+        found = (first_non_finite(item, f"{name}.{key}" if name else str(key)) for key, item in value.items())
+        return next(filter(None, found), None)
+    return None
+
+
+def _is_named_tensor(item: tuple[Any, Any]) -> bool:
+    return isinstance(item[0], str) and isinstance(item[1], Tensor)
+
+
+def _read_info(contents: Mapping[str, Any], path: Path) -> ModelInfo:
+    version = contents.get("format_version")
+    if version is None:
+        return ModelInfo()
+    if version != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version!r}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade yolox_distill."
+        )
+    try:
+        architecture = contents["architecture"]
+        classes, input_size, test_size = (
+            tuple(contents[key]) if contents[key] else None
+            for key in ("class_names", "input_size", "test_size")
+        )
+        return ModelInfo(
+            Architecture(**architecture) if architecture else None, classes, input_size, test_size
+        )
+    except (KeyError, TypeError) as error:
+        raise UserError(
+            f"{path} has lost part of its description ({error}). Use an unedited copy."
+        ) from error

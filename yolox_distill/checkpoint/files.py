@@ -1,0 +1,65 @@
+"""Checkpoint files on disk: read without running code, written without a moment in which they are broken."""
+
+import os
+import pickle
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from yolox_distill.errors import UserError
+
+
+def _numpy_scalar_types() -> list[Any]:
+    """YOLOX saves its best AP as a NumPy scalar, under either name that NumPy's core has had."""
+    rebuild = np.float64(0).__reduce__()[0]
+    dtypes = {type(np.dtype(code)) for code in np.typecodes["AllInteger"] + np.typecodes["Float"] + "?"}
+    return [(rebuild, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")] + [np.dtype, *dtypes]
+
+
+def read_file(path: Path) -> Any:
+    """The file's contents, with every tensor on the CPU."""
+    if not path.is_file():
+        raise UserError(f"There is no checkpoint file at {path}. Check the path.")
+    try:
+        with torch.serialization.safe_globals(_numpy_scalar_types()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+    # torch answers a damaged file with whichever exception its parser met first.
+    except Exception as error:
+        code = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if code:
+            raise UserError(
+                f"{path} holds code ({code[1]}), which is never loaded. Where you trust the file, "
+                "save its weights alone: torch.save({'model': model.state_dict()}, 'weights.pth')."
+            ) from error
+        raise UserError(
+            f"{path} is not a PyTorch checkpoint, or it is cut short or damaged. Copy or download it again."
+        ) from error
+
+
+def write_file(contents: dict[str, Any], path: Path) -> None:
+    """Replaces `path` in one step, once the new contents are safely on disk."""
+    temporary = path.with_name(f".{path.name}.partial")
+    try:
+        with temporary.open("wb") as file:
+            torch.save(contents, file)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except (OSError, RuntimeError) as error:
+        # torch's writer reports a failed write as a RuntimeError of its own, raised over the OSError.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise UserError(
+            f"{path} could not be written: {cause.strerror}. Any earlier checkpoint there is intact. "
+            "Make room or mend the folder, then continue with --resume."
+        ) from error
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,6 @@
+"""SimOTA and the YOLOX detection loss (Ge et al. 2021): batched, in float32, without host reads."""
+
+from yolox_distill.losses.assignment import simota
+from yolox_distill.losses.detection import detection_loss
+
+__all__ = ["detection_loss", "simota"]

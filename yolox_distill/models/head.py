@@ -1,0 +1,75 @@
+"""The decoupled, anchor-free head."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from yolox_distill.models.blocks import BaseConv, conv3x3, scaled_width
+from yolox_distill.models.neck import NECK_CHANNELS
+from yolox_distill.structures import Predictions
+
+
+class YOLOXHead(nn.Module):
+    """Maps the neck's feature maps to raw boxes, objectness and class logits."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        width: float = 1.0,
+        strides: Sequence[int] = (8, 16, 32),
+        in_channels: Sequence[int] = NECK_CHANNELS,
+        act: str = "silu",
+        depthwise: bool = False,
+    ) -> None:
+        super().__init__()
+        self.num_classes = num_classes
+        self.strides = tuple(strides)
+        hidden = scaled_width(256, width)
+
+        def branches() -> nn.ModuleList:
+            return nn.ModuleList(
+                nn.Sequential(*(conv3x3(hidden, hidden, 1, depthwise, act) for _ in range(2)))
+                for _ in strides
+            )
+
+        def outputs(channels: int) -> nn.ModuleList:
+            return nn.ModuleList(nn.Conv2d(hidden, channels, 1) for _ in strides)
+
+        # This order is the order of the parameters, on which a saved optimizer's state depends.
+        self.cls_convs = branches()
+        self.reg_convs = branches()
+        self.cls_preds = outputs(num_classes)
+        self.reg_preds = outputs(4)
+        self.obj_preds = outputs(1)
+        self.stems = nn.ModuleList(
+            BaseConv(scaled_width(level, width), hidden, 1, act=act) for level in in_channels
+        )
+        self.initialize_biases(0.01)
+
+    def initialize_biases(self, prior_prob: float) -> None:
+        """Starts every class and objectness output at this probability."""
+        for output in (*self.cls_preds, *self.obj_preds):
+            nn.init.constant_(output.get_parameter("bias"), math.log(prior_prob / (1 - prior_prob)))
+
+    def forward(self, features: Sequence[Tensor]) -> Predictions:
+        boxes, objectness, classes = [], [], []
+        for level, feature in enumerate(features):
+            shared = self.stems[level](feature)
+            regression = self.reg_convs[level](shared)
+            boxes.append(self.reg_preds[level](regression))
+            objectness.append(self.obj_preds[level](regression))
+            classes.append(self.cls_preds[level](self.cls_convs[level](shared)))
+        return Predictions(
+            by_anchor(boxes),
+            by_anchor(objectness).squeeze(2),
+            by_anchor(classes),
+            tuple(features),
+            self.strides,
+        )
+
+
+def by_anchor(levels: Sequence[Tensor]) -> Tensor:
+    """[images, channels, rows, columns] a level to [images, anchors, channels]."""
+    return torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], dim=1)

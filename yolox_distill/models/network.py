@@ -1,0 +1,68 @@
+"""The whole detector, and its description."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from yolox_distill.errors import UserError
+from yolox_distill.models.head import YOLOXHead
+from yolox_distill.models.neck import YOLOPAFPN
+from yolox_distill.structures import NetworkSpec, Predictions
+
+
+class YOLOX(nn.Module):
+    """Maps BGR images, 0 to 255, with sides that are multiples of 32, to `Predictions`."""
+
+    def __init__(self, backbone: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.head = head
+
+    def forward(self, images: Tensor) -> Predictions:
+        return self.head(self.backbone(images))
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that is needed to build a standard YOLOX."""
+
+    depth: float
+    width: float
+    depthwise: bool
+    num_classes: int
+    act: str = "silu"
+
+    def build(self) -> YOLOX:
+        return YOLOX(
+            YOLOPAFPN(self.depth, self.width, depthwise=self.depthwise, act=self.act),
+            YOLOXHead(self.num_classes, self.width, depthwise=self.depthwise, act=self.act),
+        )
+
+    def __str__(self) -> str:
+        kind = ", depthwise" if self.depthwise else ""
+        return f"depth {self.depth:g}, width {self.width:g}{kind}, {self.num_classes} classes"
+
+
+def describe(network: nn.Module, size: tuple[int, int]) -> NetworkSpec:
+    """Finds widths, strides and classes by running one blank image, so that custom networks need say nothing."""
+    modes = [(module, module.training) for module in network.modules()]
+    network.eval()
+    with torch.no_grad():
+        output = network(torch.zeros(1, 3, *size, device=next(network.parameters()).device))
+    for module, training in modes:
+        module.training = training
+    if not isinstance(output, Predictions):
+        raise UserError(
+            f"The network returns a {type(output).__name__}, not Predictions. "
+            "Have get_model() return YOLOX(backbone, YOLOXHead(...)) from yolox_distill.models."
+        )
+    widths = tuple(level.shape[1] for level in output.features)
+    return NetworkSpec(widths, output.level_strides, output.classes.shape[2])
+
+
+def to_channels_last(module: nn.Module) -> None:
+    """Unlike `module.to(memory_format=...)`, this also takes custom layers with five-dimensional weights."""
+    for parameter in module.parameters():
+        if parameter.dim() == 4:
+            parameter.data = parameter.data.to(memory_format=torch.channels_last)

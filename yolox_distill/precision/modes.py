@@ -1,0 +1,121 @@
+"""The device and half type of a run, and the regions that switch between half and float32."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from yolox_distill.errors import UserError
+from yolox_distill.precision.cpu_half import AccumulateInFloat32
+
+GradScaler = torch.amp.GradScaler
+DEFAULT_LOSS_SCALE = 2.0**16
+_DEVICE_TYPES = ("cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Where a run computes, and the type of its convolutions."""
+
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+
+    @classmethod
+    def choose(cls, device: str | None = None, *, fp16: bool = False, bf16: bool = False) -> "Precision":
+        """The precision that the flags ask for; by default on one GPU if there is one, else on the CPU."""
+        if fp16 and bf16:
+            raise UserError("--fp16 and --bf16 exclude each other. Pass one of them.")
+        chosen = _choose_device(device)
+        if bf16 and chosen.type == "cuda":
+            with torch.cuda.device(chosen):
+                if not torch.cuda.is_bf16_supported(including_emulation=False):
+                    raise UserError(f"{torch.cuda.get_device_name()} has no bfloat16. Use --fp16 instead.")
+        return cls(chosen, torch.float16 if fp16 else torch.bfloat16 if bf16 else torch.float32)
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype != torch.float32
+
+    @property
+    def name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def __str__(self) -> str:
+        if self.device.type == "cuda":
+            return f"{self.name} on {self.device} ({torch.cuda.get_device_name(self.device)})"
+        return f"{self.name} on the CPU (threads: {torch.get_num_threads()})"
+
+    def activate(self) -> None:
+        """Makes the device current and lets cuDNN time its algorithms, once for each input size."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            torch.backends.cudnn.benchmark = True
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Enter it once a step: it keeps its casts of the weights until it is left."""
+        with ExitStack() as stack:
+            if self.is_half:
+                stack.enter_context(torch.autocast(self.device.type, self.dtype))
+                if self.device.type == "cpu":
+                    stack.enter_context(AccumulateInFloat32())
+            yield
+
+    def scaler(self, loss_scale: float = DEFAULT_LOSS_SCALE) -> GradScaler:
+        """bfloat16 has float32's range, so only float16 scales its loss."""
+        return GradScaler(self.device.type, init_scale=loss_scale, enabled=self.dtype == torch.float16)
+
+
+def _choose_device(name: str | None) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = (f"cuda:{name}" if name.isdecimal() else name).partition(":")
+    if kind not in _DEVICE_TYPES or (index and not index.isdecimal()):
+        raise UserError(f"--device {name} is not a device that we run on. Use cpu, cuda or cuda:N.")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise UserError(
+            f"--device {name} is not there: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. "
+            "Check the driver and CUDA_VISIBLE_DEVICES, or pass --device cpu."
+        )
+    return torch.device("cuda", int(index or 0))
+
+
+class _Suspended(threading.local):
+    """The autocasts that float32 regions have switched off, for half regions to switch on again."""
+
+    def __init__(self) -> None:
+        self.autocasts: dict[str, torch.dtype] = {}
+
+
+_suspended = _Suspended()
+
+
+def active_autocasts() -> dict[str, torch.dtype]:
+    return {kind: torch.get_autocast_dtype(kind) for kind in _DEVICE_TYPES if torch.is_autocast_enabled(kind)}
+
+
+@contextmanager
+def float32_region() -> Iterator[None]:
+    """Switches autocast off on every device. Tensors that are half already still need `.float()`."""
+    active, outer = active_autocasts(), _suspended.autocasts
+    _suspended.autocasts = outer | active
+    try:
+        with ExitStack() as stack:
+            for kind, dtype in active.items():
+                stack.enter_context(torch.autocast(kind, dtype, enabled=False))
+            yield
+    finally:
+        _suspended.autocasts = outer
+
+
+@contextmanager
+def half_region() -> Iterator[torch.dtype | None]:
+    """Switches the run's autocast back on, and yields its type: None in a float32 run."""
+    with ExitStack() as stack:
+        for kind, dtype in _suspended.autocasts.items():
+            stack.enter_context(torch.autocast(kind, dtype))
+        yield next(iter(active_autocasts().values()), None)
