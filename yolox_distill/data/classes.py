@@ -1,0 +1,43 @@
+"""Class names: their one spelling, and how they are matched."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+
+def class_name(text: object) -> str:
+    """The name without what cannot be seen: surrounding space, and the way its accents are encoded."""
+    return unicodedata.normalize("NFC", str(text)).strip()
+
+
+def distinct_names(names: Iterable[object]) -> tuple[str, ...]:
+    """The names in order, where all but the last of a repeated one gain their position.
+
+    Roboflow's unused category 0 often has the name of a real class, and has to keep its place.
+    """
+    cleaned = [class_name(name) for name in names]
+    last = {name: position for position, name in enumerate(cleaned)}
+    return tuple(name if last[name] == at else f"{name} ({at})" for at, name in enumerate(cleaned))
+
+
+def merged_names(lists: Iterable[Iterable[str]]) -> tuple[str, ...]:
+    """The first list, then the names that only later ones have."""
+    return tuple(dict.fromkeys(name for names in lists for name in names))
+
+
+def alphabetical(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(names), key=lambda name: (name.casefold(), name)))
+
+
+def lookalikes(names: Sequence[str]) -> list[str]:
+    """The names that differ from another only in letter case."""
+    counts = Counter(name.casefold() for name in names)
+    return [name for name in names if counts[name.casefold()] > 1]
+
+
+def match_names(names: Sequence[str], classes: Sequence[str]) -> list[int]:
+    """Each name's index in `classes`, or -1. Letter case is ignored where that leaves one candidate."""
+    exact = {name: index for index, name in enumerate(classes)}
+    unclear = set(lookalikes(classes))
+    folded = {name.casefold(): index for name, index in exact.items() if name not in unclear}
+    return [exact.get(name, folded.get(name.casefold(), -1)) for name in names]

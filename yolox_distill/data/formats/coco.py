@@ -1,0 +1,225 @@
+"""One COCO JSON file."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yolox_distill.data.classes import class_name, distinct_names
+from yolox_distill.data.draft import Draft
+from yolox_distill.data.formats.finder import Finder
+from yolox_distill.data.formats.text import parse_flag, parse_number, read_text
+from yolox_distill.data.notes import Notes
+from yolox_distill.errors import UserError
+
+Entry = dict[str, Any]
+Id = int | str
+_CATEGORIES = re.compile(r'"categories"\s*:\s*')
+
+
+def read_categories(path: Path) -> tuple[str, ...]:
+    """The class names by category id, if possible without parsing the rest, which can be gigabytes."""
+    text = read_text(path, any_size=True)
+    starts = [match.end() for match in _CATEGORIES.finditer(text)]
+    if len(starts) == 1:
+        try:
+            document = {"categories": json.JSONDecoder().raw_decode(text, starts[0])[0]}
+            return tuple(_categories(document, path).values())
+        except (ValueError, RecursionError):
+            pass  # the whole parse says where
+    return tuple(_categories(_parse(text, path), path).values())
+
+
+def read_coco(path: Path, finder: Finder, bases: Sequence[Path], split: str) -> Draft:
+    notes = Notes()
+    document = _parse(read_text(path, any_size=True), path)
+    categories = _categories(document, path)
+    images, image_index = _images(document, path, notes)
+    entries = _entries(document, "annotations", path) if document.get("annotations") is not None else []
+
+    owners = np.array([image_index.get(_id(entry.get("image_id")), -1) for entry in entries], dtype=np.int64)
+    positions = _usable(entries, owners, path, notes)
+    if len(positions) < len(entries):
+        entries = [entries[position] for position in positions]
+
+    def where(row: int) -> str:
+        return f"{path}, annotations[{positions[row]}]"
+
+    written = [image["file_name"] for image in images]
+    paths = finder.find_all(written, bases, split, notes)
+    sides = [
+        _numbers([image.get(side) for image in images], lambda row: f"{path}, the size of {written[row]}")
+        for side in ("height", "width")
+    ]
+    return Draft(
+        origin=str(path),
+        paths=[found or name for found, name in zip(paths, written, strict=True)],
+        found=np.array([found is not None for found in paths], dtype=bool),
+        sizes=np.nan_to_num(np.stack(sides, axis=1)),
+        images=owners[positions],
+        boxes=_corners([entry["bbox"] for entry in entries], where),
+        names=list(categories.values()),
+        labels=_labels(entries, list(categories), where),
+        areas=_numbers([entry.get("area") for entry in entries], where),
+        crowd=_flags(entries, "iscrowd", where),
+        difficult=np.zeros(len(entries), dtype=bool),
+        where=where,
+        notes=notes,
+    )
+
+
+def _parse(text: str, path: Path) -> Entry:
+    try:
+        document = json.loads(text, object_hook=_without_mask)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON ({error.msg}). "
+            "Correct it, or export the file again."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} nests too deeply or holds an endless number. Export it again.") from error
+    if not isinstance(document, dict):
+        raise UserError(
+            f"{path} is not COCO JSON, which has images, annotations and categories. Export as COCO."
+        )
+    return document
+
+
+def _without_mask(entry: Entry) -> Entry:
+    """Masks are most of a real file. Dropping each as it is parsed keeps them from piling up in memory."""
+    if "segmentation" in entry and entry.get("bbox"):
+        del entry["segmentation"]
+    return entry
+
+
+def _entries(document: Entry, key: str, path: Path) -> list[Entry]:
+    entries = document.get(key)
+    if not isinstance(entries, list):
+        raise UserError(f"{path} has no {key!r} list, so it is not COCO JSON. Export the dataset as COCO.")
+    if set(map(type, entries)) - {dict}:
+        position = next(at for at, entry in enumerate(entries) if not isinstance(entry, dict))
+        raise UserError(f"{path}, {key}[{position}]: this has to be an object in braces. Correct it.")
+    return entries
+
+
+def _id(value: Any) -> Id:
+    """The same key for 7, 7.0 and "7"."""
+    if type(value) is int:
+        return value
+    text = str(value).strip()
+    return int(text.partition(".")[0]) if re.fullmatch(r"-?(0|[1-9][0-9]{0,99})(\.0+)?", text) else text
+
+
+def _categories(document: Entry, path: Path) -> dict[Id, str]:
+    """Names by id, in the order of the ids."""
+    names: dict[Id, str] = {}
+    for position, entry in enumerate(_entries(document, "categories", path)):
+        if entry.get("id") is None or entry.get("name") is None or not class_name(entry["name"]):
+            raise UserError(
+                f"{path}, categories[{position}]: a category needs an 'id' and a 'name'. Add them."
+            )
+        key, name = _id(entry["id"]), class_name(entry["name"])
+        if names.setdefault(key, name) != name:
+            raise UserError(
+                f"{path}, categories[{position}]: {name!r} has the id of {names[key]!r}. Give each its own."
+            )
+    ids = sorted(names, key=lambda key: (isinstance(key, str), key))
+    return dict(zip(ids, distinct_names(names[key] for key in ids), strict=True))
+
+
+def _images(document: Entry, path: Path, notes: Notes) -> tuple[list[Entry], dict[Id, int]]:
+    """The images, each file once, and their positions by id."""
+    images: list[Entry] = []
+    by_id: dict[Id, int] = {}
+    by_name: dict[str, int] = {}
+    for position, entry in enumerate(_entries(document, "images", path)):
+        name = entry.get("file_name")
+        if entry.get("id") is None or not isinstance(name, str):
+            raise UserError(
+                f"{path}, images[{position}]: an image needs an 'id' and a 'file_name'. Add them."
+            )
+        index = by_name.setdefault(name, len(images))
+        if index == len(images):
+            images.append(entry)
+        else:
+            notes.add("images listed more than once, merged", f"{path}, images[{position}]")
+        if by_id.setdefault(_id(entry["id"]), index) != index:
+            raise UserError(
+                f"{path}, images[{position}]: {name!r} has the id of an earlier image, so their boxes cannot "
+                "be told apart. Give each image its own id."
+            )
+    return images, by_id
+
+
+def _usable(entries: list[Entry], owners: NDArray[np.int64], path: Path, notes: Notes) -> NDArray[np.intp]:
+    """The positions of the annotations that have an image and a box. A polygon gains its box."""
+    usable = owners >= 0
+    if not usable.all():
+        first = f"{path}, annotations[{usable.argmin()}]"
+        if 2 * usable.sum() < len(usable):
+            raise UserError(f"{first}: this 'image_id', like most, is not among the images. Correct the ids.")
+        notes.add("annotations of images that are not listed, skipped", first, int((~usable).sum()))
+    for position in [at for at, entry in enumerate(entries) if not entry.get("bbox")]:
+        entry, where = entries[position], f"{path}, annotations[{position}]"
+        entry["bbox"] = _polygon_box(entry.get("segmentation"), where)
+        usable[position] &= bool(entry["bbox"])
+        notes.add(
+            "polygons read as their boxes" if entry["bbox"] else "annotations with no box, skipped", where
+        )
+    return np.flatnonzero(usable)
+
+
+def _polygon_box(polygons: Any, where: str) -> list[float] | None:
+    if not isinstance(polygons, list):
+        return None
+    values = [value for part in polygons for value in (part if isinstance(part, list) else [part])]
+    if not values or len(values) % 2:
+        return None
+    points = _numbers(values, lambda _: where).reshape(-1, 2)
+    return [*points.min(axis=0), *np.ptp(points, axis=0)]
+
+
+def _labels(entries: list[Entry], ids: list[Id], where: Callable[[int], str]) -> NDArray[np.int64]:
+    index = {key: position for position, key in enumerate(ids)}
+    labels = np.array([index.get(_id(entry.get("category_id")), -1) for entry in entries], dtype=np.int64)
+    if (labels < 0).any():
+        row = int((labels < 0).argmax())
+        raise UserError(
+            f"{where(row)}: the category_id {entries[row].get('category_id')!r} is not among the file's "
+            "categories. Correct it, or add the category."
+        )
+    return labels
+
+
+def _corners(boxes: list[Any], where: Callable[[int], str]) -> NDArray[np.float64]:
+    for row, box in enumerate(boxes):
+        if type(box) is not list or len(box) != 4:
+            raise UserError(f"{where(row)}: 'bbox' has to be [x, y, width, height]. Correct it.")
+    corners = _numbers([value for box in boxes for value in box], lambda at: where(at // 4)).reshape(-1, 4)
+    with np.errstate(over="ignore", invalid="ignore"):  # what is not finite is refused later, by its row
+        corners[:, 2:] += corners[:, :2]
+    return corners
+
+
+def _numbers(values: list[Any], where: Callable[[int], str]) -> NDArray[np.float64]:
+    """The values, which may be strings, as an array with NaN for null."""
+    try:
+        return np.fromiter(values, dtype=np.float64, count=len(values))
+    except (TypeError, ValueError, OverflowError):
+        return np.array(
+            [
+                np.nan if value in (None, "") else parse_number(str(value), where(at))
+                for at, value in enumerate(values)
+            ]
+        )
+
+
+def _flags(entries: list[Entry], key: str, where: Callable[[int], str]) -> NDArray[np.bool_]:
+    flags = np.zeros(len(entries), dtype=bool)
+    for row in [at for at, entry in enumerate(entries) if entry.get(key)]:
+        flags[row] = parse_flag(entries[row][key], where(row))
+    return flags

@@ -1,0 +1,124 @@
+"""Which JSON files of a folder are COCO splits, and where their images are."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from yolox_distill.data.classes import merged_names
+from yolox_distill.data.draft import Draft, Layout
+from yolox_distill.data.formats.coco import read_categories, read_coco
+from yolox_distill.data.formats.finder import Finder
+from yolox_distill.data.formats.text import read_text
+from yolox_distill.data.formats.tree import Tree
+from yolox_distill.data.splits import SPLITS, split_called, split_mentioned, without_split
+from yolox_distill.errors import UserError, suggestion
+
+_USUAL_NAME = re.compile(r"instances_.*|.*\.coco", re.IGNORECASE)
+
+
+def find_coco_files(tree: Tree) -> list[Path]:
+    files = tree.files({".json"})
+    # COCO keeps captions, keypoints and image lists beside its instances.
+    official = {file.parent for file in files if _is_instances(file)}
+    others = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
+    return [
+        file
+        for file in files
+        if not (file.parent in official and file.name.startswith(others)) and _is_coco(file)
+    ]
+
+
+def coco_folder(tree: Tree, files: list[Path], named: Mapping[str, str]) -> Layout:
+    """`named` gives the files that the user chose for some of the splits."""
+    chosen = {split: _named_file(tree, split, name) for split, name in named.items()}
+    by_split = defaultdict(list)
+    for file in files:
+        if file not in chosen.values():
+            by_split[_split_of(tree, file)].append(file)
+    by_split.update({split: [file] for split, file in chosen.items()})
+    if not by_split["train"] and not (chosen and len(by_split[None]) > 1):
+        by_split["train"] = by_split[None]
+    layout = _layout(tree, {split: by_split[split] for split in SPLITS if by_split[split]})
+    for file in files:
+        if not any(file in by_split[split] for split in SPLITS):
+            layout.notes.add("COCO files that belong to no split, not read", file)
+    return layout
+
+
+def coco_file(file: Path, named: Mapping[str, str]) -> Layout:
+    """A train file brings the other splits of its export with it. Any other file stands alone."""
+    root = file.parent
+    while root.name.lower() == "annotations" or split_called(root.name):
+        root = root.parent
+    tree = Tree(root)
+    split = _split_of(tree, file)
+    files = {split or "train": [file]}
+    if split == "train":
+        place = file.relative_to(root)
+        for other in tree.files({".json"}, depth=len(place.parts) - 1):
+            if without_split(str(other.relative_to(root))) == without_split(str(place)):
+                files.setdefault(_split_of(tree, other) or "train", [other])
+    files.update({split: [_named_file(tree, split, name)] for split, name in named.items()})
+    return _layout(tree, files)
+
+
+def _layout(tree: Tree, files: Mapping[str, list[Path]]) -> Layout:
+    classes = merged_names(
+        read_categories(files[split][0]) for split in SPLITS if len(files.get(split, [])) == 1
+    )
+    readers = {split: partial(_read_split, tree, split, candidates) for split, candidates in files.items()}
+    return Layout("coco", tree.root, dict(readers), classes)
+
+
+def _read_split(tree: Tree, split: str, files: list[Path]) -> Draft:
+    if len(files) > 1:
+        raise UserError(
+            f"Both {files[0]} and {files[1]} could be the {split} split. Give one of them as the dataset, or "
+            f"set {split}_ann."
+        )
+    return read_coco(files[0], Finder(tree), _image_folders(tree, files[0], split), split)
+
+
+def _image_folders(tree: Tree, file: Path, split: str) -> list[Path]:
+    """Where a `file_name` may start, from the most particular folder to the dataset's root."""
+    home = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent
+    parents = [*tree.locate_folders(home, "images", "data"), home]
+    subset = file.stem.removeprefix("instances_")
+    named = [folder for parent in parents for folder in tree.locate_folders(parent, subset)]
+    for wanted in (_split_of(tree, file), split):
+        for parent in parents:
+            names = [name for name in tree.listing(parent).folders if wanted and split_called(name) == wanted]
+            for name in names if len(names) == 1 else []:
+                named += tree.locate_folders(parent / name, ".", "images")
+    return list(dict.fromkeys([*named, file.parent, *parents, tree.root]))
+
+
+def _named_file(tree: Tree, split: str, name: str) -> Path:
+    folders = tree.locate_folders(tree.root, "annotations")
+    for base in (*folders, tree.root, Path.cwd()):
+        if (file := tree.locate(base, name)) and file.is_file():
+            return file
+    known = [file.name for file in tree.files({".json"}, depth=2)]
+    advice = suggestion(name, known) if known else "It has no JSON files: leave the setting out."
+    raise UserError(f"{split}_ann is {name!r}, but {tree.root} has no such file. {advice}")
+
+
+def _split_of(tree: Tree, file: Path) -> str | None:
+    folder = split_called(file.parent.name) if file.parent != tree.root else None
+    return folder or split_mentioned(file.stem) or tree.split_of(file.parent)
+
+
+def _is_instances(file: Path) -> bool:
+    return file.name.lower().startswith("instances_")
+
+
+def _is_coco(file: Path) -> bool:
+    """True for a damaged COCO file too, which has to be reported and not passed over."""
+    if _USUAL_NAME.fullmatch(file.stem):
+        return True
+    text = read_text(file, any_size=True)
+    marks = sum(f'"{key}"' in text for key in ("images", "annotations", "categories"))
+    cut_short = not text.rstrip().endswith(("}", "]"))
+    return marks >= 2 or (cut_short and (marks == 1 or split_called(file.stem) is not None))

@@ -1,0 +1,144 @@
+"""YOLO label files."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from yolox_distill.data.draft import Draft, DraftBuilder
+from yolox_distill.data.formats.finder import Finder
+from yolox_distill.data.formats.text import parse_number, read_lines
+from yolox_distill.data.formats.tree import Tree
+from yolox_distill.data.limits import MAX_CLASSES
+from yolox_distill.data.notes import Notes
+from yolox_distill.data.splits import split_called
+from yolox_distill.errors import UserError
+
+CLASS_FILES = ("classes.txt", "classes.names", "obj.names", "labels.txt", "_darknet.labels")
+_LARGEST_FRACTION = 2  # a box may overhang its image, but past this the numbers are pixels
+
+
+@dataclass(frozen=True)
+class YoloSplit:
+    name: str
+    images: Sequence[str]
+    lists: Sequence[Path]  # files that name further images
+    names: Mapping[int, str] | None  # without them, a class is called by its number
+    keypoints: bool = False
+
+
+def read_yolo(tree: Tree, split: YoloSplit) -> Draft:
+    builder = DraftBuilder(f"the {split.name} split of {tree.root}", fractional=True)
+    images = list(split.images)
+    finder = Finder(tree)
+    for file in split.lists:
+        written = [line for _, line in read_lines(file, any_size=True) if not line.startswith("#")]
+        paths = finder.find_all(written, [file.parent, tree.root], split.name, builder.notes)
+        images += filter(None, paths)
+        for name in (name for name, path in zip(written, paths, strict=True) if path is None):
+            builder.add_image(f"{name} in {file}", found=False, source=str(file))
+    images = list(dict.fromkeys(images))
+
+    labels = _label_files(tree, images, split.name)
+    for image, file in zip(images, labels, strict=True):
+        builder.add_image(image, found=True, source=f"{file}, line")
+        if file is None:
+            builder.notes.add("images with no label file, used as background", image)
+            continue
+        for number, line in read_lines(Path(file)):
+            if not line.startswith("#"):
+                name, corners = _parse_row(line, split, f"{file}, line {number}", builder.notes)
+                builder.add_box(corners, name, number)
+    if split.lists:
+        if not images:
+            raise UserError(
+                f"None of the images that {split.lists[0]} lists is in {tree.root}. Put them there."
+            )
+    else:  # a list may well choose among a folder's labels
+        _note_unused_labels(tree, labels, len(images), builder.notes)
+    return builder.finish()
+
+
+def is_label_name(name: str) -> bool:
+    """False for the other text files of a dataset."""
+    name = name.lower()
+    other = name in CLASS_FILES or name.startswith(("readme", "license")) or split_called(name[:-4])
+    return name.endswith(".txt") and not other
+
+
+def _label_files(tree: Tree, images: list[str], split: str) -> list[str | None]:
+    finder = Finder(tree, {".txt"})
+    bases: dict[Path, list[Path]] = {}
+    labels = []
+    for image in map(Path, images):
+        if image.parent not in bases:
+            bases[image.parent] = _label_folders(tree, image.parent)
+        folders = bases[image.parent]
+        labels.append(finder.find(f"{image.stem}.txt", folders) or finder.find(f"{image.name}.txt", folders))
+    if any(labels):
+        return labels
+    return [finder.search(str(Path(image).with_suffix(".txt")), split) for image in images]
+
+
+def _label_folders(tree: Tree, folder: Path) -> list[Path]:
+    for above in (folder, *folder.parents):
+        if above.name.lower() in ("images", "jpegimages"):
+            return [*tree.locate_folders(above.parent, f"labels/{folder.relative_to(above)}"), folder]
+    return tree.locate_folders(folder, ".", "labels")
+
+
+def _note_unused_labels(tree: Tree, labels: list[str | None], images: int, notes: Notes) -> None:
+    used = {Path(file) for file in labels if file}
+    folders = sorted({file.parent for file in used})
+    files = [file for folder in folders for file in tree.files({".txt"}, folder, depth=0)]
+    unused = [file for file in files if file not in used and is_label_name(file.name)]
+    # One folder of labels may serve the images of every split.
+    finder = Finder(tree)
+    for file in unused:
+        split = tree.split_of(file.parent)
+        if split or not finder.exists(file.name):
+            notes.add("label files with no image, skipped", file)
+            images -= 1
+            if images < 0:
+                raise UserError(f"Most label files, such as {file}, have no image. Add the missing images.")
+
+
+def _parse_row(line: str, split: YoloSplit, where: str, notes: Notes) -> tuple[str, list[float]]:
+    fields = [field.strip(",") for field in re.split(r"[\s;]+", line) if field.strip(",")]
+    if len(fields) < 5:  # commas part the fields, and do not mark decimals
+        fields = re.split(r"\s*,\s*", line.rstrip(",")) if "." in line or len(fields) == 1 else fields
+    label, *values = (parse_number(field.replace(",", "."), where) for field in fields)
+    name = _class_of(label, split.names, where)
+
+    if len(values) == 4 or (len(values) > 4 and split.keypoints) or len(values) == 5:
+        if len(values) > 4:
+            notes.add("rows with columns after the box, such as a confidence, read without them", where)
+        x, y, width, height = values = values[:4]
+        corners = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+    elif len(values) >= 6 and len(values) % 2 == 0:
+        notes.add("polygons read as their boxes", where)
+        corners = [min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])]
+    else:
+        raise UserError(
+            f"{where}: a row is 'class x y width height', or a class and a polygon's points, but this one has "
+            f"{len(fields)} fields. Correct it."
+        )
+    if max(map(abs, values)) > _LARGEST_FRACTION:
+        raise UserError(
+            f"{where}: YOLO coordinates run from 0 to 1, but {max(values, key=abs):g} is here. Divide pixels by "
+            "the image's width and height."
+        )
+    return name, corners
+
+
+def _class_of(label: float, names: Mapping[int, str] | None, where: str) -> str:
+    if not label.is_integer() or not 0 <= label < MAX_CLASSES:
+        raise UserError(f"{where}: a row starts with a class number from 0, not with {label:g}. Correct it.")
+    if names is None:
+        return str(int(label))
+    if int(label) not in names:
+        raise UserError(
+            f"{where}: class {label:g} is not in the class list, which has {len(names)} names, numbered from "
+            f"{min(names, default=0)}. Correct the row, or add the class."
+        )
+    return names[int(label)]

@@ -1,0 +1,53 @@
+"""A validation share for datasets that come without one."""
+
+import hashlib
+from collections import defaultdict
+from pathlib import PurePath
+
+import numpy as np
+
+from yolox_distill.data.table import Annotations
+from yolox_distill.errors import UserError
+
+SHARE = 0.15
+MAX_IMAGES = 5000
+
+
+def photo_of(path: str) -> str:
+    """The same text for the augmented copies that Roboflow makes of one photo, and else the path."""
+    photo, marker, _ = PurePath(path).name.partition(".rf.")
+    return photo if marker else path
+
+
+def hold_out(table: Annotations) -> tuple[Annotations, Annotations]:
+    """(train, val). The choice depends on file names and labels, not on a seed or the dataset's place."""
+    photos = defaultdict(list)
+    for image in range(len(table)):
+        photos[photo_of(table.paths[image])].append(image)
+    groups = [photos[photo] for photo in sorted(photos, key=_draw)]
+    labels = [np.concatenate([table.labels[table.rows(image)] for image in group]) for group in groups]
+    labelled = [index for index, group_labels in enumerate(labels) if len(group_labels)]
+    if len(labelled) < 2:
+        raise UserError(
+            f"There is no validation split, and {table.paths[0]} comes with too few labelled photos to hold "
+            "some out. Label more images, or add a val split."
+        )
+
+    wanted = min(SHARE * len(table), MAX_IMAGES)
+    left = np.bincount(table.labels, minlength=len(table.classes))
+    held: list[int] = []
+    # A labelled photo goes first, so that there is something to score.
+    for index in dict.fromkeys([*labelled[:1], *range(len(groups))]):
+        if len(held) >= wanted and left.sum() < len(table.labels):
+            break
+        taken = np.bincount(labels[index], minlength=len(left))
+        if (taken < left)[labels[index]].all():  # training keeps a box of every class
+            held += groups[index]
+            left -= taken
+    if left.sum() == len(table.labels):
+        held = groups[labelled[0]]
+    return table.select(sorted(set(range(len(table))).difference(held))), table.select(sorted(held))
+
+
+def _draw(photo: str) -> tuple[bytes, str]:
+    return hashlib.sha256(PurePath(photo).name.encode("utf-8", "surrogatepass")).digest(), photo
