@@ -128,7 +128,7 @@ class Dataset:
         if "train" in self.split_names:
             try:
                 self.split("test")
-            except NoBoxes:
+            except NoBoxes:  # the labels of a test split are often withheld
                 return None
         logger.info("The dataset has no val split, so its test split is used for validation.")
         return "test"

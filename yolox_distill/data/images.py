@@ -1,6 +1,7 @@
 """Image files to BGR pixels."""
 
 import io
+import struct
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
@@ -13,6 +14,7 @@ from yolox_distill.data.limits import MAX_PIXELS
 from yolox_distill.errors import UserError
 
 _REDUCTIONS = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
+_JPEG_FRAME_MARKERS = (0xFFC0, 0xFFC1, 0xFFC2)  # baseline, extended and progressive
 # By EXIF orientation: cv2.flip's code, applied after the transposition that 5 to 8 call for.
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
@@ -57,15 +59,16 @@ def read_image(
         data = Path(path).read_bytes()
     except OSError as error:
         raise _unreadable(path, error.strerror) from error
-    header = _parse_header(io.BytesIO(data), path)
+    header = _plain_jpeg_header(data) or _parse_header(io.BytesIO(data), path)
     if size is not None and header.orientation >= 5 and _lies_as_stored(size, header):
         header = header._replace(orientation=1)
 
     flags = _reduction(header.upright, at_least) if at_least and header.is_jpeg else cv2.IMREAD_COLOR
-    try:
-        image = cv2.imdecode(np.frombuffer(data, np.uint8), flags | cv2.IMREAD_IGNORE_ORIENTATION)
-    except cv2.error:
-        image = None
+    image = _decode(data, flags)
+    if image is None and header.is_jpeg:
+        # Some cameras leave out just the end marker. Where pixels are missing too, the decoder paints grey.
+        image = _decode(data + b"\xff\xd9", flags)
+        image = None if image is None or (image[-1, -1] == 128).all() else image
     if image is None:
         raise _unreadable(path, "it is cut short, damaged or of a kind that OpenCV cannot decode")
 
@@ -78,6 +81,13 @@ def read_image(
     return cast("NDArray[np.uint8]", image)
 
 
+def _decode(data: bytes, flags: int) -> cv2.typing.MatLike | None:
+    try:
+        return cv2.imdecode(np.frombuffer(data, np.uint8), flags | cv2.IMREAD_IGNORE_ORIENTATION)
+    except cv2.error:
+        return None
+
+
 def _lies_as_stored(size: tuple[int, int], header: Header) -> bool:
     """Whether both are landscape or both portrait, which holds for a resized file too."""
     return (int(size[0]) - int(size[1])) * (header.stored[0] - header.stored[1]) > 0
@@ -88,6 +98,21 @@ def _reduction(size: tuple[int, int], at_least: tuple[int, int]) -> int:
         if size[0] // factor >= at_least[0] and size[1] // factor >= at_least[1]:
             return flags
     return cv2.IMREAD_COLOR
+
+
+def _plain_jpeg_header(data: bytes) -> Header | None:
+    """The header of a JPEG without EXIF data, for which Pillow would add a tenth to the decoding time."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    at = 2
+    while at + 10 <= len(data):
+        marker, length, _, height, width = struct.unpack_from(">HHBHH", data, at)
+        if marker in _JPEG_FRAME_MARKERS:
+            return Header((height, width), 1, True) if height * width <= MAX_PIXELS else None
+        if marker >> 8 != 0xFF or data.startswith(b"Exif", at + 4):
+            break
+        at += 2 + length
+    return None
 
 
 def _parse_header(file: BinaryIO, path: str) -> Header:
@@ -111,10 +136,10 @@ def _orientation(image: Image.Image) -> int:
     exif = Image.Exif()
     try:
         exif.load(image.info["exif"])
-        orientation = exif.get(ExifTags.Base.Orientation)
+        orientation = int(exif.get(ExifTags.Base.Orientation, 1))
     except Exception:  # viewers and labelling tools show an image with damaged EXIF data as it is stored
         return 1
-    return int(orientation) if orientation in range(1, 9) else 1
+    return orientation if 1 <= orientation <= 8 else 1
 
 
 def _unreadable(path: str, reason: str | None) -> UnreadableImage:

@@ -31,8 +31,8 @@ def read_records(records: Iterable[Record], split: str, root: Path) -> Draft:
             by_image.setdefault(root / path, []).extend(rows)
         except (TypeError, ValueError) as error:
             raise UserError(
-                f"Record {number} of {origin} is not (image path, [[x1, y1, x2, y2], ...], [class name, ...]) "
-                f"with one name for each box: {error}."
+                f"Record {number} of {origin} is not "
+                f"(image path, [[x1, y1, x2, y2], ...], [class name, ...]) with a name for each box: {error}."
             ) from error
 
     builder = DraftBuilder(origin)

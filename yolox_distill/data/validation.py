@@ -19,8 +19,8 @@ class NoBoxes(UserError):
 
 def validate(draft: Draft, classes: tuple[str, ...]) -> Annotations:
     """The table of a draft. Whatever is skipped or repaired is added to the draft's notes."""
-    _require_boxes(draft)
     _require_images(draft)
+    _require_boxes(draft)
     labels = _match_labels(draft, classes)
     frames = settle_frames(draft)
     boxes, kept = _fit_boxes(draft, frames)
@@ -63,7 +63,7 @@ def _require_images(draft: Draft) -> None:
         return
     first = draft.paths[missing[0]]
     orphaned = ~draft.found[draft.images]
-    if 2 * len(missing) > len(draft.paths) or orphaned.all():
+    if 2 * len(missing) > len(draft.paths) or (orphaned.size and orphaned.all()):
         raise UserError(
             f"{len(missing):,} of the {len(draft.paths):,} images of {draft.origin} are missing, the first "
             f"being {first}. Put the images, or a link to their folder, inside the dataset's folder."

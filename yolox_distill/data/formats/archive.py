@@ -51,8 +51,8 @@ def _extract(archive: zipfile.ZipFile, path: Path, target: Path) -> None:
     size = sum(member.file_size for member in members)
     if size > max(2**30, MAX_ZIP_RATIO * path.stat().st_size):
         raise UserError(
-            f"{path} would unpack to over {MAX_ZIP_RATIO} times its size, which images never do. If you trust "
-            "it, unpack it yourself."
+            f"{path} would unpack to over {MAX_ZIP_RATIO} times its size, which images never do. If you "
+            "trust it, unpack it yourself."
         )
     target.parent.mkdir(parents=True, exist_ok=True)
     if size > shutil.disk_usage(target.parent).free:

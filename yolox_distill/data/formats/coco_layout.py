@@ -10,8 +10,8 @@ from yolox_distill.data.classes import merged_names
 from yolox_distill.data.draft import Draft, Layout
 from yolox_distill.data.formats.coco import read_categories, read_coco
 from yolox_distill.data.formats.finder import Finder
-from yolox_distill.data.formats.text import read_text
-from yolox_distill.data.formats.tree import Tree
+from yolox_distill.data.formats.text import skim_text
+from yolox_distill.data.formats.tree import Tree, exported_split
 from yolox_distill.data.splits import SPLITS, split_called, split_mentioned, without_split
 from yolox_distill.errors import UserError, suggestion
 
@@ -35,8 +35,9 @@ def coco_folder(tree: Tree, files: list[Path], named: Mapping[str, str]) -> Layo
     chosen = {split: _named_file(tree, split, name) for split, name in named.items()}
     by_split = defaultdict(list)
     for file in files:
-        if file not in chosen.values():
-            by_split[_split_of(tree, file)].append(file)
+        split = _split_of(tree, file)
+        if split or file not in chosen.values():
+            by_split[split].append(file)
     by_split.update({split: [file] for split, file in chosen.items()})
     if not by_split["train"] and not (chosen and len(by_split[None]) > 1):
         by_split["train"] = by_split[None]
@@ -50,7 +51,7 @@ def coco_folder(tree: Tree, files: list[Path], named: Mapping[str, str]) -> Layo
 def coco_file(file: Path, named: Mapping[str, str]) -> Layout:
     """A train file brings the other splits of its export with it. Any other file stands alone."""
     root = file.parent
-    while root.name.lower() == "annotations" or split_called(root.name):
+    while root.name.lower() == "annotations" or exported_split(root):
         root = root.parent
     tree = Tree(root)
     split = _split_of(tree, file)
@@ -118,7 +119,7 @@ def _is_coco(file: Path) -> bool:
     """True for a damaged COCO file too, which has to be reported and not passed over."""
     if _USUAL_NAME.fullmatch(file.stem):
         return True
-    text = read_text(file, any_size=True)
+    text = skim_text(file)
     marks = sum(f'"{key}"' in text for key in ("images", "annotations", "categories"))
     cut_short = not text.rstrip().endswith(("}", "]"))
     return marks >= 2 or (cut_short and (marks == 1 or split_called(file.stem) is not None))

@@ -27,6 +27,8 @@ IMAGE_SUFFIXES = frozenset(
         ".pgm",
     }
 )
+# Their files have the names of the photos, and must not stand in for missing ones.
+_MASK_FOLDERS = ("segmentationclass", "segmentationobject", "masks")
 
 
 def file_name(written: str) -> str:
@@ -48,7 +50,7 @@ class Finder:
         self._folders: dict[tuple[Path, str], _Folder | None] = {}
 
     def find(self, written: str, bases: Iterable[Path]) -> str | None:
-        """The file at this path from the first base that has it, in any letter case or with another suffix."""
+        """The file at this path from the first base that has it, in any letter case or with any suffix."""
         parent, slash, name = written.replace("\\", "/").rpartition("/")
         for base in bases:
             folder = self._folder(base, parent + slash)
@@ -72,7 +74,8 @@ class Finder:
         if len(candidates) < 2:
             return candidates[0] if candidates else None
         ranks = {path: (_shared_folders(written, path), splits[path] == split) for path in candidates}
-        return _only(written, [path for path in candidates if ranks[path] == max(ranks.values())])
+        best = max(ranks.values())
+        return _only(written, [path for path in candidates if ranks[path] == best])
 
     def find_all(
         self, written: Sequence[str], bases: Sequence[Path], split: str, notes: Notes
@@ -81,19 +84,27 @@ class Finder:
         paths = [self.find(path, bases) for path in written]
         lost = [index for index, path in enumerate(paths) if path is None]
         for index in lost:
-            paths[index] = self.search(written[index], split)
+            paths[index] = self._find_tail(written[index], bases) or self.search(written[index], split)
         # When a split's images are in its own folder, a namesake in another's is a different picture.
         if 2 * paths.count(None) > len(paths):
             for index in lost:
                 paths[index] = paths[index] or self.search(written[index], split, in_other_splits=True)
         for index in lost:
             if paths[index]:
-                notes.add("images found by their file name", f"{written[index]} is {paths[index]}")
+                notes.add(
+                    "images not at their written path, found by name", f"{written[index]} is {paths[index]}"
+                )
         return paths
 
     def exists(self, name: str) -> bool:
         """Whether any file of the dataset has this name, with any suffix."""
         return stem_key(name) in self._everywhere
+
+    def _find_tail(self, written: str, bases: Sequence[Path]) -> str | None:
+        """The file at this path without a stale prefix, but still with its own folder."""
+        parts = written.replace("\\", "/").split("/")
+        tails = ("/".join(parts[start:]) for start in range(1, len(parts) - 1))
+        return next(filter(None, (self.find(tail, bases) for tail in tails)), None)
 
     def _folder(self, base: Path, written: str) -> "_Folder | None":
         key = base, written
@@ -106,6 +117,8 @@ class Finder:
     def _everywhere(self) -> dict[str, list[str]]:
         by_stem = defaultdict(list)
         for folder in self._tree.folders():
+            if folder.name.lower() in _MASK_FOLDERS:
+                continue
             for name in self._tree.listing(folder).files:
                 if suffix_of(name) in self._suffixes:
                     by_stem[stem_key(name)].append(f"{folder}{os.sep}{name}")

@@ -1,6 +1,7 @@
 """From the path that a user gives to the layout of the dataset there."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from yolox_distill.data.splits import split_called
 from yolox_distill.errors import UserError
 
 _FORMATS = "COCO JSON, Pascal VOC XML, or YOLO text files named after their images"
+_PAPERWORK = re.compile(r"readme|licen[cs]e|.*\.(md|pdf|zip)$", re.IGNORECASE)
 
 
 def recognise(path: Path, classes: Sequence[str] | None, annotation_files: Mapping[str, str]) -> Layout:
@@ -48,12 +50,14 @@ def _recognise_folder(
     coco_files = find_coco_files(tree)
     xml_files = tree.files({".xml"})
     yolo = has_yolo_labels(tree)
+    # A lone XML file beside YOLO labels is a tool's project file.
+    voc = len(xml_files) > (1 if yolo else 0)
     # A YAML file says most about a dataset, but one may be left over beside labels of another format.
     if description and (yolo or not (coco_files or xml_files)):
         layout = yolo_file(description, classes)
     elif coco_files:
         layout = coco_folder(tree, coco_files, {})
-    elif xml_files and not (yolo and len(xml_files) == 1):
+    elif voc:
         layout = voc_folder(tree, xml_files)
     elif yolo:
         layout = yolo_folder(tree, classes)
@@ -62,17 +66,20 @@ def _recognise_folder(
             f"Found no annotations in {folder}. Give the folder that holds the images and {_FORMATS}."
         )
 
-    others = {"coco": coco_files[:1], "voc": xml_files[:1], "yolo": ["YOLO text files"] * yolo}
-    for name, examples in others.items():
-        if examples and name != layout.format:
-            layout.notes.add("annotations in another format, not read", examples[0])
+    others = {"coco": coco_files, "voc": xml_files}
+    for name, files in others.items():
+        if files and name != layout.format:
+            layout.notes.add("annotation files of another format, not read", files[0], len(files))
+    if yolo and layout.format != "yolo":
+        layout.notes.add("sets of YOLO label files with no YAML file, not read", tree.root)
     return layout
 
 
 def _unwrapped(tree: Tree) -> Tree:
     """Steps into the folder that archives wrap a dataset in, whose name must not be taken for a split's."""
     folders, files = tree.listing(tree.root)
-    if len(folders) == 1 and not files and not split_called(folders[0]):
+    paperwork = all(_PAPERWORK.match(name) for name in files)
+    if len(folders) == 1 and paperwork and not split_called(folders[0]):
         inner = tree.root / folders[0]
         if not inner.is_symlink():
             return _unwrapped(Tree(inner))

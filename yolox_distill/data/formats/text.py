@@ -15,15 +15,7 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 def read_text(path: Path, *, any_size: bool = False) -> str:
     """A file in UTF-8, UTF-16 or UTF-32, with or without a BOM, or in the encoding that its XML declares."""
-    try:
-        if not any_size and path.stat().st_size > MAX_SMALL_FILE_BYTES:
-            limit = MAX_SMALL_FILE_BYTES // 2**20
-            raise UserError(
-                f"{path} is larger than {limit} MB, the limit for its kind. Is it the right file?"
-            )
-        data = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    data = _read_bytes(path, any_size)
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -33,6 +25,12 @@ def read_text(path: Path, *, any_size: bool = False) -> str:
         return data.decode(declared[1].decode() if declared else "utf-8")
     except (ValueError, LookupError):
         raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def skim_text(path: Path) -> str:
+    """Enough of a file's text to tell what it is. One that is not ours must not stop the search."""
+    data = _read_bytes(path, any_size=True)
+    return data.decode(json.detect_encoding(data), "replace")
 
 
 def read_lines(path: Path, *, any_size: bool = False) -> Iterator[tuple[int, str]]:
@@ -65,3 +63,13 @@ def parse_flag(value: object, where: str) -> bool:
     if text in ("0", "0.0", "false", "no", "", "none", "null", "unspecified"):
         return False
     raise UserError(f"{where}: {text[:40]!r} is neither 0 nor 1. Correct it.")
+
+
+def _read_bytes(path: Path, any_size: bool) -> bytes:
+    try:
+        if not any_size and path.stat().st_size > MAX_SMALL_FILE_BYTES:
+            limit = MAX_SMALL_FILE_BYTES // 2**20
+            raise UserError(f"{path} is over {limit} MB, the limit for its kind. Is it the right file?")
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error

@@ -22,6 +22,12 @@ def suffix_of(name: str) -> str:
     return name[name.rfind(".") :].lower() if "." in name else ""
 
 
+def exported_split(folder: Path) -> str | None:
+    """The split, if the folder is one of an export's and does not merely happen to be called "test"."""
+    split = split_called(folder.name)
+    return split if split and any(folder.parent.glob("[Tt]rain*/")) else None
+
+
 class Listing(NamedTuple):
     folders: list[str]
     files: list[str]
@@ -33,11 +39,7 @@ class Tree:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._listings: dict[Path, Listing] = {}
-        # Where the root is itself one split of an export, and not just a folder that is called "test".
-        own = split_called(root.name)
-        self._own_split = (
-            own if own and "train" in map(split_called, self.listing(root.parent).folders) else None
-        )
+        self._own_split = exported_split(root)
 
     def listing(self, folder: Path) -> Listing:
         """A folder's entries in order, without hidden files and those that macOS adds."""

@@ -57,8 +57,8 @@ def read_xml(path: Path) -> Element:
     try:
         parser.Parse(body, True)
     except expat.ExpatError as error:
+        where, problem = f"{path}, line {error.lineno + skipped}", expat.ErrorString(error.code)
         raise UserError(
-            f"{path}, line {error.lineno + skipped}: this is not valid XML ({expat.ErrorString(error.code)}). "
-            "Correct it, or export the file again."
+            f"{where}: this is not valid XML ({problem}). Correct it, or export it again."
         ) from error
     return open_elements[0].children[0]

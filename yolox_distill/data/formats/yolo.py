@@ -29,16 +29,8 @@ class YoloSplit:
 
 def read_yolo(tree: Tree, split: YoloSplit) -> Draft:
     builder = DraftBuilder(f"the {split.name} split of {tree.root}", fractional=True)
-    images = list(split.images)
-    finder = Finder(tree)
-    for file in split.lists:
-        written = [line for _, line in read_lines(file, any_size=True) if not line.startswith("#")]
-        paths = finder.find_all(written, [file.parent, tree.root], split.name, builder.notes)
-        images += filter(None, paths)
-        for name in (name for name, path in zip(written, paths, strict=True) if path is None):
-            builder.add_image(f"{name} in {file}", found=False, source=str(file))
-    images = list(dict.fromkeys(images))
-
+    listed = [image for file in split.lists for image in _listed_images(tree, file, split.name, builder)]
+    images = list(dict.fromkeys([*split.images, *listed]))
     labels = _label_files(tree, images, split.name)
     for image, file in zip(images, labels, strict=True):
         builder.add_image(image, found=True, source=f"{file}, line")
@@ -49,13 +41,8 @@ def read_yolo(tree: Tree, split: YoloSplit) -> Draft:
             if not line.startswith("#"):
                 name, corners = _parse_row(line, split, f"{file}, line {number}", builder.notes)
                 builder.add_box(corners, name, number)
-    if split.lists:
-        if not images:
-            raise UserError(
-                f"None of the images that {split.lists[0]} lists is in {tree.root}. Put them there."
-            )
-    else:  # a list may well choose among a folder's labels
-        _note_unused_labels(tree, labels, len(images), builder.notes)
+    if not split.lists:  # a list may well choose among a folder's labels
+        _note_unused_labels(tree, labels, builder.notes)
     return builder.finish()
 
 
@@ -64,6 +51,16 @@ def is_label_name(name: str) -> bool:
     name = name.lower()
     other = name in CLASS_FILES or name.startswith(("readme", "license")) or split_called(name[:-4])
     return name.endswith(".txt") and not other
+
+
+def _listed_images(tree: Tree, file: Path, split: str, builder: DraftBuilder) -> list[str]:
+    """Those that exist. The others are entered as missing."""
+    written = [line for _, line in read_lines(file, any_size=True) if not line.startswith("#")]
+    paths = Finder(tree).find_all(written, [file.parent, tree.root], split, builder.notes)
+    for name, path in zip(written, paths, strict=True):
+        if path is None:
+            builder.add_image(f"{name} in {file}", found=False, source=str(file))
+    return [path for path in paths if path]
 
 
 def _label_files(tree: Tree, images: list[str], split: str) -> list[str | None]:
@@ -87,30 +84,31 @@ def _label_folders(tree: Tree, folder: Path) -> list[Path]:
     return tree.locate_folders(folder, ".", "labels")
 
 
-def _note_unused_labels(tree: Tree, labels: list[str | None], images: int, notes: Notes) -> None:
+def _note_unused_labels(tree: Tree, labels: list[str | None], notes: Notes) -> None:
     used = {Path(file) for file in labels if file}
-    folders = sorted({file.parent for file in used})
-    files = [file for folder in folders for file in tree.files({".txt"}, folder, depth=0)]
-    unused = [file for file in files if file not in used and is_label_name(file.name)]
-    # One folder of labels may serve the images of every split.
-    finder = Finder(tree)
-    for file in unused:
-        split = tree.split_of(file.parent)
-        if split or not finder.exists(file.name):
-            notes.add("label files with no image, skipped", file)
-            images -= 1
-            if images < 0:
-                raise UserError(f"Most label files, such as {file}, have no image. Add the missing images.")
+    images = Finder(tree)
+    unused = [
+        file
+        for folder in sorted({file.parent for file in used})
+        for file in tree.files({".txt"}, folder, depth=0)
+        if file not in used and is_label_name(file.name)
+        # A folder that is not named after a split may hold the labels of them all.
+        if tree.split_of(folder) or not images.exists(file.name)
+    ]
+    if len(unused) > len(labels):
+        raise UserError(f"Most label files have no image, the first being {unused[0]}. Add the images.")
+    if unused:
+        notes.add("label files with no image, skipped", unused[0], len(unused))
 
 
 def _parse_row(line: str, split: YoloSplit, where: str, notes: Notes) -> tuple[str, list[float]]:
     fields = [field.strip(",") for field in re.split(r"[\s;]+", line) if field.strip(",")]
-    if len(fields) < 5:  # commas part the fields, and do not mark decimals
-        fields = re.split(r"\s*,\s*", line.rstrip(",")) if "." in line or len(fields) == 1 else fields
+    if len(fields) < 5 and ("." in line or len(fields) < 2):  # its commas part fields, and are not decimal
+        fields = re.split(r"\s*,\s*", line.rstrip(","))
     label, *values = (parse_number(field.replace(",", "."), where) for field in fields)
     name = _class_of(label, split.names, where)
 
-    if len(values) == 4 or (len(values) > 4 and split.keypoints) or len(values) == 5:
+    if len(values) in (4, 5) or (len(values) > 5 and split.keypoints):
         if len(values) > 4:
             notes.add("rows with columns after the box, such as a confidence, read without them", where)
         x, y, width, height = values = values[:4]
@@ -120,13 +118,13 @@ def _parse_row(line: str, split: YoloSplit, where: str, notes: Notes) -> tuple[s
         corners = [min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])]
     else:
         raise UserError(
-            f"{where}: a row is 'class x y width height', or a class and a polygon's points, but this one has "
-            f"{len(fields)} fields. Correct it."
+            f"{where}: a row is 'class x y width height', or a class and a polygon's points, but this one "
+            f"has {len(fields)} fields. Correct it."
         )
     if max(map(abs, values)) > _LARGEST_FRACTION:
         raise UserError(
-            f"{where}: YOLO coordinates run from 0 to 1, but {max(values, key=abs):g} is here. Divide pixels by "
-            "the image's width and height."
+            f"{where}: YOLO coordinates run from 0 to 1, but {max(values, key=abs):g} is here. Divide "
+            "pixels by the image's width and height."
         )
     return name, corners
 

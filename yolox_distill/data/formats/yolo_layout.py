@@ -56,6 +56,7 @@ def yolo_folder(tree: Tree, classes: Sequence[str] | None, description: Descript
     else:
         sources = _list_files(tree) or _images_by_folder(tree, layout.notes)
 
+    names: Mapping[str | None, dict[int, str]]
     names = {None: description.names} if description and description.names else _class_files(tree)
     if not names and classes:
         names = {None: dict(enumerate(classes))}
@@ -75,7 +76,7 @@ def yolo_folder(tree: Tree, classes: Sequence[str] | None, description: Descript
 
 def _declared_sources(tree: Tree, description: Description, notes: Notes) -> dict[str, list[Path]]:
     """Each split's images and list files."""
-    sources = defaultdict(list)
+    sources: dict[str, list[Path]] = defaultdict(list)
     for split, entries in description.splits.items():
         for entry in entries:
             path = _locate_entry(tree, entry)
@@ -86,8 +87,8 @@ def _declared_sources(tree: Tree, description: Description, notes: Notes) -> dic
     if not any(sources.values()):
         entry = next(iter(description.splits.values()))[0]
         raise UserError(
-            f"{description.file}: no split has images; {entry!r}, for one, is not in {tree.root} or is empty. "
-            "Correct the paths, which start at 'path' or at this file's folder."
+            f"{description.file}: no split has images; {entry!r}, for one, is not in {tree.root} or is "
+            "empty. Correct the paths, which start at 'path' or at this file's folder."
         )
     return {split: paths for split, paths in sources.items() if paths}
 
@@ -115,7 +116,7 @@ def _list_files(tree: Tree) -> dict[str, list[Path]]:
 
 
 def _images_by_folder(tree: Tree, notes: Notes) -> dict[str, list[Path]]:
-    images = defaultdict(list)
+    images: dict[str | None, list[Path]] = defaultdict(list)
     for folder in tree.folders():
         images[tree.split_of(folder)] += tree.files(IMAGE_SUFFIXES, folder, depth=0)
     if not images["train"]:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from yolox_distill.data.classes import distinct_names
-from yolox_distill.data.formats.text import read_lines, read_text
+from yolox_distill.data.formats.text import read_lines, read_text, skim_text
 from yolox_distill.data.limits import MAX_CLASSES, MAX_NESTING, MAX_YAML_ALIASES
 from yolox_distill.data.splits import split_called
 from yolox_distill.errors import UserError
@@ -31,7 +31,7 @@ class Description:
 
 def is_description(file: Path) -> bool:
     """Tells a dataset's YAML file, even a damaged one, from those of models and runs."""
-    text = read_text(file)
+    text = skim_text(file)
     return bool(_DATASET_KEY.search(text) and _SPLIT_KEY.search(text))
 
 
@@ -64,7 +64,7 @@ def _load(file: Path) -> dict[str, Any]:
     text = read_text(file)
     try:
         _check_limits(text, file)
-        # BaseLoader builds only strings, lists and maps: no tag runs code, and a class called "no" stays text.
+        # BaseLoader builds only strings, lists and maps: no tag runs code, and the class "no" stays text.
         settings = yaml.load(text, Loader=yaml.BaseLoader)
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
@@ -83,8 +83,8 @@ def _check_limits(text: str, file: Path) -> None:
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if aliases > MAX_YAML_ALIASES or depth > MAX_NESTING:
             raise UserError(
-                f"{file} has over {MAX_YAML_ALIASES} aliases or nests over {MAX_NESTING} deep. Write the names "
-                "and paths out plainly."
+                f"{file} has over {MAX_YAML_ALIASES} aliases or nests over {MAX_NESTING} deep. Write the "
+                "names and paths out plainly."
             )
 
 
