@@ -3,11 +3,22 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-__all__ = ["UserError"]
+__all__ = ["Interrupted", "UserError"]
 
 
 class UserError(Exception):
     """Something the user can mend. The message names the cause and the remedy, and needs no traceback."""
+
+
+class Interrupted(Exception):
+    """A signal stopped the run. It was saved first, and can be resumed."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message, signal_number)
+        self.message, self.signal_number = message, signal_number
+
+    def __str__(self) -> str:
+        return self.message
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

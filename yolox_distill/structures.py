@@ -120,6 +120,10 @@ class Batch:
     def tensors(self) -> tuple[Tensor, ...]:
         return self.images, self.targets.boxes, self.targets.classes, self.targets.valid
 
+    def split(self, parts: int) -> list["Batch"]:
+        pieces = zip(*(tensor.tensor_split(parts) for tensor in self.tensors()), strict=True)
+        return [Batch(images, Targets(*targets)) for images, *targets in pieces]
+
     def pin_memory(self) -> "Batch":
         """Called by torch's DataLoader."""
         images, *targets = (tensor.pin_memory() for tensor in self.tensors())

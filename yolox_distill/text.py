@@ -1,0 +1,25 @@
+"""Plain text for consoles and log files. Users' names stay text: nothing here is read as markup."""
+
+import re
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that a terminal would obey, or that no encoding can write."""
+    return _CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Columns of text: the first flush left, the others flush right."""
+    lines = [[printable(cell).replace("\n", "\\n") for cell in line] for line in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+
+    def aligned(column: int, cell: str) -> str:
+        padding = " " * (widths[column] - cell_len(cell))
+        return padding + cell if column else cell + padding
+
+    return "\n".join("  ".join(aligned(*cell) for cell in enumerate(line)) for line in lines)
