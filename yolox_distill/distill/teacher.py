@@ -1,0 +1,70 @@
+"""The frozen teacher."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
+
+from yolox_distill.models.folding import fold_batch_norm
+from yolox_distill.models.network import YOLOX, describe, to_channels_last
+from yolox_distill.precision.pins import is_float32_island
+from yolox_distill.structures import Predictions
+
+
+class TeacherOutput(NamedTuple):
+    features: tuple[Tensor, ...]
+    predictions: Predictions | None
+
+
+class Teacher:
+    """Takes over a network and prepares it once for speed.
+
+    It is not a module on purpose: no `.train()`, optimizer, EMA or checkpoint can reach it through its owner.
+    """
+
+    def __init__(self, network: nn.Module, device: torch.device, input_size: tuple[int, int]) -> None:
+        self.network = network.float().eval().requires_grad_(False)
+        fold_batch_norm(network)
+        to_channels_last(network.to(device))
+        self.device = device
+        self.spec = describe(network, input_size)
+        self._class_rows: Tensor | None = None
+
+    def select_classes(self, rows: Sequence[int]) -> None:
+        """Makes the teacher's class `rows[i]` the student's class `i`."""
+        if list(rows) != list(range(self.spec.num_classes)):
+            self._class_rows = torch.tensor(rows, device=self.device)
+            self.spec = replace(self.spec, num_classes=len(rows))
+
+    def cast_weights(self, dtype: torch.dtype, paths: Iterable[str]) -> None:
+        """Autocast would cast the weights of these layers on every step, since they need no gradient."""
+        for layer in map(self.network.get_submodule, paths):
+            if type(layer) in (nn.Conv2d, nn.Linear) and not is_float32_island(layer):
+                layer.to(dtype)
+
+    # Not inference_mode: its tensors cannot be saved for a loss's backward pass.
+    @torch.no_grad()
+    def __call__(self, images: Tensor, *, with_head: bool = True) -> TeacherOutput:
+        """Float32 features and predictions. Call it inside the run's autocast."""
+        if not with_head and self._head_is_separable():
+            return TeacherOutput(
+                tuple(level.float() for level in self.network.get_submodule("backbone")(images)), None
+            )
+        predictions = self._in_student_classes(self.network(images).float())
+        return TeacherOutput(predictions.features, predictions if with_head else None)
+
+    def _head_is_separable(self) -> bool:
+        return type(self.network).forward is YOLOX.forward and not is_float32_island(self.network)
+
+    def _in_student_classes(self, predictions: Predictions) -> Predictions:
+        if self._class_rows is None:
+            return predictions
+        classes, objectness = predictions.classes.index_select(2, self._class_rows), predictions.objectness
+        if classes.shape[2] < predictions.classes.shape[2]:
+            # An object of a class that the student lacks is background to the student.
+            log_kept = logsigmoid(classes.amax(2)) - logsigmoid(predictions.classes.amax(2))
+            objectness = (logsigmoid(objectness) + log_kept).exp().logit(eps=1e-7)
+        return replace(predictions, classes=classes, objectness=objectness)

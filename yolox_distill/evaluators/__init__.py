@@ -1,0 +1,1 @@
+"""Running a detector over a split, and scoring what it finds."""

@@ -1,0 +1,102 @@
+"""Running a detector over a split."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from loguru import logger
+from numpy.typing import NDArray
+from torch import Tensor
+
+from yolox_distill.data.images import UnreadableImage, read_image
+from yolox_distill.data.source import PADDING, Size, fit_scale, letterbox
+from yolox_distill.data.table import Annotations
+from yolox_distill.data.workers import load_in_order
+from yolox_distill.distributed import ALONE, World
+from yolox_distill.evaluators.coco import coco_scores
+from yolox_distill.evaluators.scores import Scores
+from yolox_distill.inference.postprocess import select_detections
+from yolox_distill.precision import Precision
+from yolox_distill.structures import Predictions, network_input
+
+Predict = Callable[[Tensor], Predictions]
+
+
+class EvalBatch(NamedTuple):
+    images: Tensor  # [images, height, width, 3] in uint8
+    scales: dict[int, float]  # from the original to the input, by the image's row; unreadable ones have none
+    faults: list[str]
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    annotations: Annotations
+    size: Size
+    confidence: float = 0.01
+    nms_iou: float = 0.65
+    max_dets: int = 100
+    batch_size: int = 8
+    workers: int = 0
+
+    def __getitem__(self, first: int) -> EvalBatch:
+        """The batch that starts at image `first`."""
+        table = self.annotations
+        rows = range(first, min(first + self.batch_size, len(table)))
+        images = np.full((len(rows), *self.size, 3), PADDING, dtype=np.uint8)
+        scales, faults = {}, []
+        for image, row in zip(images, rows, strict=True):
+            height, width = table.sizes[row].tolist()
+            try:
+                image[:] = letterbox(read_image(table.paths[row], (height, width)), self.size)
+                scales[row] = fit_scale((height, width), self.size)
+            except UnreadableImage as error:
+                faults.append(str(error))
+        return EvalBatch(torch.from_numpy(images), scales, faults)
+
+    def evaluate(self, predict: Predict, precision: Precision, world: World = ALONE) -> Scores:
+        detections = self.detect(predict, precision, world)
+        return world.gather(self.score(detections) if world.is_main else None)[0]  # type: ignore[return-value]
+
+    def score(self, detections: NDArray[Any]) -> Scores:
+        return coco_scores(self.annotations, detections, self.max_dets)
+
+    @torch.no_grad()
+    def detect(self, predict: Predict, precision: Precision, world: World = ALONE) -> NDArray[Any]:
+        """[n, 7]: the image's row, corners in its own pixels, score and class. A network must be in eval mode.
+
+        Ranks take whole batches in turn, so each image is seen once, in the batch one process would put it in.
+        """
+        firsts = range(0, len(self.annotations), self.batch_size)[world.rank :: world.size]
+        found, faults, broken = [np.zeros((0, 7))], [], 0
+        with closing(load_in_order(self, firsts, self.workers, precision.device.type == "cuda")) as batches:
+            for first, batch in zip(firsts, batches, strict=True):
+                with precision.autocast():
+                    predictions = predict(network_input(batch.images.to(precision.device, non_blocking=True)))
+                faults += batch.faults
+                broken += int((~predictions.objectness.isfinite()).any(dim=1).sum())
+                for row, image in enumerate(
+                    select_detections(predictions, self.confidence, self.nms_iou), first
+                ):
+                    if row in batch.scales:
+                        kept = image[image.isfinite().all(dim=1)].cpu().numpy().astype(np.float64)
+                        kept[:, :4] /= batch.scales[row]
+                        found.append(np.insert(kept, 0, row, axis=1))
+        shares = world.gather((np.concatenate(found), faults, broken))
+        _warn_of_misses(
+            [fault for share in shares for fault in share[1]], sum(share[2] for share in shares), precision
+        )
+        detections = np.concatenate([share[0] for share in shares])
+        return detections[np.argsort(detections[:, 0], kind="stable")]
+
+
+def _warn_of_misses(faults: list[str], broken: int, precision: Precision) -> None:
+    if faults:
+        logger.warning(f"{len(faults)} unreadable images count as missed. The first: {faults[0]}")
+    if broken:
+        remedy = "Evaluate in float32." if precision.is_half else "Its weights or statistics have diverged."
+        logger.warning(
+            f"The network's output is not finite on {broken} images, in {precision.name}. {remedy}"
+        )

@@ -1,0 +1,41 @@
+"""The result of an evaluation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from yolox_distill.text import table
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Fractions; None where the split has no box to measure with."""
+
+    figures: Mapping[str, float | None]  # "AP", "AP50" and the rest
+    per_class: Mapping[str, Mapping[str, float | None]]
+
+    @property
+    def ap(self) -> float:
+        return self.figures["AP"] or 0.0
+
+    @property
+    def headline(self) -> str:
+        return f"AP {percent(self.figures['AP'])}, AP50 {percent(self.figures['AP50'])}"
+
+    def as_json(self) -> dict[str, Any]:
+        return {**self.figures, "per_class": {name: dict(row) for name, row in self.per_class.items()}}
+
+    def class_table(self) -> str:
+        """Classes without a box in the split are left out."""
+        measured = {name: row for name, row in self.per_class.items() if row["AP"] is not None}
+        columns = list(next(iter(self.per_class.values())))
+        return table(
+            ["class", *columns], [[name, *map(percent, row.values())] for name, row in measured.items()]
+        )
+
+    def report(self) -> str:
+        return f"{table(list(self.figures), [list(map(percent, self.figures.values()))])}\n\n{self.class_table()}"
+
+
+def percent(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{100 * fraction:.2f}"

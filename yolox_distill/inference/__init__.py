@@ -1,0 +1,1 @@
+"""From a network's predictions to detections and pictures."""

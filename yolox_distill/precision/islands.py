@@ -1,0 +1,128 @@
+"""Finding the layers that cannot run in half, and making them float32 islands."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from yolox_distill.errors import UserError
+from yolox_distill.precision.modes import Precision
+from yolox_distill.precision.pins import float32_function, is_float32_island
+from yolox_distill.precision.watch import LayerWatch
+
+_MAX_ROUNDS = 30
+# One batch is a small sample, so a layer this near the limit is taken to pass it on some other.
+_HEADROOM = 2.0
+
+Pass = Callable[[Precision], object]
+
+
+@dataclass(frozen=True)
+class IslandSearch:
+    islands: Mapping[str, str]  # why each new island was needed, by path
+    float32: LayerWatch
+    half: LayerWatch
+
+
+@contextmanager
+def state_kept(root: nn.Module, device: torch.device) -> Iterator[None]:
+    """Puts back the buffers and the random state that a trial pass changes."""
+    saved = [(buffer, buffer.clone()) for buffer in root.buffers()]
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        for buffer, value in saved:
+            buffer.data.copy_(value)
+
+
+def watch_pass(root: nn.Module, run: Pass, precision: Precision) -> tuple[LayerWatch, Exception | None]:
+    """Runs one trial pass under watch, without changing any state. Returns what it raised, if anything."""
+    with state_kept(root, precision.device), LayerWatch(root) as watch:
+        try:
+            run(precision)
+        except (UserError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            return watch, error
+    return watch, None
+
+
+def make_islands(root: nn.Module, run: Pass, precision: Precision) -> IslandSearch:
+    """Pins modules under `root` to float32 until `run` is as healthy in half as it is in float32."""
+    reference, error = watch_pass(root, run, Precision(precision.device))
+    if error:
+        raise error
+    if not precision.is_half:
+        return IslandSearch({}, reference, reference)
+
+    islands: dict[str, str] = {}
+
+    def pin(path: str, reason: str) -> None:
+        float32_function(root.get_submodule(path))
+        islands[path] = reason
+
+    limit = torch.finfo(precision.dtype).max
+    for path, peak in reference.peaks.items():
+        if limit / _HEADROOM < peak < torch.inf and not _within_island(root, path):
+            pin(path, f"reaches {peak:.3g}, and {precision.name} ends at {limit:,.0f}")
+
+    for _ in range(_MAX_ROUNDS):
+        watch, error = watch_pass(root, run, precision)
+        # Some layers, such as attention masks, hold infinities on purpose.
+        overflow = next((path for path in watch.non_finite if path not in reference.non_finite), None)
+        culprit = overflow if overflow is not None else watch.running
+        if culprit is None:
+            if error:
+                raise error
+            return IslandSearch(islands, reference, watch)
+        if overflow is not None:
+            reason = f"is the first to overflow {precision.name}"
+        else:
+            reason = f"raises in {precision.name}: {str(error).partition(chr(10))[0] or type(error).__name__}"
+        grown = _next_island(root, culprit)
+        if grown is None:
+            break
+        pin(grown, reason)
+        if overflow is None and grown == culprit:
+            for twin in _same_operator(root, culprit):
+                pin(twin, reason)
+
+    first, reason = next(iter(islands.items()), (culprit, reason))
+    raise UserError(
+        f"This network does not run in {precision.name} on this device, even with float32 islands: {first} {reason}. "
+        f"{'Try --bf16, or leave --fp16 off' if precision.dtype == torch.float16 else 'Leave --bf16 off'}."
+    )
+
+
+def _lineage(path: str) -> list[str]:
+    """`path` and its ancestors, nearest first, ending with the root's empty path."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+
+
+def _within_island(root: nn.Module, path: str) -> bool:
+    return any(is_float32_island(root.get_submodule(ancestor)) for ancestor in _lineage(path))
+
+
+def _next_island(root: nn.Module, culprit: str) -> str | None:
+    """The culprit; or, where it is an island already, the nearest module around it."""
+    for path in _lineage(culprit):
+        module = root.get_submodule(path)
+        if not is_float32_island(module) and not isinstance(module, nn.ModuleList | nn.ModuleDict):
+            return path
+    return None
+
+
+def _same_operator(root: nn.Module, culprit: str) -> list[str]:
+    """The other leaves of a class that lacks a half kernel, so that each need not cost a pass of its own."""
+    module = root.get_submodule(culprit)
+    if any(module.children()) or type(module).__module__.startswith("torch.nn"):
+        return []
+    return [
+        path
+        for path, other in root.named_modules()
+        if type(other) is type(module) and not _within_island(root, path)
+    ]

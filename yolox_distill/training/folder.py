@@ -1,0 +1,99 @@
+"""The run folder, and the lock that keeps two live runs out of one."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from loguru import logger
+
+from yolox_distill.errors import UserError
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _lock(descriptor: int) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+else:
+
+    def _lock(descriptor: int) -> None:
+        # Unlike flock, lockf is not inherited, so the loader workers of a killed run do not hold it.
+        os.lockf(descriptor, os.F_TLOCK, 0)
+
+
+_held: set[Path] = set()  # lockf lets a process take its own lock twice
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def latest(self) -> Path:
+        return self.path / "latest_ckpt.pth"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best_ckpt.pth"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "train_log.txt"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def history(self, epoch: int) -> Path:
+        return self.path / f"epoch_{epoch}_ckpt.pth"
+
+    def trim_history(self, keep: int) -> None:
+        matches = (re.fullmatch(r"epoch_(\d+)_ckpt\.pth", file.name) for file in self.path.iterdir())
+        for epoch in sorted(int(match[1]) for match in matches if match)[:-keep]:
+            self.history(epoch).unlink()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The lock lies beside the folder, since the folder may be moved. It ends with the process."""
+        lock = self.path.absolute().with_name(f".{self.path.name}.lock")
+        busy = UserError(f"Another run is writing to {self.path}. Stop it, or name this one with -expn.")
+        if lock in _held:
+            raise busy
+        try:
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            file = lock.open("a")
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {lock.parent}: {error.strerror}. Set output_dir to another folder."
+            ) from error
+        with file:
+            try:
+                _lock(file.fileno())
+            except (BlockingIOError, PermissionError) as error:
+                raise busy from error
+            except OSError as error:
+                logger.warning(
+                    f"{lock.parent} has no file locks ({error.strerror}): keep other runs out of {self.path}"
+                )
+            _held.add(lock)
+            try:
+                yield
+            finally:
+                _held.remove(lock)
+
+    def open(self, resume: bool) -> None:
+        """A new run moves an old one of the same name aside."""
+        if not resume and self.path.exists() and not (self.path.is_dir() and not any(self.path.iterdir())):
+            if not (self.log.exists() or self.latest.exists()):
+                raise UserError(
+                    f"{self.path} exists and is not a run folder. Name the run with -expn, or set output_dir."
+                )
+            names = (self.path.with_name(f"{self.path.name}.old{number}") for number in count(1))
+            aside = next(name for name in names if not name.exists())
+            self.path.rename(aside)
+            logger.info(f"Moved the earlier run to {aside}")
+        self.path.mkdir(parents=True, exist_ok=True)

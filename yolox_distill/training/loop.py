@@ -1,0 +1,198 @@
+"""The loop around the step: logging, evaluating, saving and stopping."""
+
+import signal
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from loguru import logger
+from torch import nn
+
+from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo, save_checkpoint
+from yolox_distill.data.loader import TrainLoader
+from yolox_distill.errors import Interrupted, UserError
+from yolox_distill.evaluators.scores import Scores
+from yolox_distill.structures import Batch
+from yolox_distill.training.folder import RunFolder
+from yolox_distill.training.meter import StepMeter
+from yolox_distill.training.monitor import Monitor
+from yolox_distill.training.preflight import diagnose
+from yolox_distill.training.schedule import Schedule
+from yolox_distill.training.signals import StopRequest
+from yolox_distill.training.trainer import Trainer
+
+# More skipped steps in a row than a loss scale backing off explains.
+_SUSPECT_STREAK = 5
+
+
+@dataclass(frozen=True)
+class LoopSettings:
+    seed: int
+    print_interval: int = 10  # steps
+    eval_interval: int = 10  # epochs
+    save_minutes: float | None = None
+    history: int = 0  # how many evaluated epochs' checkpoints to keep
+    patience: int | None = None  # epochs
+    max_bad_steps: int = 30
+    info: ModelInfo = field(default_factory=ModelInfo)
+    provenance: Mapping[str, Any] = field(default_factory=dict)  # saved as it is, under "run"
+
+
+@dataclass
+class Progress:
+    step: int = 0  # finished steps, skipped ones included
+    ap: float | None = None  # at the last evaluation
+    best_ap: float | None = None
+    best_epoch: int = 0
+    out_of_patience: bool = False
+    seconds: float = 0.0
+
+
+class TrainingLoop:
+    def __init__(
+        self,
+        trainer: Trainer,
+        loader: TrainLoader,
+        schedule: Schedule,
+        evaluate: Callable[[nn.Module], Scores],
+        folder: RunFolder,
+        settings: LoopSettings,
+    ) -> None:
+        self.trainer, self.loader, self.schedule, self.evaluate = trainer, loader, schedule, evaluate
+        self.folder, self.settings, self.world = folder, settings, trainer.world
+        self.progress = Progress()
+        self._meter = StepMeter(trainer.precision.device, self.world)
+        self._saved_at = time.monotonic()
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        state = checkpoint.contents["training"]
+        self.trainer.load_state_dict(state["trainer"], checkpoint.weights)
+        self._meter.load_state_dict(state["meter"])
+        self.progress = Progress(**state["progress"])
+
+    def run(self, monitor: Monitor) -> Progress:
+        progress = self.progress
+        progress.out_of_patience = self._out_of_patience()
+        steps = range(progress.step, progress.step if progress.out_of_patience else self.schedule.steps)
+        self._saved_at = time.monotonic()
+        with (
+            StopRequest() as stop,
+            monitor.running(progress.step),
+            closing(self.loader.load(steps)) as batches,
+        ):
+            if progress.step == 0:
+                self._save_latest()
+            for step in steps:
+                if step == self.schedule.mosaic_steps:
+                    logger.info(
+                        "Closing phase: no mosaic or mixup from here on, and the L1 term joins the loss"
+                    )
+                batch = monitor.next_batch(batches)
+                self._seed_step(step)
+                self._meter.add(self.trainer.step(batch, self.schedule.at(step)))
+                progress.step += 1
+                monitor.stepped(progress.step)
+                self._after_step(batch, monitor, stop)
+                if progress.out_of_patience:
+                    logger.info(
+                        f"Stopping early: no better AP in the {self.settings.patience} epochs of patience"
+                    )
+                    break
+        return progress
+
+    def _seed_step(self, step: int) -> None:
+        """Dropout and random masks then depend on the step alone, so resuming needs no random state."""
+        seed = int(np.random.SeedSequence([self.settings.seed, step, self.world.rank]).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.trainer.precision.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _after_step(self, batch: Batch, monitor: Monitor, stop: StopRequest) -> None:
+        step, schedule, settings = self.progress.step, self.schedule, self.settings
+        epoch, epoch_over, last = (
+            schedule.epoch_of(step),
+            step % schedule.steps_per_epoch == 0,
+            step == schedule.steps,
+        )
+        if step % settings.print_interval == 0 or last:
+            reading = self._meter.read(self.trainer.loss_scale)
+            monitor.report_steps(step, reading, schedule.at(step - 1).rate, batch.images.shape[1:3])
+            if reading.streak >= settings.max_bad_steps or (
+                last and reading.streak >= min(step, _SUSPECT_STREAK)
+            ):
+                self._give_up(batch, reading.streak)
+        if epoch_over and (last or epoch % settings.eval_interval == 0 or step > schedule.mosaic_steps):
+            self._validate(epoch, monitor)
+
+        minutes = (time.monotonic() - self._saved_at) / 60
+        signalled, due = self.world.highest(stop.signal_number, minutes >= (settings.save_minutes or np.inf))
+        if (epoch_over or due or signalled) and self._meter.streak() < _SUSPECT_STREAK:
+            self._save_latest()
+        if signalled and not last:
+            raise Interrupted(f"Stopped by {signal.Signals(signalled).name} after step {step}.", signalled)
+
+    def _give_up(self, batch: Batch, streak: int) -> None:
+        trainer = self.trainer
+        part, plan = batch.split(trainer.accumulate)[0], self.schedule.at(self.progress.step - 1)
+        raise UserError(
+            f"Training stopped at step {self.progress.step}: the last {streak} steps were not finite, and were skipped. "
+            f"{diagnose(trainer.model, trainer.teacher, part, plan, trainer.precision)} "
+            f"The last good checkpoint is {self.folder.latest}."
+        )
+
+    def _validate(self, epoch: int, monitor: Monitor) -> None:
+        progress, network = self.progress, self.trainer.deployable()
+        scores = self.evaluate(network)
+        progress.ap = scores.ap
+        paths = [self.folder.history(epoch)] if self.settings.history else []
+        if progress.best_ap is None or scores.ap > progress.best_ap:
+            progress.best_ap, progress.best_epoch = scores.ap, epoch
+            paths.append(self.folder.best)
+        progress.out_of_patience = self._out_of_patience()
+        monitor.report_scores(progress.step, scores, progress.best_ap)
+        # Before the latest checkpoint: a run killed in between then writes these again.
+        if self.world.is_main:
+            for path in paths:
+                save_checkpoint(
+                    path, network, self.settings.info, epoch=epoch, ap=scores.ap, run=self.settings.provenance
+                )
+            if self.settings.history:
+                self.folder.trim_history(self.settings.history)
+
+    def _out_of_patience(self) -> bool:
+        progress, patience = self.progress, self.settings.patience
+        epoch, into_epoch = divmod(progress.step, self.schedule.steps_per_epoch)
+        evaluated = not into_epoch and (
+            epoch % self.settings.eval_interval == 0 or progress.step > self.schedule.mosaic_steps
+        )
+        return bool(
+            patience
+            and evaluated
+            and progress.best_ap is not None
+            and epoch - progress.best_epoch >= patience
+        )
+
+    def _save_latest(self) -> None:
+        now = time.monotonic()
+        self.progress.seconds += now - self._saved_at
+        self._saved_at = now
+        network = self.trainer.deployable()
+        state = {
+            "progress": asdict(self.progress),
+            "trainer": self.trainer.state_dict(),
+            "meter": self._meter.state_dict(),
+        }
+        if self.world.is_main:
+            epoch = self.progress.step // self.schedule.steps_per_epoch
+            save_checkpoint(
+                self.folder.latest,
+                network,
+                self.settings.info,
+                epoch=epoch,
+                run=self.settings.provenance,
+                training=state,
+            )

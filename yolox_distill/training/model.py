@@ -1,0 +1,101 @@
+"""The student and its losses as one trainable module."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from yolox_distill.distill.base import DistillContext, DistillLoss
+from yolox_distill.distill.teacher import TeacherOutput
+from yolox_distill.errors import UserError
+from yolox_distill.losses import detection_loss, simota
+from yolox_distill.precision import float32_region
+from yolox_distill.structures import Targets
+
+DETECTION = "detection"
+TOTAL = "total"
+
+Terms = dict[str, Tensor]
+
+
+class TrainingModel(nn.Module):
+    """All that the optimizer sees: the student, and the distillation losses with their adapters."""
+
+    def __init__(self, student: nn.Module, distill_losses: Mapping[str, DistillLoss] | None = None) -> None:
+        super().__init__()
+        self.student = student
+        self.losses = dict(distill_losses or {})
+        self.distill = nn.ModuleDict(self.losses)
+
+    @property
+    def needs_teacher_head(self) -> bool:
+        return any(loss.needs_predictions for loss in self.losses.values())
+
+    def forward(
+        self,
+        images: Tensor,
+        targets: Targets,
+        teacher: TeacherOutput | None,
+        *,
+        use_l1: bool = False,
+        distill_scale: float = 1.0,
+    ) -> dict[str, Terms]:
+        """Each loss's weighted terms, by the loss's name. Every term is a 0-d float32 tensor on the device."""
+        predictions = self.student(images)
+        with float32_region():
+            assignment = simota(predictions, targets)
+            losses = {DETECTION: detection_loss(predictions, targets, assignment, use_l1=use_l1)}
+            if teacher is None:
+                return losses
+            context = DistillContext(
+                student=predictions.float(),
+                teacher_features=teacher.features,
+                teacher_predictions=teacher.predictions,
+                targets=targets,
+                assignment=assignment,
+            )
+            for name, loss in self.losses.items():
+                terms = _as_terms(name, loss(context), images.device)
+                losses[name] = {
+                    term: value * (loss.loss_weight * distill_scale) for term, value in terms.items()
+                }
+            return losses
+
+
+def all_terms(losses: Mapping[str, Terms]) -> Terms:
+    """The terms of all losses under their own names, after their sum."""
+    terms: Terms = {}
+    owners = {TOTAL: "the sum of all terms"}
+    for name, own_terms in losses.items():
+        for term, value in own_terms.items():
+            if term in owners:
+                raise UserError(
+                    f"The loss {name!r} returns a term {term!r}, as does {owners[term]}. Rename it."
+                )
+            owners[term], terms[term] = f"the loss {name!r}", value
+    return {TOTAL: torch.stack(list(terms.values())).sum(), **terms}
+
+
+def _as_terms(loss: str, returned: Any, device: torch.device) -> Terms:
+    if not isinstance(returned, Mapping) or not returned:
+        what = "no terms" if isinstance(returned, Mapping | None) else f"a bare {type(returned).__name__}"
+        raise UserError(
+            f"The loss {loss!r} returns {what}. Return a dict of named scalars, as in {{{loss!r}: value}}."
+        )
+    terms = {}
+    for name, value in returned.items():
+        if isinstance(value, Real):
+            value = torch.full((), float(value), device=device)
+        if not isinstance(value, Tensor) or value.dim():
+            what = (
+                f"has shape {list(value.shape)}"
+                if isinstance(value, Tensor)
+                else f"is a {type(value).__name__}"
+            )
+            raise UserError(
+                f"The term {name!r} of the loss {loss!r} {what}. Reduce it to a scalar, with .mean() or .sum()."
+            )
+        terms[str(name)] = value.to(device, torch.float32)
+    return terms

@@ -1,0 +1,103 @@
+"""Telling the user how a run is going."""
+
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+
+import rich.progress
+from loguru import logger
+
+from yolox_distill.console import console
+from yolox_distill.evaluators.scores import Scores
+from yolox_distill.structures import Batch
+from yolox_distill.training.meter import Reading
+from yolox_distill.training.schedule import Schedule
+from yolox_distill.training.trackers import Tracker
+
+
+class Monitor:
+    """Writes log lines and tracker figures. On a terminal, a bar with an ETA stands in for the step lines."""
+
+    def __init__(
+        self, schedule: Schedule, batch_size: int, trackers: Sequence[Tracker], show_bar: bool
+    ) -> None:
+        self._schedule, self._batch_size, self._trackers = schedule, batch_size, trackers
+        self._bar = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.TaskProgressColumn(),
+            rich.progress.TextColumn("{task.fields[figures]}", markup=False),
+            rich.progress.TextColumn("ETA"),
+            rich.progress.TimeRemainingColumn(),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            speed_estimate_period=600,
+            disable=not (show_bar and console.is_terminal),
+        )
+        self._task = self._bar.add_task("starting", total=schedule.steps, figures="")
+        self._start_step, self._start_time = 0, time.perf_counter()
+        self._window_steps, self._window_time, self._window_wait = 0, 0.0, 0.0
+        self._clock = self._start_time
+
+    @contextmanager
+    def running(self, start: int) -> Iterator[None]:
+        self._start_step, self._start_time = start, time.perf_counter()
+        self._bar.update(self._task, completed=start)
+        if self._bar.disable:
+            yield
+        else:
+            with self._bar:
+                yield
+
+    def next_batch(self, batches: Generator[Batch]) -> Batch:
+        self._clock = time.perf_counter()
+        batch = next(batches)
+        self._window_wait += time.perf_counter() - self._clock
+        return batch
+
+    def stepped(self, step: int) -> None:
+        self._tick()
+        self._window_steps += 1
+        self._bar.update(self._task, completed=step, description=self._epoch(step))
+
+    def report_steps(self, step: int, reading: Reading, rate: float, size: Sequence[int]) -> None:
+        # The reading has waited for the device, and that time belongs to these steps.
+        self._tick()
+        speed = self._window_steps * self._batch_size / self._window_time
+        waiting = self._window_wait / self._window_time
+        self._window_steps, self._window_time, self._window_wait = 0, 0.0, 0.0
+        values = {"lr": rate, "loss_scale": reading.loss_scale, "skipped_steps": reading.skipped}
+        self._track(step, reading.means | values | {"images_per_second": speed, "data_wait_share": waiting})
+
+        terms = " ".join(f"{name.removeprefix('loss/')} {value:.3f}" for name, value in reading.means.items())
+        pace = (time.perf_counter() - self._start_time) / (step - self._start_step)
+        logger.bind(file_only=not self._bar.disable).info(
+            f"{self._epoch(step)} step {step}/{self._schedule.steps} | {terms or 'every step was skipped'} | "
+            f"lr {rate:.2e} scale {reading.loss_scale:g} skipped {reading.skipped} | {size[0]}x{size[1]} "
+            f"{speed:.1f} img/s, {waiting:.0%} waiting for data | "
+            f"ETA {timedelta(seconds=round(pace * (self._schedule.steps - step)))}"
+        )
+        self._bar.update(
+            self._task, figures=f"loss {reading.means.get('loss/total', float('nan')):.3f}, {speed:.1f} img/s"
+        )
+
+    def report_scores(self, step: int, scores: Scores, best_ap: float) -> None:
+        self._track(
+            step, {f"val/{name}": value for name, value in scores.figures.items() if value is not None}
+        )
+        logger.info(f"{self._epoch(step)} validation: {scores.headline} (best AP {100 * best_ap:.2f})")
+        logger.bind(file_only=step < self._schedule.steps).info(f"\n{scores.report()}")
+
+    def _tick(self) -> None:
+        now = time.perf_counter()
+        self._window_time += now - self._clock
+        self._clock = now
+
+    def _epoch(self, step: int) -> str:
+        return f"epoch {self._schedule.epoch_of(step)}/{self._schedule.epochs}"
+
+    def _track(self, step: int, values: Mapping[str, float]) -> None:
+        for tracker in self._trackers:
+            tracker.log(step, {"epoch": self._schedule.epoch_of(step), **values})

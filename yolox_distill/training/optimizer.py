@@ -1,0 +1,62 @@
+"""Optimizers, and stepping them under a flag that stays on the device."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, AdamW, Optimizer
+
+
+def parameter_groups(module: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    """Normalisation scales, decayed weights and biases: YOLOX's three groups, in its order."""
+    scales, weights, biases = list[Tensor](), list[Tensor](), list[Tensor]()
+    for name, parameter in module.named_parameters():
+        (weights if parameter.dim() > 1 else biases if name.endswith("bias") else scales).append(parameter)
+    groups = ((scales, 0.0), (weights, weight_decay), (biases, 0.0))
+    return [{"params": parameters, "weight_decay": decay} for parameters, decay in groups if parameters]
+
+
+def build_optimizer(
+    name: str, module: nn.Module, rate: float, momentum: float, weight_decay: float
+) -> Optimizer:
+    """Fused, because only a fused optimizer can skip a step without the host reading the flag."""
+    groups = parameter_groups(module, weight_decay)
+    if name == "adamw":
+        return AdamW(groups, rate, betas=(momentum, 0.999), fused=True)
+    return SGD(groups, rate, momentum, nesterov=momentum > 0, fused=True)
+
+
+def optimized_parameters(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def lay_out_state(optimizer: Optimizer) -> None:
+    """Mends two traps of the fused kernels; call it again after loading a state.
+
+    Fused SGD leaves its momentum uninitialised when the first step is skipped, and raises when a parameter
+    gets its first gradient late. On a CPU, a buffer laid out unlike its weight gives wrong updates in silence.
+    """
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            state = optimizer.state[parameter]
+            needs_momentum = isinstance(optimizer, SGD) and group["fused"] and group["momentum"]
+            if needs_momentum and state.get("momentum_buffer") is None:
+                state["momentum_buffer"] = torch.zeros_like(parameter)
+            for name, value in state.items():
+                if (
+                    isinstance(value, Tensor)
+                    and value.shape == parameter.shape
+                    and value.stride() != parameter.stride()
+                ):
+                    state[name] = torch.empty_like(parameter).copy_(value)
+
+
+def step_if(optimizer: Optimizer, good: Tensor) -> None:
+    """Steps on unscaled gradients where `good`; otherwise weights and state stay as they are."""
+    if getattr(optimizer, "_step_supports_amp_scaling", False):
+        # The protocol by which torch's own GradScaler tells a fused optimizer to skip.
+        vars(optimizer).update(grad_scale=None, found_inf=(~good).float())
+        optimizer.step()
+    elif good:
+        optimizer.step()

@@ -1,0 +1,102 @@
+"""Rate, closing phase and distillation weight, as functions of the step number."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+RATE_SCHEDULES = ("yoloxwarmcos", "warmcos", "cos", "multistep")
+
+
+def _falling_cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+class RateScheduler(Protocol):
+    def update_lr(self, step: int) -> float:
+        """The rate of step number `step`, counted from 1."""
+
+
+@dataclass(frozen=True)
+class RateSchedule:
+    """YOLOX's schedules, under its names."""
+
+    name: str
+    peak: float
+    steps: int
+    warmup_steps: int = 0
+    warmup_start: float = 0.0
+    closing_steps: int = 0
+    floor_ratio: float = 0.05
+    milestones: tuple[int, ...] = ()
+    gamma: float = 0.1
+
+    def update_lr(self, step: int) -> float:
+        if self.name == "multistep":
+            return self.peak * self.gamma ** sum(step >= milestone for milestone in self.milestones)
+        if self.name == "cos":
+            return self.peak * _falling_cosine(step / self.steps)
+        yolox = self.name == "yoloxwarmcos"
+        if step <= self.warmup_steps:
+            progress = step / self.warmup_steps
+            return self.warmup_start + (self.peak - self.warmup_start) * (progress**2 if yolox else progress)
+        floor, end = (
+            (self.peak * self.floor_ratio, self.steps - self.closing_steps) if yolox else (0.0, self.steps)
+        )
+        progress = min((step - self.warmup_steps) / max(end - self.warmup_steps, 1), 1.0)
+        return floor + (self.peak - floor) * _falling_cosine(progress)
+
+
+@dataclass(frozen=True)
+class DistillSchedule:
+    """The factor on every distillation weight, over the run."""
+
+    cosine: bool = False  # falls to a tenth by the stop
+    ramp: float = 0.0  # the share of the run over which it rises from zero
+    stop: float = 1.0  # the share of the run after which it is zero
+
+    def scale(self, step: int, steps: int) -> float:
+        if step >= self.stop * steps:
+            return 0.0
+        rise = min((step + 1) / (self.ramp * steps), 1.0) if self.ramp else 1.0
+        return rise * (0.1 + 0.9 * _falling_cosine(step / (self.stop * steps)) if self.cosine else 1.0)
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    rate: float
+    use_l1: bool = False
+    distill_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps_per_epoch: int
+    epochs: int
+    closing_epochs: int  # without mosaic or mixup, and with the L1 term
+    rates: RateScheduler
+    distillation: DistillSchedule = DistillSchedule()
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    @property
+    def mosaic_steps(self) -> int:
+        return (self.epochs - self.closing_epochs) * self.steps_per_epoch
+
+    def epoch_of(self, step: int) -> int:
+        """The epoch that step number `step` belongs to; both count from 1."""
+        return math.ceil(step / self.steps_per_epoch)
+
+    def at(self, step: int) -> StepPlan:
+        """The plan for the step that follows `step` finished ones."""
+        scale = self.distillation.scale(step, self.steps)
+        return StepPlan(float(self.rates.update_lr(step + 1)), step >= self.mosaic_steps, scale)
+
+
+def fit_phases(epochs: int, warmup_epochs: float, closing_epochs: int) -> tuple[float, int]:
+    """Shrinks warm-up and closing phase alike until they leave half of a short run for the rest."""
+    shrink = epochs / 2 / max(warmup_epochs + closing_epochs, epochs / 2)
+    keeps_one = closing_epochs > 0 and epochs > 1
+    closing = max(int(closing_epochs * shrink), keeps_one)
+    return warmup_epochs * shrink, int(closing)

@@ -1,0 +1,37 @@
+"""Turning SIGINT and SIGTERM into a request to stop after the step."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+
+class StopRequest:
+    """While entered, a signal only sets `signal_number`. A second SIGINT ends the process at once."""
+
+    def __init__(self) -> None:
+        self.signal_number = 0
+        self._interrupted = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopRequest":
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {
+                number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)
+            }
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT and self._interrupted:
+            raise KeyboardInterrupt
+        self._interrupted |= number == signal.SIGINT
+        self.signal_number = number
+        # Not through the logger, whose lock the interrupted code may hold.
+        if multiprocessing.parent_process() is None:
+            os.write(2, b"\nFinishing the step and saving. Another Ctrl-C stops at once.\n")

@@ -1,0 +1,184 @@
+"""The training step: the same for every precision and device, with or without a teacher."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from yolox_distill.distill.teacher import Teacher
+from yolox_distill.distributed import ALONE, World
+from yolox_distill.precision import Precision
+from yolox_distill.precision.modes import DEFAULT_LOSS_SCALE
+from yolox_distill.structures import Batch, network_input
+from yolox_distill.training.buffers import BufferGuard, is_finite
+from yolox_distill.training.ema import Ema
+from yolox_distill.training.model import TOTAL, Terms, TrainingModel, all_terms
+from yolox_distill.training.optimizer import lay_out_state, optimized_parameters, step_if
+from yolox_distill.training.schedule import StepPlan
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """0-d tensors on the device. Reading one makes the host wait."""
+
+    terms: Terms
+    gradient_norm: Tensor
+    good: Tensor
+
+
+def compute_losses(
+    model: TrainingModel, teacher: Teacher | None, batch: Batch, plan: StepPlan, precision: Precision
+) -> dict[str, Terms]:
+    """Teacher, student and losses inside one autocast. Nobody casts the batch to half."""
+    images = network_input(batch.images)
+    with precision.autocast():
+        taught = (
+            teacher(images, with_head=model.needs_teacher_head) if teacher and plan.distill_scale else None
+        )
+        return model(images, batch.targets, taught, use_l1=plan.use_l1, distill_scale=plan.distill_scale)
+
+
+class Trainer:
+    """Owns a frozen teacher and a trainable student. A step never reads a tensor on the host.
+
+    A step whose loss, gradients or statistics are not finite, on any rank, changes nothing but the loss scale.
+    """
+
+    def __init__(
+        self,
+        model: TrainingModel,
+        teacher: Teacher | None,
+        optimizer: Optimizer,
+        precision: Precision,
+        *,
+        ema: Ema | None = None,
+        max_grad_norm: float | None = None,
+        loss_scale: float = DEFAULT_LOSS_SCALE,
+        accumulate: int = 1,
+        world: World = ALONE,
+    ) -> None:
+        self.model, self.teacher, self.optimizer, self.ema = model, teacher, optimizer, ema
+        self.precision, self.world = precision, world
+        self.max_grad_norm, self.accumulate = max_grad_norm, accumulate
+        self.scaler = precision.scaler(loss_scale)
+        self._one = torch.ones((), device=precision.device)
+        self._buffers = BufferGuard(model)
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        # A user's optimizer may give its groups different rates; the schedule keeps their ratios.
+        highest = max(float(group["lr"]) for group in optimizer.param_groups)
+        self._rate_ratios = [
+            float(group["lr"]) / highest if highest else 1.0 for group in optimizer.param_groups
+        ]
+        lay_out_state(optimizer)
+
+    def step(self, batch: Batch, plan: StepPlan) -> StepResult:
+        self._buffers.save()
+        terms = self._forward_and_backward(batch, plan)
+        forward_good = self._buffers.still_finite(is_finite(terms[TOTAL]))
+        if self.world.size > 1:
+            forward_good = self._average_gradients(forward_good)
+        gradient_norm, good = self._update(plan.rate, forward_good)
+        self._buffers.restore_unless(good)
+        if self.ema:
+            self.ema.update(good)
+        return StepResult(terms, gradient_norm, good)
+
+    def _forward_and_backward(self, batch: Batch, plan: StepPlan) -> Terms:
+        for parameter in self._parameters:
+            parameter.grad = None
+        parts = []
+        for part in batch.split(self.accumulate):
+            terms = all_terms(compute_losses(self.model, self.teacher, part, plan, self.precision))
+            self.scaler.scale(terms[TOTAL] / self.accumulate).backward()
+            parts.append(torch.stack(list(terms.values())).detach())
+        return dict(zip(terms, torch.stack(parts).mean(0), strict=True))
+
+    def _average_gradients(self, forward_good: Tensor) -> Tensor:
+        """One exchange in a fixed layout: no loss that stops mid-run upsets it, and a resumed run repeats it."""
+        gradients = [
+            torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            for parameter in self._parameters
+        ]
+        in_memory_order = [gradient.as_strided((gradient.numel(),), (1,)) for gradient in gradients]
+        flat = self.world.average_(torch.cat([*in_memory_order, (~forward_good).float()[None]]))
+        torch._foreach_copy_(in_memory_order, flat[:-1].split([len(part) for part in in_memory_order]))
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            parameter.grad = gradient
+        return flat[-1] == 0
+
+    def _update(self, rate: float, forward_good: Tensor) -> tuple[Tensor, Tensor]:
+        """Unscale, clip, step, update."""
+        self.scaler.unscale_(self.optimizer)
+        gradients = [
+            tensor.grad for tensor in optimized_parameters(self.optimizer) if tensor.grad is not None
+        ]
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        if self.max_grad_norm:
+            torch._foreach_mul_(gradients, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
+        good = forward_good & is_finite(norm)
+        for group, ratio in zip(self.optimizer.param_groups, self._rate_ratios, strict=True):
+            group["lr"] = rate * ratio
+        step_if(self.optimizer, good)
+        if self.scaler.is_enabled():
+            # A bad forward pass is not the scale's fault, and a burst of them would leave it far too low.
+            before = self.loss_scale
+            self.scaler.update()
+            self.scaler.update(torch.where(forward_good, self.loss_scale, before))
+        return norm, good
+
+    @property
+    def loss_scale(self) -> Tensor:
+        """On the device, unlike the scaler's own `get_scale()`."""
+        return self.scaler.scale(self._one)
+
+    def deployable(self) -> nn.Module:
+        """The network to evaluate and to save: the EMA, with its statistics averaged over the ranks."""
+        if self.ema and self.world.size == 1:
+            return self.ema.network
+        network = copy.deepcopy(self.ema.network if self.ema else self.model.student).eval()
+        for buffer in network.buffers():
+            if buffer.is_floating_point():
+                self.world.average_(buffer)
+        return network
+
+    def state_dict(self) -> dict[str, Any]:
+        """With `deployable()`, all that the next step depends on. Every rank must call it."""
+        networks = {"model": self.model, **({"ema": self.ema.network} if self.ema else {})}
+        own = {
+            key: {name: buffer.cpu() for name, buffer in network.named_buffers()}
+            for key, network in networks.items()
+        }
+        return {
+            "parameters": {name: parameter.detach() for name, parameter in self.model.named_parameters()},
+            "rank_buffers": dict(enumerate(self.world.gather(own))),
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "ema_updates": int(self.ema.updates) if self.ema else 0,
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any], deployable: dict[str, Tensor]) -> None:
+        """Takes a state saved in any precision, by any number of ranks."""
+        own = state["rank_buffers"][self.world.rank % len(state["rank_buffers"])]
+        _copy_by_name(self.model, state["parameters"] | own["model"])
+        if self.ema:
+            _copy_by_name(self.ema.network, deployable | own.get("ema", {}))
+            self.ema.updates.fill_(state["ema_updates"])
+        self.load_optimizer_state(state["optimizer"])
+        # A disabled scaler saves nothing, and an enabled one refuses to load nothing.
+        if state["scaler"] and self.scaler.is_enabled():
+            self.scaler.load_state_dict(state["scaler"])
+
+    def load_optimizer_state(self, saved: dict[str, Any]) -> None:
+        """Loads momentum and the like, and keeps this run's own group settings."""
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": saved["state"]})
+        lay_out_state(self.optimizer)
+
+
+def _copy_by_name(module: nn.Module, values: dict[str, Tensor]) -> None:
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if name in values:
+            tensor.copy_(values[name])
