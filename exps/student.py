@@ -1,0 +1,32 @@
+"""A YOLOX-Nano student for a few hundred to a few thousand images. Copy this file and edit it.
+
+python tools/train.py -f exps/student.py --fp16 --teacher ckpt.pth --data PATH
+"""
+
+from yolox_distill.exp import Exp as BaseExp
+
+
+class Exp(BaseExp):
+    def __init__(self) -> None:
+        super().__init__()
+        self.depth, self.width, self.depthwise = 0.33, 0.25, True
+
+        self.data_dir = None  # or pass --data; the classes come from the data
+        self.use_sample_data = True  # with neither, run on the generated sample
+
+        self.input_size = (416, 416)  # height and width, multiples of 32
+        self.test_size = None  # the same as input_size
+        self.multiscale_range = 1  # ± steps of 32 px
+
+        # Small batches at a high rate: a small dataset gives few steps, and clipping keeps them safe.
+        self.batch_size = 8
+        self.basic_lr_per_img = 0.05 / 8
+        self.max_epoch = 60
+        self.warmup_epochs = 1
+        self.no_aug_epochs = 3
+        self.eval_interval = 5
+
+        # Milder than YOLOX's recipe, which is too hard for a small network in a short run.
+        self.mosaic_prob = 0.5
+        self.mosaic_scale = (0.5, 1.5)
+        self.enable_mixup = False

@@ -1,0 +1,4 @@
+from yolox_distill.cli import main
+
+if __name__ == "__main__":
+    main()

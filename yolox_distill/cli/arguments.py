@@ -1,0 +1,125 @@
+"""The parser, and the flags that several commands share."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from yolox_distill.errors import suggestion
+
+if TYPE_CHECKING:
+    from yolox_distill.exp import Exp
+    from yolox_distill.precision import Precision
+
+CACHE_KINDS = ("ram", "disk")
+# Flags that are shorthand for a setting, by where argparse stores them.
+_SETTING_FLAGS = (
+    "data_dir",
+    "batch_size",
+    "exp_name",
+    "seed",
+    "distill",
+    "test_size",
+    "test_conf",
+    "nmsthre",
+)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str | None, description: str) -> None:
+        super().__init__(prog, description=description, allow_abbrev=False)
+
+    def parse_command(self, argv: Sequence[str]) -> argparse.Namespace:
+        """Takes overrides before, between or after the flags."""
+        following = [*argv[1:], None]
+        # A bare --cache must not swallow the override that follows it.
+        words = [
+            "--cache=ram" if word == "--cache" and after not in CACHE_KINDS else word
+            for word, after in zip(argv, following, strict=False)
+        ]
+        args, unknown = self.parse_known_intermixed_args(words)
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            known = [name for name in self._option_string_actions if name.startswith("--")]
+            self.error(f"unrecognised argument {flag}. {suggestion(flag, known)}")
+        return args
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\nSee {self.prog} --help.\n")
+
+
+def existing_path(text: str) -> Path:
+    path = Path(text).expanduser()
+    if not path.exists():
+        raise argparse.ArgumentTypeError(f"there is no {path}. Check the path.")
+    return path
+
+
+def existing_file(text: str) -> Path:
+    path = existing_path(text)
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"{path} is a folder. Name the file.")
+    return path
+
+
+def output_file(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"{path} is a folder. Name a file.")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"the folder {path.parent} does not exist. Create it first.")
+    return path
+
+
+def positive_int(text: str) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]*", text):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def add_exp_arguments(parser: argparse.ArgumentParser) -> None:
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument(
+        "-f", "--exp_file", "--exp-file", type=existing_file, metavar="FILE", help="the Exp file"
+    )
+    choice.add_argument("-n", "--name", help="a YOLOX recipe: yolox-nano, -tiny, -s, -m, -l or -x")
+    parser.add_argument(
+        "--data",
+        dest="data_dir",
+        type=existing_path,
+        metavar="PATH",
+        help="a COCO, Pascal VOC or YOLO dataset",
+    )
+    parser.add_argument(
+        "-b", "--batch-size", type=positive_int, metavar="N", help="images a step, over all devices together"
+    )
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY VALUE", help="Exp settings to change, as in: max_epoch 20"
+    )
+
+
+def add_precision_arguments(parser: argparse.ArgumentParser) -> None:
+    half = parser.add_mutually_exclusive_group()
+    half.add_argument("--fp16", action="store_true", help="mixed precision in float16")
+    half.add_argument("--bf16", action="store_true", help="mixed precision in bfloat16")
+    parser.add_argument(
+        "--device", help="cpu, cuda or cuda:N (default: one GPU if there is one, else the CPU)"
+    )
+
+
+def exp_from(args: argparse.Namespace, *, required: bool) -> "Exp":
+    """The Exp that -f or -n names, or else a plain one, with the flags and overrides applied."""
+    from yolox_distill.exp import Exp, get_exp
+
+    exp = get_exp(args.exp_file, args.name) if required or args.exp_file or args.name else Exp()
+    flags = {key: getattr(args, key, None) for key in _SETTING_FLAGS}
+    exp.merge([word for key, value in flags.items() if value is not None for word in (key, str(value))])
+    exp.merge(args.overrides)
+    return exp
+
+
+def precision_from(args: argparse.Namespace) -> "Precision":
+    from yolox_distill.precision import Precision
+
+    return Precision.choose(args.device, fp16=args.fp16, bf16=args.bf16)

@@ -1,0 +1,79 @@
+"""What reaches the console: log lines, and one message when a command fails."""
+
+import errno
+import re
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+
+from yolox_distill.console import console
+from yolox_distill.errors import Interrupted, UserError
+from yolox_distill.text import printable
+
+_STYLES = {"WARNING": "yellow", "ERROR": "bold red", "SUCCESS": "green"}
+_LABELS = {"WARNING": "warning: ", "ERROR": "error: "}
+_CHECKPOINT_IS_SAFE = "Any checkpoint already saved is intact, and --resume continues from it."
+
+
+def set_up_console(level: str = "INFO") -> None:
+    logger.remove()
+    logger.add(_print, level=level, filter=lambda record: not record["extra"].get("file_only"))
+
+
+def run_reporting_errors(command: Callable[[], object]) -> int:
+    """The exit status. An exception that no user could have caused keeps its traceback."""
+    try:
+        command()
+    except Interrupted as stop:
+        logger.warning(f"{stop} To continue:\n    {_resume_command()}")
+        return 128 + stop.signal_number
+    except Exception as error:
+        message = explain(error)
+        if message is None:
+            raise
+        logger.error(message)
+        return 1
+    return 0
+
+
+def explain(error: BaseException) -> str | None:
+    """The cause and the remedy, for a mistake of the user's or a fault of the machine."""
+    text = str(error)
+    if isinstance(error, UserError):
+        return text
+    if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory", text):
+        return (
+            f"Memory ran out: {text.partition('. ')[0] or 'on the host'}. Split the batch with --accumulate N, "
+            f"or lower -b or input_size. {_CHECKPOINT_IS_SAFE}"
+        )
+    if worker := re.search(
+        r"DataLoader worker \(pid.*?(is killed by signal: [^.]*|exited unexpectedly)", text
+    ):
+        return (
+            f"A loader worker {worker[1]}. Most often memory or /dev/shm ran out: lower data_num_workers, or in "
+            f"Docker pass --shm-size=8g. {_CHECKPOINT_IS_SAFE}"
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"The disk is full ({error.strerror}). Make room. {_CHECKPOINT_IS_SAFE}"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}. Check the path and its permissions."
+    return None
+
+
+def _print(message: Any) -> None:
+    record = message.record
+    level = record["level"].name
+    line = f"{record['time']:%H:%M:%S} {_LABELS.get(level, '')}{record['message']}"
+    console.print(printable(line), style=_STYLES.get(level))
+
+
+def _resume_command() -> str:
+    program, *arguments = sys.argv
+    script = Path(program)
+    start = ["python", "-m", "yolox_distill"] if script.name == "__main__.py" else ["python", program]
+    words = [*(start if script.suffix == ".py" else [script.name]), *arguments]
+    return shlex.join(words if "--resume" in arguments else [*words, "--resume"])

@@ -1,0 +1,169 @@
+"""Building and checking all the parts of a run, without writing anything."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from loguru import logger
+from torch import nn
+
+from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
+from yolox_distill.checkpoint.weights import load_for_fine_tuning
+from yolox_distill.data.augment import Augmenter
+from yolox_distill.data.loader import TrainBatches, TrainLoader, steps_per_epoch
+from yolox_distill.data.source import ImageSource
+from yolox_distill.data.table import Annotations
+from yolox_distill.distill.teacher import Teacher
+from yolox_distill.distributed import World
+from yolox_distill.errors import UserError
+from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.exp import Exp, recipe
+from yolox_distill.models.network import describe, to_channels_last
+from yolox_distill.precision import Precision
+from yolox_distill.training.ema import Ema
+from yolox_distill.training.model import TrainingModel
+from yolox_distill.training.optimizer import parameter_groups
+from yolox_distill.training.preflight import Preflight, preflight
+from yolox_distill.training.schedule import Schedule
+from yolox_distill.training.trainer import Trainer
+from yolox_distill.workflows.datasets import open_data
+from yolox_distill.workflows.networks import build_network, standard_architecture
+from yolox_distill.workflows.options import TrainOptions
+from yolox_distill.workflows.teachers import LoadedTeacher, build_distill_losses, check_teacher, load_teacher
+
+
+@dataclass(frozen=True)
+class Assembly:
+    exp: Exp
+    seed: int
+    options: TrainOptions
+    precision: Precision
+    world: World
+    model: TrainingModel
+    loaded_teacher: LoadedTeacher | None
+    loader: TrainLoader
+    schedule: Schedule
+    evaluator: Evaluator
+    info: ModelInfo
+
+    @property
+    def teacher(self) -> Teacher | None:
+        return self.loaded_teacher.teacher if self.loaded_teacher else None
+
+    @property
+    def source(self) -> ImageSource:
+        return self.loader.batches.augmenter.source
+
+    def check(self) -> Preflight:
+        """Runs the check before the first step, and logs its report."""
+        batch = self.loader.trial_batch().split(self.options.accumulate)[0]
+        result = preflight(self.model, self.teacher, batch, self.precision)
+        logger.info(f"The check before the first step passed\n{result.report()}")
+        return result
+
+    def score_teacher(self) -> float | None:
+        if not self.loaded_teacher or not self.world.is_main:
+            return None
+        return check_teacher(
+            self.loaded_teacher, self.evaluator, self.precision, self.exp.teacher_check_images
+        )
+
+    def trainer(self, loss_scale: float) -> Trainer:
+        """Call it after `check`, so that the EMA's copy has the same islands."""
+        exp, model = self.exp, self.model
+        optimizer = exp.get_optimizer(exp.batch_size)
+        rate = max(group["lr"] for group in optimizer.param_groups)
+        for group in parameter_groups(model.distill, exp.weight_decay):
+            optimizer.add_param_group(group | {"lr": rate})
+        return Trainer(
+            model,
+            self.teacher,
+            optimizer,
+            self.precision,
+            ema=Ema(model.student, exp.ema_decay, exp.ema_ramp_steps) if exp.ema else None,
+            max_grad_norm=exp.max_grad_norm,
+            loss_scale=min(self.world.gather(loss_scale)),
+            accumulate=self.options.accumulate,
+            world=self.world,
+        )
+
+
+def assemble(
+    exp: Exp, options: TrainOptions, precision: Precision, world: World, start: Checkpoint | None
+) -> Assembly:
+    """Fills in what `exp` leaves to the run, such as the seed and the class count."""
+    if options.teacher_exp and not options.teacher:
+        raise UserError(
+            "--teacher-exp only builds the teacher's network. Pass its weights with --teacher FILE."
+        )
+    if exp.was_overridden("distill") and not options.teacher:
+        raise UserError(
+            "Distillation would never run without a teacher. Pass --teacher FILE, or leave --distill out."
+        )
+    share = _share_of_batch(exp.batch_size, world.size, options.accumulate)
+    seed = exp.seed = world.gather(secrets.randbelow(2**31) if exp.seed is None else exp.seed)[0]
+    precision.activate()
+    logger.info(
+        f"Training in {precision}, with seed {seed}" + (f", on {world.size} ranks" if world.size > 1 else "")
+    )
+
+    dataset = open_data(exp)
+    train, val = dataset.for_training()
+    logger.info(dataset.summary())
+    schedule = recipe.schedule(exp, steps_per_epoch(len(train), exp.batch_size))
+
+    # Before anything else draws, so that a teacher does not change the student's initial weights.
+    torch.manual_seed(seed)
+    student = _build_student(exp, start, dataset.classes)
+    info = ModelInfo(
+        standard_architecture(exp, student), dataset.classes, exp.input_size, exp.test_size or exp.input_size
+    )
+    spec = describe(student.to(precision.device), exp.input_size)
+    if spec.num_classes != len(dataset.classes):
+        raise UserError(
+            f"get_model() built a network for {spec.num_classes} classes, and the data has {len(dataset.classes)}. "
+            "Give its head self.num_classes."
+        )
+    teacher, losses = None, {}
+    if options.teacher:
+        teacher = load_teacher(options.teacher, options.teacher_exp, exp, dataset.classes, precision.device)
+        losses = build_distill_losses(exp, spec, teacher)
+    model = TrainingModel(student, losses).to(precision.device)
+    to_channels_last(model)
+
+    loader = _build_loader(exp, train, seed, schedule, precision, world)
+    evaluator = recipe.evaluator(exp, val, share)
+    return Assembly(exp, seed, options, precision, world, model, teacher, loader, schedule, evaluator, info)
+
+
+def _share_of_batch(batch_size: int, ranks: int, accumulate: int) -> int:
+    if accumulate < 1 or batch_size % (ranks * accumulate):
+        raise UserError(
+            f"The batch of {batch_size} images does not divide into {ranks} devices × {accumulate} accumulated parts. "
+            "-b is the whole batch of one optimizer step; make it a multiple of both."
+        )
+    return batch_size // (ranks * accumulate)
+
+
+def _build_student(exp: Exp, start: Checkpoint | None, classes: Sequence[str]) -> nn.Module:
+    student = build_network(exp).float()
+    # A part that get_model() put in eval mode stays in it for the whole run.
+    if not student.training:
+        student.train()
+    parameters = sum(parameter.numel() for parameter in student.parameters())
+    logger.info(f"Student: {parameters / 1e6:.2f} M parameters, {len(classes)} classes")
+    if start:
+        load_for_fine_tuning(student, start, classes)
+    return student
+
+
+def _build_loader(
+    exp: Exp, train: Annotations, seed: int, schedule: Schedule, precision: Precision, world: World
+) -> TrainLoader:
+    augmenter = Augmenter(ImageSource(train, exp.input_size), recipe.augmentation(exp))
+    sizes = recipe.training_sizes(exp)
+    batches = TrainBatches(
+        augmenter, exp.batch_size, seed, sizes, schedule.mosaic_steps, world.rank, world.size
+    )
+    return TrainLoader(batches, recipe.loader_workers(exp), precision.device, world)

@@ -1,0 +1,51 @@
+"""Opening the dataset that an Exp names, or the generated sample."""
+
+from pathlib import Path
+
+from loguru import logger
+
+from yolox_distill.data.dataset import Dataset
+from yolox_distill.data.synthetic import SAMPLE_SIDE, write_sample
+from yolox_distill.errors import UserError
+from yolox_distill.exp import Exp
+
+SAMPLE_FOLDER = Path("datasets/sample")
+
+
+def open_data(exp: Exp) -> Dataset:
+    """The Exp's dataset. Sets `exp.num_classes` from it."""
+    if exp.data_dir is None and exp.use_sample_data and type(exp).get_data is Exp.get_data:
+        _use_sample(exp)
+    dataset = exp.get_data()
+    if not isinstance(dataset, Dataset):
+        raise UserError(f"get_data() returned a {type(dataset).__name__}. Return Dataset.from_records(...).")
+    if exp.num_classes not in (None, len(dataset.classes)):
+        raise UserError(
+            f"num_classes is {exp.num_classes}, but {dataset.root} has {len(dataset.classes)} classes: "
+            f"{listed(dataset.classes)}. Remove num_classes, or list the classes in class_names."
+        )
+    exp.num_classes = len(dataset.classes)
+    return dataset
+
+
+def listed(names: tuple[str, ...] | list[str], most: int = 10) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _use_sample(exp: Exp) -> None:
+    if not SAMPLE_FOLDER.exists():
+        write_sample(SAMPLE_FOLDER)
+    exp.data_dir = str(SAMPLE_FOLDER)
+    small = {
+        "input_size": (SAMPLE_SIDE, SAMPLE_SIDE),
+        "test_size": None,
+        "multiscale_range": 0,
+        "random_size": None,
+    }
+    for key, value in small.items():
+        if not exp.was_overridden(key):
+            setattr(exp, key, value)
+    logger.info(
+        f"No dataset is named, so this runs on the generated sample in {SAMPLE_FOLDER}, at "
+        f"{exp.input_size[0]}x{exp.input_size[1]} px. Pass --data PATH for your own."
+    )

@@ -1,0 +1,66 @@
+"""Building a network from an Exp, a checkpoint or both."""
+
+from torch import nn
+
+from yolox_distill.checkpoint.contents import Checkpoint
+from yolox_distill.checkpoint.weights import class_count, load_strictly, read_architecture
+from yolox_distill.errors import UserError
+from yolox_distill.exp import Exp
+from yolox_distill.models.network import Architecture
+from yolox_distill.precision.pins import pin_matching
+
+
+def build_network(exp: Exp) -> nn.Module:
+    """Calls `get_model` once: YOLOX's Exp files reset the biases on every call."""
+    network = exp.get_model()
+    if not isinstance(network, nn.Module):
+        raise UserError(f"get_model() returned {network!r}. Return the network.")
+    exp.model = network
+    pin_matching(network, exp.fp32_modules, "fp32_modules")
+    return network
+
+
+def standard_architecture(exp: Exp, network: nn.Module) -> Architecture | None:
+    """The settings that rebuild `network` without its Exp, or None for a custom network."""
+    architecture = Architecture(exp.depth, exp.width, exp.depthwise, exp.num_classes or 0, exp.act)
+    if type(exp).get_model is Exp.get_model:
+        return architecture
+    # Many overrides only pass depthwise=True, or freeze a part.
+    for depthwise in (False, True):
+        candidate = Architecture(exp.depth, exp.width, depthwise, architecture.num_classes, exp.act)
+        if _blueprint(candidate.build()) == _blueprint(network):
+            return candidate
+    return None
+
+
+def load_network(checkpoint: Checkpoint, exp: Exp | None, exp_flag: str) -> nn.Module:
+    """The checkpoint's network, strictly loaded. An Exp, where given, builds it."""
+    if exp is None:
+        network: nn.Module = read_architecture(checkpoint, exp_flag).build()
+        remedy = f"If it is a custom network, name the Exp file that builds it with {exp_flag}."
+    else:
+        names = checkpoint.info.classes
+        exp.num_classes = exp.num_classes or (len(names) if names else class_count(checkpoint))
+        network = build_network(exp)
+        remedy = (
+            f"Give {exp_flag} the Exp that trained it, with the same overrides; a standard YOLOX needs none."
+        )
+    load_strictly(network, checkpoint, remedy)
+    return network.eval()
+
+
+def _blueprint(network: nn.Module) -> list[object]:
+    """Each layer's class, settings and plain attributes."""
+    plain = bool | int | float | str | tuple
+    return [
+        (
+            path,
+            type(layer),
+            {
+                key: value
+                for key, value in vars(layer).items()
+                if isinstance(value, plain) and key != "training"
+            },
+        )
+        for path, layer in network.named_modules()
+    ]

@@ -1,0 +1,49 @@
+"""Several checkpoints on one split: a table of their scores and a picture of their detections."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from PIL import Image
+
+from yolox_distill.data.images import read_image
+from yolox_distill.evaluators.scores import percent
+from yolox_distill.exp import Exp
+from yolox_distill.inference.drawing import draw_boxes, sheet
+from yolox_distill.precision import Precision
+from yolox_distill.text import table
+from yolox_distill.workflows.evaluate import prepare_evaluation
+
+_SHOWN_IMAGES = 4
+_SHOWN_SIDE = 320
+_SHOWN_SCORE = 0.3
+
+
+def side_by_side(
+    checkpoints: Mapping[str, Path], exp: Exp, precision: Precision, split: str | None = None
+) -> tuple[str, Image.Image]:
+    """The table and the picture, with a row or a column for each checkpoint under its title."""
+    lines, columns, titles = [], [], []
+    for title, path in checkpoints.items():
+        evaluation = prepare_evaluation(path, exp, precision, split)
+        truth = evaluation.evaluator.annotations
+        detections = evaluation.evaluator.detect(evaluation.network, precision)
+        scores = evaluation.evaluator.score(detections)
+        parameters = sum(parameter.numel() for parameter in evaluation.network.parameters())
+        lines.append(
+            [title, f"{parameters / 1e6:.2f} M", percent(scores.ap), percent(scores.figures["AP50"])]
+        )
+        titles.append(f"{title}: AP {percent(scores.ap)}")
+        column = []
+        for row in range(min(_SHOWN_IMAGES, len(truth))):
+            shown = detections[(detections[:, 0] == row) & (detections[:, 5] >= _SHOWN_SCORE)][::-1]
+            labels = shown[:, 6].astype(int).tolist()
+            captions = [
+                f"{truth.classes[label]} {score:.2f}"
+                for label, score in zip(labels, shown[:, 5], strict=True)
+            ]
+            image = read_image(truth.paths[row], tuple(truth.sizes[row].tolist()))
+            column.append(draw_boxes(image, shown[:, 1:5], labels, captions, _SHOWN_SIDE))
+        columns.append(column)
+    return table(["model", "parameters", "AP", "AP50"], lines), sheet(
+        list(zip(*columns, strict=True)), titles
+    )

@@ -1,0 +1,175 @@
+"""Training a student, with or without a teacher."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from loguru import logger
+
+from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
+from yolox_distill.distributed import ALONE, World
+from yolox_distill.exp import Exp
+from yolox_distill.precision import Precision
+from yolox_distill.training.folder import RunFolder
+from yolox_distill.training.loop import LoopSettings, TrainingLoop
+from yolox_distill.training.monitor import Monitor
+from yolox_distill.training.preflight import Preflight
+from yolox_distill.training.trackers import JsonLinesTracker, TensorBoardTracker, Tracker
+from yolox_distill.workflows.assembly import Assembly, assemble
+from yolox_distill.workflows.options import TrainOptions
+from yolox_distill.workflows.resuming import find_resume_checkpoint, prepare_to_resume, provenance, resume
+from yolox_distill.workflows.run_log import RunLog
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    folder: Path
+    best_checkpoint: Path
+    best_ap: float  # a fraction, on the validation split
+    best_epoch: int
+    final_ap: float
+    teacher_ap: float | None  # on at most `teacher_check_images` of that split; None where it was not scored
+    seed: int
+    seconds: float  # in the loop, over all restarts
+
+
+def train(exp: Exp, options: TrainOptions, world: World = ALONE) -> TrainResult:
+    """Runs `exp`, which is left as it was. Nothing is written until every check has passed."""
+    exp = _checked_copy(exp)
+    folder = _run_folder(exp)
+    precision = Precision.choose(options.device, fp16=options.fp16, bf16=options.bf16)
+    with ExitStack() as stack:
+        stack.enter_context(
+            torch.random.fork_rng(devices=[precision.device] if precision.device.type == "cuda" else [])
+        )
+        log = stack.enter_context(RunLog())
+        if world.is_main:
+            stack.enter_context(folder.locked())
+        assembly, resumed, checked = _prepare(exp, options, precision, world)
+        teacher_ap = assembly.score_teacher()
+        loop = _build_loop(assembly, folder, resumed, checked)
+
+        trackers: list[Tracker] = []
+        if world.is_main:
+            folder.open(resume=options.resume)
+            log.open(folder.log)
+            logger.bind(file_only=True).info(f"Settings: {loop.settings.provenance['settings']}")
+            trackers = stack.enter_context(_trackers(folder, loop.progress.step))
+        world.gather(None)  # The others wait for the folder.
+        if options.cache:
+            stack.enter_context(_cached(assembly, folder))
+
+        logger.info(
+            f"{exp.max_epoch} epochs of {loop.schedule.steps_per_epoch} steps, batch {exp.batch_size}, into {folder.path}"
+        )
+        progress = loop.run(Monitor(loop.schedule, exp.batch_size, trackers, show_bar=world.is_main))
+        best_ap = progress.best_ap or 0.0
+        beside = "" if teacher_ap is None else f" (the teacher: {100 * teacher_ap:.2f})"
+        logger.success(
+            f"Training is done. Best AP {100 * best_ap:.2f}{beside}, in epoch {progress.best_epoch}: {folder.best}"
+        )
+    return TrainResult(
+        folder.path,
+        folder.best,
+        best_ap,
+        progress.best_epoch,
+        progress.ap or 0.0,
+        teacher_ap,
+        assembly.seed,
+        progress.seconds,
+    )
+
+
+def doctor(exp: Exp, options: TrainOptions) -> Preflight:
+    """All that `train` checks before its first step. No run folder is touched."""
+    precision = Precision.choose(options.device, fp16=options.fp16, bf16=options.bf16)
+    with torch.random.fork_rng(devices=[precision.device] if precision.device.type == "cuda" else []):
+        assembly, _, checked = _prepare(_checked_copy(exp), options, precision, ALONE)
+        assembly.score_teacher()
+    return checked
+
+
+def _checked_copy(exp: Exp) -> Exp:
+    exp = copy.deepcopy(exp)
+    exp.check()
+    return exp
+
+
+def _run_folder(exp: Exp) -> RunFolder:
+    return RunFolder(Path(exp.output_dir).expanduser() / (exp.exp_name or type(exp).__name__.lower()))
+
+
+def _prepare(
+    exp: Exp, options: TrainOptions, precision: Precision, world: World
+) -> tuple[Assembly, Checkpoint | None, Preflight]:
+    resumed = find_resume_checkpoint(_run_folder(exp), options) if options.resume else None
+    if resumed and resumed.is_ours and exp.seed is None:
+        exp.seed = resumed.contents["run"]["settings"]["seed"]
+    start = load_checkpoint(options.checkpoint) if options.checkpoint and not resumed else None
+    assembly = assemble(exp, options, precision, world, start)
+    if resumed:
+        prepare_to_resume(assembly, resumed)
+    return assembly, resumed, assembly.check()
+
+
+def _build_loop(
+    assembly: Assembly, folder: RunFolder, resumed: Checkpoint | None, checked: Preflight
+) -> TrainingLoop:
+    exp = assembly.exp
+    settings = LoopSettings(
+        seed=assembly.seed,
+        print_interval=exp.print_interval,
+        eval_interval=exp.eval_interval,
+        save_minutes=exp.save_minutes,
+        history=exp.max_history_ckpts if exp.save_history_ckpt else 0,
+        patience=exp.patience,
+        max_bad_steps=exp.max_bad_steps,
+        info=assembly.info,
+        provenance=provenance(assembly, resumed),
+    )
+    # In float32: a young network's lagging statistics can overflow half, and `eval` then repeats the figure.
+    evaluate = partial(
+        assembly.evaluator.evaluate, precision=Precision(assembly.precision.device), world=assembly.world
+    )
+    loop = TrainingLoop(
+        assembly.trainer(checked.loss_scale), assembly.loader, assembly.schedule, evaluate, folder, settings
+    )
+    if resumed:
+        resume(loop, resumed)
+    return loop
+
+
+@contextmanager
+def _trackers(folder: RunFolder, start: int) -> Iterator[list[Tracker]]:
+    trackers: list[Tracker] = [
+        JsonLinesTracker(folder.metrics, start),
+        TensorBoardTracker(folder.path / "tensorboard", start),
+    ]
+    try:
+        yield trackers
+    except BaseException:
+        for tracker in trackers:
+            # A full disk must not hide the error that is being raised.
+            with suppress(OSError):
+                tracker.close(finished=False)
+        raise
+    for tracker in trackers:
+        tracker.close(finished=True)
+
+
+@contextmanager
+def _cached(assembly: Assembly, folder: RunFolder) -> Iterator[None]:
+    file = folder.path / f".image_cache_{assembly.world.rank}" if assembly.options.cache == "disk" else None
+    try:
+        if file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        assembly.source.cache(file, copies=assembly.world.local_size)
+        yield
+    finally:
+        if file:
+            with suppress(OSError):
+                file.unlink()
