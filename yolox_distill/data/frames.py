@@ -76,7 +76,7 @@ def _choose_frame(declared: Size, header: Header, reach: NDArray[np.float64]) ->
     if declared == (width, height):
         return header.upright, "images whose declared sides are swapped, measured from the file"
     same_shape = abs(declared[0] * width - declared[1] * height) <= max(*declared, height, width)
-    if _holds(declared, reach) and (same_shape or not _holds(header.upright, reach)):
+    if reach.any() and _holds(declared, reach) and (same_shape or not _holds(header.upright, reach)):
         return declared, "images resized since they were labelled, scaled to fit their boxes"
     return header.upright, "images with a wrong declared size, measured from the file"
 

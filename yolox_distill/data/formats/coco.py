@@ -1,8 +1,10 @@
 """One COCO JSON file."""
 
+import gc
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +36,19 @@ def read_categories(path: Path) -> tuple[str, ...]:
     return tuple(_categories(_parse(text, path), path).values())
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """JSON has no cycles, and searching its millions of objects for some would add a third to the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def read_coco(path: Path, finder: Finder, bases: Sequence[Path], split: str) -> Draft:
     notes = Notes()
     document = _parse(read_text(path, any_size=True), path)

@@ -26,7 +26,7 @@ def find_coco_files(tree: Tree) -> list[Path]:
     return [
         file
         for file in files
-        if not (file.parent in official and file.name.startswith(others)) and _is_coco(file)
+        if not (file.parent in official and file.name.lower().startswith(others)) and _is_coco(file)
     ]
 
 

@@ -27,6 +27,7 @@ IMAGE_SUFFIXES = frozenset(
         ".pgm",
     }
 )
+_LABEL_SUFFIXES = (".xml", ".txt")
 # Their files have the names of the photos, and must not stand in for missing ones.
 _MASK_FOLDERS = ("segmentationclass", "segmentationobject", "masks")
 
@@ -37,7 +38,7 @@ def file_name(written: str) -> str:
 
 def stem_key(name: str) -> str:
     """What an image, its annotation file and its line in a list have in common."""
-    known = suffix_of(name) in IMAGE_SUFFIXES or suffix_of(name) in (".xml", ".txt")
+    known = suffix_of(name) in IMAGE_SUFFIXES or suffix_of(name) in _LABEL_SUFFIXES
     return fold(name.rpartition(".")[0] if known else name)
 
 
@@ -56,9 +57,7 @@ class Finder:
             folder = self._folder(base, parent + slash)
             if folder is None:
                 continue
-            if name in folder.names and (
-                suffix_of(name) in self._suffixes or not folder.by_stem[stem_key(name)]
-            ):
+            if name in folder.names and self._is_our_kind(name):
                 return folder.prefix + name
             if matches := folder.by_stem.get(stem_key(name)):
                 return _only(written, _same_name(name, [folder.prefix + match for match in matches]))
@@ -99,6 +98,13 @@ class Finder:
     def exists(self, name: str) -> bool:
         """Whether any file of the dataset has this name, with any suffix."""
         return stem_key(name) in self._everywhere
+
+    def _is_our_kind(self, name: str) -> bool:
+        """An image that is named in full may have any suffix, or none."""
+        suffix = suffix_of(name)
+        return suffix in self._suffixes or (
+            self._suffixes is IMAGE_SUFFIXES and suffix not in _LABEL_SUFFIXES
+        )
 
     def _find_tail(self, written: str, bases: Sequence[Path]) -> str | None:
         """The file at this path without a stale prefix, but still with its own folder."""

@@ -4,27 +4,31 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from yolox_distill.data.limits import MAX_SMALL_FILE_BYTES
 from yolox_distill.errors import UserError
 
 _XML_ENCODING = re.compile(rb"\s*<\?xml[^>]{0,100}encoding\s*=\s*[\"']([\w.-]+)")
+_EAST_ASIAN = re.compile(r"gb|big5|euc|shift|sjis|cp9", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
 def read_text(path: Path, *, any_size: bool = False) -> str:
     """A file in UTF-8, UTF-16 or UTF-32, with or without a BOM, or in the encoding that its XML declares."""
     data = _read_bytes(path, any_size)
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-    declared = _XML_ENCODING.match(data)
-    try:
-        return data.decode(declared[1].decode() if declared else "utf-8")
-    except (ValueError, LookupError):
-        raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    encodings: list[str] = [json.detect_encoding(data)]
+    if declared := _XML_ENCODING.match(data):
+        # Editors save as UTF-8 and leave the declaration. But East Asian text can pass for UTF-8 by chance.
+        name = declared[1].decode()
+        encodings.insert(0 if _EAST_ASIAN.match(name) else 1, name)
+    for encoding in encodings:
+        with suppress(ValueError, LookupError):
+            if "\0" not in (text := data.decode(encoding)):
+                return text
+    line = re.split("[\0\ufffd]", data.decode("utf-8", "replace"), maxsplit=1)[0].count("\n") + 1
+    raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
 
 
 def skim_text(path: Path) -> str:

@@ -62,11 +62,12 @@ class Tree:
     def files(
         self, suffixes: Collection[str], top: Path | None = None, depth: int = _MAX_DEPTH
     ) -> list[Path]:
+        endings = tuple(suffixes)
         return [
             folder / name
             for folder in self.folders(top, depth)
             for name in self.listing(folder).files
-            if suffix_of(name) in suffixes
+            if name.lower().endswith(endings)
         ]
 
     def locate(self, base: Path, written: str) -> Path | None:

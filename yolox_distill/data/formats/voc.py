@@ -98,8 +98,15 @@ class _Images:
             names = [file.name]
         bases = self._folders_for(file.parent)
         found = next(filter(None, (self._images.find(name, bases) for name in names)), None)
-        searches = (self._images.search(f"{file.parent}/{name}", self._split) for name in names)
-        return found or next(filter(None, searches), None)
+        if found:
+            return found
+        # A folder that is not named after a split may hold the XML files of them all.
+        shared = self._tree.split_of(file.parent) is None
+        searches = (
+            self._images.search(f"{file.parent}/{name}", self._split, in_other_splits=shared)
+            for name in names
+        )
+        return next(filter(None, searches), None)
 
     def of_listed(self, entry: Unlabelled) -> str | None:
         bases = self._tree.locate_folders(entry.project, "JPEGImages", "images", ".")

@@ -11,10 +11,10 @@ from yolox_distill.data.formats.text import parse_number, read_lines
 from yolox_distill.data.formats.tree import Tree
 from yolox_distill.data.limits import MAX_CLASSES
 from yolox_distill.data.notes import Notes
-from yolox_distill.data.splits import split_called
 from yolox_distill.errors import UserError
 
 CLASS_FILES = ("classes.txt", "classes.names", "obj.names", "labels.txt", "_darknet.labels")
+_LIST_FILES = ("train.txt", "val.txt", "valid.txt", "test.txt")
 _LARGEST_FRACTION = 2  # a box may overhang its image, but past this the numbers are pixels
 
 
@@ -49,7 +49,7 @@ def read_yolo(tree: Tree, split: YoloSplit) -> Draft:
 def is_label_name(name: str) -> bool:
     """False for the other text files of a dataset."""
     name = name.lower()
-    other = name in CLASS_FILES or name.startswith(("readme", "license")) or split_called(name[:-4])
+    other = name in CLASS_FILES or name in _LIST_FILES or name.startswith(("readme", "license"))
     return name.endswith(".txt") and not other
 
 
@@ -103,7 +103,8 @@ def _note_unused_labels(tree: Tree, labels: list[str | None], notes: Notes) -> N
 
 def _parse_row(line: str, split: YoloSplit, where: str, notes: Notes) -> tuple[str, list[float]]:
     fields = [field.strip(",") for field in re.split(r"[\s;]+", line) if field.strip(",")]
-    if len(fields) < 5 and ("." in line or len(fields) < 2):  # its commas part fields, and are not decimal
+    if len(fields) < 5 and "," in line and ("." in line or len(fields) < 2):
+        # Its commas part the fields, and do not mark decimals.
         fields = re.split(r"\s*,\s*", line.rstrip(","))
     label, *values = (parse_number(field.replace(",", "."), where) for field in fields)
     name = _class_of(label, split.names, where)

@@ -9,6 +9,7 @@ from pathlib import Path
 from yolox_distill.data.classes import merged_names
 from yolox_distill.data.draft import Layout
 from yolox_distill.data.formats.finder import IMAGE_SUFFIXES, Finder, file_name
+from yolox_distill.data.formats.text import read_lines
 from yolox_distill.data.formats.tree import Tree, suffix_of
 from yolox_distill.data.formats.yolo import CLASS_FILES, YoloSplit, is_label_name, read_yolo
 from yolox_distill.data.formats.yolo_yaml import Description, is_description, read_description, read_names
@@ -19,8 +20,7 @@ from yolox_distill.errors import UserError
 
 def has_yolo_labels(tree: Tree) -> bool:
     images = Finder(tree)
-    names = (name for folder in tree.folders() for name in tree.listing(folder).files)
-    return any(is_label_name(name) and images.exists(name) for name in names)
+    return any(is_label_name(file.name) and images.exists(file.name) for file in tree.files({".txt"}))
 
 
 def find_description(tree: Tree) -> Path | None:
@@ -69,7 +69,7 @@ def yolo_folder(tree: Tree, classes: Sequence[str] | None, description: Descript
     if names:
         layout.classes = merged_names(names[key].values() for key in (None, *SPLITS) if key in names)
     else:
-        layout.classes = _numbered_classes(layout)
+        layout.classes = _numbered_classes(layout, description.count if description else None)
         layout.notes.add("classes called by their number, as no file names them", 0, len(layout.classes))
     return layout
 
@@ -77,7 +77,7 @@ def yolo_folder(tree: Tree, classes: Sequence[str] | None, description: Descript
 def _declared_sources(tree: Tree, description: Description, notes: Notes) -> dict[str, list[Path]]:
     """Each split's images and list files."""
     sources: dict[str, list[Path]] = defaultdict(list)
-    for split, entries in description.splits.items():
+    for split, entries in _without_roboflow_prefix(tree, description.splits).items():
         for entry in entries:
             path = _locate_entry(tree, entry)
             found = [] if path is None else tree.files(IMAGE_SUFFIXES, path) if path.is_dir() else [path]
@@ -93,16 +93,20 @@ def _declared_sources(tree: Tree, description: Description, notes: Notes) -> dic
     return {split: paths for split, paths in sources.items() if paths}
 
 
+def _without_roboflow_prefix(tree: Tree, splits: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Roboflow's ../train/images means the train/images beside the file, never a neighbouring export's."""
+    entries = [entry for entries in splits.values() for entry in entries]
+    if not any(entry.startswith("../") and tree.locate(tree.root, entry[3:]) for entry in entries):
+        return splits
+    return {split: [entry.removeprefix("../") for entry in entries] for split, entries in splits.items()}
+
+
 def _locate_entry(tree: Tree, entry: str) -> Path | None:
-    parts = entry.replace("\\", "/").split("/")
-    tails = ["/".join(parts[start:]) for start in range(len(parts))]
-    if parts[0] == "..":  # Roboflow's ../train/images means the train/images beside the file
-        tails[:2] = reversed(tails[:2])
+    parts = entry.replace("\\", "/").rstrip("/").split("/")
+    tails = ["/".join(parts[start:]) for start in range(1, len(parts))]
     # A stale prefix may go, but not the part that tells the splits apart.
-    tails = [
-        tail for tail in tails if tail and split_mentioned(tail) == split_mentioned("/".join(parts[-2:]))
-    ]
-    return next(filter(None, (tree.locate(tree.root, tail) for tail in [*tails, entry])), None)
+    tails = [tail for tail in tails if split_mentioned(tail) == split_mentioned("/".join(parts[-2:]))]
+    return next(filter(None, (tree.locate(tree.root, tail) for tail in [entry, *tails])), None)
 
 
 def _list_files(tree: Tree) -> dict[str, list[Path]]:
@@ -110,7 +114,10 @@ def _list_files(tree: Tree) -> dict[str, list[Path]]:
     lists = defaultdict(list)
     for file in tree.files({".txt"}, depth=1):
         split = split_called(file.stem)
-        if split and file.stem.lower() != "trainval" and not Finder(tree).find(file.name, [file.parent]):
+        if not split or file.stem.lower() == "trainval":
+            continue
+        # By content, since test1.txt may as well hold the labels of test1.jpg.
+        if any(suffix_of(line) in IMAGE_SUFFIXES for _, line in read_lines(file, any_size=True)):
             lists[split].append(file)
     return lists
 
@@ -141,6 +148,8 @@ def _class_files(tree: Tree) -> Mapping[str | None, dict[int, str]]:
     return {split: read_names(file) for split, file in chosen.items()}
 
 
-def _numbered_classes(layout: Layout) -> tuple[str, ...]:
+def _numbered_classes(layout: Layout, count: int | None) -> tuple[str, ...]:
+    if count:
+        return tuple(map(str, range(count)))
     numbers = [int(name) for read in layout.readers.values() for name in read().names]
     return tuple(map(str, range(max(numbers, default=-1) + 1)))

@@ -13,9 +13,9 @@ from yolox_distill.data.limits import MAX_CLASSES, MAX_NESTING, MAX_YAML_ALIASES
 from yolox_distill.data.splits import split_called
 from yolox_distill.errors import UserError
 
-_DATASET_KEY = re.compile(r"""(?:^|[{,])\s{0,8}["']?(?:names|nc)["']?\s*:""", re.MULTILINE | re.IGNORECASE)
+_DATASET_KEY = re.compile(r"""(?:^|[{,\r])\s{0,8}["']?(?:names|nc)["']?\s*:""", re.MULTILINE | re.IGNORECASE)
 _SPLIT_KEY = re.compile(
-    r"""(?:^|[{,])\s{0,8}["']?(?:train|val|valid|names)["']?\s*:""", re.MULTILINE | re.IGNORECASE
+    r"""(?:^|[{,\r])\s{0,8}["']?(?:train|val|valid|names)["']?\s*:""", re.MULTILINE | re.IGNORECASE
 )
 _NULL = ("", "~", "null", "Null", "NULL", "None")
 
@@ -26,6 +26,7 @@ class Description:
     path: str  # where the entries of the splits start
     splits: dict[str, list[str]]  # folders and list files, as written
     names: dict[int, str] | None
+    count: int | None  # "nc"
     keypoints: bool
 
 
@@ -50,9 +51,9 @@ def read_description(file: Path) -> Description:
     path = settings.get("path", "")
     if not isinstance(path, str):
         raise UserError(f"{file}: 'path' has to be one folder. Correct it.")
-    return Description(
-        file, "" if path in _NULL else path, splits, _names(settings, file), "kpt_shape" in settings
-    )
+    count = _count(settings, file)
+    names = _names(settings, count, file)
+    return Description(file, "" if path in _NULL else path, splits, names, count, "kpt_shape" in settings)
 
 
 def read_names(file: Path) -> dict[int, str]:
@@ -60,12 +61,26 @@ def read_names(file: Path) -> dict[int, str]:
     return dict(enumerate(distinct_names(line for _, line in read_lines(file))))
 
 
+class _Loader(yaml.BaseLoader):
+    """Builds only strings, lists and maps: no tag runs code, and the class "no" stays text."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        seen = set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
+                )
+            seen.add(key.value)
+        return mapping
+
+
 def _load(file: Path) -> dict[str, Any]:
     text = read_text(file)
     try:
         _check_limits(text, file)
-        # BaseLoader builds only strings, lists and maps: no tag runs code, and the class "no" stays text.
-        settings = yaml.load(text, Loader=yaml.BaseLoader)
+        settings = yaml.load(text, Loader=_Loader)
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{file}, line {mark.line + 1}" if mark else str(file)
@@ -88,10 +103,17 @@ def _check_limits(text: str, file: Path) -> None:
             )
 
 
-def _names(settings: dict[str, Any], file: Path) -> dict[int, str] | None:
-    names, count = settings.get("names", ""), settings.get("nc", "")
-    if count not in _NULL and not (_is_index(count) and int(count) <= MAX_CLASSES):
+def _count(settings: dict[str, Any], file: Path) -> int | None:
+    count = settings.get("nc", "")
+    if count in _NULL:
+        return None
+    if not _is_index(count) or int(count) > MAX_CLASSES:
         raise UserError(f"{file}: 'nc' has to be the number of classes, at most {MAX_CLASSES:,}. Correct it.")
+    return int(count)
+
+
+def _names(settings: dict[str, Any], count: int | None, file: Path) -> dict[int, str] | None:
+    names = settings.get("names", "")
     if names in _NULL:
         return None
     if isinstance(names, list):
@@ -102,7 +124,7 @@ def _names(settings: dict[str, Any], file: Path) -> dict[int, str] | None:
         raise UserError(
             f"{file}: 'names' has to be a list of names, or a map from numbers to names. Correct it."
         )
-    if count not in _NULL and int(count) != len(names):
+    if count not in (None, len(names)):
         raise UserError(
             f"{file}: 'nc' is {count}, but 'names' has {len(names)} classes. Correct one of them."
         )

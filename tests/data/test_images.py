@@ -1,0 +1,98 @@
+import cv2
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from yolox_distill.data import images
+from yolox_distill.data.images import UnreadableImage, read_header, read_image
+
+NOISE = np.random.default_rng(0).integers(256, size=(48, 80, 3), dtype=np.uint8)
+
+
+def saved(path, image=None, orientation=None, **options):
+    if orientation:
+        options["exif"] = Image.Exif()
+        options["exif"][0x0112] = orientation
+    (image or Image.fromarray(NOISE)).save(path, **options)
+    return str(path)
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"orientation": 6}])
+def test_a_jpeg_has_the_pixels_that_opencv_reads(tmp_path, options):
+    path = saved(tmp_path / "a.jpg", **options)
+    assert np.array_equal(read_image(path), cv2.imread(path))
+
+
+@pytest.mark.parametrize("suffix", ["png", "webp", "tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation_agrees_with_pillow(tmp_path, suffix, orientation):
+    path = saved(tmp_path / f"снимок.{suffix}", orientation=orientation, lossless=True)
+    with Image.open(path) as image:
+        upright = np.array(ImageOps.exif_transpose(image))[..., ::-1]
+    assert np.array_equal(read_image(path), upright)
+    assert read_header(path).upright == upright.shape[:2]
+
+
+def test_the_declared_size_tells_which_way_the_image_lies(tmp_path):
+    path = saved(tmp_path / "a.png", orientation=6)
+    assert np.array_equal(read_image(path, (48, 80)), NOISE[..., ::-1])
+    assert np.array_equal(read_image(path, (80, 48)), np.rot90(NOISE, -1)[..., ::-1])
+
+
+def test_a_file_of_another_size_is_scaled_to_the_frame(tmp_path):
+    assert read_image(saved(tmp_path / "a.jpg"), (96, 160)).shape == (96, 160, 3)
+
+
+@pytest.mark.parametrize(
+    ("at_least", "shape"),
+    [((6, 10), (6, 10)), ((7, 10), (12, 20)), ((24, 40), (24, 40)), ((24, 41), (48, 80))],
+)
+def test_reduced_decoding_stays_at_least_as_large_as_asked(tmp_path, at_least, shape):
+    assert read_image(saved(tmp_path / "a.jpg"), (48, 80), at_least=at_least).shape[:2] == shape
+    turned = saved(tmp_path / "b.jpg", orientation=8)
+    assert read_image(turned, (80, 48), at_least=at_least[::-1]).shape[:2] == shape[::-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "colour", "bgr"),
+    [
+        ("grey.jpg", "L", 90, (90, 90, 90)),
+        ("alpha.png", "RGBA", (200, 50, 10, 255), (10, 50, 200)),
+        ("palette.png", "P", (200, 50, 10), (10, 50, 200)),
+        ("deep.png", "I;16", 90 * 256, (90, 90, 90)),
+        ("deep.tif", "I;16", 90 * 256, (90, 90, 90)),
+        ("print.jpg", "CMYK", (55, 205, 245, 0), (10, 50, 200)),
+    ],
+)
+def test_every_kind_of_pixel_becomes_bgr(tmp_path, name, mode, colour, bgr):
+    image = read_image(saved(tmp_path / name, Image.new(mode, (16, 8), colour)))
+    assert (image.shape, image.dtype) == ((8, 16, 3), np.uint8)
+    assert np.abs(image - np.array(bgr)).max() <= 2
+
+
+def test_a_jpeg_that_lacks_only_its_end_marker_is_whole(tmp_path):
+    whole = cv2.imread(saved(tmp_path / "a.jpg"))
+    (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:-2])
+    assert np.array_equal(read_image(str(tmp_path / "a.jpg")), whole)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+@pytest.mark.parametrize("share", [0, 0.01, 0.6])
+def test_a_truncated_image_is_unreadable(tmp_path, name, share):
+    path = saved(tmp_path / name)
+    data = (tmp_path / name).read_bytes()
+    (tmp_path / name).write_bytes(data[: int(share * len(data))])
+    with pytest.raises(UnreadableImage, match=name):
+        read_image(path)
+
+
+def test_a_missing_image_is_unreadable(tmp_path):
+    with pytest.raises(UnreadableImage, match=r"gone\.jpg"):
+        read_image(str(tmp_path / "gone.jpg"))
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+def test_too_many_pixels_are_refused(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(images, "MAX_PIXELS", 48 * 80 - 1)
+    with pytest.raises(UnreadableImage, match="more than 3,839 pixels"):
+        read_image(saved(tmp_path / name))
