@@ -51,9 +51,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
     }
     broken = first_non_finite(weights)
     if broken:
-        raise UserError(
-            f"{path}: {broken} holds NaN or infinity; its run diverged. Use an earlier checkpoint."
-        )
+        raise UserError(f"{path}: {broken} holds NaN or infinity; its run diverged. Use an earlier checkpoint.")
     return Checkpoint(path, weights, _read_info(contents, path), contents)
 
 
@@ -103,13 +101,8 @@ def _read_info(contents: Mapping[str, Any], path: Path) -> ModelInfo:
     try:
         architecture = contents["architecture"]
         classes, input_size, test_size = (
-            tuple(contents[key]) if contents[key] else None
-            for key in ("class_names", "input_size", "test_size")
+            tuple(contents[key]) if contents[key] else None for key in ("class_names", "input_size", "test_size")
         )
-        return ModelInfo(
-            Architecture(**architecture) if architecture else None, classes, input_size, test_size
-        )
+        return ModelInfo(Architecture(**architecture) if architecture else None, classes, input_size, test_size)
     except (KeyError, TypeError) as error:
-        raise UserError(
-            f"{path} has lost part of its description ({error}). Use an unedited copy."
-        ) from error
+        raise UserError(f"{path} has lost part of its description ({error}). Use an unedited copy.") from error

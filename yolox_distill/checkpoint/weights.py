@@ -29,9 +29,7 @@ def read_architecture(checkpoint: Checkpoint, exp_flag: str) -> Architecture:
             f"{checkpoint.path} is not a standard YOLOX (its first tensor is {next(iter(weights))}). "
             f"If it is a custom network, name the Exp file that builds it with {exp_flag}."
         )
-    bottlenecks = next(
-        n for n in count() if f"backbone.backbone.dark2.1.m.{n}.conv1.conv.weight" not in weights
-    )
+    bottlenecks = next(n for n in count() if f"backbone.backbone.dark2.1.m.{n}.conv1.conv.weight" not in weights)
     depthwise = "backbone.backbone.dark2.0.dconv.conv.weight" in weights
     return Architecture(round(bottlenecks / 3, 2), len(weights[_STEM]) / 64, depthwise, num_classes)
 
@@ -71,9 +69,7 @@ def load_for_fine_tuning(network: nn.Module, checkpoint: Checkpoint, classes: Se
         fresh = [name for name in classes if name not in saved_classes]
         logger.info(f"Class outputs are matched by name. Not loaded, being new: {', '.join(fresh) or 'none'}")
 
-    fitting = {
-        name: saved[name] for name in expected if name in saved and saved[name].shape == expected[name].shape
-    }
+    fitting = {name: saved[name] for name in expected if name in saved and saved[name].shape == expected[name].shape}
     parameters = dict(network.named_parameters())
     loaded = sum(parameter.numel() for name, parameter in parameters.items() if name in fitting)
     share = loaded / sum(parameter.numel() for parameter in parameters.values())

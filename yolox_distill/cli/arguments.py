@@ -80,9 +80,7 @@ def positive_int(text: str) -> int:
 
 def add_exp_arguments(parser: argparse.ArgumentParser) -> None:
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument(
-        "-f", "--exp_file", "--exp-file", type=existing_file, metavar="FILE", help="the Exp file"
-    )
+    choice.add_argument("-f", "--exp_file", "--exp-file", type=existing_file, metavar="FILE", help="the Exp file")
     choice.add_argument("-n", "--name", help="a YOLOX recipe: yolox-nano, -tiny, -s, -m, -l or -x")
     parser.add_argument(
         "--data",
@@ -94,18 +92,14 @@ def add_exp_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-b", "--batch-size", type=positive_int, metavar="N", help="images a step, over all devices together"
     )
-    parser.add_argument(
-        "overrides", nargs="*", metavar="KEY VALUE", help="Exp settings to change, as in: max_epoch 20"
-    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="Exp settings to change, as in: max_epoch 20")
 
 
 def add_precision_arguments(parser: argparse.ArgumentParser) -> None:
     half = parser.add_mutually_exclusive_group()
     half.add_argument("--fp16", action="store_true", help="mixed precision in float16")
     half.add_argument("--bf16", action="store_true", help="mixed precision in bfloat16")
-    parser.add_argument(
-        "--device", help="cpu, cuda or cuda:N (default: one GPU if there is one, else the CPU)"
-    )
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: one GPU if there is one, else the CPU)")
 
 
 def exp_from(args: argparse.Namespace, *, required: bool) -> "Exp":

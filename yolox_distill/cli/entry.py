@@ -40,9 +40,7 @@ def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> No
 
 
 def _top_level_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="yolox-distill", description="Knowledge distillation for YOLOX detectors."
-    )
+    parser = argparse.ArgumentParser(prog="yolox-distill", description="Knowledge distillation for YOLOX detectors.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in COMMANDS.items():

@@ -50,9 +50,7 @@ def explain(error: BaseException) -> str | None:
             f"Memory ran out: {text.partition('. ')[0] or 'on the host'}. Split the batch with --accumulate N, "
             f"or lower -b or input_size. {_CHECKPOINT_IS_SAFE}"
         )
-    if worker := re.search(
-        r"DataLoader worker \(pid.*?(is killed by signal: [^.]*|exited unexpectedly)", text
-    ):
+    if worker := re.search(r"DataLoader worker \(pid.*?(is killed by signal: [^.]*|exited unexpectedly)", text):
         return (
             f"A loader worker {worker[1]}. Most often memory or /dev/shm ran out: lower data_num_workers, or in "
             f"Docker pass --shm-size=8g. {_CHECKPOINT_IS_SAFE}"

@@ -27,9 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", metavar="N", help="default: drawn at random, and recorded")
     add("--resume", action="store_true", help="continue the run from its latest checkpoint, or from -c")
     add("--allow-changes", action="store_true", help="resume although the settings, teacher or data differ")
-    add(
-        "--cache", nargs="?", choices=arguments.CACHE_KINDS, help="decode the images once (default: into ram)"
-    )
+    add("--cache", nargs="?", choices=arguments.CACHE_KINDS, help="decode the images once (default: into ram)")
     add(
         "--accumulate",
         type=positive_int,

@@ -96,9 +96,7 @@ def shift_hsv(image: Image, hue: int, saturation: int, value: int) -> Image:
     if not (hue or saturation or value):
         return image
     levels = np.arange(256)
-    table = np.stack(
-        [(levels + hue) % _HUES, (levels + saturation).clip(0, 255), (levels + value).clip(0, 255)], 1
-    )
+    table = np.stack([(levels + hue) % _HUES, (levels + saturation).clip(0, 255), (levels + value).clip(0, 255)], 1)
     hsv = cv2.cvtColor(image, cv2.COLOR_BGR2HSV)
     cv2.LUT(hsv, table.astype(np.uint8)[None], dst=hsv)
     return cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR, dst=hsv)

@@ -49,9 +49,7 @@ class TrainBatches:
     ranks: int = 1
 
     def size_at(self, step: int) -> Size:
-        return self.sizes[
-            np.random.default_rng([self.seed, _SIZE, step // _STEPS_PER_SIZE]).integers(len(self.sizes))
-        ]
+        return self.sizes[np.random.default_rng([self.seed, _SIZE, step // _STEPS_PER_SIZE]).integers(len(self.sizes))]
 
     def __getitem__(self, step: int) -> tuple[Batch, list[str]]:
         return self.build(step, self.size_at(step))
@@ -83,9 +81,7 @@ class TrainBatches:
             except UnreadableImage as error:
                 faults.append(str(error))
                 index = int(rng.integers(len(self.augmenter.source)))
-        raise UserError(
-            f"{_REPLACEMENTS} training images in a row are unreadable. Is their disk there? {faults[-1]}"
-        )
+        raise UserError(f"{_REPLACEMENTS} training images in a row are unreadable. Is their disk there? {faults[-1]}")
 
 
 def _batch_memory(shape: tuple[int, ...]) -> torch.Tensor:
@@ -97,9 +93,7 @@ def _batch_memory(shape: tuple[int, ...]) -> torch.Tensor:
 class TrainLoader:
     """Delivers the batches of any range of steps, on the device."""
 
-    def __init__(
-        self, batches: TrainBatches, workers: int, device: torch.device, world: World = ALONE
-    ) -> None:
+    def __init__(self, batches: TrainBatches, workers: int, device: torch.device, world: World = ALONE) -> None:
         self.batches = batches
         self.workers = workers
         self.device = device

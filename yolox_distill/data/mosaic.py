@@ -30,9 +30,7 @@ def warp_boxes(boxes: NDArray[Any], matrix: Matrix, size: Size) -> NDArray[Any]:
     return np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1).clip(0, size[::-1] * 2)
 
 
-def mosaic(
-    source: ImageSource, tiles: Sequence[int], centre: tuple[int, int], matrix: Matrix, size: Size
-) -> Sample:
+def mosaic(source: ImageSource, tiles: Sequence[int], centre: tuple[int, int], matrix: Matrix, size: Size) -> Sample:
     """Four images that meet at `centre` (x, y) of a canvas of twice the input size, warped by `matrix`.
 
     Only the part of the canvas that the warp shows is built, and tiles outside it are never decoded.
@@ -51,9 +49,7 @@ def mosaic(
         y = centre[1] if corner // 2 else centre[1] - height
         x1, y1, x2, y2 = max(x, left), max(y, top), min(x + width, right), min(y + height, bottom)
         if x1 < x2 and y1 < y2:
-            canvas[y1 - top : y2 - top, x1 - left : x2 - left] = source.image(index)[
-                y1 - y : y2 - y, x1 - x : x2 - x
-            ]
+            canvas[y1 - top : y2 - top, x1 - left : x2 - left] = source.image(index)[y1 - y : y2 - y, x1 - x : x2 - x]
         tile_boxes, tile_labels = source.boxes(index)
         boxes.append(tile_boxes + (x, y, x, y))
         labels.append(tile_labels)

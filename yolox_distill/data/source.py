@@ -80,9 +80,7 @@ class ImageSource:
         if cached is not None:
             return cached
         size = self.size(index)
-        return resized(
-            read_image(self.annotations.paths[index], self._original_size(index), at_least=size), size
-        )
+        return resized(read_image(self.annotations.paths[index], self._original_size(index), at_least=size), size)
 
     def cache(self, file: Path | None = None, copies: int = 1) -> None:
         """Decodes every image once, into memory or into `file`. `copies` processes here do the same."""
@@ -113,15 +111,11 @@ class _ImageCache:
         needed = int(self._offsets[-1])
         free = shutil.disk_usage(file.parent).free if file else psutil.virtual_memory().available
         if needed * copies > 0.8 * free:
-            where, remedy = (
-                ("disk", "Leave --cache off") if file else ("memory", "Use --cache disk, or no cache")
-            )
+            where, remedy = ("disk", "Leave --cache off") if file else ("memory", "Use --cache disk, or no cache")
             raise UserError(
                 f"--cache needs {needed * copies / 1e9:.1f} GB of {where}, and {free / 1e9:.1f} GB are free. {remedy}."
             )
-        logger.info(
-            f"Caching {len(sizes)} images {'on disk' if file else 'in memory'} ({needed / 1e6:,.0f} MB)"
-        )
+        logger.info(f"Caching {len(sizes)} images {'on disk' if file else 'in memory'} ({needed / 1e6:,.0f} MB)")
         # A tensor, because torch hands tensors to spawned workers through shared memory.
         self._bytes: Any = (
             np.memmap(file, np.uint8, "w+", shape=needed) if file else torch.empty(needed, dtype=torch.uint8)

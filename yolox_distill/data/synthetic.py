@@ -26,9 +26,7 @@ _OUTLINES = {
 }
 
 
-def write_sample(
-    folder: Path, train_images: int = 256, val_images: int = 96, side: int = SAMPLE_SIDE
-) -> None:
+def write_sample(folder: Path, train_images: int = 256, val_images: int = 96, side: int = SAMPLE_SIDE) -> None:
     """Writes the same COCO-style dataset every time. `folder` appears only once it is whole."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -51,20 +49,14 @@ def _write_split(folder: Path, split: str, count: int, side: int, rng: np.random
         (folder / split / images[-1]["file_name"]).write_bytes(cv2.imencode(".jpg", pixels)[1].tobytes())
         for label, (x, y, width, height) in shapes:
             box = {"bbox": [x, y, width, height], "area": width * height, "iscrowd": 0}
-            annotations.append(
-                {"id": len(annotations) + 1, "image_id": number, "category_id": label + 1, **box}
-            )
+            annotations.append({"id": len(annotations) + 1, "image_id": number, "category_id": label + 1, **box})
     categories = [{"id": label + 1, "name": name} for label, name in enumerate(_OUTLINES)]
     contents = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
     (folder / "annotations" / f"instances_{split}.json").write_text(json.dumps(contents))
 
 
-def _draw_scene(
-    side: int, rng: np.random.Generator
-) -> tuple[NDArray[Any], list[tuple[int, tuple[int, ...]]]]:
-    image = cv2.resize(
-        rng.integers(20, 120, (4, 4, 3), dtype=np.uint8), (side, side), interpolation=cv2.INTER_CUBIC
-    )
+def _draw_scene(side: int, rng: np.random.Generator) -> tuple[NDArray[Any], list[tuple[int, tuple[int, ...]]]]:
+    image = cv2.resize(rng.integers(20, 120, (4, 4, 3), dtype=np.uint8), (side, side), interpolation=cv2.INTER_CUBIC)
     for _ in range(6):
         start, end = rng.integers(side, size=(2, 2)).tolist()
         cv2.line(image, start, end, rng.integers(256, size=3).tolist(), 1, cv2.LINE_AA)

@@ -45,6 +45,4 @@ class DistillLoss(nn.Module):
         super().__init__()
 
     def forward(self, context: DistillContext) -> Mapping[str, Tensor | float]:
-        raise UserError(
-            f"{type(self).__name__} has no forward(self, context). Add one that returns named terms."
-        )
+        raise UserError(f"{type(self).__name__} has no forward(self, context). Add one that returns named terms.")

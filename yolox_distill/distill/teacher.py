@@ -50,9 +50,7 @@ class Teacher:
     def __call__(self, images: Tensor, *, with_head: bool = True) -> TeacherOutput:
         """Float32 features and predictions. Call it inside the run's autocast."""
         if not with_head and self._head_is_separable():
-            return TeacherOutput(
-                tuple(level.float() for level in self.network.get_submodule("backbone")(images)), None
-            )
+            return TeacherOutput(tuple(level.float() for level in self.network.get_submodule("backbone")(images)), None)
         predictions = self._in_student_classes(self.network(images).float())
         return TeacherOutput(predictions.features, predictions if with_head else None)
 

@@ -77,17 +77,13 @@ class Evaluator:
                     predictions = predict(network_input(batch.images.to(precision.device, non_blocking=True)))
                 faults += batch.faults
                 broken += int((~predictions.objectness.isfinite()).any(dim=1).sum())
-                for row, image in enumerate(
-                    select_detections(predictions, self.confidence, self.nms_iou), first
-                ):
+                for row, image in enumerate(select_detections(predictions, self.confidence, self.nms_iou), first):
                     if row in batch.scales:
                         kept = image[image.isfinite().all(dim=1)].cpu().numpy().astype(np.float64)
                         kept[:, :4] /= batch.scales[row]
                         found.append(np.insert(kept, 0, row, axis=1))
         shares = world.gather((np.concatenate(found), faults, broken))
-        _warn_of_misses(
-            [fault for share in shares for fault in share[1]], sum(share[2] for share in shares), precision
-        )
+        _warn_of_misses([fault for share in shares for fault in share[1]], sum(share[2] for share in shares), precision)
         detections = np.concatenate([share[0] for share in shares])
         return detections[np.argsort(detections[:, 0], kind="stable")]
 
@@ -97,6 +93,4 @@ def _warn_of_misses(faults: list[str], broken: int, precision: Precision) -> Non
         logger.warning(f"{len(faults)} unreadable images count as missed. The first: {faults[0]}")
     if broken:
         remedy = "Evaluate in float32." if precision.is_half else "Its weights or statistics have diverged."
-        logger.warning(
-            f"The network's output is not finite on {broken} images, in {precision.name}. {remedy}"
-        )
+        logger.warning(f"The network's output is not finite on {broken} images, in {precision.name}. {remedy}")

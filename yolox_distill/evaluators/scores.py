@@ -29,9 +29,7 @@ class Scores:
         """Classes without a box in the split are left out."""
         measured = {name: row for name, row in self.per_class.items() if row["AP"] is not None}
         columns = list(next(iter(self.per_class.values())))
-        return table(
-            ["class", *columns], [[name, *map(percent, row.values())] for name, row in measured.items()]
-        )
+        return table(["class", *columns], [[name, *map(percent, row.values())] for name, row in measured.items()])
 
     def report(self) -> str:
         return f"{table(list(self.figures), [list(map(percent, self.figures.values()))])}\n\n{self.class_table()}"

@@ -42,9 +42,7 @@ def _from_file(path: Path) -> Exp:
             spec.loader.exec_module(module)
             exp_class = getattr(module, "Exp", None)
             if not (isinstance(exp_class, type) and issubclass(exp_class, Exp)) or exp_class is Exp:
-                raise UserError(
-                    f"{path} must define a class named Exp that subclasses yolox_distill.exp.Exp."
-                )
+                raise UserError(f"{path} must define a class named Exp that subclasses yolox_distill.exp.Exp.")
             return exp_class()
     finally:
         sys.path.remove(str(path.parent))

@@ -37,9 +37,7 @@ def training_sizes(exp: Exp) -> tuple[Size, ...]:
     # YOLOX's ±5 steps would reach zero on a small input.
     reach = min(exp.multiscale_range, (rows - 1) // 2)
     low, high = exp.random_size or (rows - reach, rows + reach)
-    return tuple(
-        (_STRIDE * height, _STRIDE * max(height * columns // rows, 1)) for height in range(low, high + 1)
-    )
+    return tuple((_STRIDE * height, _STRIDE * max(height * columns // rows, 1)) for height in range(low, high + 1))
 
 
 def schedule(exp: Exp, steps_per_epoch: int) -> Schedule:

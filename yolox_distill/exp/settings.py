@@ -14,13 +14,9 @@ Amount = Annotated[float, Rule("a number from 0", lambda x: x >= 0)]
 Share = Annotated[float, Rule("a number from 0 to 1", lambda x: 0 <= x <= 1)]
 Size = Annotated[
     tuple[int, int],
-    Rule(
-        "a height and width that are multiples of 32", lambda size: all(n > 0 and n % 32 == 0 for n in size)
-    ),
+    Rule("a height and width that are multiples of 32", lambda size: all(n > 0 and n % 32 == 0 for n in size)),
 ]
-Scales = Annotated[
-    tuple[float, float], Rule("a range (low, high) above 0", lambda pair: 0 < pair[0] <= pair[1])
-]
+Scales = Annotated[tuple[float, float], Rule("a range (low, high) above 0", lambda pair: 0 < pair[0] <= pair[1])]
 Spread = Amount | Annotated[tuple[float, float], Rule("a range (low, high)", lambda pair: pair[0] <= pair[1])]
 Names = tuple[str, ...]
 
@@ -45,9 +41,9 @@ class Settings:
     data_num_workers: Whole = 4
     input_size: Size = (640, 640)
     multiscale_range: Whole = 5
-    random_size: (
-        Annotated[tuple[int, int], Rule("a range (low, high) from 1", lambda p: 1 <= p[0] <= p[1])] | None
-    ) = None
+    random_size: Annotated[tuple[int, int], Rule("a range (low, high) from 1", lambda p: 1 <= p[0] <= p[1])] | None = (
+        None
+    )
 
     # Augmentation
     mosaic_prob: Share = 1.0
@@ -121,9 +117,7 @@ class Settings:
                     f"There is no setting {key!r}. {suggestion(key, [*setting_types(), *self.own_settings()])}"
                 )
         if len(keys) != len(texts):
-            raise UserError(
-                f"The setting {keys[-1]!r} has no value. Overrides come in pairs: {keys[-1]} VALUE."
-            )
+            raise UserError(f"The setting {keys[-1]!r} has no value. Overrides come in pairs: {keys[-1]} VALUE.")
         for key, text in zip(keys, texts, strict=True):
             hint = setting_types().get(key) or type_of(getattr(self, key))
             try:
@@ -148,11 +142,7 @@ class Settings:
 
     def own_settings(self) -> list[str]:
         """The names of the plain values that a subclass adds."""
-        values = {
-            key: value
-            for owner in (*reversed(type(self).__mro__), self)
-            for key, value in vars(owner).items()
-        }
+        values = {key: value for owner in (*reversed(type(self).__mro__), self) for key, value in vars(owner).items()}
         plain = bool | int | float | str | tuple | list | dict | None
         return [
             key

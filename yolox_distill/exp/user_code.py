@@ -20,9 +20,7 @@ def blaming(exp_file: Path) -> Iterator[None]:
             f"{error.filename}, line {error.lineno}: {error.msg}\n    {(error.text or '').strip()}"
         ) from error
     except Exception as error:
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == exp_file
-        ]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == exp_file]
         if not frames:
             raise
         place = frames[-1]

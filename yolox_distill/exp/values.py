@@ -76,12 +76,7 @@ def conform(value: Any, hint: Any) -> Any:
         return bool(value)
     elif hint is str and isinstance(value, str | os.PathLike):
         return os.fspath(value)
-    elif (
-        hint in (int, float)
-        and isinstance(value, Real)
-        and not isinstance(value, bool)
-        and math.isfinite(value)
-    ):
+    elif hint in (int, float) and isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value):
         number: Any = value
         if hint is float or int(number) == number:
             return hint(number)
@@ -101,9 +96,7 @@ def parse(text: str, hint: Any) -> Any:
         return conform(text, hint)
     if hint is bool:
         return conform(_TRUTH.get(text.lower()), hint)
-    if origin is tuple and not (
-        text.lstrip().startswith(("(", "[")) and isinstance(_literal(text), tuple | list)
-    ):
+    if origin is tuple and not (text.lstrip().startswith(("(", "[")) and isinstance(_literal(text), tuple | list)):
         parts = [parse(part.strip(), arguments[0]) for part in text.strip("()[] ").split(",") if part.strip()]
         return conform(parts * 2 if len(parts) == 1 and arguments[-1] is not ... else parts, hint)
     return conform(_literal(text), hint)

@@ -41,9 +41,7 @@ def sheet(rows: Sequence[Sequence[Image.Image]], titles: Sequence[str] = ()) -> 
     top = _TITLE_HEIGHT if titles else 0
     page = Image.new("RGB", (width * max(map(len, rows)) - _GAP, top + height * len(rows) - _GAP), "white")
     for column, title in enumerate(titles):
-        ImageDraw.Draw(page).text(
-            (column * width + 2, 3), title, fill="black", font=ImageFont.load_default(15)
-        )
+        ImageDraw.Draw(page).text((column * width + 2, 3), title, fill="black", font=ImageFont.load_default(15))
     for row, pictures in enumerate(rows):
         for column, picture in enumerate(pictures):
             page.paste(picture, (column * width, top + row * height))

@@ -18,7 +18,5 @@ def select_detections(predictions: Predictions, confidence: float, nms_iou: floa
         for image, confident in zip(candidates, scores >= confidence, strict=True):
             rows = image[confident]
             # batched_nms parts the classes by shifting their boxes, which one huge box would round away.
-            detections.append(
-                rows[batched_nms(rows[:, :4].double(), rows[:, 4].double(), rows[:, 5], nms_iou)]
-            )
+            detections.append(rows[batched_nms(rows[:, :4].double(), rows[:, 4].double(), rows[:, 5], nms_iou)])
         return detections

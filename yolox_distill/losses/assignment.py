@@ -34,16 +34,11 @@ def simota(predictions: Predictions, targets: Targets) -> Assignment:
         # The pool is every anchor that is some box's candidate, once.
         pool, filled, slot_of_anchor = pack(in_pool, min(anchors, spare_or_anchor.shape[1]))
         slots = torch.where(usable, slot_of_anchor.gather(1, candidates.flatten(1)).view_as(candidates), 0)
-        pool_boxes = decode_boxes(
-            take(predictions.raw_boxes, pool), predictions.cells[pool], predictions.strides[pool]
-        )
+        pool_boxes = decode_boxes(take(predictions.raw_boxes, pool), predictions.cells[pool], predictions.strides[pool])
         pool_boxes = torch.where(filled[..., None], pool_boxes, 0)
 
         overlaps = iou(targets.boxes[:, :, None], take(pool_boxes, slots))
-        cost = (
-            _class_cost(predictions, pool, slots, targets.classes)
-            - _IOU_COST_WEIGHT * (overlaps + 1e-8).log()
-        )
+        cost = _class_cost(predictions, pool, slots, targets.classes) - _IOU_COST_WEIGHT * (overlaps + 1e-8).log()
         cost = torch.where(usable, cost.nan_to_num(_WORST_COST, _WORST_COST), torch.inf)
 
         cheapest = cost.argsort(dim=2, stable=True)
@@ -89,17 +84,13 @@ def _dynamic_k(boxes: Tensor, pool_boxes: Tensor) -> Tensor:
     # Planar coordinates let the inner loops run over contiguous memory.
     planar = pool_boxes.permute(2, 0, 1).contiguous().permute(1, 2, 0)[:, None]
     sums = [
-        iou(chunk[:, :, None], planar)
-        .topk(min(MAX_ANCHORS_PER_BOX, pool_size), dim=2)
-        .values.sum(2, keepdim=True)
+        iou(chunk[:, :, None], planar).topk(min(MAX_ANCHORS_PER_BOX, pool_size), dim=2).values.sum(2, keepdim=True)
         for chunk in boxes.split(max(_MAX_PAIRS_AT_ONCE // (images * pool_size), 1), dim=1)
     ]
     return torch.cat(sums, dim=1).nan_to_num(1).floor().clamp(min=1)
 
 
-def _settle_conflicts(
-    anchor: Tensor, taken: Tensor, cost: Tensor, overlaps: Tensor, anchors: int
-) -> Assignment:
+def _settle_conflicts(anchor: Tensor, taken: Tensor, cost: Tensor, overlaps: Tensor, anchors: int) -> Assignment:
     """An anchor taken by several boxes goes to the cheapest box whose candidate it is; the first wins a tie."""
     images, pairs = anchor.shape
     per_box, cost = cost.shape[2], cost.flatten(1)

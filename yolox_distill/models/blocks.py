@@ -51,9 +51,7 @@ class BaseConv(nn.Module):
 class DWConv(nn.Module):
     """A depthwise block, then a pointwise one."""
 
-    def __init__(
-        self, in_channels: int, out_channels: int, ksize: int, stride: int = 1, act: str = "silu"
-    ) -> None:
+    def __init__(self, in_channels: int, out_channels: int, ksize: int, stride: int = 1, act: str = "silu") -> None:
         super().__init__()
         self.dconv = BaseConv(in_channels, in_channels, ksize, stride, groups=in_channels, act=act)
         self.pconv = BaseConv(in_channels, out_channels, 1, act=act)
@@ -67,9 +65,7 @@ def conv3x3(in_channels: int, out_channels: int, stride: int, depthwise: bool, a
 
 
 class Bottleneck(nn.Module):
-    def __init__(
-        self, channels: int, *, shortcut: bool = True, depthwise: bool = False, act: str = "silu"
-    ) -> None:
+    def __init__(self, channels: int, *, shortcut: bool = True, depthwise: bool = False, act: str = "silu") -> None:
         super().__init__()
         self.conv1 = BaseConv(channels, channels, 1, act=act)
         self.conv2 = conv3x3(channels, channels, 1, depthwise, act)
@@ -98,9 +94,7 @@ class CSPLayer(nn.Module):
         self.conv1 = BaseConv(in_channels, half, 1, act=act)
         self.conv2 = BaseConv(in_channels, half, 1, act=act)
         self.conv3 = BaseConv(2 * half, out_channels, 1, act=act)
-        self.m = nn.Sequential(
-            *(Bottleneck(half, shortcut=shortcut, depthwise=depthwise, act=act) for _ in range(n))
-        )
+        self.m = nn.Sequential(*(Bottleneck(half, shortcut=shortcut, depthwise=depthwise, act=act) for _ in range(n)))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.conv3(torch.cat([self.m(self.conv1(x)), self.conv2(x)], dim=1))

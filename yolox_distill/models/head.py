@@ -30,8 +30,7 @@ class YOLOXHead(nn.Module):
 
         def branches() -> nn.ModuleList:
             return nn.ModuleList(
-                nn.Sequential(*(conv3x3(hidden, hidden, 1, depthwise, act) for _ in range(2)))
-                for _ in strides
+                nn.Sequential(*(conv3x3(hidden, hidden, 1, depthwise, act) for _ in range(2))) for _ in strides
             )
 
         def outputs(channels: int) -> nn.ModuleList:
@@ -43,9 +42,7 @@ class YOLOXHead(nn.Module):
         self.cls_preds = outputs(num_classes)
         self.reg_preds = outputs(4)
         self.obj_preds = outputs(1)
-        self.stems = nn.ModuleList(
-            BaseConv(scaled_width(level, width), hidden, 1, act=act) for level in in_channels
-        )
+        self.stems = nn.ModuleList(BaseConv(scaled_width(level, width), hidden, 1, act=act) for level in in_channels)
         self.initialize_biases(0.01)
 
     def initialize_biases(self, prior_prob: float) -> None:

@@ -28,9 +28,7 @@ class YOLOPAFPN(nn.Module):
         fine, middle, coarse = (scaled_width(channels, width) for channels in in_channels)
 
         def join(inputs: int, outputs: int) -> CSPLayer:
-            return CSPLayer(
-                inputs, outputs, scaled_depth(depth), shortcut=False, depthwise=depthwise, act=act
-            )
+            return CSPLayer(inputs, outputs, scaled_depth(depth), shortcut=False, depthwise=depthwise, act=act)
 
         self.backbone: nn.Module = CSPDarknet(depth, width, in_features, depthwise, act)
         self.upsample = nn.Upsample(scale_factor=2, mode="nearest")

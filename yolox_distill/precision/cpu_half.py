@@ -29,6 +29,4 @@ class AccumulateInFloat32(TorchFunctionMode):
             return value.to(half).float() if isinstance(value, Tensor) else value
 
         with torch.autocast("cpu", enabled=False):
-            return func(*map(rounded, args), **{key: rounded(value) for key, value in kwargs.items()}).to(
-                half
-            )
+            return func(*map(rounded, args), **{key: rounded(value) for key, value in kwargs.items()}).to(half)

@@ -122,7 +122,5 @@ def _same_operator(root: nn.Module, culprit: str) -> list[str]:
     if any(module.children()) or type(module).__module__.startswith("torch.nn"):
         return []
     return [
-        path
-        for path, other in root.named_modules()
-        if type(other) is type(module) and not _within_island(root, path)
+        path for path, other in root.named_modules() if type(other) is type(module) and not _within_island(root, path)
     ]

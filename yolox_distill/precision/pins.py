@@ -42,9 +42,7 @@ def pin_matching(root: nn.Module, patterns: Sequence[str], setting: str) -> None
         matches = [module for path, module in modules.items() if fnmatchcase(path, pattern)]
         if not matches:
             shallow = [path for path in modules if path and path.count(".") <= max(pattern.count("."), 1)]
-            raise UserError(
-                f"{setting}: no module's path matches {pattern!r}. {suggestion(pattern, shallow)}"
-            )
+            raise UserError(f"{setting}: no module's path matches {pattern!r}. {suggestion(pattern, shallow)}")
         for match in matches:
             for module in _callable_parts(match):
                 float32_function(module)
@@ -64,9 +62,7 @@ def _pin(target: Any, half: bool) -> Any:
     if isinstance(target, type):
         same_name = {"__module__": target.__module__, "__qualname__": target.__qualname__}
         if issubclass(target, torch.autograd.Function):
-            return type(
-                target.__name__, (target,), same_name | {"apply": staticmethod(_pin(target.apply, half))}
-            )
+            return type(target.__name__, (target,), same_name | {"apply": staticmethod(_pin(target.apply, half))})
         if issubclass(target, nn.Module):
             return type(target.__name__, (target,), same_name | {"forward": _pin(target.forward, half)})
 

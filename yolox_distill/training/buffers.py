@@ -17,9 +17,7 @@ class _FlatCopies:
     def _allocate(self) -> tuple[Tensor, list[Tensor]]:
         sizes = [buffer.numel() for buffer in self.buffers]
         flat = self.buffers[0].new_empty(sum(sizes))
-        return flat, [
-            part.view_as(buffer) for part, buffer in zip(flat.split(sizes), self.buffers, strict=True)
-        ]
+        return flat, [part.view_as(buffer) for part, buffer in zip(flat.split(sizes), self.buffers, strict=True)]
 
 
 class BufferGuard:
@@ -27,9 +25,7 @@ class BufferGuard:
 
     def __init__(self, module: nn.Module) -> None:
         by_dtype = sorted(module.buffers(), key=lambda buffer: str(buffer.dtype))
-        self._groups = [
-            _FlatCopies(list(group)) for _, group in groupby(by_dtype, key=lambda buffer: buffer.dtype)
-        ]
+        self._groups = [_FlatCopies(list(group)) for _, group in groupby(by_dtype, key=lambda buffer: buffer.dtype)]
 
     def save(self) -> None:
         for group in self._groups:

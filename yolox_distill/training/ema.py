@@ -7,11 +7,7 @@ from torch import Tensor, nn
 
 
 def _floating_state(network: nn.Module) -> list[Tensor]:
-    return [
-        tensor.detach()
-        for tensor in (*network.parameters(), *network.buffers())
-        if tensor.is_floating_point()
-    ]
+    return [tensor.detach() for tensor in (*network.parameters(), *network.buffers()) if tensor.is_floating_point()]
 
 
 class Ema:

@@ -88,9 +88,7 @@ class TrainingLoop:
                 self._save_latest()
             for step in steps:
                 if step == self.schedule.mosaic_steps:
-                    logger.info(
-                        "Closing phase: no mosaic or mixup from here on, and the L1 term joins the loss"
-                    )
+                    logger.info("Closing phase: no mosaic or mixup from here on, and the L1 term joins the loss")
                 batch = monitor.next_batch(batches)
                 self._seed_step(step)
                 self._meter.add(self.trainer.step(batch, self.schedule.at(step)))
@@ -98,9 +96,7 @@ class TrainingLoop:
                 monitor.stepped(progress.step)
                 self._after_step(batch, monitor, stop)
                 if progress.out_of_patience:
-                    logger.info(
-                        f"Stopping early: no better AP in the {self.settings.patience} epochs of patience"
-                    )
+                    logger.info(f"Stopping early: no better AP in the {self.settings.patience} epochs of patience")
                     break
         return progress
 
@@ -121,9 +117,7 @@ class TrainingLoop:
         if step % settings.print_interval == 0 or last:
             reading = self._meter.read(self.trainer.loss_scale)
             monitor.report_steps(step, reading, schedule.at(step - 1).rate, batch.images.shape[1:3])
-            if reading.streak >= settings.max_bad_steps or (
-                last and reading.streak >= min(step, _SUSPECT_STREAK)
-            ):
+            if reading.streak >= settings.max_bad_steps or (last and reading.streak >= min(step, _SUSPECT_STREAK)):
                 self._give_up(batch, reading.streak)
         if epoch_over and (last or epoch % settings.eval_interval == 0 or step > schedule.mosaic_steps):
             self._validate(epoch, monitor)
@@ -169,12 +163,7 @@ class TrainingLoop:
         evaluated = not into_epoch and (
             epoch % self.settings.eval_interval == 0 or progress.step > self.schedule.mosaic_steps
         )
-        return bool(
-            patience
-            and evaluated
-            and progress.best_ap is not None
-            and epoch - progress.best_epoch >= patience
-        )
+        return bool(patience and evaluated and progress.best_ap is not None and epoch - progress.best_epoch >= patience)
 
     def _save_latest(self) -> None:
         now = time.monotonic()

@@ -58,9 +58,7 @@ class TrainingModel(nn.Module):
             )
             for name, loss in self.losses.items():
                 terms = _as_terms(name, loss(context), images.device)
-                losses[name] = {
-                    term: value * (loss.loss_weight * distill_scale) for term, value in terms.items()
-                }
+                losses[name] = {term: value * (loss.loss_weight * distill_scale) for term, value in terms.items()}
             return losses
 
 
@@ -71,9 +69,7 @@ def all_terms(losses: Mapping[str, Terms]) -> Terms:
     for name, own_terms in losses.items():
         for term, value in own_terms.items():
             if term in owners:
-                raise UserError(
-                    f"The loss {name!r} returns a term {term!r}, as does {owners[term]}. Rename it."
-                )
+                raise UserError(f"The loss {name!r} returns a term {term!r}, as does {owners[term]}. Rename it.")
             owners[term], terms[term] = f"the loss {name!r}", value
     return {TOTAL: torch.stack(list(terms.values())).sum(), **terms}
 
@@ -81,19 +77,13 @@ def all_terms(losses: Mapping[str, Terms]) -> Terms:
 def _as_terms(loss: str, returned: Any, device: torch.device) -> Terms:
     if not isinstance(returned, Mapping) or not returned:
         what = "no terms" if isinstance(returned, Mapping | None) else f"a bare {type(returned).__name__}"
-        raise UserError(
-            f"The loss {loss!r} returns {what}. Return a dict of named scalars, as in {{{loss!r}: value}}."
-        )
+        raise UserError(f"The loss {loss!r} returns {what}. Return a dict of named scalars, as in {{{loss!r}: value}}.")
     terms = {}
     for name, value in returned.items():
         if isinstance(value, Real):
             value = torch.full((), float(value), device=device)
         if not isinstance(value, Tensor) or value.dim():
-            what = (
-                f"has shape {list(value.shape)}"
-                if isinstance(value, Tensor)
-                else f"is a {type(value).__name__}"
-            )
+            what = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
             raise UserError(
                 f"The term {name!r} of the loss {loss!r} {what}. Reduce it to a scalar, with .mean() or .sum()."
             )

@@ -19,9 +19,7 @@ from yolox_distill.training.trackers import Tracker
 class Monitor:
     """Writes log lines and tracker figures. On a terminal, a bar with an ETA stands in for the step lines."""
 
-    def __init__(
-        self, schedule: Schedule, batch_size: int, trackers: Sequence[Tracker], show_bar: bool
-    ) -> None:
+    def __init__(self, schedule: Schedule, batch_size: int, trackers: Sequence[Tracker], show_bar: bool) -> None:
         self._schedule, self._batch_size, self._trackers = schedule, batch_size, trackers
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}", markup=False),
@@ -84,9 +82,7 @@ class Monitor:
         )
 
     def report_scores(self, step: int, scores: Scores, best_ap: float) -> None:
-        self._track(
-            step, {f"val/{name}": value for name, value in scores.figures.items() if value is not None}
-        )
+        self._track(step, {f"val/{name}": value for name, value in scores.figures.items() if value is not None})
         logger.info(f"{self._epoch(step)} validation: {scores.headline} (best AP {100 * best_ap:.2f})")
         logger.bind(file_only=step < self._schedule.steps).info(f"\n{scores.report()}")
 

@@ -17,9 +17,7 @@ def parameter_groups(module: nn.Module, weight_decay: float) -> list[dict[str, A
     return [{"params": parameters, "weight_decay": decay} for parameters, decay in groups if parameters]
 
 
-def build_optimizer(
-    name: str, module: nn.Module, rate: float, momentum: float, weight_decay: float
-) -> Optimizer:
+def build_optimizer(name: str, module: nn.Module, rate: float, momentum: float, weight_decay: float) -> Optimizer:
     """Fused, because only a fused optimizer can skip a step without the host reading the flag."""
     groups = parameter_groups(module, weight_decay)
     if name == "adamw":

@@ -40,9 +40,7 @@ class Preflight:
 
     def report(self) -> str:
         columns = {"float32": self.float32_terms, self.precision.name: self.half_terms}
-        terms = [
-            [term, *(f"{values[term]:.4f}" for values in columns.values())] for term in self.float32_terms
-        ]
+        terms = [[term, *(f"{values[term]:.4f}" for values in columns.values())] for term in self.float32_terms]
         nearest = sorted(self.peaks.items(), key=lambda item: -item[1])[:5]
         layers = [[path, f"{peak:.4g}", f"{peak / _FLOAT16_LIMIT:.2%}"] for path, peak in nearest]
         cuda = f", CUDA {torch.version.cuda}" if self.precision.device.type == "cuda" else ""
@@ -91,9 +89,7 @@ class _Trial:
 
 def layers_by_role(model: TrainingModel, teacher: Teacher | None) -> nn.Module:
     """Gives every layer of a run one path, which starts with `teacher`, `student` or `distill`."""
-    return nn.ModuleDict(
-        {**({"teacher": teacher.network} if teacher else {}), **dict(model.named_children())}
-    )
+    return nn.ModuleDict({**({"teacher": teacher.network} if teacher else {}), **dict(model.named_children())})
 
 
 def preflight(model: TrainingModel, teacher: Teacher | None, batch: Batch, precision: Precision) -> Preflight:
@@ -114,9 +110,7 @@ def preflight(model: TrainingModel, teacher: Teacher | None, batch: Batch, preci
     if teacher and precision.is_half:
         under_autocast = [path for path, cast in search.half.saw_autocast.items() if cast]
         prefix = "teacher."
-        teacher.cast_weights(
-            precision.dtype, (p.removeprefix(prefix) for p in under_autocast if p.startswith(prefix))
-        )
+        teacher.cast_weights(precision.dtype, (p.removeprefix(prefix) for p in under_autocast if p.startswith(prefix)))
     loss_scale = _pick_loss_scale(trial, precision) if precision.dtype == torch.float16 else 1.0
     terms = trial.terms
     return Preflight(
@@ -129,19 +123,13 @@ def preflight(model: TrainingModel, teacher: Teacher | None, batch: Batch, preci
     )
 
 
-def diagnose(
-    model: TrainingModel, teacher: Teacher | None, batch: Batch, plan: StepPlan, precision: Precision
-) -> str:
+def diagnose(model: TrainingModel, teacher: Teacher | None, batch: Batch, plan: StepPlan, precision: Precision) -> str:
     """Which term fails on `batch`, which layer first, and what to try."""
     trial = _Trial(model, teacher, batch, plan)
     watch, error = watch_pass(trial.root, trial, precision)
     if error:
         raise error
-    terms = [
-        name
-        for name, value in trial.terms[precision.dtype].items()
-        if name != TOTAL and not math.isfinite(value)
-    ]
+    terms = [name for name, value in trial.terms[precision.dtype].items() if name != TOTAL and not math.isfinite(value)]
     findings = f"Terms that are not finite: {', '.join(terms) or 'none'}. "
     if not watch.non_finite and not terms:
         return f"{findings}The last batch passes when run again, so the fault depends on the data, the rank or the loss scale."
@@ -153,9 +141,7 @@ def diagnose(
 def _remedy(layer: str | None, precision: Precision) -> str:
     role, _, path = (layer or "").partition(".")
     if role == "distill" and path and "." not in path:
-        return (
-            f"Look in the loss {path!r} for a division by zero, or the log or root of a value that can be 0."
-        )
+        return f"Look in the loss {path!r} for a division by zero, or the log or root of a value that can be 0."
     if role == "teacher" and not precision.is_half:
         return "The teacher's weights are at fault; use another checkpoint."
     lower_rate = "lower basic_lr_per_img or max_grad_norm"
@@ -182,9 +168,7 @@ def _check_connected(losses: Mapping[str, Terms], student: nn.Module) -> None:
                 "context.student without .detach() or .item(); if those layers are frozen, leave the loss out."
             )
         if cut_off:
-            logger.warning(
-                f"The loss {name!r} has terms that are logged but train nothing: {', '.join(cut_off)}"
-            )
+            logger.warning(f"The loss {name!r} has terms that are logged but train nothing: {', '.join(cut_off)}")
 
 
 def _pick_loss_scale(trial: _Trial, precision: Precision) -> float:

@@ -39,9 +39,7 @@ class RateSchedule:
         if step <= self.warmup_steps:
             progress = step / self.warmup_steps
             return self.warmup_start + (self.peak - self.warmup_start) * (progress**2 if yolox else progress)
-        floor, end = (
-            (self.peak * self.floor_ratio, self.steps - self.closing_steps) if yolox else (0.0, self.steps)
-        )
+        floor, end = (self.peak * self.floor_ratio, self.steps - self.closing_steps) if yolox else (0.0, self.steps)
         progress = min((step - self.warmup_steps) / max(end - self.warmup_steps, 1), 1.0)
         return floor + (self.peak - floor) * _falling_cosine(progress)
 

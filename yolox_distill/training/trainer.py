@@ -35,9 +35,7 @@ def compute_losses(
     """Teacher, student and losses inside one autocast. Nobody casts the batch to half."""
     images = network_input(batch.images)
     with precision.autocast():
-        taught = (
-            teacher(images, with_head=model.needs_teacher_head) if teacher and plan.distill_scale else None
-        )
+        taught = teacher(images, with_head=model.needs_teacher_head) if teacher and plan.distill_scale else None
         return model(images, batch.targets, taught, use_l1=plan.use_l1, distill_scale=plan.distill_scale)
 
 
@@ -69,9 +67,7 @@ class Trainer:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         # A user's optimizer may give its groups different rates; the schedule keeps their ratios.
         highest = max(float(group["lr"]) for group in optimizer.param_groups)
-        self._rate_ratios = [
-            float(group["lr"]) / highest if highest else 1.0 for group in optimizer.param_groups
-        ]
+        self._rate_ratios = [float(group["lr"]) / highest if highest else 1.0 for group in optimizer.param_groups]
         lay_out_state(optimizer)
 
     def step(self, batch: Batch, plan: StepPlan) -> StepResult:
@@ -99,8 +95,7 @@ class Trainer:
     def _average_gradients(self, forward_good: Tensor) -> Tensor:
         """One exchange in a fixed layout: no loss that stops mid-run upsets it, and a resumed run repeats it."""
         gradients = [
-            torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            for parameter in self._parameters
+            torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in self._parameters
         ]
         in_memory_order = [gradient.as_strided((gradient.numel(),), (1,)) for gradient in gradients]
         flat = self.world.average_(torch.cat([*in_memory_order, (~forward_good).float()[None]]))
@@ -112,9 +107,7 @@ class Trainer:
     def _update(self, rate: float, forward_good: Tensor) -> tuple[Tensor, Tensor]:
         """Unscale, clip, step, update."""
         self.scaler.unscale_(self.optimizer)
-        gradients = [
-            tensor.grad for tensor in optimized_parameters(self.optimizer) if tensor.grad is not None
-        ]
+        gradients = [tensor.grad for tensor in optimized_parameters(self.optimizer) if tensor.grad is not None]
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if self.max_grad_norm:
             torch._foreach_mul_(gradients, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
@@ -148,8 +141,7 @@ class Trainer:
         """With `deployable()`, all that the next step depends on. Every rank must call it."""
         networks = {"model": self.model, **({"ema": self.ema.network} if self.ema else {})}
         own = {
-            key: {name: buffer.cpu() for name, buffer in network.named_buffers()}
-            for key, network in networks.items()
+            key: {name: buffer.cpu() for name, buffer in network.named_buffers()} for key, network in networks.items()
         }
         return {
             "parameters": {name: parameter.detach() for name, parameter in self.model.named_parameters()},

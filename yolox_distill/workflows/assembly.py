@@ -65,9 +65,7 @@ class Assembly:
     def score_teacher(self) -> float | None:
         if not self.loaded_teacher or not self.world.is_main:
             return None
-        return check_teacher(
-            self.loaded_teacher, self.evaluator, self.precision, self.exp.teacher_check_images
-        )
+        return check_teacher(self.loaded_teacher, self.evaluator, self.precision, self.exp.teacher_check_images)
 
     def trainer(self, loss_scale: float) -> Trainer:
         """Call it after `check`, so that the EMA's copy has the same islands."""
@@ -89,24 +87,16 @@ class Assembly:
         )
 
 
-def assemble(
-    exp: Exp, options: TrainOptions, precision: Precision, world: World, start: Checkpoint | None
-) -> Assembly:
+def assemble(exp: Exp, options: TrainOptions, precision: Precision, world: World, start: Checkpoint | None) -> Assembly:
     """Fills in what `exp` leaves to the run, such as the seed and the class count."""
     if options.teacher_exp and not options.teacher:
-        raise UserError(
-            "--teacher-exp only builds the teacher's network. Pass its weights with --teacher FILE."
-        )
+        raise UserError("--teacher-exp only builds the teacher's network. Pass its weights with --teacher FILE.")
     if exp.was_overridden("distill") and not options.teacher:
-        raise UserError(
-            "Distillation would never run without a teacher. Pass --teacher FILE, or leave --distill out."
-        )
+        raise UserError("Distillation would never run without a teacher. Pass --teacher FILE, or leave --distill out.")
     share = _share_of_batch(exp.batch_size, world.size, options.accumulate)
     seed = exp.seed = world.gather(secrets.randbelow(2**31) if exp.seed is None else exp.seed)[0]
     precision.activate()
-    logger.info(
-        f"Training in {precision}, with seed {seed}" + (f", on {world.size} ranks" if world.size > 1 else "")
-    )
+    logger.info(f"Training in {precision}, with seed {seed}" + (f", on {world.size} ranks" if world.size > 1 else ""))
 
     dataset = open_data(exp)
     train, val = dataset.for_training()
@@ -163,7 +153,5 @@ def _build_loader(
 ) -> TrainLoader:
     augmenter = Augmenter(ImageSource(train, exp.input_size), recipe.augmentation(exp))
     sizes = recipe.training_sizes(exp)
-    batches = TrainBatches(
-        augmenter, exp.batch_size, seed, sizes, schedule.mosaic_steps, world.rank, world.size
-    )
+    batches = TrainBatches(augmenter, exp.batch_size, seed, sizes, schedule.mosaic_steps, world.rank, world.size)
     return TrainLoader(batches, recipe.loader_workers(exp), precision.device, world)

@@ -53,9 +53,7 @@ def prepare_evaluation(path: Path, exp: Exp, precision: Precision, split: str | 
     network = load_network(checkpoint, None if described or type(exp) is Exp else exp, "-f")
     fold_batch_norm(network)
     to_channels_last(network.to(precision.device))
-    evaluator = recipe.evaluator(
-        exp, annotations, exp.batch_size if exp.was_overridden("batch_size") else _BATCH_SIZE
-    )
+    evaluator = recipe.evaluator(exp, annotations, exp.batch_size if exp.was_overridden("batch_size") else _BATCH_SIZE)
     _check_classes(describe(network, evaluator.size).num_classes, dataset, checkpoint)
     if precision.is_half:
         _fit_to_half(network, evaluator, precision)
@@ -75,9 +73,7 @@ def _adopt_recorded_settings(exp: Exp, checkpoint: Checkpoint) -> None:
     if info.test_size:
         exp.merge(["test_size", str(info.test_size)])
     elif type(exp) is Exp:
-        logger.warning(
-            f"{checkpoint.path} does not record its input size, so 640 is used. Set another with --tsize."
-        )
+        logger.warning(f"{checkpoint.path} does not record its input size, so 640 is used. Set another with --tsize.")
 
 
 def _check_classes(count: int, dataset: Dataset, checkpoint: Checkpoint) -> None:

@@ -42,9 +42,7 @@ def load_network(checkpoint: Checkpoint, exp: Exp | None, exp_flag: str) -> nn.M
         names = checkpoint.info.classes
         exp.num_classes = exp.num_classes or (len(names) if names else class_count(checkpoint))
         network = build_network(exp)
-        remedy = (
-            f"Give {exp_flag} the Exp that trained it, with the same overrides; a standard YOLOX needs none."
-        )
+        remedy = f"Give {exp_flag} the Exp that trained it, with the same overrides; a standard YOLOX needs none."
     load_strictly(network, checkpoint, remedy)
     return network.eval()
 
@@ -56,11 +54,7 @@ def _blueprint(network: nn.Module) -> list[object]:
         (
             path,
             type(layer),
-            {
-                key: value
-                for key, value in vars(layer).items()
-                if isinstance(value, plain) and key != "training"
-            },
+            {key: value for key, value in vars(layer).items() if isinstance(value, plain) and key != "training"},
         )
         for path, layer in network.named_modules()
     ]

@@ -41,14 +41,10 @@ def find_resume_checkpoint(folder: RunFolder, options: TrainOptions) -> Checkpoi
     """The folder's latest checkpoint, or the one after -c, unless that is just what the run started from."""
     latest = load_checkpoint(folder.latest) if folder.latest.exists() else None
     named = options.checkpoint
-    if latest and (
-        named is None or str(named.resolve()) == latest.contents.get("run", {}).get("started_from")
-    ):
+    if latest and (named is None or str(named.resolve()) == latest.contents.get("run", {}).get("started_from")):
         return latest
     if named is None:
-        raise UserError(
-            f"There is no {folder.latest} to resume. Check -expn and output_dir, or leave --resume out."
-        )
+        raise UserError(f"There is no {folder.latest} to resume. Check -expn and output_dir, or leave --resume out.")
     checkpoint = load_checkpoint(named)
     if "training" not in checkpoint.contents and "start_epoch" not in checkpoint.contents:
         raise UserError(
@@ -110,15 +106,11 @@ def _compare(saved: dict[str, Any], current: dict[str, Any], path: Path, allow_c
         return settings | {key: run[key] for key in ("accumulate", "losses", "train_data", "val_data")}
 
     def teacher(run: dict[str, Any]) -> str:
-        return (
-            f"{run['teacher']['path']} (sha256 {run['teacher']['sha256'][:12]})" if run["teacher"] else "none"
-        )
+        return f"{run['teacher']['path']} (sha256 {run['teacher']['sha256'][:12]})" if run["teacher"] else "none"
 
     before, now = matters(saved), matters(current)
     changes = [
-        f"{key} was {before[key]!r}, is {now[key]!r}"
-        for key in now
-        if key in before and before[key] != now[key]
+        f"{key} was {before[key]!r}, is {now[key]!r}" for key in now if key in before and before[key] != now[key]
     ]
     if (saved["teacher"] or {}).get("sha256") != (current["teacher"] or {}).get("sha256"):
         changes.insert(0, f"the teacher was {teacher(saved)}, is {teacher(current)}")
@@ -128,14 +120,10 @@ def _compare(saved: dict[str, Any], current: dict[str, Any], path: Path, allow_c
             "Resume with the same arguments, or add --allow-changes."
         )
     changes += [
-        f"{key} was {saved[key]}, is {current[key]}"
-        for key in ("precision", "ranks")
-        if saved[key] != current[key]
+        f"{key} was {saved[key]}, is {current[key]}" for key in ("precision", "ranks") if saved[key] != current[key]
     ]
     if changes:
-        logger.warning(
-            f"The run goes on with changes, so it will differ from an unbroken one: {'; '.join(changes)}"
-        )
+        logger.warning(f"The run goes on with changes, so it will differ from an unbroken one: {'; '.join(changes)}")
 
 
 def _resume_from_yolox(loop: TrainingLoop, checkpoint: Checkpoint) -> None:
@@ -148,17 +136,12 @@ def _resume_from_yolox(loop: TrainingLoop, checkpoint: Checkpoint) -> None:
     state = optimizer.get("state", {}) if isinstance(optimizer, dict) else {}
     shapes = dict(enumerate(parameter.shape for parameter in optimized_parameters(trainer.optimizer)))
     momenta = {index: entry.get("momentum_buffer") for index, entry in state.items()}
-    fits = all(
-        isinstance(value, torch.Tensor) and value.shape == shapes.get(index)
-        for index, value in momenta.items()
-    )
+    fits = all(isinstance(value, torch.Tensor) and value.shape == shapes.get(index) for index, value in momenta.items())
     if momenta and fits and isinstance(trainer.optimizer, torch.optim.SGD):
         trainer.load_optimizer_state({"state": state})
     else:
         missing.append("momentum that fits this optimizer")
-    logger.warning(
-        f"{checkpoint.path} was saved by YOLOX. It lacks, and this run starts afresh: {', '.join(missing)}"
-    )
+    logger.warning(f"{checkpoint.path} was saved by YOLOX. It lacks, and this run starts afresh: {', '.join(missing)}")
 
 
 def _file_hash(path: Path) -> str:

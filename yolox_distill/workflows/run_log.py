@@ -17,9 +17,7 @@ class RunLog:
 
     def __enter__(self) -> "RunLog":
         layout = "{time:YYYY-MM-DD HH:mm:ss} {level: <7} {message}"
-        self._sink = logger.add(
-            self._write, level="INFO", format=layout, catch=False, backtrace=False, diagnose=False
-        )
+        self._sink = logger.add(self._write, level="INFO", format=layout, catch=False, backtrace=False, diagnose=False)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, _: object) -> None:

@@ -29,21 +29,14 @@ def side_by_side(
         detections = evaluation.evaluator.detect(evaluation.network, precision)
         scores = evaluation.evaluator.score(detections)
         parameters = sum(parameter.numel() for parameter in evaluation.network.parameters())
-        lines.append(
-            [title, f"{parameters / 1e6:.2f} M", percent(scores.ap), percent(scores.figures["AP50"])]
-        )
+        lines.append([title, f"{parameters / 1e6:.2f} M", percent(scores.ap), percent(scores.figures["AP50"])])
         titles.append(f"{title}: AP {percent(scores.ap)}")
         column = []
         for row in range(min(_SHOWN_IMAGES, len(truth))):
             shown = detections[(detections[:, 0] == row) & (detections[:, 5] >= _SHOWN_SCORE)][::-1]
             labels = shown[:, 6].astype(int).tolist()
-            captions = [
-                f"{truth.classes[label]} {score:.2f}"
-                for label, score in zip(labels, shown[:, 5], strict=True)
-            ]
+            captions = [f"{truth.classes[label]} {score:.2f}" for label, score in zip(labels, shown[:, 5], strict=True)]
             image = read_image(truth.paths[row], tuple(truth.sizes[row].tolist()))
             column.append(draw_boxes(image, shown[:, 1:5], labels, captions, _SHOWN_SIDE))
         columns.append(column)
-    return table(["model", "parameters", "AP", "AP50"], lines), sheet(
-        list(zip(*columns, strict=True)), titles
-    )
+    return table(["model", "parameters", "AP", "AP50"], lines), sheet(list(zip(*columns, strict=True)), titles)

@@ -50,21 +50,15 @@ def load_teacher(
     count = teacher.spec.num_classes
     logger.info(f"Teacher: {path}, {parameters / 1e6:.2f} M parameters, {count} classes")
 
-    names = (
-        exp.teacher_classes or checkpoint.info.classes or (teacher_exp.class_names if teacher_exp else None)
-    )
+    names = exp.teacher_classes or checkpoint.info.classes or (teacher_exp.class_names if teacher_exp else None)
     names = COCO_CLASSES if names == ("coco",) else names
     if names and len(names) != count:
-        raise UserError(
-            f"teacher_classes names {len(names)} classes, but {path} has {count}. Name each, in its order."
-        )
+        raise UserError(f"teacher_classes names {len(names)} classes, but {path} has {count}. Name each, in its order.")
     if names:
         rows = {label: names.index(name) for label, name in enumerate(classes) if name in names}
     elif count == len(classes):
         rows = dict(enumerate(range(count)))
-        logger.info(
-            "The teacher's file names no classes, so they are taken to be the data's, in the same order"
-        )
+        logger.info("The teacher's file names no classes, so they are taken to be the data's, in the same order")
     else:
         rows = {}
 
@@ -73,9 +67,7 @@ def load_teacher(
         teacher.select_classes(list(rows.values()))
     elif names:
         unknown = [name for label, name in enumerate(classes) if label not in rows]
-        logger.warning(
-            f"Only features are distilled, because the teacher lacks these classes: {listed(unknown)}"
-        )
+        logger.warning(f"Only features are distilled, because the teacher lacks these classes: {listed(unknown)}")
     else:
         logger.warning(
             f"Only features are distilled, because the teacher has {count} nameless classes and the student has "
@@ -99,19 +91,13 @@ def build_distill_losses(exp: Exp, student: NetworkSpec, loaded: LoadedTeacher) 
         built = dict(zip(names, built, strict=True))
     for name, loss in built.items():
         if not isinstance(loss, DistillLoss):
-            raise UserError(
-                f"get_distill_losses() gave a {type(loss).__name__} as {name!r}. Subclass DistillLoss."
-            )
+            raise UserError(f"get_distill_losses() gave a {type(loss).__name__} as {name!r}. Subclass DistillLoss.")
     weighted = {name: loss for name, loss in built.items() if loss.loss_weight}
     if not weighted or not exp.distill_stop:
         cause = "distill_stop is 0" if weighted else "distill names no method with a weight above 0"
         raise UserError(f"Distillation would never run: {cause}. Change that, or leave --teacher out.")
 
-    losses = {
-        name: loss
-        for name, loss in weighted.items()
-        if loaded.knows_every_class or not loss.needs_predictions
-    }
+    losses = {name: loss for name, loss in weighted.items() if loaded.knows_every_class or not loss.needs_predictions}
     left_out = ", ".join(name for name in weighted if name not in losses)
     if not losses:
         raise UserError(
@@ -119,15 +105,11 @@ def build_distill_losses(exp: Exp, student: NetworkSpec, loaded: LoadedTeacher) 
             "Add a feature method, as in --distill cwd, or name the teacher's classes in teacher_classes."
         )
     chosen = ", ".join(f"{name} (weight {loss.loss_weight:g})" for name, loss in losses.items())
-    logger.info(
-        f"Distilling with {chosen}" + (f"; left out, for want of the classes: {left_out}" if left_out else "")
-    )
+    logger.info(f"Distilling with {chosen}" + (f"; left out, for want of the classes: {left_out}" if left_out else ""))
     return losses
 
 
-def check_teacher(
-    loaded: LoadedTeacher, evaluator: Evaluator, precision: Precision, images: int
-) -> float | None:
+def check_teacher(loaded: LoadedTeacher, evaluator: Evaluator, precision: Precision, images: int) -> float | None:
     """Scores the teacher on at most `images` validation images. Returns its AP, if it knows the classes."""
     if not images:
         return None
@@ -140,9 +122,7 @@ def check_teacher(
     ap = None
     if loaded.class_rows:
         scores = evaluator.score(_relabelled(detections, loaded.class_rows, loaded.class_count))
-        logger.info(
-            f"The teacher on {len(truth)} validation images: {scores.headline}\n{scores.class_table()}"
-        )
+        logger.info(f"The teacher on {len(truth)} validation images: {scores.headline}\n{scores.class_table()}")
         ap = scores.ap
 
     apparent = apparent_class_rows(truth, detections, loaded.class_count)
@@ -169,13 +149,9 @@ def _relabelled(detections: NDArray[Any], class_rows: Mapping[int, int], class_c
     return np.column_stack([detections[:, :6], labels])[labels >= 0]
 
 
-def _names_for(
-    apparent: Mapping[int, int], classes: Sequence[str], loaded: LoadedTeacher
-) -> str | tuple[str, ...]:
+def _names_for(apparent: Mapping[int, int], classes: Sequence[str], loaded: LoadedTeacher) -> str | tuple[str, ...]:
     names = {row: classes[label] for label, row in apparent.items()}
-    if loaded.class_count == len(COCO_CLASSES) and all(
-        COCO_CLASSES[row] == name for row, name in names.items()
-    ):
+    if loaded.class_count == len(COCO_CLASSES) and all(COCO_CLASSES[row] == name for row, name in names.items()):
         return "coco"
     free_rows = [row for row in range(loaded.class_count) if row not in names]
     unplaced = [name for label, name in enumerate(classes) if label not in apparent]

@@ -116,9 +116,7 @@ def _prepare(
     return assembly, resumed, assembly.check()
 
 
-def _build_loop(
-    assembly: Assembly, folder: RunFolder, resumed: Checkpoint | None, checked: Preflight
-) -> TrainingLoop:
+def _build_loop(assembly: Assembly, folder: RunFolder, resumed: Checkpoint | None, checked: Preflight) -> TrainingLoop:
     exp = assembly.exp
     settings = LoopSettings(
         seed=assembly.seed,

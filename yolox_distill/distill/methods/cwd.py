@@ -21,9 +21,7 @@ class ChannelWiseLoss(DistillLoss):
 
     def forward(self, context: DistillContext) -> dict[str, Tensor]:
         divergences = []
-        for student, teacher in zip(
-            self.adapters(context.student.features), context.teacher_features, strict=True
-        ):
+        for student, teacher in zip(self.adapters(context.student.features), context.teacher_features, strict=True):
             log_student, log_teacher = self._log_distribution(student), self._log_distribution(teacher)
             divergences.append((log_teacher.exp() * (log_teacher - log_student)).sum(1).mean())
         return {"cwd": self.temperature**2 * torch.stack(divergences).sum()}
