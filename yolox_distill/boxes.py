@@ -18,10 +18,23 @@ def corners(centres: Tensor, sizes: Tensor) -> Tensor:
 
 def iou(first: Tensor, second: Tensor) -> Tensor:
     """Intersection over union, within [0, 1]. The leading dimensions broadcast."""
+    overlap, union = _overlap_and_union(first, second)
+    return (overlap / union).clamp(max=1)
+
+
+def generalised_iou(first: Tensor, second: Tensor) -> Tensor:
+    """IoU less the share of the enclosing box that neither covers (Rezatofighi et al. 2019)."""
+    overlap, union = _overlap_and_union(first, second)
+    sides = torch.maximum(first[..., 2:], second[..., 2:]) - torch.minimum(first[..., :2], second[..., :2])
+    enclosing = sides[..., 0] * sides[..., 1] + _EMPTY_UNION
+    return overlap / union + union / enclosing - 1
+
+
+def _overlap_and_union(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     ax1, ay1, ax2, ay2 = first.unbind(-1)
     bx1, by1, bx2, by2 = second.unbind(-1)
     width = (torch.minimum(ax2, bx2) - torch.maximum(ax1, bx1)).clamp(min=0)
     height = (torch.minimum(ay2, by2) - torch.maximum(ay1, by1)).clamp(min=0)
     overlap = width * height
     union = (ax2 - ax1) * (ay2 - ay1) + ((bx2 - bx1) * (by2 - by1) + _EMPTY_UNION) - overlap
-    return (overlap / union).clamp(max=1)
+    return overlap, union

@@ -24,6 +24,7 @@ class NetworkSpec:
     widths: tuple[int, ...]  # channels of the neck's maps, finest first
     strides: tuple[int, ...]
     num_classes: int
+    branch_widths: tuple[int, ...] = ()  # channels of `Predictions.branch_features`
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Predictions:
     classes: Tensor  # [images, anchors, classes], logits
     features: tuple[Tensor, ...]  # the neck's maps, [images, channels, rows, columns] a level
     level_strides: tuple[int, ...]
+    # The maps halfway through the head, each level's class branch then its box branch. `float()` leaves them.
+    branch_features: tuple[Tensor, ...] = ()
 
     @property
     def level_shapes(self) -> list[tuple[int, int]]:
@@ -64,6 +67,10 @@ class Predictions:
     def boxes(self) -> Tensor:
         """[images, anchors, 4]: corners in input pixels, in float32 under every precision."""
         return decode_boxes(self.raw_boxes, self.cells, self.strides)
+
+    def scores(self) -> Tensor:
+        """[images, anchors, classes]: objectness times class probability, in float32."""
+        return self.objectness.float().sigmoid()[..., None] * self.classes.float().sigmoid()
 
     def float(self) -> "Predictions":
         return replace(

@@ -1,6 +1,6 @@
 """The extension point for distillation methods."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ class DistillContext:
     teacher_predictions: Predictions | None  # None where no loss needs the teacher's head
     targets: Targets
     assignment: Assignment
+    # Runs maps shaped as the teacher's `branch_features` through the rest of its frozen head, with gradient.
+    finish_with_teacher_head: Callable[[Sequence[Tensor]], Predictions]
 
     @property
     def teacher(self) -> Predictions:

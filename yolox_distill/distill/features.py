@@ -1,24 +1,50 @@
 """What the losses on feature maps share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from yolox_distill.distill.base import DistillContext, DistillLoss
 from yolox_distill.precision import half_function
 from yolox_distill.structures import NetworkSpec
 
+EPSILON = 1e-5
+
+
+def _pointwise(inputs: int, outputs: int) -> nn.Module:
+    return nn.Conv2d(inputs, outputs, 1)
+
 
 class Adapters(nn.Module):
-    """A trained 1×1 convolution a level, from the student's width to the teacher's; float32 in and out."""
+    """A trained module a level, by default a 1×1 convolution. They run in the half type and return float32."""
 
-    def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
+    def __init__(
+        self, inputs: Sequence[int], outputs: Sequence[int], build: Callable[[int, int], nn.Module] = _pointwise
+    ) -> None:
         super().__init__()
-        widths = zip(student.widths, teacher.widths, strict=True)
-        self.levels = nn.ModuleList(half_function(nn.Conv2d(narrow, wide, 1)) for narrow, wide in widths)
+        self.levels = nn.ModuleList(half_function(build(*widths)) for widths in zip(inputs, outputs, strict=True))
 
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
         return [adapter(level).float() for adapter, level in zip(self.levels, features, strict=True)]
+
+
+class AdaptedFeatureLoss(DistillLoss):
+    """Sums `distance` between the student's adapted map and the teacher's over the neck's levels."""
+
+    needs_predictions = False
+    term = "features"
+
+    def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
+        super().__init__(student, teacher)
+        self.adapters = Adapters(student.widths, teacher.widths)
+
+    def distance(self, student: Tensor, teacher: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, context: DistillContext) -> dict[str, Tensor]:
+        levels = zip(self.adapters(context.student.features), context.teacher_features, strict=True)
+        return {self.term: torch.stack([self.distance(*level) for level in levels]).sum()}
 
 
 def standardise(features: Tensor) -> Tensor:
@@ -29,4 +55,4 @@ def standardise(features: Tensor) -> Tensor:
     if features.numel() == features.shape[1]:
         return features * 0
     # One fused kernel each way, where the formula written out would take a dozen passes.
-    return torch.nn.functional.batch_norm(features, None, None, training=True, eps=1e-5)
+    return torch.nn.functional.batch_norm(features, None, None, training=True, eps=EPSILON)

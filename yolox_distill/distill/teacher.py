@@ -1,8 +1,9 @@
 """The frozen teacher."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch.nn.functional import logsigmoid
 
 from yolox_distill.models.folding import fold_batch_norm
 from yolox_distill.models.network import YOLOX, describe, to_channels_last
+from yolox_distill.precision.modes import half_region
 from yolox_distill.precision.pins import is_float32_island
 from yolox_distill.structures import Predictions
 
@@ -17,6 +19,7 @@ from yolox_distill.structures import Predictions
 class TeacherOutput(NamedTuple):
     features: tuple[Tensor, ...]
     predictions: Predictions | None
+    finish_head: Callable[[Sequence[Tensor]], Predictions]
 
 
 class Teacher:
@@ -50,9 +53,20 @@ class Teacher:
     def __call__(self, images: Tensor, *, with_head: bool = True) -> TeacherOutput:
         """Float32 features and predictions. Call it inside the run's autocast."""
         if not with_head and self._head_is_separable():
-            return TeacherOutput(tuple(level.float() for level in self.network.get_submodule("backbone")(images)), None)
-        predictions = self._in_student_classes(self.network(images).float())
-        return TeacherOutput(predictions.features, predictions if with_head else None)
+            features, predictions = (
+                tuple(level.float() for level in self.network.get_submodule("backbone")(images)),
+                None,
+            )
+        else:
+            predictions = self._in_student_classes(self.network(images).float())
+            features = predictions.features
+        return TeacherOutput(features, predictions if with_head else None, partial(self._finish_head, features))
+
+    def _finish_head(self, features: Sequence[Tensor], midway: Sequence[Tensor]) -> Predictions:
+        head: Any = self.network.head
+        with half_region():
+            predictions = head.finish(features, midway)
+        return self._in_student_classes(predictions.float())
 
     def _head_is_separable(self) -> bool:
         return type(self.network).forward is YOLOX.forward and not is_float32_island(self.network)

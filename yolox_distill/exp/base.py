@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from yolox_distill.data.dataset import Dataset, open_dataset
 from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.methods import METHODS
-from yolox_distill.errors import UserError, suggestion
+from yolox_distill.distill.recipes import LAD, method_weights
+from yolox_distill.errors import UserError
 from yolox_distill.exp.settings import Settings
 from yolox_distill.models.network import Architecture
 from yolox_distill.structures import NetworkSpec
@@ -52,12 +53,10 @@ class Exp(Settings):
     ) -> Mapping[str, DistillLoss] | Sequence[DistillLoss]:
         """The distillation losses, by name or as a list."""
         losses = {}
-        for name in self.distill:
-            if name not in METHODS:
-                raise UserError(f"There is no distillation method {name!r}. {suggestion(name, METHODS)}")
-            losses[name] = METHODS[name](student, teacher)
-            if isinstance(self.distill, Mapping):
-                losses[name].loss_weight = self.distill[name]
+        for name, weight in method_weights(self.distill).items():
+            if name != LAD:
+                losses[name] = METHODS[name](student, teacher)
+                losses[name].loss_weight = weight
         return losses
 
     def get_optimizer(self, batch_size: int) -> Optimizer:

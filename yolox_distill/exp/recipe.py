@@ -48,7 +48,9 @@ def schedule(exp: Exp, steps_per_epoch: int) -> Schedule:
             f"and the closing phase from {exp.no_aug_epochs} to {closing}"
         )
     rates = exp.get_lr_scheduler(exp.basic_lr_per_img * exp.batch_size, steps_per_epoch)
-    distillation = DistillSchedule(exp.distill_schedule == "cosine", exp.distill_ramp, exp.distill_stop)
+    distillation = DistillSchedule(
+        exp.distill_schedule == "cosine", exp.distill_ramp, exp.distill_stop, exp.distill_share_interval
+    )
     return Schedule(steps_per_epoch, exp.max_epoch, closing, rates, distillation)
 
 

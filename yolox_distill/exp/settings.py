@@ -82,6 +82,9 @@ class Settings:
     distill_schedule: Literal["constant", "cosine"] = "constant"
     distill_ramp: Share = 0.0
     distill_stop: Share = 1.0
+    distill_share: Annotated[float, Rule("a number between 0 and 1", lambda x: 0 < x < 1)] | None = None
+    distill_share_interval: Whole = 50
+    lad: bool = False
     teacher_classes: Names | None = None
     teacher_check_images: Whole = 200
 

@@ -1,7 +1,7 @@
 """The decoupled, anchor-free head."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from yolox_distill.models.blocks import BaseConv, conv3x3, scaled_width
 from yolox_distill.models.neck import NECK_CHANNELS
 from yolox_distill.structures import Predictions
+
+Layer = Callable[[Tensor], Tensor]
 
 
 class YOLOXHead(nn.Module):
@@ -51,22 +53,31 @@ class YOLOXHead(nn.Module):
             nn.init.constant_(output.get_parameter("bias"), math.log(prior_prob / (1 - prior_prob)))
 
     def forward(self, features: Sequence[Tensor]) -> Predictions:
-        boxes, objectness, classes = [], [], []
+        midway = []
         for level, feature in enumerate(features):
             shared = self.stems[level](feature)
-            regression = self.reg_convs[level](shared)
+            midway += [_halves(branches[level])[0](shared) for branches in (self.cls_convs, self.reg_convs)]
+        return self.finish(features, midway)
+
+    def finish(self, features: Sequence[Tensor], midway: Sequence[Tensor]) -> Predictions:
+        """The second half of the head, from maps laid out as `Predictions.branch_features`."""
+        boxes, objectness, classes = [], [], []
+        for level in range(len(features)):
+            classes.append(self.cls_preds[level](_halves(self.cls_convs[level])[1](midway[2 * level])))
+            regression = _halves(self.reg_convs[level])[1](midway[2 * level + 1])
             boxes.append(self.reg_preds[level](regression))
             objectness.append(self.obj_preds[level](regression))
-            classes.append(self.cls_preds[level](self.cls_convs[level](shared)))
-        return Predictions(
-            by_anchor(boxes),
-            by_anchor(objectness).squeeze(2),
-            by_anchor(classes),
-            tuple(features),
-            self.strides,
-        )
+        outputs = _by_anchor(boxes), _by_anchor(objectness).squeeze(2), _by_anchor(classes)
+        return Predictions(*outputs, tuple(features), self.strides, tuple(midway))
 
 
-def by_anchor(levels: Sequence[Tensor]) -> Tensor:
+def _halves(branch: nn.Module) -> tuple[Layer, Layer]:
+    """A branch that a user has replaced or pinned to a precision must be called whole."""
+    if type(branch) is nn.Sequential and len(branch) == 2 and "forward" not in branch.__dict__:
+        return branch[0], branch[1]
+    return (lambda features: features), branch
+
+
+def _by_anchor(levels: Sequence[Tensor]) -> Tensor:
     """[images, channels, rows, columns] a level to [images, anchors, channels]."""
     return torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], dim=1)

@@ -20,7 +20,8 @@ class YOLOX(nn.Module):
         self.head = head
 
     def forward(self, images: Tensor) -> Predictions:
-        return self.head(self.backbone(images))
+        # The neck's finer maps also feed its coarser ones. The gradient at an alias is only what comes from outside.
+        return self.head([level.view_as(level) for level in self.backbone(images)])
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,10 @@ def describe(network: nn.Module, size: tuple[int, int]) -> NetworkSpec:
             f"The network returns a {type(output).__name__}, not Predictions. "
             "Have get_model() return YOLOX(backbone, YOLOXHead(...)) from yolox_distill.models."
         )
-    widths = tuple(level.shape[1] for level in output.features)
-    return NetworkSpec(widths, output.level_strides, output.classes.shape[2])
+    widths, branch_widths = (
+        tuple(level.shape[1] for level in maps) for maps in (output.features, output.branch_features)
+    )
+    return NetworkSpec(widths, output.level_strides, output.classes.shape[2], branch_widths)
 
 
 def to_channels_last(module: nn.Module) -> None:

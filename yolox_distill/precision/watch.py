@@ -53,7 +53,7 @@ class LayerWatch:
         peak = self._account(self._stack[-1] if self._stack else None, tensors)
         self._stack.append(path)
         self.saw_autocast[path] = self.saw_autocast.get(path, True) and bool(active_autocasts())
-        if not any(module.children()):
+        if tensors and not any(module.children()) and isinstance(inputs[0], Tensor):
             self.peaks[path] = max(self.peaks.get(path, 0.0), peak, largest_magnitude(module.parameters()))
 
     def _leave(self, path: str, module: nn.Module, _: Any, output: Any) -> None:

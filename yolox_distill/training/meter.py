@@ -9,8 +9,6 @@ from torch import Tensor
 from yolox_distill.distributed import World
 from yolox_distill.training.trainer import StepResult
 
-_GRADIENT_NORM = "grad_norm"
-
 
 @dataclass(frozen=True)
 class Reading:
@@ -23,14 +21,15 @@ class Reading:
 class StepMeter:
     def __init__(self, device: torch.device, world: World) -> None:
         self._device, self._world = device, world
-        # By the names in a step's result, which change when distillation stops: their sums, then their count.
+        # By the names in a step's result, which vary over a run: their sums, then their count.
         self._sums: dict[tuple[str, ...], Tensor] = {}
         self._skipped = torch.zeros((), dtype=torch.int64, device=device)
         self._streak = torch.zeros_like(self._skipped)
 
     def add(self, result: StepResult) -> None:
-        names = (*(f"loss/{term}" for term in result.terms), _GRADIENT_NORM)
-        values = torch.stack([*result.terms.values(), result.gradient_norm, result.good.float()])
+        figures = {f"loss/{term}": value for term, value in result.terms.items()} | {"grad_norm": result.gradient_norm}
+        figures |= {f"gradient_share/{term}": share for term, share in result.gradient_shares.items()}
+        names, values = tuple(figures), torch.stack([*figures.values(), result.good.float()])
         self._sums[names] = self._sums.get(names, 0) + torch.where(result.good, values, 0)
         bad = ~result.good
         self._skipped += bad

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from yolox_distill.errors import UserError
 from yolox_distill.losses import detection_loss, simota
 from yolox_distill.precision import float32_region
 from yolox_distill.structures import Targets
+from yolox_distill.training.shares import ShareKeeper
 
 DETECTION = "detection"
 TOTAL = "total"
@@ -20,18 +21,32 @@ TOTAL = "total"
 Terms = dict[str, Tensor]
 
 
+class Losses(NamedTuple):
+    terms: dict[str, Terms]  # weighted 0-d float32 tensors on the device, by the name of their loss
+    neck: tuple[Tensor, ...]  # the student's maps
+
+
 class TrainingModel(nn.Module):
     """All that the optimizer sees: the student, and the distillation losses with their adapters."""
 
-    def __init__(self, student: nn.Module, distill_losses: Mapping[str, DistillLoss] | None = None) -> None:
+    def __init__(
+        self,
+        student: nn.Module,
+        distill_losses: Mapping[str, DistillLoss] | None = None,
+        *,
+        teacher_assigns: bool = False,
+        distill_share: float | None = None,
+    ) -> None:
         super().__init__()
         self.student = student
         self.losses = dict(distill_losses or {})
         self.distill = nn.ModuleDict(self.losses)
+        self.teacher_assigns = teacher_assigns
+        self.share_keeper = ShareKeeper(len(self.losses), distill_share) if distill_share and self.losses else None
 
     @property
     def needs_teacher_head(self) -> bool:
-        return any(loss.needs_predictions for loss in self.losses.values())
+        return self.teacher_assigns or any(loss.needs_predictions for loss in self.losses.values())
 
     def forward(
         self,
@@ -41,25 +56,32 @@ class TrainingModel(nn.Module):
         *,
         use_l1: bool = False,
         distill_scale: float = 1.0,
-    ) -> dict[str, Terms]:
-        """Each loss's weighted terms, by the loss's name. Every term is a 0-d float32 tensor on the device."""
+    ) -> Losses:
         predictions = self.student(images)
         with float32_region():
-            assignment = simota(predictions, targets)
-            losses = {DETECTION: detection_loss(predictions, targets, assignment, use_l1=use_l1)}
-            if teacher is None:
-                return losses
-            context = DistillContext(
-                student=predictions.float(),
-                teacher_features=teacher.features,
-                teacher_predictions=teacher.predictions,
-                targets=targets,
-                assignment=assignment,
-            )
-            for name, loss in self.losses.items():
-                terms = _as_terms(name, loss(context), images.device)
-                losses[name] = {term: value * (loss.loss_weight * distill_scale) for term, value in terms.items()}
-            return losses
+            assigner = teacher.predictions if teacher and self.teacher_assigns else None
+            assignment = simota(assigner or predictions, targets)
+            terms = {DETECTION: detection_loss(predictions, targets, assignment, use_l1=use_l1)}
+            if teacher:
+                context = DistillContext(
+                    student=predictions.float(),
+                    teacher_features=teacher.features,
+                    teacher_predictions=teacher.predictions,
+                    targets=targets,
+                    assignment=assignment,
+                    finish_with_teacher_head=teacher.finish_head,
+                )
+                terms |= self._distillation_terms(context, distill_scale)
+        return Losses(terms, predictions.features)
+
+    def _distillation_terms(self, context: DistillContext, scale: float) -> dict[str, Terms]:
+        # A copy, because the backward pass must see the factors that the forward pass used.
+        factors: Any = self.share_keeper.factors.clone() if self.share_keeper else [1.0] * len(self.losses)
+        weighted = {}
+        for (name, loss), factor in zip(self.losses.items(), factors, strict=True):
+            terms = _as_terms(name, loss(context), context.targets.boxes.device)
+            weighted[name] = {term: value * (loss.loss_weight * scale * factor) for term, value in terms.items()}
+        return weighted
 
 
 def all_terms(losses: Mapping[str, Terms]) -> Terms:

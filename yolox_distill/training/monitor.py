@@ -69,7 +69,7 @@ class Monitor:
         values = {"lr": rate, "loss_scale": reading.loss_scale, "skipped_steps": reading.skipped}
         self._track(step, reading.means | values | {"images_per_second": speed, "data_wait_share": waiting})
 
-        terms = " ".join(f"{name.removeprefix('loss/')} {value:.3f}" for name, value in reading.means.items())
+        terms = _listed(reading.means, "loss/", ".3f")
         pace = (time.perf_counter() - self._start_time) / (step - self._start_step)
         logger.bind(file_only=not self._bar.disable).info(
             f"{self._epoch(step)} step {step}/{self._schedule.steps} | {terms or 'every step was skipped'} | "
@@ -77,6 +77,8 @@ class Monitor:
             f"{speed:.1f} img/s, {waiting:.0%} waiting for data | "
             f"ETA {timedelta(seconds=round(pace * (self._schedule.steps - step)))}"
         )
+        if shares := _listed(reading.means, "gradient_share/", ".0%"):
+            logger.bind(file_only=True).info(f"Shares of the gradient at the neck: {shares}")
         self._bar.update(
             self._task, figures=f"loss {reading.means.get('loss/total', float('nan')):.3f}, {speed:.1f} img/s"
         )
@@ -97,3 +99,9 @@ class Monitor:
     def _track(self, step: int, values: Mapping[str, float]) -> None:
         for tracker in self._trackers:
             tracker.log(step, {"epoch": self._schedule.epoch_of(step), **values})
+
+
+def _listed(means: Mapping[str, float], prefix: str, style: str) -> str:
+    return " ".join(
+        f"{name.removeprefix(prefix)} {value:{style}}" for name, value in means.items() if name.startswith(prefix)
+    )

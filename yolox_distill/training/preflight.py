@@ -19,6 +19,7 @@ from yolox_distill.precision.islands import make_islands, state_kept, watch_pass
 from yolox_distill.precision.watch import largest_magnitude, new_graph_nodes
 from yolox_distill.structures import Batch, network_input
 from yolox_distill.text import table
+from yolox_distill.training.compiling import eagerly
 from yolox_distill.training.model import DETECTION, TOTAL, Terms, TrainingModel, all_terms
 from yolox_distill.training.schedule import StepPlan
 from yolox_distill.training.trainer import compute_losses
@@ -70,7 +71,7 @@ class _Trial:
         self.gradients_fit(self.total(precision), _LOSS_SCALES[-1])
 
     def losses(self, precision: Precision) -> dict[str, Terms]:
-        return compute_losses(self.model, self.teacher, self.batch, self.plan, precision)
+        return compute_losses(self.model, self.teacher, self.batch, self.plan, precision).terms
 
     def total(self, precision: Precision) -> Tensor:
         if self.teacher and not self.model.needs_teacher_head:
@@ -126,13 +127,17 @@ def preflight(model: TrainingModel, teacher: Teacher | None, batch: Batch, preci
 def diagnose(model: TrainingModel, teacher: Teacher | None, batch: Batch, plan: StepPlan, precision: Precision) -> str:
     """Which term fails on `batch`, which layer first, and what to try."""
     trial = _Trial(model, teacher, batch, plan)
-    watch, error = watch_pass(trial.root, trial, precision)
+    with eagerly():
+        watch, error = watch_pass(trial.root, trial, precision)
     if error:
         raise error
     terms = [name for name, value in trial.terms[precision.dtype].items() if name != TOTAL and not math.isfinite(value)]
     findings = f"Terms that are not finite: {', '.join(terms) or 'none'}. "
     if not watch.non_finite and not terms:
-        return f"{findings}The last batch passes when run again, so the fault depends on the data, the rank or the loss scale."
+        return (
+            f"{findings}The last batch passes when run again here, so the fault lies with another rank or with "
+            "gradients too large for float32's square. Lower basic_lr_per_img or the losses' weights."
+        )
     first = watch.non_finite[0] if watch.non_finite else None
     findings += f"The first layer with a NaN or an infinity is {first}. " if first else ""
     return findings + _remedy(first, precision)

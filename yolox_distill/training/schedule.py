@@ -51,6 +51,7 @@ class DistillSchedule:
     cosine: bool = False  # falls to a tenth by the stop
     ramp: float = 0.0  # the share of the run over which it rises from zero
     stop: float = 1.0  # the share of the run after which it is zero
+    share_interval: int = 0  # steps between measurements of the gradient's shares; 0 for none
 
     def scale(self, step: int, steps: int) -> float:
         if step >= self.stop * steps:
@@ -64,6 +65,7 @@ class StepPlan:
     rate: float
     use_l1: bool = False
     distill_scale: float = 1.0
+    measure_shares: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,9 @@ class Schedule:
     def at(self, step: int) -> StepPlan:
         """The plan for the step that follows `step` finished ones."""
         scale = self.distillation.scale(step, self.steps)
-        return StepPlan(float(self.rates.update_lr(step + 1)), step >= self.mosaic_steps, scale)
+        interval = self.distillation.share_interval
+        measure_shares = bool(scale and interval) and step % interval == 0
+        return StepPlan(float(self.rates.update_lr(step + 1)), step >= self.mosaic_steps, scale, measure_shares)
 
 
 def fit_phases(epochs: int, warmup_epochs: float, closing_epochs: int) -> tuple[float, int]:

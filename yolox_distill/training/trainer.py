@@ -14,10 +14,12 @@ from yolox_distill.precision import Precision
 from yolox_distill.precision.modes import DEFAULT_LOSS_SCALE
 from yolox_distill.structures import Batch, network_input
 from yolox_distill.training.buffers import BufferGuard, is_finite
+from yolox_distill.training.compiling import eagerly
 from yolox_distill.training.ema import Ema
-from yolox_distill.training.model import TOTAL, Terms, TrainingModel, all_terms
+from yolox_distill.training.model import TOTAL, Losses, Terms, TrainingModel, all_terms
 from yolox_distill.training.optimizer import lay_out_state, optimized_parameters, step_if
 from yolox_distill.training.schedule import StepPlan
+from yolox_distill.training.shares import NeckGradients, neck_gradients
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,12 @@ class StepResult:
     terms: Terms
     gradient_norm: Tensor
     good: Tensor
+    gradient_shares: Terms  # at the neck, on the steps that measure them
 
 
 def compute_losses(
     model: TrainingModel, teacher: Teacher | None, batch: Batch, plan: StepPlan, precision: Precision
-) -> dict[str, Terms]:
+) -> Losses:
     """Teacher, student and losses inside one autocast. Nobody casts the batch to half."""
     images = network_input(batch.images)
     with precision.autocast():
@@ -72,7 +75,8 @@ class Trainer:
 
     def step(self, batch: Batch, plan: StepPlan) -> StepResult:
         self._buffers.save()
-        terms = self._forward_and_backward(batch, plan)
+        with eagerly(plan.measure_shares):
+            terms, at_neck = self._forward_and_backward(batch, plan)
         forward_good = self._buffers.still_finite(is_finite(terms[TOTAL]))
         if self.world.size > 1:
             forward_good = self._average_gradients(forward_good)
@@ -80,17 +84,22 @@ class Trainer:
         self._buffers.restore_unless(good)
         if self.ema:
             self.ema.update(good)
-        return StepResult(terms, gradient_norm, good)
+        if at_neck and self.model.share_keeper:
+            self.model.share_keeper.adjust(self.world.average_(at_neck.of_losses), plan.distill_scale, good)
+        return StepResult(terms, gradient_norm, good, at_neck.shares() if at_neck else {})
 
-    def _forward_and_backward(self, batch: Batch, plan: StepPlan) -> Terms:
+    def _forward_and_backward(self, batch: Batch, plan: StepPlan) -> tuple[Terms, NeckGradients | None]:
         for parameter in self._parameters:
             parameter.grad = None
-        parts = []
+        parts, at_neck = list[Tensor](), None
         for part in batch.split(self.accumulate):
-            terms = all_terms(compute_losses(self.model, self.teacher, part, plan, self.precision))
+            losses = compute_losses(self.model, self.teacher, part, plan, self.precision)
+            terms = all_terms(losses.terms)
+            if plan.measure_shares and self.teacher and not parts and all(level.requires_grad for level in losses.neck):
+                at_neck = neck_gradients(losses.terms, losses.neck, self.loss_scale)
             self.scaler.scale(terms[TOTAL] / self.accumulate).backward()
             parts.append(torch.stack(list(terms.values())).detach())
-        return dict(zip(terms, torch.stack(parts).mean(0), strict=True))
+        return dict(zip(terms, torch.stack(parts).mean(0), strict=True)), at_neck
 
     def _average_gradients(self, forward_good: Tensor) -> Tensor:
         """One exchange in a fixed layout: no loss that stops mid-run upsets it, and a resumed run repeats it."""

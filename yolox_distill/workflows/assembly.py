@@ -11,7 +11,7 @@ from torch import nn
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
 from yolox_distill.checkpoint.weights import load_for_fine_tuning
 from yolox_distill.data.augment import Augmenter
-from yolox_distill.data.loader import TrainBatches, TrainLoader, steps_per_epoch
+from yolox_distill.data.loader import BatchLoader, TrainBatches, TrainLoader, steps_per_epoch
 from yolox_distill.data.source import ImageSource
 from yolox_distill.data.table import Annotations
 from yolox_distill.distill.teacher import Teacher
@@ -28,9 +28,10 @@ from yolox_distill.training.preflight import Preflight, preflight
 from yolox_distill.training.schedule import Schedule
 from yolox_distill.training.trainer import Trainer
 from yolox_distill.workflows.datasets import open_data
+from yolox_distill.workflows.distillation import with_distillation
 from yolox_distill.workflows.networks import build_network, standard_architecture
 from yolox_distill.workflows.options import TrainOptions
-from yolox_distill.workflows.teachers import LoadedTeacher, build_distill_losses, check_teacher, load_teacher
+from yolox_distill.workflows.teachers import LoadedTeacher, check_teacher, load_teacher
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Assembly:
     world: World
     model: TrainingModel
     loaded_teacher: LoadedTeacher | None
-    loader: TrainLoader
+    loader: BatchLoader
     schedule: Schedule
     evaluator: Evaluator
     info: ModelInfo
@@ -50,10 +51,6 @@ class Assembly:
     @property
     def teacher(self) -> Teacher | None:
         return self.loaded_teacher.teacher if self.loaded_teacher else None
-
-    @property
-    def source(self) -> ImageSource:
-        return self.loader.batches.augmenter.source
 
     def check(self) -> Preflight:
         """Runs the check before the first step, and logs its report."""
@@ -91,8 +88,6 @@ def assemble(exp: Exp, options: TrainOptions, precision: Precision, world: World
     """Fills in what `exp` leaves to the run, such as the seed and the class count."""
     if options.teacher_exp and not options.teacher:
         raise UserError("--teacher-exp only builds the teacher's network. Pass its weights with --teacher FILE.")
-    if exp.was_overridden("distill") and not options.teacher:
-        raise UserError("Distillation would never run without a teacher. Pass --teacher FILE, or leave --distill out.")
     share = _share_of_batch(exp.batch_size, world.size, options.accumulate)
     seed = exp.seed = world.gather(secrets.randbelow(2**31) if exp.seed is None else exp.seed)[0]
     precision.activate()
@@ -115,11 +110,12 @@ def assemble(exp: Exp, options: TrainOptions, precision: Precision, world: World
             f"get_model() built a network for {spec.num_classes} classes, and the data has {len(dataset.classes)}. "
             "Give its head self.num_classes."
         )
-    teacher, losses = None, {}
+    teacher, model = None, TrainingModel(student)
     if options.teacher:
-        teacher = load_teacher(options.teacher, options.teacher_exp, exp, dataset.classes, precision.device)
-        losses = build_distill_losses(exp, spec, teacher)
-    model = TrainingModel(student, losses).to(precision.device)
+        teacher = load_teacher(options, exp, dataset.classes, precision.device)
+        model = with_distillation(exp, student, spec, teacher)
+    for tensor in model.to(precision.device).state_dict().values():
+        world.copy_from_main_(tensor)
     to_channels_last(model)
 
     loader = _build_loader(exp, train, seed, schedule, precision, world)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.data.coco_classes import COCO_CLASSES
-from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.teacher import Teacher
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.class_order import apparent_class_rows
@@ -20,9 +18,9 @@ from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.precision import Precision
 from yolox_distill.precision.pins import pin_matching
-from yolox_distill.structures import NetworkSpec
 from yolox_distill.workflows.datasets import listed
 from yolox_distill.workflows.networks import load_network
+from yolox_distill.workflows.options import TrainOptions
 
 _NEAR_ZERO_AP = 0.05
 _BANNER = "!" * 80
@@ -36,9 +34,9 @@ class LoadedTeacher:
     knows_every_class: bool
 
 
-def load_teacher(
-    path: Path, exp_file: Path | None, exp: Exp, classes: Sequence[str], device: torch.device
-) -> LoadedTeacher:
+def load_teacher(options: TrainOptions, exp: Exp, classes: Sequence[str], device: torch.device) -> LoadedTeacher:
+    path, exp_file = options.teacher, options.teacher_exp
+    assert path is not None
     checkpoint = load_checkpoint(path)
     teacher_exp = get_exp(exp_file) if exp_file else None
     if teacher_exp:
@@ -77,38 +75,6 @@ def load_teacher(
     return LoadedTeacher(teacher, count, rows, knows_every_class)
 
 
-def build_distill_losses(exp: Exp, student: NetworkSpec, loaded: LoadedTeacher) -> dict[str, DistillLoss]:
-    """The Exp's losses that this teacher can serve."""
-    teacher = loaded.teacher.spec
-    if student.strides != teacher.strides:
-        raise UserError(
-            f"The student's strides are {student.strides} and the teacher's {teacher.strides}. They must agree."
-        )
-    built = exp.get_distill_losses(student, teacher)
-    if not isinstance(built, Mapping):
-        kinds = [type(loss).__name__ for loss in built]
-        names = [f"{kind}_{place}" if kinds.count(kind) > 1 else kind for place, kind in enumerate(kinds)]
-        built = dict(zip(names, built, strict=True))
-    for name, loss in built.items():
-        if not isinstance(loss, DistillLoss):
-            raise UserError(f"get_distill_losses() gave a {type(loss).__name__} as {name!r}. Subclass DistillLoss.")
-    weighted = {name: loss for name, loss in built.items() if loss.loss_weight}
-    if not weighted or not exp.distill_stop:
-        cause = "distill_stop is 0" if weighted else "distill names no method with a weight above 0"
-        raise UserError(f"Distillation would never run: {cause}. Change that, or leave --teacher out.")
-
-    losses = {name: loss for name, loss in weighted.items() if loaded.knows_every_class or not loss.needs_predictions}
-    left_out = ", ".join(name for name in weighted if name not in losses)
-    if not losses:
-        raise UserError(
-            f"Distillation would never run: {left_out} needs a teacher that knows the student's classes. "
-            "Add a feature method, as in --distill cwd, or name the teacher's classes in teacher_classes."
-        )
-    chosen = ", ".join(f"{name} (weight {loss.loss_weight:g})" for name, loss in losses.items())
-    logger.info(f"Distilling with {chosen}" + (f"; left out, for want of the classes: {left_out}" if left_out else ""))
-    return losses
-
-
 def check_teacher(loaded: LoadedTeacher, evaluator: Evaluator, precision: Precision, images: int) -> float | None:
     """Scores the teacher on at most `images` validation images. Returns its AP, if it knows the classes."""
     if not images:
@@ -131,8 +97,8 @@ def check_teacher(loaded: LoadedTeacher, evaluator: Evaluator, precision: Precis
         other_ap = evaluator.score(_relabelled(detections, apparent, loaded.class_count)).ap
     if other_ap > max(1.2 * (ap or 0.0), _NEAR_ZERO_AP):
         _warn_loudly(
-            f"The teacher's classes seem to be in another order: it would score AP {100 * other_ap:.2f}. Set this in "
-            f"the Exp, or pass it as an override:\n    teacher_classes = {_names_for(apparent, truth.classes, loaded)!r}"
+            f"The teacher's classes seem to be in another order: it would score AP {100 * other_ap:.2f}. Set this "
+            f"in the Exp:\n    teacher_classes = {_names_for(apparent, truth.classes, loaded)!r}"
         )
     elif ap is not None and ap < _NEAR_ZERO_AP and loaded.knows_every_class:
         _warn_loudly(

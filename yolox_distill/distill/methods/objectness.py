@@ -1,9 +1,10 @@
 """Objectness-scaled distillation, after Mehta and Ozturk (2018)."""
 
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, smooth_l1_loss
 
 from yolox_distill.distill.base import DistillContext, DistillLoss
+from yolox_distill.structures import Predictions
 
 
 class ObjectnessLoss(DistillLoss):
@@ -13,17 +14,23 @@ class ObjectnessLoss(DistillLoss):
     """
 
     def forward(self, context: DistillContext) -> dict[str, Tensor]:
-        student, teacher = context.student, context.teacher
-        presence = teacher.objectness.sigmoid()
-        objects = presence.sum().clamp(min=1)
-        return {
-            "kd_obj": binary_divergence(student.objectness, teacher.objectness).sum() / objects,
-            "kd_cls": (presence * binary_divergence(student.classes, teacher.classes).sum(2)).sum() / objects,
-            "kd_box": (presence * (student.raw_boxes - teacher.raw_boxes).abs().sum(2)).sum() / objects,
-        }
+        return objectness_scaled_terms("kd", context.student, context.teacher)
 
 
-def binary_divergence(student: Tensor, teacher: Tensor) -> Tensor:
+def objectness_scaled_terms(
+    prefix: str, student: Predictions, teacher: Predictions, box_smoothing: float = 0.0
+) -> dict[str, Tensor]:
+    presence = teacher.objectness.sigmoid()
+    objects = presence.sum().clamp(min=1)
+    box_distance = smooth_l1_loss(student.raw_boxes, teacher.raw_boxes, reduction="none", beta=box_smoothing)
+    return {
+        f"{prefix}_obj": _divergence(student.objectness, teacher.objectness).sum() / objects,
+        f"{prefix}_cls": (presence * _divergence(student.classes, teacher.classes).sum(2)).sum() / objects,
+        f"{prefix}_box": (presence * box_distance.sum(2)).sum() / objects,
+    }
+
+
+def _divergence(student: Tensor, teacher: Tensor) -> Tensor:
     """The cross-entropy of two logits less the teacher's entropy, so that it reads 0 at agreement."""
     target = teacher.sigmoid()
     entropy = binary_cross_entropy_with_logits(teacher, target, reduction="none")

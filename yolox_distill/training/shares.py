@@ -1,0 +1,62 @@
+"""Each term's share of the gradient that reaches the neck, and holding the teacher's share at a target."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+_MOST_CHANGE = 4.0  # in one adjustment but the first
+_FACTOR_RANGE = (1e-4, 1e4)
+
+
+class NeckGradients(NamedTuple):
+    """Norms, in units of the loss scale."""
+
+    of_terms: dict[str, Tensor]
+    of_losses: Tensor  # in the order of the losses, the detection loss first
+
+    def shares(self) -> dict[str, Tensor]:
+        norms = torch.stack(list(self.of_terms.values()))
+        return dict(zip(self.of_terms, (norms / norms.sum()).nan_to_num(0, 0, 0), strict=True))
+
+
+def neck_gradients(losses: Mapping[str, Mapping[str, Tensor]], neck: Sequence[Tensor], scale: Tensor) -> NeckGradients:
+    """One short backward pass a term. It leaves the graph and every `.grad` as they are."""
+
+    def gradient(term: Tensor) -> Tensor:
+        if not term.requires_grad:
+            return scale.new_zeros(())
+        levels = torch.autograd.grad(term * scale, neck, retain_graph=True, materialize_grads=True)
+        return torch.cat([level.float().flatten() for level in levels])
+
+    of_terms, of_losses = {}, []
+    for terms in losses.values():
+        whole = scale.new_zeros(())
+        for name, term in terms.items():
+            part = gradient(term)
+            of_terms[name], whole = torch.linalg.vector_norm(part), whole + part
+        of_losses.append(torch.linalg.vector_norm(whole))
+    return NeckGradients(of_terms, torch.stack(of_losses))
+
+
+class ShareKeeper(nn.Module):
+    """A factor on each distillation loss, such that together they have `target` of the gradient, in equal parts."""
+
+    factors: Tensor
+    adjusted: Tensor
+
+    def __init__(self, losses: int, target: float) -> None:
+        super().__init__()
+        self.target = target
+        self.register_buffer("factors", torch.ones(losses))
+        self.register_buffer("adjusted", torch.zeros((), dtype=torch.bool))
+
+    def adjust(self, norms: Tensor, distill_scale: float, good: Tensor) -> None:
+        """`norms` is `NeckGradients.of_losses`. The schedule's `distill_scale` still applies on top."""
+        wanted = norms[0] * self.target / (1 - self.target) / len(self.factors) * distill_scale
+        ratio = (wanted / norms[1:]).nan_to_num(1, 1, 1)
+        # One batch is a noisy measure, so later adjustments go half the way.
+        change = torch.where(self.adjusted, ratio.sqrt().clamp(1 / _MOST_CHANGE, _MOST_CHANGE), ratio)
+        self.factors.copy_(torch.where(good, (self.factors * change).clamp(*_FACTOR_RANGE), self.factors))
+        self.adjusted |= good
