@@ -16,7 +16,7 @@ class Exp(BaseExp):
 
         self.input_size = (416, 416)  # height and width, multiples of 32
         self.test_size = None  # the same as input_size
-        self.multiscale_range = 1  # ± steps of 32 px
+        self.multiscale_range = 0  # ± steps of 32 px; pays in long runs only
 
         # Small batches at a high rate: a small dataset gives few steps, and clipping keeps them safe.
         self.batch_size = 8
@@ -25,6 +25,7 @@ class Exp(BaseExp):
         self.warmup_epochs = 1
         self.no_aug_epochs = 3
         self.eval_interval = 5
+        self.ema_decay, self.ema_ramp_steps = 0.97, 50  # YOLOX's average would hardly start in so few steps
 
         # Milder than YOLOX's recipe, which is too hard for a small network in a short run.
         self.mosaic_prob = 0.5

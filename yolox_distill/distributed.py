@@ -27,6 +27,12 @@ class World:
             dist.all_reduce(tensor.div_(self.size))
         return tensor
 
+    def copy_from_main_(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            packed = tensor.contiguous()
+            dist.broadcast(packed, 0)
+            tensor.copy_(packed)
+
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank. Tensors in it must be on the CPU."""
         values = [value] * self.size

@@ -21,6 +21,14 @@ class Interrupted(Exception):
         return self.message
 
 
+class ReportedElsewhere(Exception):
+    """Another process of the run has told the user what went wrong."""
+
+    def __init__(self, exit_status: int = 1) -> None:
+        super().__init__(exit_status)
+        self.exit_status = exit_status
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that answers an unknown name with the closest known one, or else with all of them."""
     choices = sorted(known)

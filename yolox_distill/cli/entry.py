@@ -15,6 +15,7 @@ from yolox_distill.cli.reporting import run_reporting_errors, set_up_console
 COMMANDS = {
     "train": ("train", "train a student, with or without a teacher"),
     "doctor": ("doctor", "run the checks that precede the first step, with the arguments of train"),
+    "compare": ("compare", "train the student alone and distilled, and tell whether distillation helped"),
     "eval": ("evaluate", "score a checkpoint on a dataset"),
     "side-by-side": ("side_by_side", "score several checkpoints and draw their detections"),
 }
@@ -32,6 +33,7 @@ def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> No
     parser = Parser(prog=program, description=f"{summary[0].upper()}{summary[1:]}.")
     module.add_arguments(parser)
     args = parser.parse_command(argv)
+    args.argv = argv
     set_up_console()
     try:
         sys.exit(run_reporting_errors(lambda: module.run(args)))

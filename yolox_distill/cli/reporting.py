@@ -1,6 +1,7 @@
 """What reaches the console: log lines, and one message when a command fails."""
 
 import errno
+import os
 import re
 import shlex
 import sys
@@ -10,8 +11,9 @@ from typing import Any
 
 from loguru import logger
 
+from yolox_distill.cli.launcher import is_rank
 from yolox_distill.console import console
-from yolox_distill.errors import Interrupted, UserError
+from yolox_distill.errors import Interrupted, ReportedElsewhere, UserError
 from yolox_distill.text import printable
 
 _STYLES = {"WARNING": "yellow", "ERROR": "bold red", "SUCCESS": "green"}
@@ -19,9 +21,15 @@ _LABELS = {"WARNING": "warning: ", "ERROR": "error: "}
 _CHECKPOINT_IS_SAFE = "Any checkpoint already saved is intact, and --resume continues from it."
 
 
-def set_up_console(level: str = "INFO") -> None:
+def set_up_console() -> None:
+    speaks = not is_rank() or os.environ["RANK"] == "0"
+
+    def shown(record: Any) -> bool:
+        extra = record["extra"]
+        return not extra.get("file_only") and bool(speaks or extra.get("every_rank") or record["level"].name == "ERROR")
+
     logger.remove()
-    logger.add(_print, level=level, filter=lambda record: not record["extra"].get("file_only"))
+    logger.add(_print, level="INFO", filter=shown)
 
 
 def run_reporting_errors(command: Callable[[], object]) -> int:
@@ -31,6 +39,12 @@ def run_reporting_errors(command: Callable[[], object]) -> int:
     except Interrupted as stop:
         logger.warning(f"{stop} To continue:\n    {_resume_command()}")
         return 128 + stop.signal_number
+    except ReportedElsewhere as failure:
+        return failure.exit_status
+    except BrokenPipeError:
+        # The reader, such as `head`, has left; Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + 13
     except Exception as error:
         message = explain(error)
         if message is None:
@@ -55,6 +69,8 @@ def explain(error: BaseException) -> str | None:
             f"A loader worker {worker[1]}. Most often memory or /dev/shm ran out: lower data_num_workers, or in "
             f"Docker pass --shm-size=8g. {_CHECKPOINT_IS_SAFE}"
         )
+    if re.search(r"Connection (closed|reset) by peer|NCCL.*(remote process|aborted)", text):
+        return f"Another rank died; its own output says why. {_CHECKPOINT_IS_SAFE}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"The disk is full ({error.strerror}). Make room. {_CHECKPOINT_IS_SAFE}"
     if isinstance(error, OSError) and error.filename:
@@ -70,6 +86,8 @@ def _print(message: Any) -> None:
 
 
 def _resume_command() -> str:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return "the same torchrun command, with --resume at its end"
     program, *arguments = sys.argv
     script = Path(program)
     start = ["python", "-m", "yolox_distill"] if script.name == "__main__.py" else ["python", program]

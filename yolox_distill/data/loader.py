@@ -5,7 +5,8 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from yolox_distill.data.augment import Augmenter
 from yolox_distill.data.images import UnreadableImage
-from yolox_distill.data.source import Sample, Size
+from yolox_distill.data.source import Sample, Size, fingerprint
 from yolox_distill.data.workers import check_shared_memory, load_in_order
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
@@ -90,13 +91,29 @@ def _batch_memory(shape: tuple[int, ...]) -> torch.Tensor:
     return images.share_memory_() if torch.utils.data.get_worker_info() else images
 
 
-class TrainLoader:
+class BatchLoader(Protocol):
     """Delivers the batches of any range of steps, on the device."""
+
+    def trial_batch(self) -> Batch:
+        """A batch for the check before the first step. It does not advance the data."""
+
+    def load(self, steps: range) -> Generator[Batch]: ...
+
+    def cache(self, file: Path | None) -> None:
+        """Decodes every image once, into memory or into `file`."""
+
+    def fingerprint(self) -> str:
+        """Changes when the training data does."""
+
+
+class TrainLoader:
+    """The `BatchLoader` of our own datasets."""
 
     def __init__(self, batches: TrainBatches, workers: int, device: torch.device, world: World = ALONE) -> None:
         self.batches = batches
         self.workers = workers
         self.device = device
+        self._world = world
         self._reported: set[str] = set()
         height, width = max(batches.sizes)
         check_shared_memory(workers * world.local_size, batches.batch_size // world.size * height * width * 3)
@@ -105,6 +122,12 @@ class TrainLoader:
         """The first batch; on CUDA at the largest size, so that memory runs out at once or never."""
         size = max(self.batches.sizes) if self.device.type == "cuda" else self.batches.size_at(0)
         return self._deliver(*self.batches.build(0, size))
+
+    def cache(self, file: Path | None) -> None:
+        self.batches.augmenter.source.cache(file, copies=self._world.local_size)
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.batches.augmenter.source.annotations)
 
     def load(self, steps: range) -> Generator[Batch]:
         on_gpu = self.device.type == "cuda"
@@ -127,5 +150,5 @@ class TrainLoader:
         for fault in faults:
             if fault not in self._reported:
                 self._reported.add(fault)
-                logger.warning(f"{fault} Training goes on with another image in its place.")
+                logger.bind(every_rank=True).warning(f"{fault} Training goes on with another image in its place.")
         return batch.to(self.device)

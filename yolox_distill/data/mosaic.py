@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from yolox_distill.data.source import PADDING, Image, ImageSource, Sample, Size, padded
 
-Matrix = NDArray[np.float64]  # 3×3, on coordinates in which pixel (0, 0) spans 0 to 1
+Matrix = NDArray[Any]  # 3×3, on coordinates in which pixel (0, 0) spans 0 to 1
 
 
 def scaling(x: float, y: float) -> Matrix:
@@ -39,7 +39,7 @@ def mosaic(source: ImageSource, tiles: Sequence[int], centre: tuple[int, int], m
     frame = np.array([[0, 0, size[1], size[0]]])
     shown = warp_boxes(frame, np.linalg.inv(matrix), canvas_size)[0]
     # Interpolation reaches a little past the exact bounds.
-    left, top, right, bottom = (shown + (-2, -2, 3, 3)).clip(0, canvas_size[::-1] * 2).astype(int)
+    left, top, right, bottom = np.add(shown, (-2, -2, 3, 3)).clip(0, canvas_size[::-1] * 2).astype(int)
     canvas = np.full((bottom - top, right - left, 3), PADDING, dtype=np.uint8)
 
     boxes, labels = [], []
@@ -51,7 +51,7 @@ def mosaic(source: ImageSource, tiles: Sequence[int], centre: tuple[int, int], m
         if x1 < x2 and y1 < y2:
             canvas[y1 - top : y2 - top, x1 - left : x2 - left] = source.image(index)[y1 - y : y2 - y, x1 - x : x2 - x]
         tile_boxes, tile_labels = source.boxes(index)
-        boxes.append(tile_boxes + (x, y, x, y))
+        boxes.append(np.add(tile_boxes, (x, y, x, y)))
         labels.append(tile_labels)
 
     on_canvas = np.concatenate(boxes).clip(0, canvas_size[::-1] * 2)

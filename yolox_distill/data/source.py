@@ -1,5 +1,6 @@
 """A split's images, scaled to fit the input size, with their boxes."""
 
+import hashlib
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -50,6 +51,14 @@ def padded(image: Image, size: Size) -> Image:
 def letterbox(image: Image, size: Size) -> Image:
     """YOLOX's preprocessing: scaled to fit, placed top left and padded."""
     return padded(resized(image, fitted_size((image.shape[0], image.shape[1]), size)), size)
+
+
+def fingerprint(table: Annotations) -> str:
+    """Survives moving the dataset, but not a change to its labels."""
+    digest = hashlib.sha256(repr(table.classes).encode())
+    for array in (table.sizes, table.offsets, table.boxes, table.labels):
+        digest.update(array.tobytes())
+    return f"{len(table)} images, {len(table.labels)} boxes, hash {digest.hexdigest()[:12]}"
 
 
 class ImageSource:

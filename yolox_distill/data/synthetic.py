@@ -1,5 +1,6 @@
 """The sample dataset: coloured shapes among clutter, small enough to learn on a CPU in minutes."""
 
+import colorsys
 import json
 import shutil
 import tempfile
@@ -71,7 +72,9 @@ def _draw_scene(side: int, rng: np.random.Generator) -> tuple[NDArray[Any], list
         label, turn = int(rng.integers(len(_OUTLINES))), rng.uniform(-0.3, 0.3)
         rotation = np.array([[np.cos(turn), -np.sin(turn)], [np.sin(turn), np.cos(turn)]])
         outline = (list(_OUTLINES.values())[label] @ rotation * radius + centre).round().astype(np.int32)
-        colour = rng.permutation([rng.integers(190, 256), *rng.integers(40, 256, size=2)]).tolist()
+        # Hue only hints at the class: neighbouring classes share part of their range.
+        hue = (label + rng.uniform(-0.6, 0.6)) / len(_OUTLINES) % 1
+        colour = [255 * part for part in colorsys.hsv_to_rgb(hue, rng.uniform(0.5, 1), rng.uniform(0.75, 1))]
         cv2.fillPoly(image, [outline], colour, cv2.LINE_AA)
         placed.append((centre, radius))
         shapes.append((label, tuple(cv2.boundingRect(outline))))

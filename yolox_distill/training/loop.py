@@ -13,7 +13,7 @@ from loguru import logger
 from torch import nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo, save_checkpoint
-from yolox_distill.data.loader import TrainLoader
+from yolox_distill.data.loader import BatchLoader
 from yolox_distill.errors import Interrupted, UserError
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.structures import Batch
@@ -56,7 +56,7 @@ class TrainingLoop:
     def __init__(
         self,
         trainer: Trainer,
-        loader: TrainLoader,
+        loader: BatchLoader,
         schedule: Schedule,
         evaluate: Callable[[nn.Module], Scores],
         folder: RunFolder,
@@ -80,7 +80,7 @@ class TrainingLoop:
         steps = range(progress.step, progress.step if progress.out_of_patience else self.schedule.steps)
         self._saved_at = time.monotonic()
         with (
-            StopRequest() as stop,
+            StopRequest(self.world.is_main) as stop,
             monitor.running(progress.step),
             closing(self.loader.load(steps)) as batches,
         ):
@@ -133,7 +133,7 @@ class TrainingLoop:
         trainer = self.trainer
         part, plan = batch.split(trainer.accumulate)[0], self.schedule.at(self.progress.step - 1)
         raise UserError(
-            f"Training stopped at step {self.progress.step}: the last {streak} steps were not finite, and were skipped. "
+            f"Training stopped at step {self.progress.step}: the last {streak} steps were not finite. "
             f"{diagnose(trainer.model, trainer.teacher, part, plan, trainer.precision)} "
             f"The last good checkpoint is {self.folder.latest}."
         )

@@ -1,6 +1,5 @@
 """Turning SIGINT and SIGTERM into a request to stop after the step."""
 
-import multiprocessing
 import os
 import signal
 import threading
@@ -9,9 +8,10 @@ from typing import Any
 
 
 class StopRequest:
-    """While entered, a signal only sets `signal_number`. A second SIGINT ends the process at once."""
+    """While entered, a signal only sets `signal_number`. A second SIGINT raises KeyboardInterrupt."""
 
-    def __init__(self) -> None:
+    def __init__(self, announce: bool) -> None:
+        self._announce = announce
         self.signal_number = 0
         self._interrupted = False
         self._previous: dict[int, Any] = {}
@@ -31,5 +31,5 @@ class StopRequest:
         self._interrupted |= number == signal.SIGINT
         self.signal_number = number
         # Not through the logger, whose lock the interrupted code may hold.
-        if multiprocessing.parent_process() is None:
+        if self._announce:
             os.write(2, b"\nFinishing the step and saving. Another Ctrl-C stops at once.\n")

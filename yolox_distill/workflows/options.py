@@ -10,6 +10,7 @@ class TrainOptions:
     teacher: Path | None = None
     teacher_exp: Path | None = None
     checkpoint: Path | None = None  # to fine-tune from, or with `resume` to continue from
+    legacy: bool = False  # the teacher and `checkpoint` expect normalised RGB input
     resume: bool = False
     allow_changes: bool = False
     device: str | None = None
@@ -18,4 +19,4 @@ class TrainOptions:
     cache: Literal["ram", "disk"] | None = None
     accumulate: int = 1
     compile: bool = False
-    tracker: str = "tensorboard"
+    tracker: Literal["tensorboard", "mlflow", "wandb"] = "tensorboard"

@@ -1,6 +1,7 @@
 """What a checkpoint records about its run, and continuing that run from it."""
 
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from loguru import logger
 
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.checkpoint.weights import load_strictly
-from yolox_distill.data.table import Annotations
+from yolox_distill.data.source import fingerprint
 from yolox_distill.errors import UserError
 from yolox_distill.exp.settings import setting_types
 from yolox_distill.precision import float32_function
@@ -25,16 +26,18 @@ from yolox_distill.workflows.options import TrainOptions
 _FREE_TO_CHANGE = {
     *("max_epoch", "patience", "eval_interval", "print_interval", "max_bad_steps", "teacher_check_images"),
     *("output_dir", "exp_name", "save_minutes", "save_history_ckpt", "max_history_ckpts", "data_num_workers"),
-    *(
-        "data_dir",
-        "train_ann",
-        "val_ann",
-        "test_ann",
-        "use_sample_data",
-        "fp32_modules",
-        "teacher_fp32_modules",
-    ),
+    *("data_dir", "train_ann", "val_ann", "test_ann", "use_sample_data", "fp32_modules", "teacher_fp32_modules"),
 }
+_NEED_A_TEACHER = ("distill", "teacher", "lad")
+
+
+def decisive(settings: Mapping[str, Any], *, with_teacher: bool) -> dict[str, Any]:
+    """The settings that a run's weights depend on."""
+    return {
+        key: value
+        for key, value in settings.items()
+        if key not in _FREE_TO_CHANGE and (with_teacher or not key.startswith(_NEED_A_TEACHER))
+    }
 
 
 def find_resume_checkpoint(folder: RunFolder, options: TrainOptions) -> Checkpoint:
@@ -67,10 +70,10 @@ def provenance(assembly: Assembly, resumed: Checkpoint | None) -> dict[str, Any]
         "ranks": assembly.world.size,
         "islands": [path for path, layer in layers if is_float32_island(layer)],
         "started_from": resumed.contents.get("run", {}).get("started_from") if resumed else started_from,
-        "teacher": {"path": str(teacher), "sha256": _file_hash(teacher)} if teacher else None,
+        "teacher": {"path": str(teacher), "sha256": file_hash(teacher)} if teacher else None,
         "losses": {name: float(loss.loss_weight) for name, loss in assembly.model.losses.items()},
-        "train_data": _fingerprint(assembly.source.annotations),
-        "val_data": _fingerprint(assembly.evaluator.annotations),
+        "train_data": assembly.loader.fingerprint(),
+        "val_data": fingerprint(assembly.evaluator.annotations),
     }
 
 
@@ -102,7 +105,7 @@ def resume(loop: TrainingLoop, checkpoint: Checkpoint) -> None:
 
 def _compare(saved: dict[str, Any], current: dict[str, Any], path: Path, allow_changes: bool) -> None:
     def matters(run: dict[str, Any]) -> dict[str, Any]:
-        settings = {key: value for key, value in run["settings"].items() if key not in _FREE_TO_CHANGE}
+        settings = decisive(run["settings"], with_teacher=bool(run["teacher"]))
         return settings | {key: run[key] for key in ("accumulate", "losses", "train_data", "val_data")}
 
     def teacher(run: dict[str, Any]) -> str:
@@ -144,17 +147,9 @@ def _resume_from_yolox(loop: TrainingLoop, checkpoint: Checkpoint) -> None:
     logger.warning(f"{checkpoint.path} was saved by YOLOX. It lacks, and this run starts afresh: {', '.join(missing)}")
 
 
-def _file_hash(path: Path) -> str:
+def file_hash(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(2**20):
             digest.update(block)
     return digest.hexdigest()
-
-
-def _fingerprint(table: Annotations) -> str:
-    """Survives moving the dataset, but not a change to its labels."""
-    digest = hashlib.sha256(repr(table.classes).encode())
-    for array in (table.sizes, table.offsets, table.boxes, table.labels):
-        digest.update(array.tobytes())
-    return f"{len(table)} images, {len(table.labels)} boxes, hash {digest.hexdigest()[:12]}"

@@ -12,12 +12,14 @@ from loguru import logger
 
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.distributed import ALONE, World
-from yolox_distill.exp import Exp
+from yolox_distill.exp import Exp, recipe
 from yolox_distill.precision import Precision
+from yolox_distill.training.compiling import compile_network
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.loop import LoopSettings, TrainingLoop
 from yolox_distill.training.monitor import Monitor
 from yolox_distill.training.preflight import Preflight
+from yolox_distill.training.remote_trackers import REMOTE_TRACKERS, check_installed
 from yolox_distill.training.trackers import JsonLinesTracker, TensorBoardTracker, Tracker
 from yolox_distill.workflows.assembly import Assembly, assemble
 from yolox_distill.workflows.options import TrainOptions
@@ -41,6 +43,7 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE) -> TrainResult:
     """Runs `exp`, which is left as it was. Nothing is written until every check has passed."""
     exp = _checked_copy(exp)
     folder = _run_folder(exp)
+    check_installed(options.tracker)
     precision = Precision.choose(options.device, fp16=options.fp16, bf16=options.bf16)
     with ExitStack() as stack:
         stack.enter_context(
@@ -58,13 +61,15 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE) -> TrainResult:
             folder.open(resume=options.resume)
             log.open(folder.log)
             logger.bind(file_only=True).info(f"Settings: {loop.settings.provenance['settings']}")
-            trackers = stack.enter_context(_trackers(folder, loop.progress.step))
+            trackers = stack.enter_context(_trackers(loop, options.tracker))
         world.gather(None)  # The others wait for the folder.
+        if options.compile:
+            _compile(assembly)
         if options.cache:
             stack.enter_context(_cached(assembly, folder))
 
         logger.info(
-            f"{exp.max_epoch} epochs of {loop.schedule.steps_per_epoch} steps, batch {exp.batch_size}, into {folder.path}"
+            f"{exp.max_epoch} epochs, {loop.schedule.steps} steps of {exp.batch_size} images, into {folder.path}"
         )
         progress = loop.run(Monitor(loop.schedule, exp.batch_size, trackers, show_bar=world.is_main))
         best_ap = progress.best_ap or 0.0
@@ -141,12 +146,20 @@ def _build_loop(assembly: Assembly, folder: RunFolder, resumed: Checkpoint | Non
     return loop
 
 
+def _compile(assembly: Assembly) -> None:
+    logger.info("Compiling: the first steps take minutes")
+    for network in (assembly.model.student, *([assembly.teacher.network] if assembly.teacher else [])):
+        compile_network(network, multi_scale=len(recipe.training_sizes(assembly.exp)) > 1)
+
+
 @contextmanager
-def _trackers(folder: RunFolder, start: int) -> Iterator[list[Tracker]]:
-    trackers: list[Tracker] = [
-        JsonLinesTracker(folder.metrics, start),
-        TensorBoardTracker(folder.path / "tensorboard", start),
-    ]
+def _trackers(loop: TrainingLoop, name: str) -> Iterator[list[Tracker]]:
+    folder, start = loop.folder, loop.progress.step
+    trackers: list[Tracker] = [JsonLinesTracker(folder.metrics, start)]
+    if name in REMOTE_TRACKERS:
+        trackers.append(REMOTE_TRACKERS[name](folder.path, loop.settings.provenance["settings"]))
+    else:
+        trackers.append(TensorBoardTracker(folder.path / "tensorboard", start))
     try:
         yield trackers
     except BaseException:
@@ -165,7 +178,7 @@ def _cached(assembly: Assembly, folder: RunFolder) -> Iterator[None]:
     try:
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)
-        assembly.source.cache(file, copies=assembly.world.local_size)
+        assembly.loader.cache(file)
         yield
     finally:
         if file:

@@ -1,0 +1,124 @@
+"""Training the student alone and distilled, from the same weights on the same batches."""
+
+import copy
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import torch
+from loguru import logger
+from torch import Tensor
+
+from yolox_distill.data.source import Size
+from yolox_distill.distill.recipes import method_weights
+from yolox_distill.distributed import ALONE, World
+from yolox_distill.errors import UserError
+from yolox_distill.exp import Exp
+from yolox_distill.precision import Precision
+from yolox_distill.training.folder import RunFolder
+from yolox_distill.workflows.comparison import Comparison, Contestant
+from yolox_distill.workflows.curves import draw_curves, read_curve
+from yolox_distill.workflows.datasets import open_data
+from yolox_distill.workflows.evaluate import prepare_evaluation
+from yolox_distill.workflows.options import TrainOptions
+from yolox_distill.workflows.teachers import check_teacher, load_teacher
+from yolox_distill.workflows.train import TrainResult
+from yolox_distill.workflows.trials import run_trial
+
+_TIMED_PASSES = 11
+
+
+def compare(
+    exp: Exp,
+    options: TrainOptions,
+    recipes: Sequence[str] = (),
+    seeds: int = 3,
+    split: str | None = None,
+    world: World = ALONE,
+) -> Comparison | None:
+    """Scores each run's best checkpoint on `split`, and draws curves.png. Only rank 0 gets the result.
+
+    Without `recipes`, the Exp's own is compared. The seeds count up from the Exp's, or from 0.
+    """
+    if options.teacher is None:
+        raise UserError("compare needs a teacher to distil from. Pass --teacher FILE.")
+    exp = copy.deepcopy(exp)
+    exp.check()
+    for recipe in recipes:
+        method_weights([recipe])
+    if split:
+        open_data(copy.deepcopy(exp)).split(split)
+    folder = Path(exp.output_dir).expanduser() / f"{exp.exp_name or 'exp'}_compare"
+    titled: dict[str, str | None] = {recipe: recipe for recipe in recipes} or {_own_title(exp): None}
+    numbers = [(exp.seed or 0) + offset for offset in range(seeds)]
+
+    without_teacher = replace(options, teacher=None, teacher_exp=None)
+    alone, distilled = list[TrainResult](), {title: list[TrainResult]() for title in titled}
+    for seed in numbers:
+        # The distilled runs go first, so that a fault of the teacher's shows before any long work.
+        for title, chosen in titled.items():
+            logger.info(f"Comparing: {title}, seed {seed}")
+            distilled[title].append(run_trial(exp, options, folder, chosen, seed, world))
+        logger.info(f"Comparing: the student alone, seed {seed}")
+        alone.append(run_trial(exp, without_teacher, folder, None, seed, world))
+    if not world.is_main:
+        return None
+
+    precision = Precision.choose(options.device)
+    comparison = Comparison(
+        split or "val",
+        numbers,
+        _teacher(exp, options, alone[0], precision, split),
+        _students(exp, alone, precision, split),
+        {title: _students(exp, results, precision, split) for title, results in distilled.items()},
+    )
+    draw_curves(comparison, next(iter(distilled.values()))[0].teacher_ap, folder / "curves.png")
+    logger.info(f"The curves are drawn in {folder / 'curves.png'}")
+    return comparison
+
+
+def _own_title(exp: Exp) -> str:
+    if type(exp).get_distill_losses is not Exp.get_distill_losses:
+        return "custom"
+    return ",".join(method_weights(exp.distill)) or "lad"
+
+
+def _students(exp: Exp, results: Sequence[TrainResult], precision: Precision, split: str | None) -> Contestant:
+    aps = []
+    for result in results:
+        evaluation = prepare_evaluation(result.best_checkpoint, exp, precision, split)
+        aps.append(evaluation.scores().ap if split else result.best_ap)
+    return Contestant(
+        aps,
+        sum(parameter.numel() for parameter in evaluation.network.parameters()),
+        _latency_ms(evaluation.network, evaluation.evaluator.size, precision),
+        [result.seconds for result in results],
+        [read_curve(RunFolder(result.folder).metrics) for result in results],
+    )
+
+
+def _teacher(
+    exp: Exp, options: TrainOptions, student: TrainResult, precision: Precision, split: str | None
+) -> Contestant:
+    """Scored on the same images, at the same size, as the students."""
+    evaluator = prepare_evaluation(student.best_checkpoint, exp, precision, split).evaluator
+    loaded = load_teacher(options, exp, evaluator.annotations.classes, precision.device)
+    ap = check_teacher(loaded, evaluator, precision, len(evaluator.annotations)) if loaded.knows_every_class else None
+    network = loaded.teacher.network
+    parameters = sum(parameter.numel() for parameter in network.parameters())
+    return Contestant([] if ap is None else [ap], parameters, _latency_ms(network, evaluator.size, precision))
+
+
+@torch.no_grad()
+def _latency_ms(network: Callable[[Tensor], object], size: Size, precision: Precision) -> float:
+    image = torch.zeros(1, 3, *size, device=precision.device)
+    times = []
+    for _ in range(_TIMED_PASSES):
+        start = time.perf_counter()
+        network(image)
+        if precision.device.type == "cuda":
+            torch.cuda.synchronize(precision.device)
+        times.append(time.perf_counter() - start)
+    return 1000 * median(times)

@@ -1,0 +1,111 @@
+"""The outcome of a comparison, and what it allows one to say."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import mean, stdev
+from typing import Any
+
+from yolox_distill.text import table
+
+# Student's t at 97.5 %, by degrees of freedom. Between two rows the smaller one serves, which errs on the safe side.
+_T_CRITICAL = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262, 14: 2.145, 29: 2.045}
+
+
+@dataclass(frozen=True)
+class Contestant:
+    aps: Sequence[float]  # fractions, one a seed
+    parameters: int
+    latency_ms: float
+    seconds: Sequence[float] = ()
+    curves: Sequence[Mapping[int, float]] = ()  # validation AP by epoch, one a seed
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Differences in AP between runs that had the same initial weights and batches."""
+
+    by_seed: Sequence[float]
+
+    @property
+    def mean(self) -> float:
+        return mean(self.by_seed)
+
+    @property
+    def margin(self) -> float:
+        """Half the width of the 95 % confidence interval."""
+        seeds = len(self.by_seed)
+        if seeds < 2:
+            return math.inf
+        critical = _T_CRITICAL[max(freedom for freedom in _T_CRITICAL if freedom < seeds)]
+        return critical * stdev(self.by_seed) / math.sqrt(seeds)
+
+    @property
+    def within_noise(self) -> bool:
+        return abs(self.mean) <= self.margin
+
+    def verdict(self) -> str:
+        change = f"{100 * self.mean:+.2f} AP"
+        if math.isinf(self.margin):
+            return f"{change} on one seed cannot be told from noise. Run --seeds 3 or more."
+        interval = f"95 % interval {100 * (self.mean - self.margin):+.2f} to {100 * (self.mean + self.margin):+.2f}"
+        wins = f"better in {sum(gain > 0 for gain in self.by_seed)} of {len(self.by_seed)} seeds"
+        if self.within_noise:
+            return f"{change} is within the noise ({interval}; {wins}). More seeds would narrow it."
+        return f"distillation {'helped' if self.mean > 0 else 'hurt'}, by {change} ({interval}; {wins})."
+
+
+@dataclass(frozen=True)
+class Comparison:
+    split: str
+    seeds: Sequence[int]
+    teacher: Contestant  # it has no AP where it lacks the student's classes
+    baseline: Contestant
+    distilled: Mapping[str, Contestant]
+
+    def gain(self, recipe: str) -> Gain:
+        return Gain([ap - alone for ap, alone in zip(self.distilled[recipe].aps, self.baseline.aps, strict=True)])
+
+    def lead_recovered(self, recipe: str) -> float | None:
+        lead = self.teacher.aps[0] - mean(self.baseline.aps) if self.teacher.aps else 0.0
+        return self.gain(recipe).mean / lead if lead > 0 else None
+
+    def report(self) -> str:
+        rows = [_row("teacher", self.teacher), _row("student alone", self.baseline)]
+        for recipe, contestant in self.distilled.items():
+            recovered = self.lead_recovered(recipe)
+            gain = mean_and_spread(self.gain(recipe).by_seed, sign="+")
+            rows.append(_row(recipe, contestant, gain, "-" if recovered is None else f"{recovered:.0%}"))
+        header = ["", f"AP on {self.split}", "paired gain", "lead recovered", "training", "parameters", "latency"]
+        verdicts = [f"{recipe}: {self.gain(recipe).verdict()}" for recipe in self.distilled]
+        note = f"Mean ± standard deviation over seeds {', '.join(map(str, self.seeds))}; latency for one image."
+        return "\n".join([table(header, rows), note, "", *verdicts])
+
+    def as_json(self) -> dict[str, Any]:
+        everyone = {"teacher": self.teacher, "baseline": self.baseline, **self.distilled}
+        return {
+            "split": self.split,
+            "seeds": list(self.seeds),
+            "teacher_ap": self.teacher.aps[0] if self.teacher.aps else None,
+            "baseline_ap": list(self.baseline.aps),
+            "distilled_ap": {recipe: list(contestant.aps) for recipe, contestant in self.distilled.items()},
+            "gain": {recipe: self.gain(recipe).mean for recipe in self.distilled},
+            "within_noise": {recipe: self.gain(recipe).within_noise for recipe in self.distilled},
+            "lead_recovered": {recipe: self.lead_recovered(recipe) for recipe in self.distilled},
+            "seconds": {name: list(one.seconds) for name, one in everyone.items() if one.seconds},
+            "parameters": {name: one.parameters for name, one in everyone.items()},
+            "latency_ms": {name: one.latency_ms for name, one in everyone.items()},
+        }
+
+
+def mean_and_spread(fractions: Sequence[float], sign: str = "") -> str:
+    if not fractions:
+        return "-"
+    spread = f" ± {100 * stdev(fractions):.2f}" if len(fractions) > 1 else ""
+    return f"{100 * mean(fractions):{sign}.2f}{spread}"
+
+
+def _row(title: str, one: Contestant, gain: str = "", recovered: str = "") -> list[str]:
+    minutes = f"{mean(one.seconds) / 60:.1f} min" if one.seconds else ""
+    costs = [minutes, f"{one.parameters / 1e6:.2f} M", f"{one.latency_ms:.1f} ms"]
+    return [title, mean_and_spread(one.aps), gain, recovered, *costs]

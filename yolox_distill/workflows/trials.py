@@ -1,0 +1,59 @@
+"""Training runs that are found again by their settings, so that a comparison resumes and reuses them."""
+
+import copy
+import hashlib
+import inspect
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from yolox_distill.distributed import ALONE, World
+from yolox_distill.exp import Exp
+from yolox_distill.exp.settings import setting_types
+from yolox_distill.training.folder import RunFolder
+from yolox_distill.workflows.options import TrainOptions
+from yolox_distill.workflows.resuming import decisive, file_hash
+from yolox_distill.workflows.train import TrainResult, train
+
+ALONE_TITLE = "alone"
+
+
+def run_trial(
+    exp: Exp, options: TrainOptions, folder: Path, recipe: str | None, seed: int, world: World = ALONE
+) -> TrainResult:
+    """Trains under `folder` with `recipe` as `distill`, or with the Exp's own if that is None.
+
+    Without a teacher in `options` it trains the student alone. A finished run is only read back.
+    """
+    exp = copy.deepcopy(exp)
+    if recipe:
+        exp.merge(["distill", recipe])
+    exp.check()
+    exp.seed, exp.output_dir = seed, str(folder)
+    title = re.sub(r"[^\w.=]+", "+", recipe or "distilled")[:80] if options.teacher else ALONE_TITLE
+    exp.exp_name = f"{title}_seed{seed}_{_identity(exp, options, world)}"
+    started = world.gather(RunFolder(folder / exp.exp_name).latest.exists())[0]
+    return train(exp, replace(options, resume=started), world)
+
+
+def _identity(exp: Exp, options: TrainOptions, world: World) -> str:
+    settings = {key: getattr(exp, key) for key in (*setting_types(), *exp.own_settings())}
+    kept = decisive(settings, with_teacher=options.teacher is not None)
+    # A run may be extended or moved to other data, but it is then no fair partner for a fresh one.
+    kept |= {key: settings[key] for key in ("max_epoch", "patience", "eval_interval", "train_ann", "val_ann")}
+    kept["data_dir"] = exp.data_dir and str(Path(exp.data_dir).resolve())
+    # Only what differs from the defaults, so that a release with new settings finds the old runs.
+    changed = sorted((key, repr(value)) for key, value in kept.items() if value != getattr(Exp, key, None))
+    files = [options.teacher, options.teacher_exp, options.checkpoint, _file_with_hooks(exp)]
+    how = [options.fp16, options.bf16, options.accumulate, options.legacy, world.size]
+    return hashlib.sha256(repr([changed, [file and file_hash(file) for file in files], how]).encode()).hexdigest()[:8]
+
+
+def _file_with_hooks(exp: Exp) -> Path | None:
+    """Settings say all about an Exp unless it overrides a hook."""
+    for name in dir(exp):
+        hook = getattr(type(exp), name, None)
+        if name.startswith("get_") and inspect.isfunction(hook) and hook is not getattr(Exp, name, None):
+            file = Path(hook.__code__.co_filename)
+            return file if file.is_file() else None
+    return None
