@@ -44,9 +44,7 @@ def generate(root: Path, images: int, masks: bool) -> None:
     owners, labels = random.integers(images, size=count).tolist(), random.integers(80, size=count).tolist()
     outline = {"segmentation": [random.uniform(1, 480, 48).round(2).tolist()]} if masks else {}
     document = {
-        "images": [
-            {"id": at, "file_name": name, "height": 480, "width": 640} for at, name in enumerate(names)
-        ],
+        "images": [{"id": at, "file_name": name, "height": 480, "width": 640} for at, name in enumerate(names)],
         "annotations": [
             {"id": at + 1, "image_id": owner, "category_id": label, "bbox": box, "iscrowd": 0}
             | {"area": round(box[2] * box[3], 2), **outline}

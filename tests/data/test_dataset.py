@@ -66,7 +66,7 @@ def test_the_summary_counts_images_and_boxes(tmp_path):
 
 
 def test_names_cannot_steer_the_terminal(tmp_path):
-    assert "\n  \\x1b[2J{x}\\n[red] " in from_boxes(tmp_path, [BOX], "\x1b[2J{x}\n[red]").summary()
+    assert "\n  \\x1b[2J{x}\\x08[red] " in from_boxes(tmp_path, [BOX], "\x1b[2J{x}\b[red]").summary()
 
 
 def test_splits_go_by_their_aliases(tmp_path):
@@ -113,9 +113,7 @@ def test_copies_of_one_photo_are_held_out_together(tmp_path):
 
 def test_training_keeps_a_box_of_every_class(tmp_path):
     names = [f"{index}.jpg" for index in range(20)]
-    train, _ = from_names(
-        tmp_path, names, label=lambda name: "cat" if len(name) == 5 else name
-    ).for_training()
+    train, _ = from_names(tmp_path, names, label=lambda name: "cat" if len(name) == 5 else name).for_training()
     assert len(set(train.labels)) == 11
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 
 def class_name(text: object) -> str:
-    """The name without what cannot be seen: surrounding space, and the way its accents are encoded."""
-    return unicodedata.normalize("NFC", str(text)).strip()
+    """The name without what cannot be seen: the kind and amount of space, and how accents are encoded."""
+    return " ".join(unicodedata.normalize("NFC", str(text)).replace("\u200b", "").split())
 
 
 def distinct_names(names: Iterable[object]) -> tuple[str, ...]:

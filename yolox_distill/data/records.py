@@ -25,9 +25,7 @@ def read_records(records: Iterable[Record], split: str, root: Path) -> Draft:
             corners = np.asarray(boxes, dtype=np.float64)
             if isinstance(names, str) or (corners.size and corners.shape[1:] != (4,)):
                 raise ValueError("boxes and names have to be lists, even of one")
-            rows = [
-                (box, class_name(name), number) for box, name in zip(corners.tolist(), names, strict=True)
-            ]
+            rows = [(box, class_name(name), number) for box, name in zip(corners.tolist(), names, strict=True)]
             by_image.setdefault(root / path, []).extend(rows)
         except (TypeError, ValueError) as error:
             raise UserError(

@@ -18,9 +18,7 @@ def test_an_archive_is_unpacked_once_and_again_when_it_changes(tmp_path, cache):
     assert folder.is_relative_to(cache)
     (folder / "mark").touch()
     assert (archive.unpack(tmp_path / "a.zip") / "mark").exists()
-    assert (
-        archive.unpack(pack(tmp_path / "a.zip", {"train\\a.txt": "two"})) / "train/a.txt"
-    ).read_text() == "two"
+    assert (archive.unpack(pack(tmp_path / "a.zip", {"train\\a.txt": "two"})) / "train/a.txt").read_text() == "two"
 
 
 def test_unflagged_utf8_names_are_read_as_macos_meant_them(tmp_path):
@@ -44,9 +42,7 @@ def test_an_archive_that_claims_a_huge_size_is_refused(tmp_path):
         archive.unpack(tmp_path / "a.zip")
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda data: data[:40], lambda data: data.replace(b"content", b"damaged")]
-)
+@pytest.mark.parametrize("damage", [lambda data: data[:40], lambda data: data.replace(b"content", b"damaged")])
 def test_a_damaged_archive_is_refused_and_leaves_nothing(tmp_path, cache, damage):
     path = pack(tmp_path / "a.zip", {"a.txt": "fine", "b.txt": "content"})
     path.write_bytes(damage(path.read_bytes()))

@@ -51,9 +51,7 @@ def test_evaluation_takes_only_the_categories_from_the_train_file(tmp_path):
     file.write_bytes(file.read_bytes().replace(b'"bbox"', b"bbox"))
     dataset = open_dataset(tmp_path)
     assert observed(dataset.for_evaluation()) == expected(VAL)
-    with pytest.raises(
-        UserError, match=r"instances_train2017.json, line \d+, column \d+: this is not valid JSON"
-    ):
+    with pytest.raises(UserError, match=r"instances_train2017.json, line \d+, column \d+: this is not valid JSON"):
         dataset.for_training()
 
 

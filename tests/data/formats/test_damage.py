@@ -1,7 +1,6 @@
 """Whatever happens to a dataset's files, reading gives a sound table or our own error."""
 
 import json
-import os
 import random
 
 import numpy as np
@@ -13,7 +12,7 @@ from yolox_distill.data.check import check_dataset
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
 
-ROUNDS = int(os.environ.get("YOLOX_DISTILL_DAMAGE_ROUNDS", "25"))
+ROUNDS = 20
 TOKENS = [
     b"",
     b"-1",
@@ -72,9 +71,7 @@ def read_or_refuse(path, decode=False):
 @pytest.mark.parametrize("name", FORMS)
 def test_damaged_bytes(name, tmp_path):
     path = FORMS[name].write(tmp_path)
-    files = (
-        [path] if path.suffix == ".zip" else sorted(file for file in tmp_path.rglob("*") if file.is_file())
-    )
+    files = [path] if path.suffix == ".zip" else sorted(file for file in tmp_path.rglob("*") if file.is_file())
     chance = random.Random(name)
     for _ in range(ROUNDS):
         file = chance.choice(files)

@@ -24,6 +24,11 @@ def test_decimal_commas_are_read(tmp_path):
     assert opened(tmp_path, TEXT.replace(">10<", ">10,5<", 1)).split("train").boxes[0, 0] == 10.5
 
 
+def test_invisible_differences_do_not_make_another_class(tmp_path):
+    text = TEXT.replace("cat", "red fox").replace("dog", " red\u00a0fox\u200b")
+    assert opened(tmp_path, text).classes == ("red fox",)
+
+
 def test_a_declared_encoding_is_honoured(tmp_path):
     text = '<?xml version="1.0" encoding="GBK"?>\n' + TEXT.replace("cat", "猫")
     assert opened(tmp_path, text.encode("gbk")).classes == ("dog", "猫")
@@ -32,9 +37,7 @@ def test_a_declared_encoding_is_honoured(tmp_path):
 def test_classes_are_alphabetical_and_lookalikes_are_reported(tmp_path):
     dataset = opened(tmp_path, TEXT.replace("cat", "Zebra"))
     assert dataset.classes == ("dog", "Zebra")
-    assert (
-        "differ only in letter case, kept apart: 2" in opened(tmp_path, TEXT.replace("cat", "Dog")).summary()
-    )
+    assert "differ only in letter case, kept apart: 2" in opened(tmp_path, TEXT.replace("cat", "Dog")).summary()
 
 
 def test_a_label_in_another_letter_case_matches_a_given_class(tmp_path):

@@ -59,10 +59,7 @@ def test_what_is_absent_is_reported(tmp_path):
     summary = open_dataset(yolo_ultralytics(tmp_path / "one")).summary()
     assert "images with no label file, used as background: 1" in summary
     assert "label files with no image, skipped: 1" in summary
-    assert (
-        "absent or empty, skipped: 1 (first: test/images)"
-        in open_dataset(yolo_roboflow(tmp_path / "two")).summary()
-    )
+    assert "absent or empty, skipped: 1 (first: test/images)" in open_dataset(yolo_roboflow(tmp_path / "two")).summary()
 
 
 def test_roboflow_paths_do_not_reach_a_neighbouring_export(tmp_path):

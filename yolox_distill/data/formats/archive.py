@@ -34,9 +34,7 @@ def unpack(path: Path) -> Path:
             if not target.is_dir():
                 _extract(archive, path, target)
     except _ZIP_ERRORS as error:
-        raise UserError(
-            f"Cannot unpack {path}: {error}. Download it again, or unpack it yourself."
-        ) from error
+        raise UserError(f"Cannot unpack {path}: {error}. Download it again, or unpack it yourself.") from error
     except OSError as error:
         raise UserError(
             f"Cannot unpack {path}: {error}. Unpack it yourself, or set YOLOX_DISTILL_CACHE to a folder that "
@@ -84,7 +82,5 @@ def _place(member: zipfile.ZipInfo, path: Path) -> Path:
         name = name if "\ufffd" in decoded else decoded
     place = PureWindowsPath(name.lstrip("/"))  # which splits at either slash
     if place.anchor or ".." in place.parts or Path(*place.parts).anchor:
-        raise UserError(
-            f"{path} holds {name!r}, which points outside the archive. Pack it again without that."
-        )
+        raise UserError(f"{path} holds {name!r}, which points outside the archive. Pack it again without that.")
     return Path(*place.parts)

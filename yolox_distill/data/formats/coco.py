@@ -98,9 +98,7 @@ def _parse(text: str, path: Path) -> Entry:
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} nests too deeply or holds an endless number. Export it again.") from error
     if not isinstance(document, dict):
-        raise UserError(
-            f"{path} is not COCO JSON, which has images, annotations and categories. Export as COCO."
-        )
+        raise UserError(f"{path} is not COCO JSON, which has images, annotations and categories. Export as COCO.")
     return document
 
 
@@ -134,9 +132,7 @@ def _categories(document: Entry, path: Path) -> dict[Id, str]:
     names: dict[Id, str] = {}
     for position, entry in enumerate(_entries(document, "categories", path)):
         if entry.get("id") is None or entry.get("name") is None or not class_name(entry["name"]):
-            raise UserError(
-                f"{path}, categories[{position}]: a category needs an 'id' and a 'name'. Add them."
-            )
+            raise UserError(f"{path}, categories[{position}]: a category needs an 'id' and a 'name'. Add them.")
         key, name = _id(entry["id"]), class_name(entry["name"])
         if names.setdefault(key, name) != name:
             raise UserError(
@@ -154,9 +150,7 @@ def _images(document: Entry, path: Path, notes: Notes) -> tuple[list[Entry], dic
     for position, entry in enumerate(_entries(document, "images", path)):
         name = entry.get("file_name")
         if entry.get("id") is None or not isinstance(name, str):
-            raise UserError(
-                f"{path}, images[{position}]: an image needs an 'id' and a 'file_name'. Add them."
-            )
+            raise UserError(f"{path}, images[{position}]: an image needs an 'id' and a 'file_name'. Add them.")
         index = by_name.setdefault(name, len(images))
         if index == len(images):
             images.append(entry)
@@ -182,9 +176,7 @@ def _usable(entries: list[Entry], owners: NDArray[np.int64], path: Path, notes: 
         entry, where = entries[position], f"{path}, annotations[{position}]"
         entry["bbox"] = _polygon_box(entry.get("segmentation"), where)
         usable[position] &= bool(entry["bbox"])
-        notes.add(
-            "polygons read as their boxes" if entry["bbox"] else "annotations with no box, skipped", where
-        )
+        notes.add("polygons read as their boxes" if entry["bbox"] else "annotations with no box, skipped", where)
     return np.flatnonzero(usable)
 
 
@@ -226,10 +218,7 @@ def _numbers(values: list[Any], where: Callable[[int], str]) -> NDArray[np.float
         return np.fromiter(values, dtype=np.float64, count=len(values))
     except (TypeError, ValueError, OverflowError):
         return np.array(
-            [
-                np.nan if value in (None, "") else parse_number(str(value), where(at))
-                for at, value in enumerate(values)
-            ]
+            [np.nan if value in (None, "") else parse_number(str(value), where(at)) for at, value in enumerate(values)]
         )
 
 

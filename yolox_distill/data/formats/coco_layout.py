@@ -66,9 +66,7 @@ def coco_file(file: Path, named: Mapping[str, str]) -> Layout:
 
 
 def _layout(tree: Tree, files: Mapping[str, list[Path]]) -> Layout:
-    classes = merged_names(
-        read_categories(files[split][0]) for split in SPLITS if len(files.get(split, [])) == 1
-    )
+    classes = merged_names(read_categories(files[split][0]) for split in SPLITS if len(files.get(split, [])) == 1)
     readers = {split: partial(_read_split, tree, split, candidates) for split, candidates in files.items()}
     return Layout("coco", tree.root, dict(readers), classes)
 

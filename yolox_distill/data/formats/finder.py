@@ -76,9 +76,7 @@ class Finder:
         best = max(ranks.values())
         return _only(written, [path for path in candidates if ranks[path] == best])
 
-    def find_all(
-        self, written: Sequence[str], bases: Sequence[Path], split: str, notes: Notes
-    ) -> list[str | None]:
+    def find_all(self, written: Sequence[str], bases: Sequence[Path], split: str, notes: Notes) -> list[str | None]:
         """A split's files: from the bases where they are there, and else by name."""
         paths = [self.find(path, bases) for path in written]
         lost = [index for index, path in enumerate(paths) if path is None]
@@ -90,9 +88,7 @@ class Finder:
                 paths[index] = paths[index] or self.search(written[index], split, in_other_splits=True)
         for index in lost:
             if paths[index]:
-                notes.add(
-                    "images not at their written path, found by name", f"{written[index]} is {paths[index]}"
-                )
+                notes.add("images not at their written path, found by name", f"{written[index]} is {paths[index]}")
         return paths
 
     def exists(self, name: str) -> bool:
@@ -102,9 +98,7 @@ class Finder:
     def _is_our_kind(self, name: str) -> bool:
         """An image that is named in full may have any suffix, or none."""
         suffix = suffix_of(name)
-        return suffix in self._suffixes or (
-            self._suffixes is IMAGE_SUFFIXES and suffix not in _LABEL_SUFFIXES
-        )
+        return suffix in self._suffixes or (self._suffixes is IMAGE_SUFFIXES and suffix not in _LABEL_SUFFIXES)
 
     def _find_tail(self, written: str, bases: Sequence[Path]) -> str | None:
         """The file at this path without a stale prefix, but still with its own folder."""

@@ -33,15 +33,11 @@ def recognise(path: Path, classes: Sequence[str] | None, annotation_files: Mappi
     if suffix not in (".yaml", ".yml"):
         raise UserError(f"{path} is not a zip, a YAML or a JSON file. Give the dataset's folder, unpacked.")
     if annotation_files:
-        raise UserError(
-            f"{next(iter(annotation_files))}_ann is for COCO data, but {path} is YOLO. Leave it out."
-        )
+        raise UserError(f"{next(iter(annotation_files))}_ann is for COCO data, but {path} is YOLO. Leave it out.")
     return yolo_file(path, classes)
 
 
-def _recognise_folder(
-    folder: Path, classes: Sequence[str] | None, annotation_files: Mapping[str, str]
-) -> Layout:
+def _recognise_folder(folder: Path, classes: Sequence[str] | None, annotation_files: Mapping[str, str]) -> Layout:
     tree = _unwrapped(Tree(folder))
     if annotation_files:
         return coco_folder(tree, find_coco_files(tree), annotation_files)
@@ -62,9 +58,7 @@ def _recognise_folder(
     elif yolo:
         layout = yolo_folder(tree, classes)
     else:
-        raise UserError(
-            f"Found no annotations in {folder}. Give the folder that holds the images and {_FORMATS}."
-        )
+        raise UserError(f"Found no annotations in {folder}. Give the folder that holds the images and {_FORMATS}.")
 
     others = {"coco": coco_files, "voc": xml_files}
     for name, files in others.items():

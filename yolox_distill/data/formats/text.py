@@ -48,9 +48,7 @@ def read_lines(path: Path, *, any_size: bool = False) -> Iterator[tuple[int, str
 def parse_number(text: str, where: str) -> float:
     """A finite number, with a decimal point or a decimal comma."""
     if "," in text and _THOUSANDS.fullmatch(text.strip()):
-        raise UserError(
-            f"{where}: the comma in {text!r} could mark decimals or thousands. Use a point or none."
-        )
+        raise UserError(f"{where}: the comma in {text!r} could mark decimals or thousands. Use a point or none.")
     try:
         number = float(text.replace(",", "."))
     except ValueError:

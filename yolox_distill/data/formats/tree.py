@@ -59,9 +59,7 @@ class Tree:
         """`top`, which is the root unless given, and the folders below it."""
         return self._descend(top or self.root, depth, ())
 
-    def files(
-        self, suffixes: Collection[str], top: Path | None = None, depth: int = _MAX_DEPTH
-    ) -> list[Path]:
+    def files(self, suffixes: Collection[str], top: Path | None = None, depth: int = _MAX_DEPTH) -> list[Path]:
         endings = tuple(suffixes)
         return [
             folder / name

@@ -35,9 +35,7 @@ def read_voc(tree: Tree, split: str, entries: Sequence[Path | Unlabelled]) -> Dr
             continue
         root = read_xml(entry)
         if root.tag != "annotation":
-            builder.notes.add(
-                f"XML files that start with <{root.tag}>, not VOC's <annotation>, skipped", entry
-            )
+            builder.notes.add(f"XML files that start with <{root.tag}>, not VOC's <annotation>, skipped", entry)
             continue
         image = images.of_xml(entry, root.text_of("filename"))
         shown = image or f"the image of {entry}"
@@ -51,9 +49,7 @@ def _size(root: Element, file: Path) -> tuple[float, float]:
     if size is None:
         return 0, 0
     where = f"{file}, line {size.line}"
-    return parse_number(size.text_of("height") or "0", where), parse_number(
-        size.text_of("width") or "0", where
-    )
+    return parse_number(size.text_of("height") or "0", where), parse_number(size.text_of("width") or "0", where)
 
 
 def _add_objects(root: Element, file: Path, builder: DraftBuilder) -> None:
@@ -102,10 +98,7 @@ class _Images:
             return found
         # A folder that is not named after a split may hold the XML files of them all.
         shared = self._tree.split_of(file.parent) is None
-        searches = (
-            self._images.search(f"{file.parent}/{name}", self._split, in_other_splits=shared)
-            for name in names
-        )
+        searches = (self._images.search(f"{file.parent}/{name}", self._split, in_other_splits=shared) for name in names)
         return next(filter(None, searches), None)
 
     def of_listed(self, entry: Unlabelled) -> str | None:

@@ -39,9 +39,7 @@ def read_xml(path: Path) -> Element:
     def start(tag: str, _attributes: object) -> None:
         element = Element(tag.rpartition(":")[2].lower(), parser.CurrentLineNumber + skipped)
         if len(open_elements) > MAX_NESTING:
-            raise UserError(
-                f"{path}, line {element.line}: elements nest over {MAX_NESTING} deep. Is it VOC XML?"
-            )
+            raise UserError(f"{path}, line {element.line}: elements nest over {MAX_NESTING} deep. Is it VOC XML?")
         open_elements[-1].children.append(element)
         open_elements.append(element)
 
@@ -58,7 +56,5 @@ def read_xml(path: Path) -> Element:
         parser.Parse(body, True)
     except expat.ExpatError as error:
         where, problem = f"{path}, line {error.lineno + skipped}", expat.ErrorString(error.code)
-        raise UserError(
-            f"{where}: this is not valid XML ({problem}). Correct it, or export it again."
-        ) from error
+        raise UserError(f"{where}: this is not valid XML ({problem}). Correct it, or export it again.") from error
     return open_elements[0].children[0]

@@ -14,9 +14,7 @@ from yolox_distill.data.splits import split_called
 from yolox_distill.errors import UserError
 
 _DATASET_KEY = re.compile(r"""(?:^|[{,\r])\s{0,8}["']?(?:names|nc)["']?\s*:""", re.MULTILINE | re.IGNORECASE)
-_SPLIT_KEY = re.compile(
-    r"""(?:^|[{,\r])\s{0,8}["']?(?:train|val|valid|names)["']?\s*:""", re.MULTILINE | re.IGNORECASE
-)
+_SPLIT_KEY = re.compile(r"""(?:^|[{,\r])\s{0,8}["']?(?:train|val|valid|names)["']?\s*:""", re.MULTILINE | re.IGNORECASE)
 _NULL = ("", "~", "null", "Null", "NULL", "None")
 
 
@@ -43,9 +41,7 @@ def read_description(file: Path) -> Description:
         entries = value if isinstance(value, list) else [value]
         if split := split_called(key):
             if not all(isinstance(entry, str) for entry in entries):
-                raise UserError(
-                    f"{file}: {key!r} has to be a folder, a list file or a list of those. Correct it."
-                )
+                raise UserError(f"{file}: {key!r} has to be a folder, a list file or a list of those. Correct it.")
             if entries := [entry.strip() for entry in entries if entry not in _NULL]:
                 splits[split] = entries
     path = settings.get("path", "")
@@ -58,7 +54,10 @@ def read_description(file: Path) -> Description:
 
 def read_names(file: Path) -> dict[int, str]:
     """A class file with a name on each line."""
-    return dict(enumerate(distinct_names(line for _, line in read_lines(file))))
+    names = distinct_names(line for _, line in read_lines(file))
+    if not names:
+        raise UserError(f"{file} is empty. Write the class names into it, one on each line.")
+    return dict(enumerate(names))
 
 
 class _Loader(yaml.BaseLoader):
@@ -69,9 +68,7 @@ class _Loader(yaml.BaseLoader):
         seen = set()
         for key, _ in node.value:
             if key.value in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
-                )
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
             seen.add(key.value)
         return mapping
 
@@ -121,13 +118,9 @@ def _names(settings: dict[str, Any], count: int | None, file: Path) -> dict[int,
     if not isinstance(names, dict) or not all(
         _is_index(key) and isinstance(name, str) and name.strip() for key, name in names.items()
     ):
-        raise UserError(
-            f"{file}: 'names' has to be a list of names, or a map from numbers to names. Correct it."
-        )
+        raise UserError(f"{file}: 'names' has to be a list of names, or a map from numbers to names. Correct it.")
     if count not in (None, len(names)):
-        raise UserError(
-            f"{file}: 'nc' is {count}, but 'names' has {len(names)} classes. Correct one of them."
-        )
+        raise UserError(f"{file}: 'nc' is {count}, but 'names' has {len(names)} classes. Correct one of them.")
     keys = sorted(names, key=int)
     return dict(zip(map(int, keys), distinct_names(names[key] for key in keys), strict=True))
 
