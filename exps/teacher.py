@@ -20,7 +20,8 @@ class Exp(BaseExp):
 
         # Small batches at a high rate: a small dataset gives few steps, and clipping keeps them safe.
         self.batch_size = 8
-        self.basic_lr_per_img = 0.05 / 8
+        self.optimizer_name, self.weight_decay = "adamw", 0.05
+        self.basic_lr_per_img = 0.01 / 8
         self.max_epoch = 60
         self.warmup_epochs = 1
         self.no_aug_epochs = 3

@@ -1,8 +1,14 @@
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
+from loguru import logger
+
+from tests.builders import tiny_network
+from yolox_distill.data.synthetic import write_sample
+from yolox_distill.exp import Exp
 
 
 @pytest.fixture(scope="session")
@@ -12,6 +18,48 @@ def assets():
     if not folder:
         pytest.skip("set YOLOX_DISTILL_ASSETS to the folder with data/, weights/ and reference/")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_data(tmp_path_factory):
+    """Twelve training images and five for validation, of four classes, at 64 px."""
+    folder = tmp_path_factory.mktemp("data") / "shapes"
+    write_sample(folder, train_images=12, val_images=5, side=64)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_teacher(tmp_path_factory):
+    """Random weights for `tiny_data`, saved as YOLOX saves them."""
+    path = tmp_path_factory.mktemp("teacher") / "teacher.pth"
+    torch.save({"model": tiny_network(0.125, num_classes=4, seed=1).state_dict()}, path)
+    return path
+
+
+@pytest.fixture
+def tiny_overrides(tiny_data, tmp_path):
+    """The overrides for two epochs of three steps on `tiny_data`."""
+    settings = "depth 0.33 width 0.0625 input_size 64 test_size 64 multiscale_range 0 batch_size 4 max_epoch 2 seed 0"
+    settings += " basic_lr_per_img 0.005 data_num_workers 0 print_interval 2 eval_interval 1 teacher_check_images 0"
+    return [*settings.split(), "data_dir", str(tiny_data), "output_dir", str(tmp_path / "runs"), "exp_name", "run"]
+
+
+@pytest.fixture
+def tiny_exp(tiny_overrides):
+    exp = Exp()
+    exp.merge(tiny_overrides)
+    return exp
+
+
+@pytest.fixture
+def logged():
+    """The log lines of the test, as "LEVEL message"."""
+    lines = []
+    sink = logger.add(lambda line: lines.append(str(line)), format="{level} {message}")
+    yield lines
+    # The command line replaces all sinks with its own.
+    with suppress(ValueError):
+        logger.remove(sink)
 
 
 def pytest_runtest_setup(item):

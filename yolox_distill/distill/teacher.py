@@ -29,8 +29,8 @@ class Teacher:
     """
 
     def __init__(self, network: nn.Module, device: torch.device, input_size: tuple[int, int]) -> None:
-        self.network = network.float().eval().requires_grad_(False)
-        fold_batch_norm(network)
+        fold_batch_norm(network.float())
+        self.network = network.eval().requires_grad_(False)
         to_channels_last(network.to(device))
         self.device = device
         self.spec = describe(network, input_size)

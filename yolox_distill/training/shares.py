@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 _MOST_CHANGE = 4.0  # in one adjustment but the first
-_FACTOR_RANGE = (1e-4, 1e4)
+_FACTOR_RANGE = (1e-6, 1e6)
 
 
 class NeckGradients(NamedTuple):

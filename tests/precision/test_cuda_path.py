@@ -1,0 +1,86 @@
+"""The CUDA path without a GPU. Fake and meta tensors refuse host reads and stray CPU tensors."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+from torch.nn.functional import binary_cross_entropy
+
+from tests.builders import random_batch, tiny_parts
+from yolox_distill.distill import DistillLoss
+from yolox_distill.distill.methods import METHODS
+from yolox_distill.precision import Precision, half_function
+from yolox_distill.structures import Batch, Targets
+from yolox_distill.training.model import all_terms
+from yolox_distill.training.schedule import StepPlan
+from yolox_distill.training.trainer import compute_losses
+
+PLAN = StepPlan(0.01, use_l1=True)
+META = torch.device("meta")
+
+
+def move(parts, device):
+    """`module.to` cannot make fake tensors, so each tensor is made anew."""
+    model, teacher = parts
+
+    def remade(tensor):
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+    for module in (*model.modules(), *teacher.network.modules()):
+        for tensors in (module._parameters, module._buffers):
+            tensors.update({name: remade(tensor) for name, tensor in tensors.items() if tensor is not None})
+    images, *targets = map(remade, BATCH.tensors())
+    return Batch(images, Targets(*targets))
+
+
+BATCH = random_batch()
+
+
+@contextmanager
+def fake_cuda():
+    with patch("torch.cuda.amp.common.amp_definitely_not_available", return_value=False), FakeTensorMode():
+        yield Precision(torch.device("cuda", 0), torch.float16)
+
+
+def fake_forward(parts):
+    with fake_cuda() as precision:
+        batch = move(parts, precision.device)
+        return compute_losses(*parts, batch, PLAN, precision)
+
+
+def test_the_forward_step_of_every_method_runs_under_cudas_autocast():
+    losses = fake_forward(tiny_parts(list(METHODS), teacher_assigns=True, distill_share=0.5))
+    assert set(losses.terms) == {"detection", *METHODS}
+    assert losses.neck[0].dtype == torch.float16
+    for terms in losses.terms.values():
+        assert {(term.device.type, term.dtype, term.dim()) for term in terms.values()} == {("cuda", torch.float32, 0)}
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        (lambda x: x.sum().item(), DataDependentOutputException),
+        (lambda x: (x + torch.ones(x.shape)).sum(), RuntimeError),
+        (half_function(lambda x: binary_cross_entropy(x.sigmoid(), x.sigmoid())), RuntimeError),
+    ],
+    ids=["host read", "stray CPU tensor", "banned operator"],
+)
+def test_the_fake_device_does_catch_faults(fault, error):
+    class Faulty(DistillLoss):
+        def forward(self, context):
+            return {"fault": fault(context.student.objectness)}
+
+    with pytest.raises(error):
+        fake_forward(tiny_parts({"faulty": Faulty}))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_forward_and_backward_run_on_meta(method):
+    model, teacher = parts = tiny_parts([method])
+    batch = move(parts, META)
+    for parameter in model.parameters():
+        parameter.requires_grad_()
+    all_terms(compute_losses(model, teacher, batch, PLAN, Precision(META)).terms)["total"].backward()
+    assert all(parameter.grad.is_meta for parameter in model.parameters())

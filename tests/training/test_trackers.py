@@ -1,0 +1,55 @@
+"""The real libraries, in their local and offline modes."""
+
+import importlib.util
+
+import pytest
+
+from yolox_distill.errors import UserError
+from yolox_distill.training.remote_trackers import WandbTracker
+from yolox_distill.training.trackers import JsonLinesTracker
+from yolox_distill.workflows.options import TrainOptions
+from yolox_distill.workflows.train import train
+
+
+def test_json_lines_past_the_resumed_step_are_dropped_with_any_half_line(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    path.write_text('{"step": 1}\n{"step": 2}\n{"step": 3}\n{"ste')
+    tracker = JsonLinesTracker(path, start=2)
+    tracker.log(3, {"lr": 1})
+    tracker.close(finished=True)
+    assert path.read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3, "lr": 1}\n'
+
+
+def test_mlflow_gets_one_run_across_a_resume(tiny_exp, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.chdir(tmp_path)
+    mlflow = pytest.importorskip("mlflow")
+    for epochs in (1, 2):
+        tiny_exp.max_epoch = epochs
+        train(tiny_exp, TrainOptions(tracker="mlflow", resume=epochs == 2))
+    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("yolox_distill").experiment_id])
+    assert (run.info.status, run.data.params["width"]) == ("FINISHED", "0.0625")
+    assert [point.step for point in client.get_metric_history(run.info.run_id, "val/AP")] == [3, 6]
+
+
+def test_wandb_records_offline(tmp_path, monkeypatch):
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
+    wandb = pytest.importorskip("wandb")
+    tracker = WandbTracker(tmp_path, {"depth": 0.33})
+    tracker.log(7, {"loss/total": 1.625})
+    tracker.close(finished=True)
+    wandb.teardown()
+    (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert (tmp_path / "wandb_run_id.txt").read_text() in record.name
+    assert all(part in record.read_bytes() for part in (b"loss/total", b"1.625", b"depth"))
+
+
+def test_a_missing_extra_is_named_before_any_work(tiny_exp, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    with pytest.raises(UserError, match=r"pip install \"\.\[wandb\]\""):
+        train(tiny_exp, TrainOptions(tracker="wandb"))

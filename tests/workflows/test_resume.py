@@ -1,0 +1,135 @@
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.builders import differences, run_outcome, tiny_network
+from yolox_distill.checkpoint.contents import load_checkpoint
+from yolox_distill.errors import Interrupted, UserError
+from yolox_distill.training.optimizer import parameter_groups
+from yolox_distill.training.trainer import Trainer
+from yolox_distill.workflows.options import TrainOptions
+from yolox_distill.workflows.train import train
+
+VERSION_1 = Path(__file__).parents[1] / "fixtures/version_1_ckpt.pth"
+
+
+def stop_after(steps, exp, options, monkeypatch):
+    step, taken = Trainer.step, []
+
+    def signalled(trainer, batch, plan):
+        taken.append(plan)
+        if len(taken) == steps:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(trainer, batch, plan)
+
+    with monkeypatch.context() as patched, pytest.raises(Interrupted):
+        patched.setattr(Trainer, "step", signalled)
+        train(exp, options)
+
+
+@pytest.mark.parametrize(
+    ("fp16", "overrides"),
+    [
+        (
+            False,
+            "optimizer_name adamw distill objectness,mgd distill_share 0.5 distill_share_interval 2 distill_stop 0.8",
+        ),
+        (True, "random_size 2,3"),
+        (False, "ema False"),
+    ],
+)
+def test_a_run_stopped_mid_epoch_ends_as_the_unbroken_one(tiny_exp, tiny_teacher, monkeypatch, fp16, overrides):
+    tiny_exp.merge(overrides.split())
+    unbroken = run_outcome(train(tiny_exp, TrainOptions(teacher=tiny_teacher, fp16=fp16)).folder)
+    stop_after(1, tiny_exp, TrainOptions(teacher=tiny_teacher, fp16=fp16), monkeypatch)
+    tiny_exp.seed = None
+    resuming = TrainOptions(teacher=tiny_teacher, fp16=fp16, resume=True)
+    stop_after(3, tiny_exp, resuming, monkeypatch)
+    assert not differences(unbroken, run_outcome(train(tiny_exp, resuming).folder))
+
+
+def test_a_run_resumes_in_each_other_precision(tiny_exp, tiny_teacher, monkeypatch, logged):
+    stop_after(1, tiny_exp, TrainOptions(teacher=tiny_teacher), monkeypatch)
+    for half in ("fp16", "bf16", "fp16"):
+        stop_after(1, tiny_exp, TrainOptions(teacher=tiny_teacher, resume=True, **{half: True}), monkeypatch)
+    outcome = run_outcome(train(tiny_exp, TrainOptions(teacher=tiny_teacher, resume=True)).folder)
+    taken, skipped = (outcome[f"/latest_ckpt.pth/training/{key}"] for key in ("trainer/ema_updates", "meter/skipped"))
+    assert taken == 6 - skipped >= 5
+    assert any("precision was float16, is float32" in line for line in logged)
+
+
+def test_differences_are_named_and_more_epochs_extend_a_finished_run(tiny_exp, tiny_teacher, tmp_path):
+    train(tiny_exp, TrainOptions(teacher=tiny_teacher))
+    torch.save(tiny_network(0.125, num_classes=4, seed=2).state_dict(), tmp_path / "other.pth")
+    tiny_exp.merge(["max_epoch", "4", "flip_prob", "0", "scheduler", "yoloxwarmcos"])
+    with pytest.raises(UserError, match=r"teacher was .*teacher\.pth.*other\.pth.*flip_prob was 0.5, is 0.0"):
+        train(tiny_exp, TrainOptions(teacher=tmp_path / "other.pth", resume=True))
+
+    tiny_exp.flip_prob = 0.5
+    moved = shutil.copy(tiny_teacher, tmp_path / "moved.pth")
+    extended = run_outcome(train(tiny_exp, TrainOptions(teacher=moved, resume=True)).folder)
+    fresh = run_outcome(train(tiny_exp, TrainOptions(teacher=tiny_teacher)).folder)
+    rates = [
+        [value for path, value in run.items() if path.startswith("/metrics") and path.endswith("/lr")]
+        for run in (extended, fresh)
+    ]
+    assert rates[0][3:] == rates[1][3:]
+    assert len(rates[0]) == 6
+
+    tiny_exp.merge(["max_epoch", "5"])
+    assert train(tiny_exp, TrainOptions(resume=True, allow_changes=True)).best_checkpoint.exists()
+
+
+def test_the_command_that_fine_tuned_also_resumes(tiny_exp, tmp_path, monkeypatch, logged):
+    torch.save(tiny_network(0.0625, num_classes=4).state_dict(), start := tmp_path / "start.pth")
+    with pytest.raises(UserError, match=r"no .*latest_ckpt\.pth to resume"):
+        train(tiny_exp, TrainOptions(resume=True))
+    with pytest.raises(UserError, match="no training state"):
+        train(tiny_exp, TrainOptions(checkpoint=start, resume=True))
+    stop_after(2, tiny_exp, TrainOptions(checkpoint=start), monkeypatch)
+    train(tiny_exp, TrainOptions(checkpoint=start, resume=True))
+    assert any("latest_ckpt.pth after step 2 of 6" in line for line in logged)
+
+
+def test_a_checkpoint_is_also_saved_by_the_clock(tiny_exp, monkeypatch, tmp_path):
+    step, saved_steps = Trainer.step, []
+
+    def watching(trainer, batch, plan):
+        saved_steps.append(
+            load_checkpoint(tmp_path / "runs/run/latest_ckpt.pth").contents["training"]["progress"]["step"]
+        )
+        return step(trainer, batch, plan)
+
+    monkeypatch.setattr(Trainer, "step", watching)
+    tiny_exp.merge(["save_minutes", "1e-6", "max_epoch", "1"])
+    train(tiny_exp, TrainOptions())
+    assert saved_steps == [0, 1, 2]
+
+
+def test_a_yolox_checkpoint_resumes_with_its_momentum_and_says_what_it_lacks(tiny_exp, tmp_path, monkeypatch, logged):
+    network = tiny_network(0.0625, num_classes=4)
+    optimizer = torch.optim.SGD(parameter_groups(network, 5e-4), 0.01, 0.9)
+    for parameter in network.parameters():
+        optimizer.state[parameter]["momentum_buffer"] = parameter.detach() * 0.5
+    contents = {
+        "start_epoch": 1,
+        "model": network.state_dict(),
+        "optimizer": optimizer.state_dict(),
+        "best_ap": np.float64(0.2),
+    }
+    torch.save(contents, tmp_path / "latest_ckpt.pth")
+    step, matches = Trainer.step, []
+
+    def watching(trainer, batch, plan):
+        matches.append(all(torch.equal(s["momentum_buffer"], p * 0.5) for p, s in trainer.optimizer.state.items()))
+        return step(trainer, batch, plan)
+
+    monkeypatch.setattr(Trainer, "step", watching)
+    train(tiny_exp, TrainOptions(checkpoint=tmp_path / "latest_ckpt.pth", resume=True))
+    assert matches == [True, False, False]
+    assert any("saved by YOLOX" in line and "loss scale" in line for line in logged)
