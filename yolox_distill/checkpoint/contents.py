@@ -1,18 +1,20 @@
 """What a checkpoint holds, ours or YOLOX's. docs/checkpoints.md states the format."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from yolox_distill.checkpoint import mmdetection
 from yolox_distill.checkpoint.files import read_file, write_file
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import Architecture
 
 FORMAT_VERSION = 1
+CLASS_OUTPUTS = "head.cls_preds."
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,16 @@ class Checkpoint:
     def is_ours(self) -> bool:
         return "format_version" in self.contents
 
+    @property
+    def class_count(self) -> int | None:
+        """None for a head of another kind."""
+        weight = self.weights.get(f"{CLASS_OUTPUTS}0.weight")
+        return None if weight is None else len(weight)
+
 
 def load_checkpoint(path: Path) -> Checkpoint:
     contents = read_file(path)
-    weights = contents.get("model", contents) if isinstance(contents, Mapping) else None
+    weights = contents.get("model", contents.get("state_dict", contents)) if isinstance(contents, Mapping) else None
     if not (isinstance(weights, Mapping) and weights and all(map(_is_named_tensor, weights.items()))):
         raise UserError(
             f"{path} holds no network weights: expected a state dict, alone or under 'model'. "
@@ -52,6 +60,11 @@ def load_checkpoint(path: Path) -> Checkpoint:
     broken = first_non_finite(weights)
     if broken:
         raise UserError(f"{path}: {broken} holds NaN or infinity; its run diverged. Use an earlier checkpoint.")
+    if mmdetection.is_mmdetection(weights):
+        checkpoint = Checkpoint(path, mmdetection.with_yolox_names(weights), contents=contents)
+        return replace(
+            checkpoint, info=ModelInfo(classes=mmdetection.recorded_classes(contents, checkpoint.class_count))
+        )
     return Checkpoint(path, weights, _read_info(contents, path), contents)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 
 from yolox_distill.errors import UserError
@@ -20,12 +21,37 @@ def _numpy_scalar_types() -> list[Any]:
     return [(rebuild, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")] + [np.dtype, *dtypes]
 
 
+class _Skipped:
+    """Takes the place of an object that is of no use here, and that is never built."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+# MMDetection 3 saves its logger's history beside the weights.
+_SKIPPED_NAMES = (
+    "mmengine.logging.history_buffer.HistoryBuffer",
+    "builtins.getattr",
+    "numpy.ndarray",
+    "numpy.core.multiarray._reconstruct",
+    "numpy._core.multiarray._reconstruct",
+)
+
+
 def read_file(path: Path) -> Any:
     """The file's contents, with every tensor on the CPU."""
     if not path.is_file():
         raise UserError(f"There is no checkpoint file at {path}. Check the path.")
     try:
-        with torch.serialization.safe_globals(_numpy_scalar_types()), warnings.catch_warnings():
+        with path.open("rb") as file:
+            # After eight bytes of length, such a file starts with a JSON header.
+            if file.read(10)[8:] == b'{"':
+                return safetensors.torch.load_file(path)
+        allowed = [*_numpy_scalar_types(), *((_Skipped, name) for name in _SKIPPED_NAMES)]
+        with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError as error:
@@ -39,7 +65,7 @@ def read_file(path: Path) -> Any:
                 "save its weights alone: torch.save({'model': model.state_dict()}, 'weights.pth')."
             ) from error
         raise UserError(
-            f"{path} is not a PyTorch checkpoint, or it is cut short or damaged. Copy or download it again."
+            f"{path} is not a PyTorch or safetensors checkpoint, or it is cut short or damaged. Copy it again."
         ) from error
 
 

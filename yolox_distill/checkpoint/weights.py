@@ -6,24 +6,19 @@ from itertools import count
 from loguru import logger
 from torch import nn
 
-from yolox_distill.checkpoint.contents import Checkpoint
+from yolox_distill.checkpoint.contents import CLASS_OUTPUTS, Checkpoint
+from yolox_distill.data.classes import match_names
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import Architecture
 
 _STEM = "backbone.backbone.stem.conv.conv.weight"
-_CLASS_OUTPUTS = "head.cls_preds."
-
-
-def class_count(checkpoint: Checkpoint) -> int | None:
-    weight = checkpoint.weights.get(f"{_CLASS_OUTPUTS}0.weight")
-    return None if weight is None else len(weight)
 
 
 def read_architecture(checkpoint: Checkpoint, exp_flag: str) -> Architecture:
     """The architecture as recorded, or else as the tensors' shapes imply it, with YOLOX's default activation."""
     if checkpoint.info.architecture:
         return checkpoint.info.architecture
-    weights, num_classes = checkpoint.weights, class_count(checkpoint)
+    weights, num_classes = checkpoint.weights, checkpoint.class_count
     if checkpoint.is_ours or _STEM not in weights or num_classes is None:
         raise UserError(
             f"{checkpoint.path} is not a standard YOLOX (its first tensor is {next(iter(weights))}). "
@@ -60,13 +55,13 @@ def load_for_fine_tuning(network: nn.Module, checkpoint: Checkpoint, classes: Se
     expected, saved = network.state_dict(), dict(checkpoint.weights)
     saved_classes = checkpoint.info.classes
     if saved_classes and saved_classes != tuple(classes):
-        shared = {row: saved_classes.index(name) for row, name in enumerate(classes) if name in saved_classes}
-        for name in [name for name in saved if name.startswith(_CLASS_OUTPUTS) and name in expected]:
+        shared = {label: row for label, row in enumerate(match_names(classes, saved_classes)) if row >= 0}
+        for name in [name for name in saved if name.startswith(CLASS_OUTPUTS) and name in expected]:
             if saved[name].shape[1:] == expected[name].shape[1:]:
                 rows = expected[name].clone()
                 rows[list(shared)] = saved[name][list(shared.values())].to(rows)
                 saved[name] = rows
-        fresh = [name for name in classes if name not in saved_classes]
+        fresh = [name for label, name in enumerate(classes) if label not in shared]
         logger.info(f"Class outputs are matched by name. Not loaded, being new: {', '.join(fresh) or 'none'}")
 
     fitting = {name: saved[name] for name in expected if name in saved and saved[name].shape == expected[name].shape}

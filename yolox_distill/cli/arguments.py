@@ -23,6 +23,7 @@ _SETTING_FLAGS = (
     "test_size",
     "test_conf",
     "nmsthre",
+    "metric",
 )
 
 

@@ -10,6 +10,7 @@ from typing import NoReturn
 from yolox_distill import __version__
 from yolox_distill.cli.arguments import Parser
 from yolox_distill.cli.reporting import run_reporting_errors, set_up_console
+from yolox_distill.compat.user_code import blaming
 
 # Each module has add_arguments(parser) and run(args).
 COMMANDS = {
@@ -17,6 +18,7 @@ COMMANDS = {
     "doctor": ("doctor", "run the checks that precede the first step, with the arguments of train"),
     "compare": ("compare", "train the student alone and distilled, and tell whether distillation helped"),
     "eval": ("evaluate", "score a checkpoint on a dataset"),
+    "check-data": ("check_data", "count, decode and draw a dataset, without training"),
     "side-by-side": ("side_by_side", "score several checkpoints and draw their detections"),
 }
 
@@ -36,7 +38,7 @@ def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> No
     args.argv = argv
     set_up_console()
     try:
-        sys.exit(run_reporting_errors(lambda: module.run(args)))
+        sys.exit(run_reporting_errors(blaming()(lambda: module.run(args))))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 

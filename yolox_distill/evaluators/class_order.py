@@ -1,5 +1,7 @@
-"""Finding which of a teacher's nameless classes stands for which class of the data."""
+"""Lining a network's classes up with the data's."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,11 +9,21 @@ import torch
 from numpy.typing import NDArray
 
 from yolox_distill.boxes import iou
+from yolox_distill.data.classes import match_names
 from yolox_distill.data.table import Annotations
 
 _SAME_OBJECT = 0.5
 _CONFIDENT = 0.1
 _MAJORITY = 0.6
+
+
+def in_classes(table: Annotations, classes: Sequence[str]) -> Annotations:
+    """The table with its labels matched to `classes` by name, and without the boxes of any other class."""
+    labels = np.array(match_names(table.classes, classes), dtype=np.int32)[table.labels]
+    kept = labels >= 0
+    columns = {name: getattr(table, name)[kept] for name in ("boxes", "areas", "crowd", "difficult")}
+    offsets = np.concatenate([[0], np.cumsum(kept)])[table.offsets]
+    return replace(table, classes=tuple(classes), labels=labels[kept], offsets=offsets, **columns)
 
 
 def apparent_class_rows(truth: Annotations, detections: NDArray[Any], teacher_classes: int) -> dict[int, int]:

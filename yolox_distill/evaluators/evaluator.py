@@ -12,17 +12,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from yolox_distill.data.images import UnreadableImage, read_image
-from yolox_distill.data.source import PADDING, Size, fit_scale, letterbox
+from yolox_distill.data.source import PADDING, Image, Size, fit_scale, letterbox
 from yolox_distill.data.table import Annotations
 from yolox_distill.data.workers import load_in_order
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.evaluators.scores import Scores
+from yolox_distill.evaluators.voc import voc_scores
 from yolox_distill.inference.postprocess import select_detections
 from yolox_distill.precision import Precision
 from yolox_distill.structures import Predictions, network_input
 
 Predict = Callable[[Tensor], Predictions]
+ReadImage = Callable[[str, Size], Image]
 
 
 class EvalBatch(NamedTuple):
@@ -40,6 +42,8 @@ class Evaluator:
     max_dets: int = 100
     batch_size: int = 8
     workers: int = 0
+    metric: str = "coco"
+    read: ReadImage = read_image
 
     def __getitem__(self, first: int) -> EvalBatch:
         """The batch that starts at image `first`."""
@@ -50,7 +54,7 @@ class Evaluator:
         for image, row in zip(images, rows, strict=True):
             height, width = table.sizes[row].tolist()
             try:
-                image[:] = letterbox(read_image(table.paths[row], (height, width)), self.size)
+                image[:] = letterbox(self.read(table.paths[row], (height, width)), self.size)
                 scales[row] = fit_scale((height, width), self.size)
             except UnreadableImage as error:
                 faults.append(str(error))
@@ -61,7 +65,9 @@ class Evaluator:
         return world.gather(self.score(detections) if world.is_main else None)[0]  # type: ignore[return-value]
 
     def score(self, detections: NDArray[Any]) -> Scores:
-        return coco_scores(self.annotations, detections, self.max_dets)
+        if self.metric == "coco":
+            return coco_scores(self.annotations, detections, self.max_dets)
+        return voc_scores(self.annotations, detections, eleven_points=self.metric == "voc07")
 
     @torch.no_grad()
     def detect(self, predict: Predict, precision: Precision, world: World = ALONE) -> NDArray[Any]:

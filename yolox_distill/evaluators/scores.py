@@ -6,6 +6,8 @@ from typing import Any
 
 from yolox_distill.text import table
 
+NEAR_ZERO_AP = 0.05
+
 
 @dataclass(frozen=True)
 class Scores:

@@ -1,52 +1,64 @@
 """The Exp: its settings, and the hooks that a subclass may override."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from loguru import logger
 from torch import nn
 from torch.optim import Optimizer
 
+from yolox_distill.compat.datasets import get_yolox_datadir
+from yolox_distill.compat.helpers import rate_schedule
 from yolox_distill.data.dataset import Dataset, open_dataset
 from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.distill.recipes import LAD, method_weights
 from yolox_distill.errors import UserError
-from yolox_distill.exp.settings import Settings
+from yolox_distill.exp.review import review_attributes
+from yolox_distill.exp.yolox_hooks import YoloxHooks
 from yolox_distill.models.network import Architecture
 from yolox_distill.structures import NetworkSpec
 from yolox_distill.training.optimizer import build_optimizer
-from yolox_distill.training.schedule import RateSchedule, RateScheduler, fit_phases
+from yolox_distill.training.schedule import RateScheduler
 
 _COCO_CLASS_COUNT = 80
 
 
-class Exp(Settings):
+class Exp(YoloxHooks):
     """Subclass it and set attributes, on the class or in `__init__`. Each hook is called once a run."""
 
     if TYPE_CHECKING:
-        # Set by the run, after get_model. YOLOX's Exp files expect a new Exp not to have it.
+        # Set by their hooks. YOLOX's Exp files expect a new Exp not to have them.
         model: nn.Module
+        optimizer: Optimizer
 
     def get_data(self) -> Dataset:
         """The dataset. For a format of your own, return `Dataset.from_records(...)`."""
         folder = self.data_dir
         if folder is None:
-            folder = str(Path(os.environ.get("YOLOX_DATADIR", "datasets")) / "COCO")
+            folder = str(Path(get_yolox_datadir()) / "COCO")
             if not Path(folder).is_dir():
                 raise UserError(
                     f"No dataset is named, and there is none at {folder}. Pass --data PATH, or set data_dir."
                 )
         files = {"train": self.train_ann, "val": self.val_ann, "test": self.test_ann}
         named = {split: file for split, file in files.items() if file}
+        # YOLOX reads it only when asked to, so many of its Exp files name one that never existed.
+        if (
+            self.test_ann
+            and not self.was_overridden("test_ann")
+            and not _has_file(Path(folder).expanduser(), self.test_ann)
+        ):
+            logger.warning(f"test_ann is left out, because {folder} has no {self.test_ann}")
+            del named["test"]
         return open_dataset(Path(folder).expanduser(), classes=self.class_names, annotation_files=named)
 
     def get_model(self) -> nn.Module:
         """The network. By now `num_classes` is set, from the data if need be."""
-        return Architecture(
-            self.depth, self.width, self.depthwise, self.num_classes or _COCO_CLASS_COUNT, self.act
-        ).build()
+        num_classes = self.num_classes or _COCO_CLASS_COUNT
+        self.model = Architecture(self.depth, self.width, self.depthwise, num_classes, self.act).build()
+        return self.model
 
     def get_distill_losses(
         self, student: NetworkSpec, teacher: NetworkSpec
@@ -62,21 +74,29 @@ class Exp(Settings):
     def get_optimizer(self, batch_size: int) -> Optimizer:
         """The optimizer of `self.model`, which is on its device. The run adds the adapters afterwards."""
         rate = self.basic_lr_per_img * batch_size
-        return build_optimizer(self.optimizer_name, self.model, rate, self.momentum, self.weight_decay)
+        self.optimizer = build_optimizer(self.optimizer_name, self.model, rate, self.momentum, self.weight_decay)
+        return self.optimizer
 
     def get_lr_scheduler(self, lr: float, iters_per_epoch: int) -> RateScheduler:
         """An object whose `update_lr(step)` gives each step's rate."""
-        if self.scheduler == "multistep" and not self.milestones:
-            raise UserError("The scheduler 'multistep' needs milestones: the epochs at which the rate drops.")
-        warmup_epochs, closing_epochs = fit_phases(self.max_epoch, self.warmup_epochs, self.no_aug_epochs)
-        return RateSchedule(
+        return rate_schedule(
             self.scheduler,
-            peak=lr,
-            steps=self.max_epoch * iters_per_epoch,
-            warmup_steps=round(warmup_epochs * iters_per_epoch),
-            warmup_start=self.warmup_lr,
-            closing_steps=closing_epochs * iters_per_epoch,
-            floor_ratio=self.min_lr_ratio,
-            milestones=tuple(epoch * iters_per_epoch for epoch in self.milestones),
+            lr,
+            iters_per_epoch,
+            self.max_epoch,
+            warmup_epochs=self.warmup_epochs,
+            warmup_lr_start=self.warmup_lr,
+            no_aug_epochs=self.no_aug_epochs,
+            min_lr_ratio=self.min_lr_ratio,
+            milestones=self.milestones,
             gamma=self.gamma,
         )
+
+    def check(self) -> None:
+        super().check()
+        review_attributes(self, Exp)
+
+
+def _has_file(folder: Path, name: str) -> bool:
+    """A zip, a YAML or a JSON file is not looked into."""
+    return not folder.is_dir() or any((base / name).is_file() for base in (folder / "annotations", folder, Path()))

@@ -1,14 +1,14 @@
 """Finding an Exp by its file or its name."""
 
-import hashlib
-import importlib.util
 import sys
 from pathlib import Path
 
+from yolox_distill.compat.names import yolox_package
+from yolox_distill.compat.user_code import blaming
 from yolox_distill.errors import UserError, suggestion
 from yolox_distill.exp.base import Exp
+from yolox_distill.exp.importing import UserFiles
 from yolox_distill.exp.presets import PRESETS
-from yolox_distill.exp.user_code import blaming
 
 
 def get_exp(exp_file: str | Path | None = None, exp_name: str | None = None) -> Exp:
@@ -30,19 +30,15 @@ def get_exp(exp_file: str | Path | None = None, exp_name: str | None = None) -> 
 
 def _from_file(path: Path) -> Exp:
     path = path.absolute()
-    # Named by the whole path, so that teacher/exp.py and student/exp.py are two modules.
-    name = f"yolox_distill_exp_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    if not path.is_file() or path.suffix != ".py":
         raise UserError(f"There is no Python file at {path}. Check the path after -f.")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))
-    try:
-        with blaming(path):
-            spec.loader.exec_module(module)
-            exp_class = getattr(module, "Exp", None)
-            if not (isinstance(exp_class, type) and issubclass(exp_class, Exp)) or exp_class is Exp:
-                raise UserError(f"{path} must define a class named Exp that subclasses yolox_distill.exp.Exp.")
-            return exp_class()
-    finally:
-        sys.path.remove(str(path.parent))
+    with blaming():
+        exp_class = getattr(_USER_FILES.load(path), "Exp", None)
+        if not (isinstance(exp_class, type) and issubclass(exp_class, Exp)) or exp_class is Exp:
+            raise UserError(f"{path} must define a class named Exp that subclasses yolox_distill.exp.Exp.")
+        return exp_class()
+
+
+_USER_FILES = UserFiles(yolox_package({"Exp": Exp, "get_exp": get_exp}, PRESETS))
+# On import, since that is all that a spawned worker does before it unpickles a user's class.
+sys.meta_path.insert(0, _USER_FILES)

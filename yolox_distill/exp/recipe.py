@@ -4,10 +4,13 @@ import os
 
 from loguru import logger
 
-from yolox_distill.data.augment import Augmentation, Range
+from yolox_distill.compat.loaders import around_zero
+from yolox_distill.data.augment import Augmentation
+from yolox_distill.data.images import read_image
 from yolox_distill.data.source import Size
 from yolox_distill.data.table import Annotations
-from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.errors import UserError
+from yolox_distill.evaluators.evaluator import Evaluator, ReadImage
 from yolox_distill.exp.base import Exp
 from yolox_distill.training.schedule import DistillSchedule, Schedule, fit_phases
 
@@ -15,9 +18,6 @@ _STRIDE = 32
 
 
 def augmentation(exp: Exp) -> Augmentation:
-    def around_zero(spread: float | Range) -> Range:
-        return spread if isinstance(spread, tuple) else (-spread, spread)
-
     return Augmentation(
         mosaic_prob=exp.mosaic_prob,
         mixup_prob=exp.mixup_prob if exp.enable_mixup else 0.0,
@@ -48,6 +48,8 @@ def schedule(exp: Exp, steps_per_epoch: int) -> Schedule:
             f"and the closing phase from {exp.no_aug_epochs} to {closing}"
         )
     rates = exp.get_lr_scheduler(exp.basic_lr_per_img * exp.batch_size, steps_per_epoch)
+    if not hasattr(rates, "update_lr"):
+        raise UserError(f"get_lr_scheduler() returned a {type(rates).__name__}. Return an object with update_lr(step).")
     distillation = DistillSchedule(
         exp.distill_schedule == "cosine", exp.distill_ramp, exp.distill_stop, exp.distill_share_interval
     )
@@ -60,8 +62,8 @@ def loader_workers(exp: Exp) -> int:
     return min(exp.data_num_workers, cores)
 
 
-def evaluator(exp: Exp, annotations: Annotations, batch_size: int) -> Evaluator:
+def evaluator(exp: Exp, annotations: Annotations, batch_size: int, read: ReadImage = read_image) -> Evaluator:
     # Starting workers costs more than they save on a few images.
     workers = loader_workers(exp) if len(annotations) > 256 else 0
     size = exp.test_size or exp.input_size
-    return Evaluator(annotations, size, exp.test_conf, exp.nmsthre, exp.max_dets, batch_size, workers)
+    return Evaluator(annotations, size, exp.test_conf, exp.nmsthre, exp.max_dets, batch_size, workers, exp.metric, read)

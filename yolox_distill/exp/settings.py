@@ -97,6 +97,7 @@ class Settings:
     test_size: Size | None = (640, 640)
     test_conf: Share = 0.01
     nmsthre: Share = 0.65
+    metric: Literal["coco", "voc07", "voc"] = "coco"
     max_dets: Annotated[int, Rule("a whole number above 10", lambda n: n > 10)] = 100
     eval_interval: Count = 10
     patience: Count | None = None
@@ -145,7 +146,8 @@ class Settings:
 
     def own_settings(self) -> list[str]:
         """The names of the plain values that a subclass adds."""
-        values = {key: value for owner in (*reversed(type(self).__mro__), self) for key, value in vars(owner).items()}
+        owners = [owner for owner in reversed(type(self).__mro__) if Settings not in owner.__bases__]
+        values = {key: value for owner in (*owners, self) for key, value in vars(owner).items()}
         plain = bool | int | float | str | tuple | list | dict | None
         return [
             key

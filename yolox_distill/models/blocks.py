@@ -65,11 +65,20 @@ def conv3x3(in_channels: int, out_channels: int, stride: int, depthwise: bool, a
 
 
 class Bottleneck(nn.Module):
-    def __init__(self, channels: int, *, shortcut: bool = True, depthwise: bool = False, act: str = "silu") -> None:
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        shortcut: bool = True,
+        expansion: float = 0.5,
+        depthwise: bool = False,
+        act: str = "silu",
+    ) -> None:
         super().__init__()
-        self.conv1 = BaseConv(channels, channels, 1, act=act)
-        self.conv2 = conv3x3(channels, channels, 1, depthwise, act)
-        self.shortcut = shortcut
+        inner = int(out_channels * expansion)
+        self.conv1 = BaseConv(in_channels, inner, 1, act=act)
+        self.conv2 = conv3x3(inner, out_channels, 1, depthwise, act)
+        self.shortcut = shortcut and in_channels == out_channels
 
     def forward(self, x: Tensor) -> Tensor:
         branch = self.conv2(self.conv1(x))
@@ -85,16 +94,16 @@ class CSPLayer(nn.Module):
         out_channels: int,
         n: int = 1,
         shortcut: bool = True,
-        *,
+        expansion: float = 0.5,
         depthwise: bool = False,
         act: str = "silu",
     ) -> None:
         super().__init__()
-        half = out_channels // 2
+        half = int(out_channels * expansion)
         self.conv1 = BaseConv(in_channels, half, 1, act=act)
         self.conv2 = BaseConv(in_channels, half, 1, act=act)
         self.conv3 = BaseConv(2 * half, out_channels, 1, act=act)
-        self.m = nn.Sequential(*(Bottleneck(half, shortcut=shortcut, depthwise=depthwise, act=act) for _ in range(n)))
+        self.m = nn.Sequential(*(Bottleneck(half, half, shortcut, 1.0, depthwise, act) for _ in range(n)))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.conv3(torch.cat([self.m(self.conv1(x)), self.conv2(x)], dim=1))

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 from loguru import logger
 from torch import nn
+from torch.optim import Optimizer
 
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
+from yolox_distill.checkpoint.legacy import can_be_legacy, for_plain_input
 from yolox_distill.checkpoint.weights import load_for_fine_tuning
-from yolox_distill.data.augment import Augmenter
-from yolox_distill.data.loader import BatchLoader, TrainBatches, TrainLoader, steps_per_epoch
-from yolox_distill.data.source import ImageSource
-from yolox_distill.data.table import Annotations
+from yolox_distill.compat.user_code import blaming
+from yolox_distill.data.loader import BatchLoader
 from yolox_distill.distill.teacher import Teacher
 from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
@@ -27,8 +27,9 @@ from yolox_distill.training.optimizer import parameter_groups
 from yolox_distill.training.preflight import Preflight, preflight
 from yolox_distill.training.schedule import Schedule
 from yolox_distill.training.trainer import Trainer
-from yolox_distill.workflows.datasets import open_data
+from yolox_distill.workflows.datasets import image_reader, open_data
 from yolox_distill.workflows.distillation import with_distillation
+from yolox_distill.workflows.loaders import build_loader
 from yolox_distill.workflows.networks import build_network, standard_architecture
 from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.teachers import LoadedTeacher, check_teacher, load_teacher
@@ -52,6 +53,7 @@ class Assembly:
     def teacher(self) -> Teacher | None:
         return self.loaded_teacher.teacher if self.loaded_teacher else None
 
+    @blaming()
     def check(self) -> Preflight:
         """Runs the check before the first step, and logs its report."""
         batch = self.loader.trial_batch().split(self.options.accumulate)[0]
@@ -64,10 +66,13 @@ class Assembly:
             return None
         return check_teacher(self.loaded_teacher, self.evaluator, self.precision, self.exp.teacher_check_images)
 
+    @blaming()
     def trainer(self, loss_scale: float) -> Trainer:
         """Call it after `check`, so that the EMA's copy has the same islands."""
         exp, model = self.exp, self.model
         optimizer = exp.get_optimizer(exp.batch_size)
+        if not isinstance(optimizer, Optimizer):
+            raise UserError(f"get_optimizer() returned a {type(optimizer).__name__}. Return the optimizer.")
         rate = max(group["lr"] for group in optimizer.param_groups)
         for group in parameter_groups(model.distill, exp.weight_decay):
             optimizer.add_param_group(group | {"lr": rate})
@@ -84,19 +89,24 @@ class Assembly:
         )
 
 
+@blaming()
 def assemble(exp: Exp, options: TrainOptions, precision: Precision, world: World, start: Checkpoint | None) -> Assembly:
     """Fills in what `exp` leaves to the run, such as the seed and the class count."""
     if options.teacher_exp and not options.teacher:
         raise UserError("--teacher-exp only builds the teacher's network. Pass its weights with --teacher FILE.")
+    if options.legacy and not (options.teacher or options.checkpoint):
+        raise UserError("--legacy describes old weights. Pass them with --teacher or -c, or leave it out.")
     share = _share_of_batch(exp.batch_size, world.size, options.accumulate)
     seed = exp.seed = world.gather(secrets.randbelow(2**31) if exp.seed is None else exp.seed)[0]
     precision.activate()
     logger.info(f"Training in {precision}, with seed {seed}" + (f", on {world.size} ranks" if world.size > 1 else ""))
 
     dataset = open_data(exp)
-    train, val = dataset.for_training()
+    loader, schedule = build_loader(exp, dataset, seed, precision.device, world)
+    val = dataset.for_evaluation()
     logger.info(dataset.summary())
-    schedule = recipe.schedule(exp, steps_per_epoch(len(train), exp.batch_size))
+    if start and options.legacy and can_be_legacy(start):
+        start = for_plain_input(start)
 
     # Before anything else draws, so that a teacher does not change the student's initial weights.
     torch.manual_seed(seed)
@@ -118,8 +128,7 @@ def assemble(exp: Exp, options: TrainOptions, precision: Precision, world: World
         world.copy_from_main_(tensor)
     to_channels_last(model)
 
-    loader = _build_loader(exp, train, seed, schedule, precision, world)
-    evaluator = recipe.evaluator(exp, val, share)
+    evaluator = recipe.evaluator(exp, val, share, image_reader(dataset))
     return Assembly(exp, seed, options, precision, world, model, teacher, loader, schedule, evaluator, info)
 
 
@@ -142,12 +151,3 @@ def _build_student(exp: Exp, start: Checkpoint | None, classes: Sequence[str]) -
     if start:
         load_for_fine_tuning(student, start, classes)
     return student
-
-
-def _build_loader(
-    exp: Exp, train: Annotations, seed: int, schedule: Schedule, precision: Precision, world: World
-) -> TrainLoader:
-    augmenter = Augmenter(ImageSource(train, exp.input_size), recipe.augmentation(exp))
-    sizes = recipe.training_sizes(exp)
-    batches = TrainBatches(augmenter, exp.batch_size, seed, sizes, schedule.mosaic_steps, world.rank, world.size)
-    return TrainLoader(batches, recipe.loader_workers(exp), precision.device, world)

@@ -4,21 +4,23 @@ from pathlib import Path
 
 from loguru import logger
 
+from yolox_distill.compat.translation import HookedDataset
+from yolox_distill.compat.user_code import blaming
 from yolox_distill.data.dataset import Dataset
+from yolox_distill.data.images import read_image
 from yolox_distill.data.synthetic import SAMPLE_SIDE, write_sample
 from yolox_distill.errors import UserError
+from yolox_distill.evaluators.evaluator import ReadImage
 from yolox_distill.exp import Exp
+from yolox_distill.exp.hooked_data import open_through_hooks, overrides_loader_hooks
+from yolox_distill.exp.review import refuse_unsupported_hooks
 
 SAMPLE_FOLDER = Path("datasets/sample")
 
 
 def open_data(exp: Exp) -> Dataset:
-    """The Exp's dataset. Sets `exp.num_classes` from it."""
-    if exp.data_dir is None and exp.use_sample_data and type(exp).get_data is Exp.get_data:
-        _use_sample(exp)
-    dataset = exp.get_data()
-    if not isinstance(dataset, Dataset):
-        raise UserError(f"get_data() returned a {type(dataset).__name__}. Return Dataset.from_records(...).")
+    """The Exp's dataset, to train on. Sets `exp.num_classes` from it."""
+    dataset = find_data(exp, training=True)
     if exp.num_classes not in (None, len(dataset.classes)):
         raise UserError(
             f"num_classes is {exp.num_classes}, but {dataset.root} has {len(dataset.classes)} classes: "
@@ -26,6 +28,25 @@ def open_data(exp: Exp) -> Dataset:
         )
     exp.num_classes = len(dataset.classes)
     return dataset
+
+
+@blaming()
+def find_data(exp: Exp, *, training: bool) -> Dataset:
+    """From `get_data`, or through YOLOX's loader hooks where the Exp overrides one."""
+    refuse_unsupported_hooks(exp)
+    if exp.data_dir is None and exp.use_sample_data and type(exp).get_data is Exp.get_data:
+        _use_sample(exp)
+    if overrides_loader_hooks(exp, training=training):
+        return open_through_hooks(exp, training=training)
+    dataset = exp.get_data()
+    if not isinstance(dataset, Dataset):
+        raise UserError(f"get_data() returned a {type(dataset).__name__}. Return Dataset.from_records(...).")
+    return dataset
+
+
+def image_reader(dataset: Dataset) -> ReadImage:
+    """How the images to score are read."""
+    return dataset.read if isinstance(dataset, HookedDataset) else read_image
 
 
 def listed(names: tuple[str, ...] | list[str], most: int = 10) -> str:

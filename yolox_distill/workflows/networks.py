@@ -3,18 +3,23 @@
 from torch import nn
 
 from yolox_distill.checkpoint.contents import Checkpoint
-from yolox_distill.checkpoint.weights import class_count, load_strictly, read_architecture
+from yolox_distill.checkpoint.legacy import can_be_legacy, normalise_input
+from yolox_distill.checkpoint.weights import load_strictly, read_architecture
+from yolox_distill.compat.user_code import blaming
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
+from yolox_distill.exp.review import refuse_own_loss
 from yolox_distill.models.network import Architecture
 from yolox_distill.precision.pins import pin_matching
 
 
 def build_network(exp: Exp) -> nn.Module:
     """Calls `get_model` once: YOLOX's Exp files reset the biases on every call."""
-    network = exp.get_model()
+    with blaming():
+        network = exp.get_model()
     if not isinstance(network, nn.Module):
         raise UserError(f"get_model() returned {network!r}. Return the network.")
+    refuse_own_loss(network)
     exp.model = network
     pin_matching(network, exp.fp32_modules, "fp32_modules")
     return network
@@ -33,17 +38,19 @@ def standard_architecture(exp: Exp, network: nn.Module) -> Architecture | None:
     return None
 
 
-def load_network(checkpoint: Checkpoint, exp: Exp | None, exp_flag: str) -> nn.Module:
+def load_network(checkpoint: Checkpoint, exp: Exp | None, exp_flag: str, *, legacy: bool = False) -> nn.Module:
     """The checkpoint's network, strictly loaded. An Exp, where given, builds it."""
     if exp is None:
         network: nn.Module = read_architecture(checkpoint, exp_flag).build()
         remedy = f"If it is a custom network, name the Exp file that builds it with {exp_flag}."
     else:
         names = checkpoint.info.classes
-        exp.num_classes = exp.num_classes or (len(names) if names else class_count(checkpoint))
+        exp.num_classes = exp.num_classes or (len(names) if names else checkpoint.class_count)
         network = build_network(exp)
         remedy = f"Give {exp_flag} the Exp that trained it, with the same overrides; a standard YOLOX needs none."
     load_strictly(network, checkpoint, remedy)
+    if legacy and can_be_legacy(checkpoint):
+        normalise_input(network)
     return network.eval()
 
 

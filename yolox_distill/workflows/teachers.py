@@ -10,11 +10,13 @@ from loguru import logger
 from numpy.typing import NDArray
 
 from yolox_distill.checkpoint.contents import load_checkpoint
+from yolox_distill.data.classes import distinct_names, match_names
 from yolox_distill.data.coco_classes import COCO_CLASSES
 from yolox_distill.distill.teacher import Teacher
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.class_order import apparent_class_rows
 from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.evaluators.scores import NEAR_ZERO_AP
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.precision import Precision
 from yolox_distill.precision.pins import pin_matching
@@ -22,7 +24,6 @@ from yolox_distill.workflows.datasets import listed
 from yolox_distill.workflows.networks import load_network
 from yolox_distill.workflows.options import TrainOptions
 
-_NEAR_ZERO_AP = 0.05
 _BANNER = "!" * 80
 
 
@@ -41,7 +42,7 @@ def load_teacher(options: TrainOptions, exp: Exp, classes: Sequence[str], device
     teacher_exp = get_exp(exp_file) if exp_file else None
     if teacher_exp:
         teacher_exp.check()
-    network = load_network(checkpoint, teacher_exp, "--teacher-exp")
+    network = load_network(checkpoint, teacher_exp, "--teacher-exp", legacy=options.legacy)
     parameters = sum(parameter.numel() for parameter in network.parameters())
     teacher = Teacher(network, device, exp.input_size)
     pin_matching(network, exp.teacher_fp32_modules, "teacher_fp32_modules")
@@ -53,7 +54,7 @@ def load_teacher(options: TrainOptions, exp: Exp, classes: Sequence[str], device
     if names and len(names) != count:
         raise UserError(f"teacher_classes names {len(names)} classes, but {path} has {count}. Name each, in its order.")
     if names:
-        rows = {label: names.index(name) for label, name in enumerate(classes) if name in names}
+        rows = {label: row for label, row in enumerate(match_names(classes, distinct_names(names))) if row >= 0}
     elif count == len(classes):
         rows = dict(enumerate(range(count)))
         logger.info("The teacher's file names no classes, so they are taken to be the data's, in the same order")
@@ -65,7 +66,10 @@ def load_teacher(options: TrainOptions, exp: Exp, classes: Sequence[str], device
         teacher.select_classes(list(rows.values()))
     elif names:
         unknown = [name for label, name in enumerate(classes) if label not in rows]
-        logger.warning(f"Only features are distilled, because the teacher lacks these classes: {listed(unknown)}")
+        logger.warning(
+            f"Only features are distilled, because the teacher lacks these classes: {listed(unknown)}. One that has "
+            "no boxes, like Roboflow's category 0, can be left out of class_names."
+        )
     else:
         logger.warning(
             f"Only features are distilled, because the teacher has {count} nameless classes and the student has "
@@ -95,15 +99,16 @@ def check_teacher(loaded: LoadedTeacher, evaluator: Evaluator, precision: Precis
     other_ap = 0.0
     if apparent and any(loaded.class_rows.get(label) != row for label, row in apparent.items()):
         other_ap = evaluator.score(_relabelled(detections, apparent, loaded.class_count)).ap
-    if other_ap > max(1.2 * (ap or 0.0), _NEAR_ZERO_AP):
+    if other_ap > max(1.2 * (ap or 0.0), NEAR_ZERO_AP):
         _warn_loudly(
             f"The teacher's classes seem to be in another order: it would score AP {100 * other_ap:.2f}. Set this "
             f"in the Exp:\n    teacher_classes = {_names_for(apparent, truth.classes, loaded)!r}"
         )
-    elif ap is not None and ap < _NEAR_ZERO_AP and loaded.knows_every_class:
+    elif ap is not None and ap < NEAR_ZERO_AP and loaded.knows_every_class:
         _warn_loudly(
             f"The teacher scores only AP {100 * ap:.2f} on this data, so it is likely to harm the student. Check that "
-            "it was trained on these classes, near this input size, and with SiLU (else pass --teacher-exp)."
+            "it was trained on these classes, near this input size, and with SiLU (else pass --teacher-exp). "
+            "Weights from before August 2021 need --legacy, and later ones must not have it."
         )
     return ap
 

@@ -1,0 +1,151 @@
+import contextlib
+import io
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from tests.data.formats.forms import FORMS
+from yolox_distill.data.dataset import open_dataset
+from yolox_distill.data.table import Annotations, TextColumn
+from yolox_distill.evaluators.coco import coco_scores
+from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.evaluators.voc import voc_scores
+
+METRICS = ("coco", "voc07", "voc")
+
+
+def table(rows, images=1, classes=("a", "b", "c")):
+    """`rows` are (image, x1, y1, x2, y2, class), by image."""
+    rows = np.array(rows, dtype=np.float32)
+    return Annotations(
+        classes,
+        TextColumn(map(str, range(images))),
+        np.full((images, 2), 400, dtype=np.int32),
+        np.searchsorted(rows[:, 0], np.arange(images + 1)),
+        rows[:, 1:5],
+        rows[:, 5].astype(np.int32),
+        (rows[:, 3:5] - rows[:, 1:3]).prod(axis=1),
+        np.zeros(len(rows), dtype=bool),
+        np.zeros(len(rows), dtype=bool),
+    )
+
+
+def given_back(truth):
+    images = np.repeat(np.arange(len(truth)), np.diff(truth.offsets))
+    return np.column_stack([images, truth.boxes, np.linspace(0.9, 0.5, len(images)), truth.labels])
+
+
+def score(truth, detections, metric, max_dets=100):
+    return Evaluator(truth, (64, 64), max_dets=max_dets, metric=metric).score(np.array(detections, dtype=float))
+
+
+def noisy_scene(boxes=300, images=6):
+    """Boxes of all sizes, a few of them crowds, and up to three rough detections of each."""
+    rng = np.random.default_rng(0)
+    low = rng.uniform(0, 200, (boxes, 2))
+    corners = np.hstack([low, low + rng.uniform(8, 150, (boxes, 1)) * rng.uniform(0.7, 1.3, (boxes, 2))])
+    rows = np.column_stack([np.sort(rng.integers(images - 1, size=boxes)), corners, rng.integers(2, size=boxes)])
+    truth = replace(table(rows, images), crowd=rng.random(boxes) < 0.03)
+    found = np.repeat(given_back(truth), rng.integers(4, size=boxes), axis=0)
+    found[:, 1:5] += rng.normal(0, 0.06, (len(found), 4)) * (found[:, [3]] - found[:, [1]])
+    found[:, 5] = rng.random(len(found))
+    found[::17, 6], found[::23, 0] = 2, images - 1
+    return truth, found
+
+
+THREE = [(0, 0, 0, 50, 50, 0), (0, 100, 0, 150, 50, 0), (0, 200, 0, 250, 50, 0)]
+# A hit, a repeat of it, and a second hit: precision 1 up to a recall of 1/3, then 2/3 up to 2/3.
+HIT_REPEAT_HIT = [(0, 0, 0, 50, 50, 0.9, 0), (0, 0, 0, 50, 50, 0.8, 0), (0, 100, 0, 150, 50, 0.7, 0)]
+
+
+@pytest.mark.parametrize(
+    ("metric", "ap"), [("coco", (34 + 33 * 2 / 3) / 101), ("voc07", (4 + 3 * 2 / 3) / 11), ("voc", 1 / 3 + 2 / 9)]
+)
+def test_ap_by_hand(metric, ap):
+    scores = score(table(THREE), HIT_REPEAT_HIT, metric)
+    assert (scores.ap, scores.figures["AP50"]) == pytest.approx((ap, ap))
+    assert scores.per_class["b"]["AP"] is None and "\nb " not in scores.report()
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_a_difficult_box_is_neither_hit_nor_miss(metric):
+    truth = replace(table(THREE), difficult=np.array([True, False, True]))
+    assert score(truth, HIT_REPEAT_HIT[::2], metric).ap == pytest.approx(1)
+    assert score(truth, HIT_REPEAT_HIT[:1], metric).ap == 0
+
+
+def test_voc_counts_pixels_inclusively_and_averages_over_classes_and_thresholds():
+    truth = table([(0, 0, 0, 9, 9, 0), (0, 0, 0, 9, 9, 1)])
+    # 50 of 100 pixels, where COCO sees 36 of 81.
+    scores = voc_scores(truth, np.array([(0, 0, 0, 9, 4, 0.9, 0)]), eleven_points=False)
+    assert scores.figures == pytest.approx({"AP": 0.05, "AP50": 0.5, "AP75": 0})
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_no_detections_score_zero(metric):
+    assert score(table(THREE), np.zeros((0, 7)), metric).figures["AP"] == 0
+
+
+def test_max_dets_lets_a_dense_scene_be_found():
+    truth = table([(0, 20 * x, 20 * y, 20 * x + 15, 20 * y + 15, 0) for x in range(20) for y in range(10)])
+    assert score(truth, given_back(truth), "coco").figures["AR100"] == pytest.approx(0.5)
+    assert score(truth, given_back(truth), "coco", max_dets=200).ap == pytest.approx(1)
+
+
+def test_the_twelve_figures_are_pycocotools_own():
+    truth, found = noisy_scene()
+
+    def entry(row):
+        image, x1, y1, x2, y2, confidence, label = row.tolist()
+        return {
+            "image_id": int(image),
+            "category_id": int(label),
+            "bbox": [x1, y1, x2 - x1, y2 - y1],
+            "score": confidence,
+        }
+
+    boxes = zip(given_back(truth), truth.areas.tolist(), truth.crowd.tolist(), strict=True)
+    coco = COCO()
+    coco.dataset = {
+        "info": {},
+        "images": [{"id": image} for image in range(len(truth))],
+        "categories": [{"id": label} for label in range(3)],
+        "annotations": [
+            entry(row) | {"id": n, "area": area, "iscrowd": crowd} for n, (row, area, crowd) in enumerate(boxes, 1)
+        ],
+    }
+    with contextlib.redirect_stdout(io.StringIO()):
+        coco.createIndex()
+        reference = COCOeval(coco, coco.loadRes([entry(row) for row in found]), "bbox")
+        reference.evaluate()
+        reference.accumulate()
+        reference.summarize()
+    figures = coco_scores(truth, found, backend="pycocotools").figures
+    assert list(figures.values()) == pytest.approx(reference.stats.tolist(), abs=1e-12)
+    assert 0.1 < figures["AP"] < 0.9
+
+
+@pytest.mark.parametrize("case", ["crowds", "no detections", "difficult", "max_dets", "tied scores"])
+def test_hotcoco_equals_pycocotools(case):
+    pytest.importorskip("hotcoco")
+    truth, found = noisy_scene()
+    if case == "difficult":
+        truth = replace(truth, difficult=np.arange(len(truth.labels)) % 5 == 0)
+    if case == "tied scores":
+        found[:, 5] = found[:, 5].round(1)
+    found, max_dets = found[:0] if case == "no detections" else found, 20 if case == "max_dets" else 100
+    slow, fast = (coco_scores(truth, found, max_dets, backend) for backend in ("pycocotools", "hotcoco"))
+    assert fast.figures == pytest.approx(slow.figures, abs=1e-9)
+    for name in truth.classes:
+        assert fast.per_class[name] == pytest.approx(slow.per_class[name], abs=1e-9)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_ground_truth_given_back_scores_one_in_every_dataset_form(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("YOLOX_DISTILL_CACHE", str(tmp_path / "cache"))
+    for truth in open_dataset(FORMS[name].write(tmp_path / "data")).tables().values():
+        assert [score(truth, given_back(truth), metric).ap for metric in METRICS] == pytest.approx([1, 1, 1])
+        assert coco_scores(truth, given_back(truth), backend="pycocotools").ap == pytest.approx(1)

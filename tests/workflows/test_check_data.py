@@ -1,0 +1,51 @@
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.compat.support import command
+
+
+@pytest.fixture
+def data(tiny_data, tmp_path):
+    return shutil.copytree(tiny_data, tmp_path / "data")
+
+
+def test_the_report_and_the_sheets(data, tmp_path, monkeypatch, capsys):
+    shutil.copy(data / "train2017" / "0002.jpg", data / "val2017" / "0003.jpg")
+    damaged = data / "train2017" / "0001.jpg"
+    damaged.write_bytes(damaged.read_bytes()[:900])
+    monkeypatch.chdir(tmp_path)
+    assert command("check-data", "data", "--json", "report.json") == 0
+    report = json.loads((tmp_path / "report.json").read_text())
+    boxes = json.loads((data / "annotations" / "instances_val2017.json").read_text())["annotations"]
+    assert (report["format"], report["classes"]) == ("coco", ["circle", "square", "star", "triangle"])
+    assert (report["splits"]["train"]["images"], report["splits"]["val"]["boxes"]) == (12, len(boxes))
+    assert (report["unreadable"], len(report["duplicates"])) == ([str(damaged)], 1)
+    assert "cannot be decoded: 1" in capsys.readouterr().out
+    for name in ("labelled.jpg", "augmented.jpg"):
+        with Image.open(tmp_path / "YOLOX_outputs" / "check_data" / name) as sheet:
+            assert sheet.width > 1000 and np.asarray(sheet).std() > 20
+
+
+def test_nothing_is_written_into_the_dataset(data, tmp_path, monkeypatch, capsys):
+    before = set(data.rglob("*"))
+    monkeypatch.chdir(data)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert command("check-data", ".") == 0
+    assert len(list(tmp_path.glob("check_data_*/*.jpg"))) == 2
+    assert command("check-data", ".", "--output", "sheets") == 1
+    assert "is inside the dataset" in capsys.readouterr().err
+    assert set(data.rglob("*")) == before
+
+
+def test_help_needs_no_torch():
+    script = (
+        "import sys; sys.modules['torch'] = None; from yolox_distill.cli import main; main(['check-data', '--help'])"
+    )
+    assert "--json" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout

@@ -1,0 +1,104 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.builders import tiny_network
+from tests.compat.support import CPU, command, scored
+from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
+from yolox_distill.data.coco_classes import COCO_CLASSES
+from yolox_distill.errors import UserError
+from yolox_distill.exp import Exp
+from yolox_distill.models.network import Architecture
+from yolox_distill.workflows.evaluate import prepare_evaluation
+
+COCO_WEIGHTS = "weights/yolox_nano_coco.pth"
+
+
+@pytest.mark.parametrize(
+    ("weights", "data", "flags", "ap", "ap50"),
+    [
+        (COCO_WEIGHTS, "coco128", "--tsize 416", 33.62, 49.38),
+        (COCO_WEIGHTS, "coco50", "--tsize 416 --split train", 26.55, 40.71),
+        ("weights/bccd_nano_best_ckpt.pth", "bccd", "--tsize 256", 55.5, 87.6),
+    ],
+)
+def test_the_reference_scores(assets, tmp_path, weights, data, flags, ap, ap50):
+    scores = scored(tmp_path, "-c", assets / weights, "--data", assets / "data" / data, *flags.split())
+    assert (100 * scores["AP"], 100 * scores["AP50"]) == pytest.approx((ap, ap50), abs=0.1)
+
+
+def test_float16_scores_as_float32_does(assets, tmp_path):
+    scores = scored(tmp_path, "-c", assets / COCO_WEIGHTS, "--data", assets / "data/coco128", "--tsize", 416, "--fp16")
+    assert scores["precision"] == "float16"
+    assert 100 * scores["AP"] == pytest.approx(33.62, abs=0.5)
+
+
+@pytest.fixture
+def people(assets, tmp_path):
+    """Six images of coco50 with people, in a dataset whose classes are "unicorn" and "Person"."""
+    source = assets / "data" / "coco50"
+    document = json.loads(next(source.rglob("instances*.json")).read_text())
+    boxes = [box | {"category_id": 2} for box in document["annotations"] if box["category_id"] == 1]
+    images = [image for image in document["images"] if image["id"] in {box["image_id"] for box in boxes}][:6]
+    boxes = [box for box in boxes if box["image_id"] in {image["id"] for image in images}]
+    boxes.append(boxes[0] | {"id": 1, "category_id": 1})
+    (tmp_path / "people").mkdir()
+    for image in images:
+        shutil.copyfile(next(source.rglob(image["file_name"])), tmp_path / "people" / image["file_name"])
+    categories = [{"id": 1, "name": "unicorn"}, {"id": 2, "name": "Person"}]
+    contents = {"images": images, "annotations": boxes, "categories": categories}
+    (tmp_path / "people" / "val.json").write_text(json.dumps(contents))
+    return tmp_path / "people"
+
+
+def test_coco_weights_are_scored_on_the_coco_names_that_the_data_has(assets, people, tmp_path, capsys):
+    words = ("-c", assets / COCO_WEIGHTS, "--data", people, "--tsize", 320)
+    scores = scored(tmp_path, *words, "--metric", "voc")
+    assert scores["metric"] == "voc" and scores["AP50"] == scores["per_class"]["person"]["AP50"] > 0.3
+    assert "lacks them: unicorn" in capsys.readouterr().err
+    assert scored(tmp_path, *words, "--legacy")["AP"] < 0.01
+    assert "need --legacy" in capsys.readouterr().err
+
+
+def test_an_unreadable_image_counts_as_missed(assets, people, logged):
+    exp = Exp()
+    exp.merge(["data_dir", str(people), "test_size", "320"])
+    evaluation = prepare_evaluation(assets / COCO_WEIGHTS, exp, CPU)
+    evaluator = evaluation.evaluator
+    whole = evaluator.detect(evaluation.network, CPU)
+    for file in map(evaluator.annotations.paths.__getitem__, range(3)):
+        (people / file).write_bytes(b"")
+    scores = evaluation.scores()
+    assert scores.figures == evaluator.score(whole[whole[:, 0] >= 3]).figures
+    assert scores.figures["AR100"] < evaluator.score(whole).figures["AR100"]
+    assert "3 unreadable images count as missed" in logged[-1]
+
+
+def named_checkpoint(path, classes):
+    info = ModelInfo(Architecture(0.33, 0.0625, False, len(classes)), classes, (64, 64), (64, 64))
+    save_checkpoint(path, tiny_network(0.0625, len(classes)), info)
+    return path
+
+
+@pytest.mark.parametrize("classes", [("star", "square"), ("triangle", "moon", "star", "square", "circle")])
+def test_named_classes_are_matched_in_any_order_and_number(classes, tiny_exp, tmp_path):
+    own = tiny_exp.get_data().for_evaluation()
+    truth = prepare_evaluation(named_checkpoint(tmp_path / "named.pth", classes), tiny_exp, CPU).evaluator.annotations
+
+    def objects(table, image):
+        rows = table.rows(image)
+        named = zip((table.classes[label] for label in table.labels[rows]), table.boxes[rows].tolist(), strict=True)
+        return [(name, box) for name, box in named if name in classes]
+
+    assert truth.classes == classes
+    assert all(objects(truth, image) == objects(own, image) for image in range(len(own)))
+
+
+def test_classes_that_cannot_be_matched_are_refused(tiny_exp, tiny_data, tmp_path, capsys):
+    with pytest.raises(UserError, match="the data has none of them"):
+        prepare_evaluation(named_checkpoint(tmp_path / "named.pth", ("moon",)), tiny_exp, CPU)
+    torch.save(tiny_network(0.0625, len(COCO_CLASSES)).state_dict(), tmp_path / "nameless.pth")
+    assert command("eval", "-c", tmp_path / "nameless.pth", "--data", tiny_data, "--tsize", 64) == 1
+    assert "80 nameless classes" in capsys.readouterr().err

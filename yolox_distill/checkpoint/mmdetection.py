@@ -1,0 +1,56 @@
+"""MMDetection's YOLOX is the same network under other names."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+_MARK = "bbox_head.multi_level_conv_obj.0.weight"
+_PARTS = {
+    "backbone.stem": "backbone.backbone.stem",
+    **{f"backbone.stage{stage}": f"backbone.backbone.dark{stage + 1}" for stage in (1, 2, 3, 4)},
+    "neck.reduce_layers.0": "backbone.lateral_conv0",
+    "neck.reduce_layers.1": "backbone.reduce_conv1",
+    "neck.top_down_blocks.0": "backbone.C3_p4",
+    "neck.top_down_blocks.1": "backbone.C3_p3",
+    "neck.downsamples.0": "backbone.bu_conv2",
+    "neck.downsamples.1": "backbone.bu_conv1",
+    "neck.bottom_up_blocks.0": "backbone.C3_n3",
+    "neck.bottom_up_blocks.1": "backbone.C3_n4",
+    "neck.out_convs": "head.stems",
+    **{f"bbox_head.multi_level_{kind}_convs": f"head.{kind}_convs" for kind in ("cls", "reg")},
+    **{f"bbox_head.multi_level_conv_{kind}": f"head.{kind}_preds" for kind in ("cls", "reg", "obj")},
+}
+_LAYERS = {
+    "main_conv": "conv1",
+    "short_conv": "conv2",
+    "final_conv": "conv3",
+    "blocks": "m",
+    "depthwise_conv": "dconv",
+    "pointwise_conv": "pconv",
+}
+_PART = re.compile("|".join(f"^{re.escape(part)}(?=\\.)" for part in _PARTS))
+
+
+def is_mmdetection(weights: Mapping[str, Tensor]) -> bool:
+    return _MARK in weights
+
+
+def with_yolox_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Leaves out the second copy of the weights that its EMA hook keeps under `ema_` names."""
+
+    def renamed(name: str) -> str:
+        return ".".join(_LAYERS.get(word, word) for word in _PART.sub(lambda part: _PARTS[part[0]], name).split("."))
+
+    return {renamed(name): tensor for name, tensor in weights.items() if not name.startswith("ema_")}
+
+
+def recorded_classes(contents: Mapping[str, Any], count: int | None) -> tuple[str, ...] | None:
+    """Version 2 and version 3 keep the names in different places. Either may hold a stale list."""
+    meta = contents.get("meta")
+    if not isinstance(meta, Mapping):
+        return None
+    dataset = meta.get("dataset_meta")
+    names = dataset.get("classes") if isinstance(dataset, Mapping) else meta.get("CLASSES")
+    return tuple(map(str, names)) if isinstance(names, tuple | list) and len(names) == count else None

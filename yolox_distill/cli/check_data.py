@@ -1,0 +1,37 @@
+"""The `check-data` command."""
+
+import argparse
+import json
+from pathlib import Path
+
+from yolox_distill.cli import arguments
+from yolox_distill.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data_dir", nargs="?", type=arguments.existing_path, metavar="PATH", help="a folder, zip, YAML or JSON file")
+    add(
+        "-f",
+        "--exp_file",
+        "--exp-file",
+        type=arguments.existing_file,
+        metavar="FILE",
+        help="an Exp, for its data and augmentation",
+    )
+    add("--json", type=arguments.output_file, metavar="FILE", help="write the findings here")
+    add("--output", type=Path, metavar="FOLDER", help="for the two sheets (default: YOLOX_outputs/check_data)")
+    parser.set_defaults(name=None, overrides=[])
+
+
+def run(args: argparse.Namespace) -> None:
+    if not (args.data_dir or args.exp_file):
+        raise UserError("Name the dataset, as in: yolox-distill check-data PATH.")
+    from yolox_distill.workflows.check_data import check_data
+
+    report, sheets = check_data(arguments.exp_from(args, required=False), args.output)
+    print(report.text())
+    for sheet in sheets:
+        print(f"Wrote {sheet}")
+    if args.json:
+        args.json.write_text(json.dumps(report.to_json(), indent=2) + "\n")

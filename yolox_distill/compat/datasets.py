@@ -1,0 +1,201 @@
+"""YOLOX's stock datasets, read by our readers."""
+
+import os
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from loguru import logger
+from numpy.typing import NDArray
+
+from yolox_distill.compat.bases import CacheDataset
+from yolox_distill.data.classes import alphabetical, merged_names
+from yolox_distill.data.dataset import Dataset
+from yolox_distill.data.draft import Draft
+from yolox_distill.data.formats.coco import read_categories, read_coco
+from yolox_distill.data.formats.finder import Finder
+from yolox_distill.data.formats.text import read_lines
+from yolox_distill.data.formats.tree import Tree
+from yolox_distill.data.formats.voc import Unlabelled, read_voc
+from yolox_distill.data.images import read_image
+from yolox_distill.data.notes import Note
+from yolox_distill.data.source import Image, ImageSource, Size, fitted_size, resized
+from yolox_distill.data.splits import split_mentioned
+from yolox_distill.data.table import Annotations
+from yolox_distill.data.validation import validate
+from yolox_distill.errors import UserError
+from yolox_distill.evaluators.class_order import in_classes
+
+_READING = ("pull_item", "load_anno", "read_img", "load_resized_img", "load_image")
+_NEVER_CALLED = ("load_anno_from_ids", "_load_coco_annotations")
+
+
+def get_yolox_datadir() -> str:
+    return os.environ.get("YOLOX_DATADIR", "datasets")
+
+
+@dataclass
+class Opening:
+    """What the datasets that one Exp's hooks create have to agree on."""
+
+    classes: tuple[str, ...] | None = None
+    data_dir: Path | None = None  # from the command line, which wins over a path written in a hook
+    datasets: list["StockDataset"] = field(default_factory=list)
+
+    def settle_classes(self) -> tuple[str, ...]:
+        if not self.classes:
+            self.classes = merged_names(dataset.names for dataset in self.datasets)
+            if all(isinstance(dataset, VOCDetection) for dataset in self.datasets):
+                self.classes = alphabetical(self.classes)
+        return self.classes
+
+
+OPENING: ContextVar[Opening] = ContextVar("opening")
+
+
+class StockDataset(CacheDataset):
+    """An annotation table, behind the methods that YOLOX's subclasses and wrappers call."""
+
+    root: Path
+    names: tuple[str, ...]  # the classes of its own files
+    _draft: Draft
+
+    def __init__(self, img_size: Size, preproc: Any, cache: bool, cache_type: str) -> None:
+        super().__init__(img_size, cache=cache, cache_type=cache_type)
+        for name in _NEVER_CALLED:
+            if hasattr(self, name):
+                raise UserError(f"{type(self).__name__}.{name}() is not supported. Override pull_item and load_anno.")
+        self.img_size, self.preproc = img_size, preproc
+        self._opening = OPENING.get(Opening())
+        self._opening.datasets.append(self)
+
+    @property
+    def reads_as_usual(self) -> bool:
+        return all(getattr(type(self), name) is getattr(StockDataset, name) for name in _READING)
+
+    @cached_property
+    def table(self) -> Annotations:
+        return validate(self._draft, self._opening.settle_classes())
+
+    def notes(self) -> list[Note]:
+        _ = self.table  # checking the draft adds to its notes
+        return list(self._draft.notes)
+
+    def __len__(self) -> int:
+        return len(self.table) if "table" in vars(self) else int(self._draft.found.sum())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker needs the table, and a draft cannot be pickled."""
+        return vars(self) | {"table": self.table, "_draft": None, "_opening": None}
+
+    def load_image(self, index: int) -> Image:
+        return read_image(self.table.paths[index], self._size(index))
+
+    def load_resized_img(self, index: int) -> Image:
+        return resized(self.load_image(index), fitted_size(self._size(index), self.img_size))
+
+    def read_img(self, index: int, use_cache: bool = True) -> Image:
+        return self.load_resized_img(index)
+
+    def load_anno(self, index: int) -> NDArray[Any]:
+        return np.column_stack(ImageSource(self.table, self.img_size).boxes(index))
+
+    def pull_item(self, index: int) -> tuple[Image, NDArray[Any], Size, Any]:
+        return self.read_img(index), self.load_anno(index), self._size(index), np.array([index])
+
+    @CacheDataset.mosaic_getitem
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        image, boxes, size, number = self.pull_item(index)
+        if self.preproc:
+            image, boxes = self.preproc(image, boxes, self.input_dim)
+        return image, boxes, size, number
+
+    def _size(self, index: int) -> Size:
+        height, width = self.table.sizes[index].tolist()
+        return height, width
+
+    def _open_root(self, data_dir: str | os.PathLike[str]) -> Tree:
+        self.root, named = Path(data_dir).expanduser().resolve(), self._opening.data_dir
+        if named and not self.root.is_relative_to(named):
+            logger.info(f"{type(self).__name__} reads {named}, which the command line names, in place of {data_dir}")
+            self.root = named
+        if not self.root.is_dir():
+            raise UserError(f"There is no folder {self.root}. Pass --data PATH, or set YOLOX_DATADIR.")
+        return Tree(self.root)
+
+
+class COCODataset(StockDataset):
+    def __init__(
+        self,
+        data_dir: str | None = None,
+        json_file: str | None = None,
+        name: str = "train2017",
+        img_size: Size = (416, 416),
+        preproc: Any = None,
+        cache: bool = False,
+        cache_type: str = "ram",
+    ) -> None:
+        super().__init__(img_size, preproc, cache, cache_type)
+        tree = self._open_root(data_dir or Path(get_yolox_datadir()) / "COCO")
+        split = split_mentioned(name) or "train"
+        # Our train_ann and val_ann are None until a user sets them.
+        file = self.root / "annotations" / (json_file or f"instances_{split}2017.json")
+        file = Path(os.path.normpath(file))
+        if not file.is_file():
+            raise UserError(f"There is no annotation file {file}. Check data_dir and json_file.")
+        self.data_dir, self.json_file, self.name = str(self.root), json_file, name
+        self.names = read_categories(file)
+        self._draft = read_coco(file, Finder(tree), [self.root / name], split)
+
+
+class VOCDetection(StockDataset):
+    def __init__(
+        self,
+        data_dir: str,
+        image_sets: Any = (("2007", "trainval"), ("2012", "trainval")),
+        img_size: Size = (416, 416),
+        preproc: Any = None,
+        *,
+        dataset_name: str = "VOC0712",
+        cache: bool = False,
+        cache_type: str = "ram",
+    ) -> None:
+        super().__init__(img_size, preproc, cache, cache_type)
+        tree = self._open_root(data_dir)
+        self.image_set, self.name = list(image_sets), dataset_name
+        entries = [entry for listing in self.image_set for entry in self._entries(listing)]
+        self._draft = read_voc(tree, split_mentioned(str(self.image_set)) or "train", entries)
+        self.names = alphabetical(self._draft.names)
+
+    def _entries(self, listing: str | tuple[str, str]) -> list[Path | Unlabelled]:
+        """Many users have edited the years out of YOLOX, and keep ImageSets/ directly in the folder."""
+        year, name = ("", listing) if isinstance(listing, str) else listing
+        project = self.root if (self.root / "ImageSets").is_dir() else self.root / f"VOC{year}"
+        file = project / "ImageSets" / "Main" / f"{name}.txt"
+        if not file.is_file():
+            raise UserError(f"There is no image list {file}. Check data_dir and image_sets.")
+        files = {stem: project / "Annotations" / f"{stem}.xml" for _, stem in read_lines(file, any_size=True)}
+        return [xml if xml.is_file() else Unlabelled(stem, project) for stem, xml in files.items()]
+
+
+class RecognisedSplit(StockDataset):
+    """What an Exp's base hooks give: a split of a dataset in any format that we recognise."""
+
+    def __init__(self, dataset: Dataset, split: str, img_size: Size, preproc: Any) -> None:
+        super().__init__(img_size, preproc, False, "ram")
+        self.root, self.names = dataset.root, dataset.classes
+        self._own_table = dataset.for_training()[0] if split == "train" else dataset.for_evaluation()
+        self._notes = [note for _, note in dataset.notes()] if split == "train" else []
+
+    @cached_property
+    def table(self) -> Annotations:
+        return in_classes(self._own_table, self._opening.settle_classes())
+
+    def notes(self) -> list[Note]:
+        return self._notes
+
+    def __len__(self) -> int:
+        return len(self._own_table)

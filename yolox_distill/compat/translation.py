@@ -1,0 +1,156 @@
+"""From the objects that YOLOX's loader hooks return to our dataset and settings."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch.utils import data as torch_data
+
+from yolox_distill.compat.datasets import Opening, StockDataset, VOCDetection
+from yolox_distill.compat.evaluators import COCOEvaluator, VOCEvaluator
+from yolox_distill.compat.loaders import (
+    DataLoader,
+    InfiniteSampler,
+    MosaicDetection,
+    YoloBatchSampler,
+    worker_init_reset_seed,
+)
+from yolox_distill.compat.pulled import PulledImages, PulledReader, scoring_table, training_table
+from yolox_distill.compat.transforms import TrainTransform, ValTransform
+from yolox_distill.data.classes import distinct_names
+from yolox_distill.data.dataset import Dataset
+from yolox_distill.data.draft import Layout
+from yolox_distill.data.images import read_image
+from yolox_distill.data.notes import Note
+from yolox_distill.data.source import ImageSource, Size
+from yolox_distill.data.table import Annotations
+from yolox_distill.errors import UserError
+from yolox_distill.evaluators.evaluator import ReadImage
+
+_WHOLE_SPLIT_SAMPLERS = (torch_data.SequentialSampler, torch_data.RandomSampler, torch_data.DistributedSampler)
+_FIRST_ALL_POINTS_YEAR = "2010"
+
+
+@dataclass(frozen=True)
+class Side:
+    """What the hooks of training, or those of evaluation, come to."""
+
+    dataset: Any = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    own_loader: Any = None  # one that cannot be put as settings, and has to be run
+    order_seed: int | None = None
+
+    @property
+    def wants_cache(self) -> bool:
+        return getattr(self.dataset, "cache", False) is True
+
+
+def training_side(loader: Any, batch_share: int) -> Side:
+    if not (hasattr(loader, "__iter__") and hasattr(loader, "__len__")):
+        raise UserError(f"get_data_loader() returned a {type(loader).__name__}. Return a loader with a length.")
+    batches = getattr(loader, "batch_sampler", None)
+    if getattr(batches, "batch_size", batch_share) != batch_share:
+        raise UserError(
+            f"get_data_loader() makes batches of {loader.batch_sampler.batch_size}; a device needs {batch_share}. "
+            "Use its batch_size argument, divided by the world size, and set the size with -b."
+        )
+    if not _is_usual(loader):
+        return Side(own_loader=loader)
+    mosaic, batches = loader.dataset, loader.batch_sampler
+    settings = {
+        "input_size": mosaic.input_dim,
+        "data_num_workers": loader.num_workers,
+        "flip_prob": mosaic.preproc.flip_prob,
+        "hsv_prob": mosaic.preproc.hsv_prob,
+        "mosaic_scale": mosaic.scale,
+        # The sampler's switch overrules the wrapper's with every index.
+        "mosaic_prob": mosaic.mosaic_prob if batches.mosaic else 0.0,
+        **{key: getattr(mosaic, key) for key in ("degrees", "translate", "shear", "enable_mixup", "mixup_prob")},
+        "mixup_scale": mosaic.mixup_scale,
+    }
+    return Side(mosaic._dataset, settings, order_seed=batches.sampler.seed)
+
+
+def evaluation_side(evaluator: Any) -> Side:
+    if type(evaluator) not in (COCOEvaluator, VOCEvaluator):
+        raise UserError(
+            f"get_evaluator() returned a {type(evaluator).__name__}, and an evaluator of your own is not supported. "
+            "Return a COCOEvaluator or a VOCEvaluator."
+        )
+    loader = evaluator.dataloader
+    dataset = getattr(loader, "dataset", loader)
+    if not hasattr(dataset, "pull_item"):
+        raise UserError(f"The evaluation dataset needs pull_item(index), and {type(dataset).__name__} has none.")
+    for part, usual in (
+        (getattr(loader, "sampler", None), _WHOLE_SPLIT_SAMPLERS),
+        (getattr(dataset, "preproc", None), (ValTransform,)),
+    ):
+        if part is not None and type(part) not in usual:
+            raise UserError(f"{type(part).__name__} is not supported in evaluation. Use {usual[0].__name__}.")
+    settings = {"test_size": evaluator.img_size, "test_conf": evaluator.confthre, "nmsthre": evaluator.nmsthre}
+    if isinstance(evaluator, VOCEvaluator):
+        year = str(dataset.image_set[-1][0]) if isinstance(dataset, VOCDetection) else ""
+        settings["metric"] = "voc07" if year.isdigit() and year < _FIRST_ALL_POINTS_YEAR else "voc"
+    return Side(dataset, settings)
+
+
+class HookedDataset(Dataset):
+    """The splits that the hooks gave, and how their images are read."""
+
+    def __init__(self, train: Side, val: Side, opening: Opening, class_count: int | None) -> None:
+        self.training = train
+        datasets = {split: side.dataset for split, side in (("train", train), ("val", val)) if side.dataset is not None}
+        classes = _classes(list(datasets.values()), opening, class_count)
+        root = opening.datasets[0].root if opening.datasets else Path.cwd()
+        super().__init__(Layout("the Exp's own", root, {}), classes)
+        self.split_names = tuple(datasets)
+        self._opened = opening.datasets
+        self._stock = {split: dataset for split, dataset in datasets.items() if _is_stock(dataset)}
+        for split, dataset in datasets.items():
+            pull = training_table if split == "train" else scoring_table
+            self._tables[split] = dataset.table if split in self._stock else pull(dataset, classes)
+        self.read: ReadImage = read_image
+        if "val" not in self._stock:
+            self.read = PulledReader(val.dataset, len(classes))
+
+    def notes(self) -> list[tuple[str, Note]]:
+        """Of every stock dataset, also those inside a wrapper or a loader of the user's own."""
+        val = self._stock.get("val")
+        return [("val" if opened is val else "train", note) for opened in self._opened for note in opened.notes()]
+
+    def images(self, train: Annotations, size: Size) -> ImageSource:
+        return ImageSource(train, size) if "train" in self._stock else PulledImages(self.training.dataset, train, size)
+
+
+def _classes(datasets: list[Any], opening: Opening, class_count: int | None) -> tuple[str, ...]:
+    """The Exp's names, else those of a user's dataset, else the files', else numbers."""
+    declared = (getattr(dataset, key, None) for dataset in datasets for key in ("class_names", "classes", "_classes"))
+    names = next((names for names in declared if isinstance(names, tuple | list) and names), ())
+    opening.classes = opening.classes or distinct_names(names)
+    opening.datasets += [
+        dataset for dataset in datasets if isinstance(dataset, StockDataset) and dataset not in opening.datasets
+    ]
+    for dataset in opening.datasets:
+        dataset._opening = opening
+    classes = opening.settle_classes() or tuple(map(str, range(class_count or 0)))
+    if not classes:
+        raise UserError(f"{type(datasets[0]).__name__} does not name its classes. Set class_names or num_classes.")
+    return classes
+
+
+def _is_stock(dataset: Any) -> bool:
+    return isinstance(dataset, StockDataset) and dataset.reads_as_usual
+
+
+def _is_usual(loader: Any) -> bool:
+    return (
+        type(loader) in (DataLoader, torch_data.DataLoader)
+        and loader.collate_fn is torch_data.default_collate
+        and loader.worker_init_fn in (None, worker_init_reset_seed)
+        and type(loader.dataset) is MosaicDetection
+        and type(loader.dataset.preproc) is TrainTransform
+        and type(batches := loader.batch_sampler) is YoloBatchSampler
+        and type(sampler := batches.sampler) is InfiniteSampler
+        and sampler.shuffle
+        and sampler.size == len(loader.dataset)
+    )
