@@ -94,5 +94,5 @@ def _home(name: str, folder: Path) -> Path | None:
 
 @cache
 def _is_installed(name: str) -> bool:
-    libraries = [entry for entry in sys.path if entry and any(Path(entry).glob("*.dist-info"))]
+    libraries = [entry for entry in sys.path if entry.endswith("-packages") or any(Path(entry).glob("*.dist-info"))]
     return PathFinder.find_spec(name, libraries) is not None

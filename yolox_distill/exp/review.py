@@ -16,6 +16,7 @@ _OTHER_NAMES = {
     "scale": "mosaic_scale",
     "mscale": "mixup_scale",
     "epochs": "max_epoch",
+    "optimizer": "optimizer_name",
     "lr": "basic_lr_per_img",
     "num_workers": "data_num_workers",
     "img_size": "input_size",

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 from yolox.exp import Exp as MyExp
 
@@ -7,7 +8,7 @@ class Exp(MyExp):
     def __init__(self):
         super().__init__()
         self.depth, self.width, self.act = 0.33, 0.0625, "lrelu"
-        self.exp_name = os.path.basename(__file__).split(".")[0]
+        self.exp_name = Path(__file__).stem
         self.num_classes = 4
         self.data_dir = os.environ["SHAPES"]
         self.train_ann = "instances_train2017.json"

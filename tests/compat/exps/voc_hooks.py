@@ -1,5 +1,3 @@
-import os
-
 import torch
 import torch.distributed as dist
 import yolox.data
@@ -14,7 +12,7 @@ class Exp(MyExp):
         self.max_epoch, self.multiscale_range, self.data_num_workers = 2, 0, 0
 
     def voc(self, listing, size, preproc, **more):
-        folder = os.path.join(yolox.data.get_yolox_datadir(), "VOCdevkit")
+        folder = f"{yolox.data.get_yolox_datadir()}/VOCdevkit"
         return yolox.data.VOCDetection(folder, [("2007", listing)], img_size=size, preproc=preproc, **more)
 
     def get_data_loader(self, batch_size, is_distributed, no_aug=False, cache_img=False):
