@@ -106,9 +106,13 @@ def test_box_statistics_are_those_of_the_plain_recipe(source):
         np.testing.assert_allclose(*deciles, rtol=0.12, atol=3)
 
 
-def test_hue_wraps_and_the_rest_saturate():
-    red = np.full((1, 1, 3), (0, 0, 240), np.uint8)
-    assert shift_hsv(red, -60, 30, 30).tolist() == [[[255, 0, 0]]]
+@pytest.mark.parametrize("shifts", [(-5, 30, -30), (5, -30, 30), (0, 17, 0), (-1, 0, 0)])
+def test_hue_wraps_and_the_rest_saturate(shifts):
+    image = np.random.default_rng(0).integers(0, 256, (99, 99, 3), dtype=np.uint8)
+    hsv = cv2.cvtColor(image, cv2.COLOR_BGR2HSV) + np.array(shifts)
+    hsv[..., 0] %= 180
+    expected = cv2.cvtColor(hsv.clip(0, 255).astype(np.uint8), cv2.COLOR_HSV2BGR)
+    np.testing.assert_array_equal(shift_hsv(image, *shifts), expected)
 
 
 def test_letterbox_rounds_down_and_pads_below_and_right():

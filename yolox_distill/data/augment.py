@@ -89,14 +89,17 @@ class Augmenter:
     def _recolour(self, image: Image, rng: np.random.Generator) -> Image:
         if rng.random() >= self.recipe.hsv_prob:
             return image
-        return shift_hsv(image, *(rng.uniform(-1, 1, 3) * _HSV_SHIFTS * rng.integers(2, size=3)).astype(int))
+        return shift_hsv(image, *(rng.uniform(-1, 1, 3) * _HSV_SHIFTS * rng.integers(2, size=3)).astype(int).tolist())
 
 
 def shift_hsv(image: Image, hue: int, saturation: int, value: int) -> Image:
     if not (hue or saturation or value):
         return image
-    levels = np.arange(256)
-    table = np.stack([(levels + hue) % _HUES, (levels + saturation).clip(0, 255), (levels + value).clip(0, 255)], 1)
     hsv = cv2.cvtColor(image, cv2.COLOR_BGR2HSV)
-    cv2.LUT(hsv, table.astype(np.uint8)[None], dst=hsv)
+    if hue:
+        turned = ((np.arange(256) + hue) % _HUES).astype(np.uint8)
+        cv2.insertChannel(cv2.LUT(cv2.extractChannel(hsv, 0), turned), hsv, 0)
+    # Saturating arithmetic is many times faster than a table, as long as the operand is not negative.
+    cv2.add(hsv, (0, max(saturation, 0), max(value, 0), 0), dst=hsv)
+    cv2.subtract(hsv, (0, max(-saturation, 0), max(-value, 0), 0), dst=hsv)
     return cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR, dst=hsv)
