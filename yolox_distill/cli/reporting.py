@@ -56,12 +56,14 @@ def run_reporting_errors(command: Callable[[], object]) -> int:
 
 def explain(error: BaseException) -> str | None:
     """The cause and the remedy, for a mistake of the user's or a fault of the machine."""
-    text = str(error)
     if isinstance(error, UserError):
-        return text
+        # A user's line may be where memory ran out, but it is not the cause.
+        cause = error.__cause__
+        return (isinstance(cause, RuntimeError | MemoryError) and explain(cause)) or str(error)
+    text = str(error)
     if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory", text):
         return (
-            f"Memory ran out: {text.partition('. ')[0] or 'on the host'}. Split the batch with --accumulate N, "
+            f"Memory ran out on the {'GPU' if 'CUDA' in text else 'host'}. Split the batch with --accumulate N, "
             f"or lower -b or input_size. {_CHECKPOINT_IS_SAFE}"
         )
     if worker := re.search(r"DataLoader worker \(pid.*?(is killed by signal: [^.]*|exited unexpectedly)", text):

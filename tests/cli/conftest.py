@@ -1,0 +1,9 @@
+import pytest
+
+from tests.cli.processes import end_all
+
+
+@pytest.fixture(autouse=True)
+def no_process_outlives_its_test():
+    yield
+    end_all()

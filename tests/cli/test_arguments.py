@@ -1,0 +1,79 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.cli.processes import REPOSITORY
+from yolox_distill.cli import main, train
+from yolox_distill.cli.arguments import Parser
+from yolox_distill.cli.entry import COMMANDS
+
+
+def parsed(*words):
+    parser = Parser("train", "")
+    train.add_arguments(parser)
+    return parser.parse_command(words)
+
+
+@pytest.mark.parametrize(
+    ("words", "cache"),
+    [
+        ("--cache max_epoch 3", "ram"),
+        ("--cache disk max_epoch 3", "disk"),
+        ("max_epoch 3 --cache", "ram"),
+        ("max_epoch 3", None),
+    ],
+)
+def test_a_bare_cache_flag_swallows_no_override(words, cache):
+    args = parsed("-n", "yolox-s", *words.split())
+    assert (args.cache, args.overrides) == (cache, ["max_epoch", "3"])
+
+
+def test_the_flags_that_yolox_and_its_forks_use():
+    args = parsed(
+        "-expn", "a", "-b", "8", "-d", "1", "--T_model_file", __file__, "--teacher_exp_file", __file__, "-c", __file__
+    )
+    assert (args.exp_name, args.batch_size, args.devices) == ("a", 8, 1)
+    assert {args.teacher.name, args.teacher_exp.name, args.checkpoint.name} == {"test_arguments.py"}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train", "-f FILE"),
+        ("train -n yolox-z", "Did you mean"),
+        ("train -n yolox-s --techer x", "Did you mean '--teacher'"),
+        ("train -n yolox-s --teacher missing.pth", "there is no missing.pth"),
+        ("train -n yolox-s --fp16 --bf16", "not allowed with"),
+        ("train -n yolox-s max_epochs 3", "Did you mean 'max_epoch'"),
+        ("train -n yolox-s input_size 250", "multiples of 32"),
+        ("train -n yolox-s --distill cwd", "--teacher FILE"),
+        ("train -n yolox-s", "--data PATH"),
+        ("train -n yolox-s --num_machines 2", "--dist-url"),
+        ("compare -n yolox-s", "--teacher FILE"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_no_run_folder(words, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit) as stop:
+        main(words.split())
+    output = capsys.readouterr().err
+    assert stop.value.code in (1, 2)
+    assert output.count("error: ") == 1
+    assert message in output
+    assert not list(tmp_path.glob("*/[!.]*"))
+
+
+def test_help_needs_no_torch():
+    script = f"""
+import sys
+from yolox_distill.cli import main
+for command in {list(COMMANDS)}:
+    try:
+        main([command, "--help"])
+    except SystemExit as stop:
+        assert stop.code == 0
+assert "torch" not in sys.modules
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=REPOSITORY, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.count("usage:")) == (0, len(COMMANDS)), result.stderr
