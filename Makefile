@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+OUT := YOLOX_outputs
+HALF = $(shell $(BIN)/python -c "import torch; print('--fp16' * torch.cuda.is_available())")
+
+.PHONY: demo test lint gpu-check
+
+# The overrides make the teacher half as wide as YOLOX-s and the runs short, so that two cores suffice.
+demo: $(VENV)/installed
+	$(BIN)/python tools/train.py -f exps/teacher.py $(HALF) -expn demo_teacher --seed 0 width 0.25 max_epoch 20 print_interval 32
+	$(BIN)/python tools/train.py -f exps/student.py $(HALF) -expn demo_student_alone --seed 0 max_epoch 10 print_interval 32
+	$(BIN)/python tools/train.py -f exps/student.py $(HALF) -expn demo_student_distilled --seed 0 max_epoch 10 print_interval 32 \
+		--teacher $(OUT)/demo_teacher/best_ckpt.pth
+	@test -e ckpt.pth || cp $(OUT)/demo_teacher/best_ckpt.pth ckpt.pth
+	$(BIN)/yolox-distill side-by-side --data datasets/sample --output $(OUT)/demo.png \
+		$(foreach run,teacher student_alone student_distilled,-c $(OUT)/demo_$(run)/best_ckpt.pth)
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+gpu-check: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/gpu_check.py gpu-report.md
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e .
+	@touch $@
+
+$(VENV)/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[dev]"
+	@touch $@ $(VENV)/installed

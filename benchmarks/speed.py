@@ -1,0 +1,58 @@
+"""Each stage of training, for us and for pixeltable-yolox, in turns, on the same real images."""
+
+import argparse
+import json
+import warnings
+from functools import partial
+from pathlib import Path
+
+import peer
+import speed_data
+import speed_training
+from loguru import logger
+from measuring import hardware
+
+from yolox_distill.data.augment import Augmentation
+from yolox_distill.text import table
+
+
+def main() -> None:
+    stages = {
+        "augment_cached": partial(speed_data.augment, cached=True),
+        "augment_uncached": partial(speed_data.augment, cached=False),
+        "loss": speed_training.loss,
+        "loss_on_mosaics": partial(speed_training.loss, Augmentation()),
+        "crowded_assignment": speed_training.crowded_assignment,
+        "step": lambda: speed_training.step(args.compile),
+        "epoch": speed_training.epoch,
+        "scoring": speed_data.scoring,
+        "start_up": speed_data.start_up,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here")
+    parser.add_argument("--stages", nargs="+", choices=stages, default=list(stages))
+    parser.add_argument("--compile", action="store_true", help="also time the compiled step; adds minutes")
+    args = parser.parse_args()
+    peer.install()
+    logger.remove()
+    warnings.simplefilter("ignore")
+
+    results = {"hardware": hardware(), "speedup": {}, "stages": {}}
+    print(results["hardware"])
+    for name in args.stages:
+        figures = results["stages"][name] = stages[name]()
+        print(f"{name}: {json.dumps(figures)}", flush=True)
+        if "peer" in figures["seconds"]:
+            results["speedup"][name] = figures["seconds"]["peer"] / figures["seconds"]["ours"]
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=2) + "\n")
+
+    rows = []
+    for name, ratio in results["speedup"].items():
+        times = results["stages"][name]["seconds"]
+        rows.append([name, f"{1000 * times['ours']:,.1f}", f"{1000 * times['peer']:,.1f}", f"{ratio:.2f}×"])
+    print(f"\n{table(['median', 'ours, ms', 'peer, ms', 'speed-up'], rows)}")
+
+
+if __name__ == "__main__":
+    main()
