@@ -38,7 +38,7 @@ class Case:
 
 
 _DEFAULT = Case(",".join(Exp.distill), seeds=3)
-_TRAINED = Case(overrides="width 0.25 max_epoch 15 basic_lr_per_img 0.0005", start=_COCO_WEIGHTS)
+_TRAINED = Case(overrides="width 0.25 max_epoch 15", start=_COCO_WEIGHTS)
 CASES = {
     "alone": Case(seeds=3),
     "default": _DEFAULT,

@@ -22,6 +22,7 @@ class Exp(BaseExp):
         self.batch_size = 8
         self.optimizer_name, self.weight_decay = "adamw", 0.05
         self.basic_lr_per_img = 0.04 / 8
+        self.fine_tune_lr_per_img = 0.004 / 8  # with -c; the rate above would undo trained weights
         self.max_epoch = 60
         self.warmup_epochs = 1
         self.no_aug_epochs = 3

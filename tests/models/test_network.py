@@ -19,9 +19,7 @@ def test_names_shapes_and_order_are_those_of_yolox(assets, size):
     with torch.device("meta"):
         network = architecture.build()
     weights = network.state_dict()
-    assert [(name, list(tensor.shape)) for name, tensor in weights.items()] == list(
-        reference["tensors"].items()
-    )
+    assert [(name, list(tensor.shape)) for name, tensor in weights.items()] == list(reference["tensors"].items())
     assert sum(parameter.numel() for parameter in network.parameters()) == reference["parameters"]
     assert read_architecture(Checkpoint(assets, weights), "-f") == architecture
 
@@ -44,7 +42,7 @@ def test_raw_outputs_match_yolox(assets, weights, outputs, folded):
 
 def test_any_width_builds_and_takes_non_square_images():
     network = tiny_network(width=0.33, num_classes=2)
-    assert describe(network, (64, 96)) == NetworkSpec((84, 168, 336), (8, 16, 32), 2)
+    assert describe(network, (64, 96)) == NetworkSpec((84, 168, 336), (8, 16, 32), 2, branch_widths=(84,) * 6)
     assert network.training
     assert network(torch.zeros(2, 3, 64, 96)).boxes().shape == (2, 8 * 12 + 4 * 6 + 2 * 3, 4)
 

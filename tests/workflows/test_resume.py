@@ -10,12 +10,11 @@ import torch
 from tests.builders import differences, run_outcome, tiny_network
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.errors import Interrupted, UserError
+from yolox_distill.exp import Exp
 from yolox_distill.training.optimizer import parameter_groups
 from yolox_distill.training.trainer import Trainer
 from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.train import train
-
-VERSION_1 = Path(__file__).parents[1] / "fixtures/version_1_ckpt.pth"
 
 
 def stop_after(steps, exp, options, monkeypatch):
@@ -94,6 +93,24 @@ def test_the_command_that_fine_tuned_also_resumes(tiny_exp, tmp_path, monkeypatc
     stop_after(2, tiny_exp, TrainOptions(checkpoint=start), monkeypatch)
     train(tiny_exp, TrainOptions(checkpoint=start, resume=True))
     assert any("latest_ckpt.pth after step 2 of 6" in line for line in logged)
+
+
+@pytest.mark.parametrize(("overrides", "rate"), [([], 0.001), (["basic_lr_per_img", "0.002"], 0.002)])
+def test_fine_tuning_has_its_own_rate_and_keeps_it_on_resuming(tiny_overrides, tmp_path, monkeypatch, overrides, rate):
+    exp, at = Exp(), tiny_overrides.index("basic_lr_per_img")
+    exp.merge([*tiny_overrides[:at], *tiny_overrides[at + 2 :], "fine_tune_lr_per_img", "0.001", *overrides])
+    torch.save(tiny_network(0.0625, num_classes=4).state_dict(), start := tmp_path / "start.pth")
+    stop_after(5, exp, TrainOptions(checkpoint=start), monkeypatch)
+    saved = torch.load(train(exp, TrainOptions(resume=True)).folder / "latest_ckpt.pth")
+    assert saved["training"]["trainer"]["optimizer"]["param_groups"][0]["lr"] == pytest.approx(0.05 * 4 * rate)
+
+
+def test_resuming_another_file_does_not_overwrite_the_run_in_the_folder(tiny_exp, tmp_path):
+    folder = train(tiny_exp, TrainOptions()).folder
+    before = (folder / "latest_ckpt.pth").read_bytes()
+    copy = Path(shutil.copy(folder / "latest_ckpt.pth", tmp_path / "copy.pth"))
+    assert train(tiny_exp, TrainOptions(checkpoint=copy, resume=True)).best_checkpoint.exists()
+    assert (folder.with_name("run.old1") / "latest_ckpt.pth").read_bytes() == before
 
 
 def test_a_checkpoint_is_also_saved_by_the_clock(tiny_exp, monkeypatch, tmp_path):

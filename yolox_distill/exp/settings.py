@@ -66,6 +66,7 @@ class Settings:
     milestones: tuple[Count, ...] = ()
     gamma: Positive = 0.1
     basic_lr_per_img: Positive = 0.01 / 64
+    fine_tune_lr_per_img: Positive | None = None
     warmup_lr: Amount = 0.0
     min_lr_ratio: Share = 0.05
     optimizer_name: Literal["sgd", "adamw"] = "sgd"

@@ -84,7 +84,7 @@ class TrainingLoop:
             monitor.running(progress.step),
             closing(self.loader.load(steps)) as batches,
         ):
-            if progress.step == 0:
+            if not self.world.gather(self.folder.latest.exists())[0]:
                 self._save_latest()
             for step in steps:
                 if step == self.schedule.mosaic_steps:
@@ -98,6 +98,8 @@ class TrainingLoop:
                 if progress.out_of_patience:
                     logger.info(f"Stopping early: no better AP in the {self.settings.patience} epochs of patience")
                     break
+        if progress.best_ap is None:
+            self._validate(self.schedule.epochs, monitor)
         return progress
 
     def _seed_step(self, step: int) -> None:

@@ -9,6 +9,7 @@ import torch
 from loguru import logger
 
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
+from yolox_distill.checkpoint.legacy import for_plain_input
 from yolox_distill.checkpoint.weights import load_strictly
 from yolox_distill.data.source import fingerprint
 from yolox_distill.errors import UserError
@@ -57,10 +58,16 @@ def find_resume_checkpoint(folder: RunFolder, options: TrainOptions) -> Checkpoi
     return checkpoint
 
 
-def provenance(assembly: Assembly, resumed: Checkpoint | None) -> dict[str, Any]:
+def continues_in(folder: RunFolder, resumed: Checkpoint | None) -> bool:
+    """Resuming from anywhere else starts a new folder, so that the run that is there is not overwritten."""
+    return bool(resumed and resumed.is_ours and resumed.path.resolve() == folder.latest.resolve())
+
+
+def provenance(assembly: Assembly, folder: RunFolder, resumed: Checkpoint | None) -> dict[str, Any]:
     """Plain values that say how the run was made."""
     options = assembly.options
     started_from = str(options.checkpoint.resolve()) if options.checkpoint else None
+    saved = resumed.contents.get("run", {}) if resumed else {}
     teacher = options.teacher
     layers = layers_by_role(assembly.model, None).named_modules()
     return {
@@ -69,7 +76,9 @@ def provenance(assembly: Assembly, resumed: Checkpoint | None) -> dict[str, Any]
         "precision": assembly.precision.name,
         "ranks": assembly.world.size,
         "islands": [path for path, layer in layers if is_float32_island(layer)],
-        "started_from": resumed.contents.get("run", {}).get("started_from") if resumed else started_from,
+        "started_from": saved["started_from"] if continues_in(folder, resumed) else started_from,
+        "fine_tuning": saved.get("fine_tuning", False) if resumed else bool(started_from),
+        "legacy_teacher": bool(teacher and options.legacy),
         "teacher": {"path": str(teacher), "sha256": file_hash(teacher)} if teacher else None,
         "losses": {name: float(loss.loss_weight) for name, loss in assembly.model.losses.items()},
         "train_data": assembly.loader.fingerprint(),
@@ -77,15 +86,17 @@ def provenance(assembly: Assembly, resumed: Checkpoint | None) -> dict[str, Any]
     }
 
 
-def prepare_to_resume(assembly: Assembly, checkpoint: Checkpoint) -> None:
+def prepare_to_resume(assembly: Assembly, folder: RunFolder, checkpoint: Checkpoint) -> None:
     """Refuses a run that differs from the saved one, and gives the student its saved weights and islands."""
     if checkpoint.is_ours:
-        saved, current = checkpoint.contents["run"], provenance(assembly, checkpoint)
+        saved, current = checkpoint.contents["run"], provenance(assembly, folder, checkpoint)
         _compare(saved, current, checkpoint.path, assembly.options.allow_changes)
         layers = dict(layers_by_role(assembly.model, None).named_modules())
         for path in saved["islands"]:
             if path in layers:
                 float32_function(layers[path])
+    elif assembly.options.legacy:
+        checkpoint = for_plain_input(checkpoint)
     load_strictly(assembly.model.student, checkpoint, "Resume with the Exp and the overrides that made it.")
 
 
@@ -94,6 +105,9 @@ def resume(loop: TrainingLoop, checkpoint: Checkpoint) -> None:
         loop.restore(checkpoint)
     else:
         _resume_from_yolox(loop, checkpoint)
+    if not continues_in(loop.folder, checkpoint):
+        # The best checkpoint so far stays behind, and this folder must get one of its own.
+        loop.progress.best_ap = None
     step, steps = loop.progress.step, loop.schedule.steps
     if step > steps:
         epoch = loop.schedule.epoch_of(step)
@@ -106,7 +120,9 @@ def resume(loop: TrainingLoop, checkpoint: Checkpoint) -> None:
 def _compare(saved: dict[str, Any], current: dict[str, Any], path: Path, allow_changes: bool) -> None:
     def matters(run: dict[str, Any]) -> dict[str, Any]:
         settings = decisive(run["settings"], with_teacher=bool(run["teacher"]))
-        return settings | {key: run[key] for key in ("accumulate", "losses", "train_data", "val_data")}
+        return settings | {
+            key: run[key] for key in ("accumulate", "legacy_teacher", "losses", "train_data", "val_data")
+        }
 
     def teacher(run: dict[str, Any]) -> str:
         return f"{run['teacher']['path']} (sha256 {run['teacher']['sha256'][:12]})" if run["teacher"] else "none"

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from PIL import Image
 
-from yolox_distill.data.images import read_image
 from yolox_distill.evaluators.scores import percent
 from yolox_distill.exp import Exp
 from yolox_distill.inference.drawing import draw_boxes, sheet
@@ -36,7 +35,7 @@ def side_by_side(
             shown = detections[(detections[:, 0] == row) & (detections[:, 5] >= _SHOWN_SCORE)][::-1]
             labels = shown[:, 6].astype(int).tolist()
             captions = [f"{truth.classes[label]} {score:.2f}" for label, score in zip(labels, shown[:, 5], strict=True)]
-            image = read_image(truth.paths[row], tuple(truth.sizes[row].tolist()))
+            image = evaluation.evaluator.read(truth.paths[row], tuple(truth.sizes[row].tolist()))
             column.append(draw_boxes(image, shown[:, 1:5], labels, captions, _SHOWN_SIDE))
         columns.append(column)
     return table(["model", "parameters", "AP", "AP50"], lines), sheet(list(zip(*columns, strict=True)), titles)

@@ -23,7 +23,7 @@ from yolox_distill.training.remote_trackers import REMOTE_TRACKERS, check_instal
 from yolox_distill.training.trackers import JsonLinesTracker, TensorBoardTracker, Tracker
 from yolox_distill.workflows.assembly import Assembly, assemble
 from yolox_distill.workflows.options import TrainOptions
-from yolox_distill.workflows.resuming import find_resume_checkpoint, prepare_to_resume, provenance, resume
+from yolox_distill.workflows.resuming import continues_in, find_resume_checkpoint, prepare_to_resume, provenance, resume
 from yolox_distill.workflows.run_log import RunLog
 
 
@@ -58,7 +58,7 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE) -> TrainResult:
 
         trackers: list[Tracker] = []
         if world.is_main:
-            folder.open(resume=options.resume)
+            folder.open(resume=continues_in(folder, resumed))
             log.open(folder.log)
             logger.bind(file_only=True).info(f"Settings: {loop.settings.provenance['settings']}")
             trackers = stack.enter_context(_trackers(loop, options.tracker))
@@ -112,12 +112,17 @@ def _prepare(
     exp: Exp, options: TrainOptions, precision: Precision, world: World
 ) -> tuple[Assembly, Checkpoint | None, Preflight]:
     resumed = find_resume_checkpoint(_run_folder(exp), options) if options.resume else None
-    if resumed and resumed.is_ours and exp.seed is None:
-        exp.seed = resumed.contents["run"]["settings"]["seed"]
+    saved_run = resumed.contents["run"] if resumed and resumed.is_ours else {}
+    if saved_run and exp.seed is None:
+        exp.seed = saved_run["settings"]["seed"]
     start = load_checkpoint(options.checkpoint) if options.checkpoint and not resumed else None
+    fine_tuning = start or saved_run.get("fine_tuning")
+    if fine_tuning and exp.fine_tune_lr_per_img and not exp.was_overridden("basic_lr_per_img"):
+        exp.basic_lr_per_img = exp.fine_tune_lr_per_img
+        logger.info(f"Fine-tuning at fine_tune_lr_per_img: a peak rate of {exp.basic_lr_per_img * exp.batch_size:g}")
     assembly = assemble(exp, options, precision, world, start)
     if resumed:
-        prepare_to_resume(assembly, resumed)
+        prepare_to_resume(assembly, _run_folder(exp), resumed)
     return assembly, resumed, assembly.check()
 
 
@@ -132,7 +137,7 @@ def _build_loop(assembly: Assembly, folder: RunFolder, resumed: Checkpoint | Non
         patience=exp.patience,
         max_bad_steps=exp.max_bad_steps,
         info=assembly.info,
-        provenance=provenance(assembly, resumed),
+        provenance=provenance(assembly, folder, resumed),
     )
     # In float32: a young network's lagging statistics can overflow half, and `eval` then repeats the figure.
     evaluate = partial(
