@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from yolox_distill.data.loader import TrainBatches
 from yolox_distill.exp import Exp as BaseExp
 from yolox_distill.training.trainer import Trainer
 
@@ -23,6 +24,11 @@ class Exp(BaseExp):
 
     def get_optimizer(self, batch_size):
         multiprocessing.set_start_method(self.start_method, force=True)
+        if self.fault == "loader":
+            build = TrainBatches.build
+            TrainBatches.build = lambda batches, step, size: (
+                build(batches, step, size) if step < 4 else bytearray(2**60)
+            )
         step, steps = Trainer.step, []
 
         def troubled(trainer, batch, plan):

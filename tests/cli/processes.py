@@ -13,6 +13,8 @@ import psutil
 
 REPOSITORY = Path(__file__).parents[2]
 EXP_FILE = Path(__file__).with_name("faulty_exp.py")
+# The faults are settings of that Exp, and the resumed run has none.
+RESUME = ["--resume", "--allow-changes"]
 TIMEOUT = 240
 _MARK = "YOLOX_DISTILL_TEST_RUN"
 _started = []

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from tests.builders import differences, run_outcome
-from tests.cli.processes import Run
+from tests.cli.processes import RESUME, Run
 from yolox_distill.checkpoint.contents import load_checkpoint
 
 
@@ -27,14 +27,14 @@ def test_neither_kills_nor_workers_forked_or_spawned_change_a_run(tmp_path, argu
     Run(tmp_path, [*arguments, "exp_name", "unbroken"]).succeed()
     moments = random.Random(0)
     for attempt, start_method in enumerate(("fork", "spawn")):
-        extra = ["--cache", "data_num_workers", "2", "start_method", start_method] + ["--resume"] * attempt
+        extra = ["--cache", "data_num_workers", "2", "start_method", start_method] + RESUME * attempt
         run = Run(tmp_path, [*arguments, *extra])
         run.wait_for("img/s")
         time.sleep(moments.uniform(0.2, 0.6))
         run.process.kill()
         run.finish()
         assert saved_step(tmp_path) > attempt
-    Run(tmp_path, [*arguments, "--resume"]).succeed()
+    Run(tmp_path, [*arguments, *RESUME]).succeed()
     assert not differences(*(run_outcome(tmp_path / "runs" / name) for name in ("unbroken", "run")))
 
 
@@ -63,7 +63,12 @@ def test_a_live_run_keeps_its_folder_and_a_second_interrupt_stops_it_at_once(tmp
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("disk", "latest_ckpt.pth could not be written"), ("memory", "--accumulate"), ("worker", "A loader worker")],
+    [
+        ("disk", "latest_ckpt.pth could not be written"),
+        ("memory", "--accumulate"),
+        ("loader", "Memory ran out"),
+        ("worker", "A loader worker"),
+    ],
 )
 def test_a_fault_gives_one_message_no_orphans_and_a_whole_checkpoint(tmp_path, arguments, fault, message):
     settings = ["max_epoch", "20", "eval_interval", "99", "fault", fault, "fault_step", "4", "data_num_workers", "2"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.builders import CPU, differences, run_outcome
-from tests.cli.processes import Run, free_port, last_scores
+from tests.cli.processes import RESUME, Run, free_port, last_scores
 from yolox_distill.exp import Exp
 from yolox_distill.precision import Precision
 from yolox_distill.workflows.evaluate import prepare_evaluation
@@ -65,7 +65,7 @@ def test_two_torchrun_agents_stop_together_and_resume_to_the_unbroken_run(tmp_pa
     stopped = agents("fault", "SIGTERM", "fault_step", "4", "fault_rank", "1")
     assert all(agent.finish() for agent in stopped)
     assert "Stopped by SIGTERM after step 4" in stopped[0].output
-    for agent in agents("--resume"):
+    for agent in agents(*RESUME):
         agent.succeed()
     assert not differences(*(run_outcome(tmp_path / "runs" / name) for name in ("unbroken", "run")))
 

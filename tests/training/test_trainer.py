@@ -13,6 +13,7 @@ from yolox_distill.structures import network_input
 from yolox_distill.training.compiling import compile_network
 from yolox_distill.training.meter import StepMeter
 from yolox_distill.training.model import all_terms
+from yolox_distill.training.optimizer import load_fitting_state
 from yolox_distill.training.preflight import preflight
 from yolox_distill.training.schedule import StepPlan
 from yolox_distill.training.trainer import compute_losses
@@ -135,10 +136,11 @@ def test_momentum_loaded_in_another_layout_gives_the_same_update():
     trainer, other = (trainer_for(*tiny_parts()) for _ in range(2))
     for one in (trainer, other):
         one.step(random_batch(), PLAN)
-    saved = other.optimizer.state_dict()["state"].items()
-    other.load_optimizer_state(
-        {"state": {key: {"momentum_buffer": value["momentum_buffer"].contiguous()} for key, value in saved}}
-    )
+    saved = other.optimizer.state_dict()
+    saved["state"] = {
+        key: {"momentum_buffer": one["momentum_buffer"].contiguous()} for key, one in saved["state"].items()
+    }
+    assert load_fitting_state(other.optimizer, saved)
     for one in (trainer, other):
         one.step(random_batch(seed=1), PLAN)
     assert not differences(state_of(trainer), state_of(other))

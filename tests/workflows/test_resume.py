@@ -150,3 +150,26 @@ def test_a_yolox_checkpoint_resumes_with_its_momentum_and_says_what_it_lacks(tin
     train(tiny_exp, TrainOptions(checkpoint=tmp_path / "latest_ckpt.pth", resume=True))
     assert matches == [True, False, False]
     assert any("saved by YOLOX" in line and "loss scale" in line for line in logged)
+
+
+@pytest.mark.parametrize("change", ["distill mgd", "optimizer_name adamw", "teacher"])
+def test_allowed_changes_start_the_state_that_no_longer_fits_afresh(
+    tiny_exp, tiny_teacher, tmp_path, monkeypatch, logged, change
+):
+    tiny_exp.merge(["max_epoch", "1"])
+    stop_after(2, tiny_exp, TrainOptions(teacher=tiny_teacher), monkeypatch)
+    if change == "teacher":
+        torch.save(tiny_network(0.0625, num_classes=4).state_dict(), tiny_teacher := tmp_path / "narrow.pth")
+    else:
+        tiny_exp.merge(change.split())
+    outcome = run_outcome(train(tiny_exp, TrainOptions(teacher=tiny_teacher, resume=True, allow_changes=True)).folder)
+    assert outcome["/latest_ckpt.pth/training/trainer/ema_updates"] == 3
+    assert any("starts afresh" in line for line in logged)
+
+
+def test_a_change_to_the_exps_own_setting_is_named(tiny_exp, monkeypatch):
+    tiny_exp.warmth = 2.0
+    stop_after(1, tiny_exp, TrainOptions(), monkeypatch)
+    tiny_exp.merge(["warmth", "4"])
+    with pytest.raises(UserError, match=r"warmth was '2.0', is '4.0'"):
+        train(tiny_exp, TrainOptions(resume=True))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
@@ -100,6 +101,7 @@ def shift_hsv(image: Image, hue: int, saturation: int, value: int) -> Image:
         turned = ((np.arange(256) + hue) % _HUES).astype(np.uint8)
         cv2.insertChannel(cv2.LUT(cv2.extractChannel(hsv, 0), turned), hsv, 0)
     # Saturating arithmetic is many times faster than a table, as long as the operand is not negative.
-    cv2.add(hsv, (0, max(saturation, 0), max(value, 0), 0), dst=hsv)
-    cv2.subtract(hsv, (0, max(-saturation, 0), max(-value, 0), 0), dst=hsv)
+    for operation, sign in ((cv2.add, 1), (cv2.subtract, -1)):
+        amounts: Any = (0, max(sign * saturation, 0), max(sign * value, 0), 0)
+        operation(hsv, amounts, dst=hsv)
     return cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR, dst=hsv)

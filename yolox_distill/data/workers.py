@@ -29,10 +29,19 @@ def load_in_order(dataset: Any, keys: Sequence[int], workers: int, pin_memory: b
         # Its own generator, or starting the workers would use up the run's random numbers.
         generator=torch.Generator(),
     )
-    for item in loader:
-        if isinstance(item, UserError):
-            raise item
-        yield item
+    items: Any = iter(loader)
+    try:
+        for item in items:
+            if isinstance(item, UserError):
+                raise item
+            yield item
+    finally:
+        # Not left to the garbage collector: a traceback keeps `items` alive, and at exit Python would then
+        # wait for ever on workers that ignore its SIGTERM.
+        if loader.num_workers:
+            items._shutdown_workers()
+            for worker in items._workers:
+                worker.kill()
 
 
 def check_shared_memory(workers: int, batch_bytes: int) -> None:

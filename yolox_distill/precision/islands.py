@@ -1,7 +1,7 @@
 """Finding the layers that cannot run in half, and making them float32 islands."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -26,12 +26,16 @@ class IslandSearch:
     half: LayerWatch
 
 
+def random_state_kept(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+
+
 @contextmanager
 def state_kept(root: nn.Module, device: torch.device) -> Iterator[None]:
     """Puts back the buffers and the random state that a trial pass changes."""
     saved = [(buffer, buffer.clone()) for buffer in root.buffers()]
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with random_state_kept(device):
             yield
     finally:
         for buffer, value in saved:

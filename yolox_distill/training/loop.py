@@ -129,6 +129,7 @@ class TrainingLoop:
         if (epoch_over or due or signalled) and self._meter.streak() < _SUSPECT_STREAK:
             self._save_latest()
         if signalled and not last:
+            self.world.gather(None)  # A rank that left now could get rank 0 killed in the middle of its save.
             raise Interrupted(f"Stopped by {signal.Signals(signalled).name} after step {step}.", signalled)
 
     def _give_up(self, batch: Batch, streak: int) -> None:

@@ -50,6 +50,29 @@ def lay_out_state(optimizer: Optimizer) -> None:
                     state[name] = torch.empty_like(parameter).copy_(value)
 
 
+def load_fitting_state(optimizer: Optimizer, saved: dict[str, Any]) -> bool:
+    """Loads momentum and the like for each group that is as it was saved, and tells whether all were.
+
+    torch pairs state with weights by position alone, and the fused CPU kernels write past a buffer that is too
+    short. The groups keep this run's own settings.
+    """
+    own, state, fitting = optimizer.state_dict(), dict[int, Any](), 0
+    for group, own_group, old in zip(optimizer.param_groups, own["param_groups"], saved["param_groups"], strict=False):
+        entries = [saved["state"].get(index, {}) for index in old["params"]]
+        same_kind = all((key in old) == (key in group) for key in ("momentum", "betas", "alpha"))
+        if same_kind and len(entries) == len(group["params"]) and all(map(_fits, entries, group["params"])):
+            state |= {index: entry for index, entry in zip(own_group["params"], entries, strict=True) if entry}
+            fitting += 1
+    optimizer.load_state_dict({**own, "state": state})
+    lay_out_state(optimizer)
+    return fitting == len(optimizer.param_groups)
+
+
+def _fits(entry: dict[str, Any], parameter: Tensor) -> bool:
+    buffers = (entry.get(name) for name in ("momentum_buffer", "exp_avg", "exp_avg_sq", "square_avg"))
+    return all(buffer is None or buffer.shape == parameter.shape for buffer in buffers)
+
+
 def step_if(optimizer: Optimizer, good: Tensor) -> None:
     """Steps on unscaled gradients where `good`; otherwise weights and state stay as they are."""
     if getattr(optimizer, "_step_supports_amp_scaling", False):

@@ -25,6 +25,7 @@ from yolox_distill.training.schedule import StepPlan
 from yolox_distill.training.trainer import compute_losses
 
 _LOSS_SCALES = [2.0**power for power in range(17, -7, -1)]
+_COMPARED_IMAGES = 4
 _EVERY_TERM = StepPlan(rate=0.0, use_l1=True, distill_scale=1.0)
 _FLOAT16_LIMIT = torch.finfo(torch.float16).max
 _ISLAND_SETTINGS = {"teacher": "teacher_fp32_modules", "student": "fp32_modules"}
@@ -48,7 +49,7 @@ class Preflight:
         lines = [
             f"yolox_distill {__version__}, Python {platform.python_version()}, torch {torch.__version__}, "
             f"torchvision {torchvision.__version__}{cuda}; {self.precision}",
-            table(["term on one batch", *columns], terms),
+            table(["term on the first images", *columns], terms),
             table(["layer nearest float16's limit", "peak", "of 65,504"], layers),
         ]
         if self.precision.is_half:
@@ -95,7 +96,9 @@ def layers_by_role(model: TrainingModel, teacher: Teacher | None) -> nn.Module:
 
 def preflight(model: TrainingModel, teacher: Teacher | None, batch: Batch, precision: Precision) -> Preflight:
     """Checks the terms, makes the islands that `precision` needs, and casts the teacher's other weights."""
-    trial, float32 = _Trial(model, teacher, batch, _EVERY_TERM), Precision(precision.device)
+    # A batch that fills the memory in half would not fit in float32.
+    compared = batch.split(math.ceil(len(batch.images) / _COMPARED_IMAGES))[0]
+    trial, float32 = _Trial(model, teacher, compared, _EVERY_TERM), Precision(precision.device)
     with state_kept(trial.root, precision.device):
         losses = trial.losses(float32)
         _check_connected(losses, model.student)
@@ -103,7 +106,7 @@ def preflight(model: TrainingModel, teacher: Teacher | None, batch: Batch, preci
         del losses
     if not healthy:
         raise UserError(
-            f"The first batch fails even in float32. {diagnose(model, teacher, batch, _EVERY_TERM, float32)}"
+            f"The first batch fails even in float32. {diagnose(model, teacher, compared, _EVERY_TERM, float32)}"
         )
 
     search = make_islands(trial.root, trial, precision)
@@ -112,7 +115,7 @@ def preflight(model: TrainingModel, teacher: Teacher | None, batch: Batch, preci
         under_autocast = [path for path, cast in search.half.saw_autocast.items() if cast]
         prefix = "teacher."
         teacher.cast_weights(precision.dtype, (p.removeprefix(prefix) for p in under_autocast if p.startswith(prefix)))
-    loss_scale = _pick_loss_scale(trial, precision) if precision.dtype == torch.float16 else 1.0
+    loss_scale = _try_whole_batch(_Trial(model, teacher, batch, _EVERY_TERM), precision)
     terms = trial.terms
     return Preflight(
         precision,
@@ -176,9 +179,12 @@ def _check_connected(losses: Mapping[str, Terms], student: nn.Module) -> None:
             logger.warning(f"The loss {name!r} has terms that are logged but train nothing: {', '.join(cut_off)}")
 
 
-def _pick_loss_scale(trial: _Trial, precision: Precision) -> float:
-    """Half of the highest scale that this batch's gradients survive, to leave room for other batches."""
+def _try_whole_batch(trial: _Trial, precision: Precision) -> float:
+    """Shows that the batch fits the memory. Returns half of the highest loss scale that its gradients survive."""
     with state_kept(trial.root, precision.device):
+        if precision.dtype != torch.float16:
+            trial(precision)
+            return 1.0
         total = trial.total(precision)
         highest = bisect_left(_LOSS_SCALES, True, key=lambda scale: trial.gradients_fit(total, scale))
     return _LOSS_SCALES[min(highest + 1, len(_LOSS_SCALES) - 1)]

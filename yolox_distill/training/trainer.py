@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from loguru import logger
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -17,7 +18,7 @@ from yolox_distill.training.buffers import BufferGuard, is_finite
 from yolox_distill.training.compiling import eagerly
 from yolox_distill.training.ema import Ema
 from yolox_distill.training.model import TOTAL, Losses, Terms, TrainingModel, all_terms
-from yolox_distill.training.optimizer import lay_out_state, optimized_parameters, step_if
+from yolox_distill.training.optimizer import lay_out_state, load_fitting_state, optimized_parameters, step_if
 from yolox_distill.training.schedule import StepPlan
 from yolox_distill.training.shares import NeckGradients, neck_gradients
 
@@ -168,18 +169,15 @@ class Trainer:
         if self.ema:
             _copy_by_name(self.ema.network, deployable | own.get("ema", {}))
             self.ema.updates.fill_(state["ema_updates"])
-        self.load_optimizer_state(state["optimizer"])
+        if not load_fitting_state(self.optimizer, state["optimizer"]):
+            logger.warning("The saved optimizer state does not fit all of this run, and the rest starts afresh")
         # A disabled scaler saves nothing, and an enabled one refuses to load nothing.
         if state["scaler"] and self.scaler.is_enabled():
             self.scaler.load_state_dict(state["scaler"])
 
-    def load_optimizer_state(self, saved: dict[str, Any]) -> None:
-        """Loads momentum and the like, and keeps this run's own group settings."""
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": saved["state"]})
-        lay_out_state(self.optimizer)
-
 
 def _copy_by_name(module: nn.Module, values: dict[str, Tensor]) -> None:
+    """Adapters of other methods, or for another teacher, have nothing to load."""
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        if name in values:
+        if name in values and values[name].shape == tensor.shape:
             tensor.copy_(values[name])

@@ -54,7 +54,9 @@ def compare(
     titled: dict[str, str | None] = {recipe: recipe for recipe in recipes} or {_own_title(exp): None}
     numbers = [(exp.seed or 0) + offset for offset in range(seeds)]
 
-    without_teacher = replace(options, teacher=None, teacher_exp=None)
+    without_teacher = replace(
+        options, teacher=None, teacher_exp=None, legacy=options.legacy and bool(options.checkpoint)
+    )
     alone, distilled = list[TrainResult](), {title: list[TrainResult]() for title in titled}
     for seed in numbers:
         # The distilled runs go first, so that a fault of the teacher's shows before any long work.

@@ -1,11 +1,11 @@
 """What a checkpoint records about its run, and continuing that run from it."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from loguru import logger
 
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
@@ -18,7 +18,7 @@ from yolox_distill.precision import float32_function
 from yolox_distill.precision.pins import is_float32_island
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.loop import TrainingLoop
-from yolox_distill.training.optimizer import optimized_parameters
+from yolox_distill.training.optimizer import load_fitting_state
 from yolox_distill.training.preflight import layers_by_role
 from yolox_distill.workflows.assembly import Assembly
 from yolox_distill.workflows.options import TrainOptions
@@ -72,6 +72,7 @@ def provenance(assembly: Assembly, folder: RunFolder, resumed: Checkpoint | None
     layers = layers_by_role(assembly.model, None).named_modules()
     return {
         "settings": {key: getattr(assembly.exp, key) for key in setting_types()},
+        "own_settings": {key: _stable_text(getattr(assembly.exp, key)) for key in assembly.exp.own_settings()},
         "accumulate": options.accumulate,
         "precision": assembly.precision.name,
         "ranks": assembly.world.size,
@@ -120,9 +121,11 @@ def resume(loop: TrainingLoop, checkpoint: Checkpoint) -> None:
 def _compare(saved: dict[str, Any], current: dict[str, Any], path: Path, allow_changes: bool) -> None:
     def matters(run: dict[str, Any]) -> dict[str, Any]:
         settings = decisive(run["settings"], with_teacher=bool(run["teacher"]))
-        return settings | {
-            key: run[key] for key in ("accumulate", "legacy_teacher", "losses", "train_data", "val_data")
-        }
+        return (
+            run.get("own_settings", {})
+            | settings
+            | {key: run[key] for key in ("accumulate", "legacy_teacher", "losses", "train_data", "val_data")}
+        )
 
     def teacher(run: dict[str, Any]) -> str:
         return f"{run['teacher']['path']} (sha256 {run['teacher']['sha256'][:12]})" if run["teacher"] else "none"
@@ -152,15 +155,15 @@ def _resume_from_yolox(loop: TrainingLoop, checkpoint: Checkpoint) -> None:
         trainer.ema.updates.fill_(loop.progress.step)
     missing = ["the weights behind the EMA", "the loss scale", "the data order", "the best checkpoint"]
     optimizer = contents.get("optimizer")
-    state = optimizer.get("state", {}) if isinstance(optimizer, dict) else {}
-    shapes = dict(enumerate(parameter.shape for parameter in optimized_parameters(trainer.optimizer)))
-    momenta = {index: entry.get("momentum_buffer") for index, entry in state.items()}
-    fits = all(isinstance(value, torch.Tensor) and value.shape == shapes.get(index) for index, value in momenta.items())
-    if momenta and fits and isinstance(trainer.optimizer, torch.optim.SGD):
-        trainer.load_optimizer_state({"state": state})
-    else:
-        missing.append("momentum that fits this optimizer")
+    has_state = isinstance(optimizer, dict) and optimizer.get("state") and "param_groups" in optimizer
+    if not (has_state and load_fitting_state(trainer.optimizer, contents["optimizer"])):
+        missing.append("the momentum of weights that it trained otherwise or not at all")
     logger.warning(f"{checkpoint.path} was saved by YOLOX. It lacks, and this run starts afresh: {', '.join(missing)}")
+
+
+def _stable_text(value: Any) -> str:
+    """Without the addresses of objects, which differ in every process."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
 def file_hash(path: Path) -> str:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import torch
 from loguru import logger
 
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.exp import Exp, recipe
 from yolox_distill.precision import Precision
+from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.training.compiling import compile_network
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.loop import LoopSettings, TrainingLoop
@@ -46,9 +46,7 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE) -> TrainResult:
     check_installed(options.tracker)
     precision = Precision.choose(options.device, fp16=options.fp16, bf16=options.bf16)
     with ExitStack() as stack:
-        stack.enter_context(
-            torch.random.fork_rng(devices=[precision.device] if precision.device.type == "cuda" else [])
-        )
+        stack.enter_context(random_state_kept(precision.device))
         log = stack.enter_context(RunLog())
         if world.is_main:
             stack.enter_context(folder.locked())
@@ -89,11 +87,11 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE) -> TrainResult:
     )
 
 
-def doctor(exp: Exp, options: TrainOptions) -> Preflight:
+def doctor(exp: Exp, options: TrainOptions, world: World = ALONE) -> Preflight:
     """All that `train` checks before its first step. No run folder is touched."""
     precision = Precision.choose(options.device, fp16=options.fp16, bf16=options.bf16)
-    with torch.random.fork_rng(devices=[precision.device] if precision.device.type == "cuda" else []):
-        assembly, _, checked = _prepare(_checked_copy(exp), options, precision, ALONE)
+    with random_state_kept(precision.device):
+        assembly, _, checked = _prepare(_checked_copy(exp), options, precision, world)
         assembly.score_teacher()
     return checked
 
