@@ -38,7 +38,7 @@ class Case:
 
 
 _DEFAULT = Case(",".join(Exp.distill), seeds=3)
-_TRAINED = Case(overrides="width 0.25 max_epoch 15", start=_COCO_WEIGHTS)
+_TRAINED = Case(overrides="width 0.25 max_epoch 15", seeds=2, start=_COCO_WEIGHTS)
 CASES = {
     "alone": Case(seeds=3),
     "default": _DEFAULT,
@@ -49,14 +49,15 @@ CASES = {
     "alone_always_mosaic": Case(overrides="basic_lr_per_img 0.0025 mosaic_prob 1"),
     "default_sgd": Case(_DEFAULT.recipe, "optimizer_name sgd weight_decay 0.0005 basic_lr_per_img 0.00625"),
     **{method: Case(method) for method in (*METHODS, "lad")},
-    **{recipe: Case(recipe) for recipe in ("objectness,pkd", "objectness=4,cwd=8")},
+    **{recipe: Case(recipe) for recipe in ("objectness,pkd", "objectness,cwd,lad", "objectness=4,cwd=8")},
+    "cosine": Case(_DEFAULT.recipe, "distill_schedule cosine"),
     "held_share": Case(_DEFAULT.recipe, "distill_share 0.6 distill_share_interval 20"),
     "trained_alone": _TRAINED,
     "trained_default": replace(_TRAINED, recipe=_DEFAULT.recipe),
     "long_alone": Case(overrides="max_epoch 60"),
     "long_default": Case(_DEFAULT.recipe, "max_epoch 60"),
-    "coco_teacher": replace(_DEFAULT, teacher=_COCO_WEIGHTS),
-    "same_time_alone": Case(overrides="max_epoch 32"),
+    "coco_teacher": replace(_DEFAULT, seeds=2, teacher=_COCO_WEIGHTS),
+    "same_time_alone": Case(overrides="max_epoch 32", seeds=2),
 }
 
 
