@@ -37,6 +37,11 @@ def with_distillation(exp: Exp, student: nn.Module, spec: NetworkSpec, loaded: L
         )
     chosen = ", ".join([f"{name} (weight {loss.loss_weight:g})" for name, loss in losses.items()] + [LAD] * lad)
     logger.info(f"Distilling with {chosen}" + (f"; left out, for want of the classes: {left_out}" if left_out else ""))
+    if not served:
+        logger.warning(
+            "A teacher that never saw these classes can make the student worse. Fine-tune it on this data first "
+            "(train with -c), or measure its effect with `yolox-distill compare`."
+        )
     return TrainingModel(student, losses, teacher_assigns=lad, distill_share=exp.distill_share)
 
 
