@@ -77,6 +77,12 @@ def kills(scratch: Path, count: int, precision: str) -> bool:
     return not different
 
 
+def own_megabytes(process: psutil.Process) -> float:
+    """Without mapped libraries, whose share changes as other programs come and go. Linux only."""
+    lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem"))) / 1000
+
+
 def memory(scratch: Path, steps: int) -> bool:
     """The proportional set size of the trainer and its two workers, by the tenth of the run."""
     process = start(scratch, "memory", "max_epoch", str(steps // 100), "data_num_workers", "2", "no_aug_epochs", "1")
@@ -88,8 +94,8 @@ def memory(scratch: Path, steps: int) -> bool:
             family = [trainer, *trainer.children(recursive=True)]
             tenth = metrics.read_text().count("loss/total") * 2 * 10 // steps
             if len(family) > 2 and tenth < 10:
-                by_tenth.setdefault(tenth, []).append(sum(member.memory_full_info().pss for member in family) / 1e6)
-        except (psutil.Error, FileNotFoundError):
+                by_tenth.setdefault(tenth, []).append(sum(map(own_megabytes, family)))
+        except (psutil.Error, OSError):
             continue
     finish(process, scratch)
     medians = [round(sorted(samples)[len(samples) // 2]) for samples in by_tenth.values()]

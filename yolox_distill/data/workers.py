@@ -1,5 +1,6 @@
 """Running a dataset of whole batches in torch's worker processes."""
 
+import gc
 import shutil
 import signal
 from collections.abc import Generator, Sequence
@@ -29,6 +30,10 @@ def load_in_order(dataset: Any, keys: Sequence[int], workers: int, pin_memory: b
         # Its own generator, or starting the workers would use up the run's random numbers.
         generator=torch.Generator(),
     )
+    # The collector writes to every object it visits, which would copy the pages that forked workers share.
+    freezes = loader.num_workers and not gc.get_freeze_count()
+    if freezes:
+        gc.freeze()
     items: Any = iter(loader)
     try:
         for item in items:
@@ -42,6 +47,8 @@ def load_in_order(dataset: Any, keys: Sequence[int], workers: int, pin_memory: b
             items._shutdown_workers()
             for worker in items._workers:
                 worker.kill()
+        if freezes:
+            gc.unfreeze()
 
 
 def check_shared_memory(workers: int, batch_bytes: int) -> None:

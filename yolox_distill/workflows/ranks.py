@@ -58,7 +58,7 @@ def joined(
         if first_rank == rank:
             raise
         if rank % local_size == 0 and first_rank // local_size != rank // local_size:
-            raise UserError(f"Rank {first_rank} failed: {message}") from error
+            raise UserError(f"Rank {first_rank} failed: {message}") from None
         raise ReportedElsewhere from error
     else:
         dist.destroy_process_group()
