@@ -1,0 +1,19 @@
+import pytest
+
+from yolox_distill.data.folders import image_files
+from yolox_distill.errors import UserError
+
+
+def test_images_are_listed_in_order_without_litter(tmp_path):
+    images = ["a.PNG", "z.jpg", "sub/a.jpg", "sub/deeper/b.webp"]
+    for name in [*reversed(images), "._z.jpg", ".cache/c.jpg", "__MACOSX/z.jpg", "notes.txt"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert image_files(tmp_path) == [tmp_path / name for name in images]
+
+
+@pytest.mark.parametrize(("name", "message"), [("", "holds no images"), ("x", "no folder"), ("a.txt", "not a folder")])
+def test_a_folder_without_images_is_refused(tmp_path, name, message):
+    (tmp_path / "a.txt").touch()
+    with pytest.raises(UserError, match=message):
+        image_files(tmp_path / name)
