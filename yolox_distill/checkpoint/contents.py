@@ -10,8 +10,11 @@ from torch import Tensor, nn
 
 from yolox_distill.checkpoint import mmdetection
 from yolox_distill.checkpoint.files import read_file, write_file
+from yolox_distill.checkpoint.releases import local_weights
+from yolox_distill.data.coco_classes import COCO_CLASSES
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import Architecture
+from yolox_distill.release_names import named_release
 
 FORMAT_VERSION = 1
 CLASS_OUTPUTS = "head.cls_preds."
@@ -45,7 +48,22 @@ class Checkpoint:
         return None if weight is None else len(weight)
 
 
-def load_checkpoint(path: Path) -> Checkpoint:
+def load_checkpoint(path: str | Path) -> Checkpoint:
+    """Reads a file, or one of Megvii's releases by its name."""
+    checkpoint = _read_checkpoint(local_weights(path))
+    release = named_release(path)
+    if release is None:
+        return checkpoint
+    if checkpoint.class_count != len(COCO_CLASSES):
+        raise UserError(
+            f"{checkpoint.path} is not Megvii's {release.name}, which has COCO's {len(COCO_CLASSES)} classes. "
+            "Move it away, and the release will be downloaded."
+        )
+    size = (release.side, release.side)
+    return replace(checkpoint, info=ModelInfo(classes=COCO_CLASSES, input_size=size, test_size=size))
+
+
+def _read_checkpoint(path: Path) -> Checkpoint:
     contents = read_file(path)
     weights = contents.get("model", contents.get("state_dict", contents)) if isinstance(contents, Mapping) else None
     if not (isinstance(weights, Mapping) and weights and all(map(_is_named_tensor, weights.items()))):

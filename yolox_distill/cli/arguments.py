@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from yolox_distill.errors import suggestion
+from yolox_distill.release_names import named_release, remedy_for_missing
 
 if TYPE_CHECKING:
     from yolox_distill.exp import Exp
@@ -62,6 +63,16 @@ def existing_file(text: str) -> Path:
     if path.is_dir():
         raise argparse.ArgumentTypeError(f"{path} is a folder. Name the file.")
     return path
+
+
+def weights_file(text: str) -> Path:
+    """An existing file, or the name of one of Megvii's releases."""
+    path = Path(text).expanduser()
+    if named_release(path):
+        return path
+    if not path.exists():
+        raise argparse.ArgumentTypeError(f"there is no {path}. {remedy_for_missing(path)}")
+    return existing_file(text)
 
 
 def output_file(text: str) -> Path:
