@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OUT := YOLOX_outputs
 HALF = $(shell $(BIN)/python -c "import torch; print('--fp16' * torch.cuda.is_available())")
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint gpu-check starters
 
 # The overrides make the teacher half as wide as YOLOX-s and the runs short, so that two cores suffice.
 demo: $(VENV)/installed
@@ -27,6 +27,11 @@ lint: $(VENV)/installed-dev
 
 gpu-check: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/gpu_check.py gpu-report.md
+
+# What `yolox-distill new` writes. A test holds the copies equal.
+starters:
+	cp exps/student.py yolox_distill/starters/student.py.txt
+	cp exps/teacher.py yolox_distill/starters/teacher.py.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
