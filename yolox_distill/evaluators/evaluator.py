@@ -19,11 +19,10 @@ from yolox_distill.distributed import ALONE, World
 from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.evaluators.voc import voc_scores
-from yolox_distill.inference.postprocess import select_detections
+from yolox_distill.inference.postprocess import Predict, candidates, select_detections
 from yolox_distill.precision import Precision
-from yolox_distill.structures import Predictions, network_input
+from yolox_distill.structures import network_input
 
-Predict = Callable[[Tensor], Predictions]
 ReadImage = Callable[[str, Size], Image]
 
 
@@ -80,12 +79,12 @@ class Evaluator:
         with closing(load_in_order(self, firsts, self.workers, precision.device.type == "cuda")) as batches:
             for first, batch in zip(firsts, batches, strict=True):
                 with precision.autocast():
-                    predictions = predict(network_input(batch.images.to(precision.device, non_blocking=True)))
+                    output = candidates(predict(network_input(batch.images.to(precision.device, non_blocking=True))))
                 faults += batch.faults
-                broken += int((~predictions.objectness.isfinite()).any(dim=1).sum())
-                for row, image in enumerate(select_detections(predictions, self.confidence, self.nms_iou), first):
+                broken += int((~output[..., 4].isfinite()).any(dim=1).sum())
+                for row, image in enumerate(select_detections(output, self.confidence, self.nms_iou), first):
                     if row in batch.scales:
-                        kept = image[image.isfinite().all(dim=1)].cpu().numpy().astype(np.float64)
+                        kept = image.cpu().numpy().astype(np.float64)
                         kept[:, :4] /= batch.scales[row]
                         found.append(np.insert(kept, 0, row, axis=1))
         shares = world.gather((np.concatenate(found), faults, broken))

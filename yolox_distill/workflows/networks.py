@@ -2,10 +2,11 @@
 
 from torch import nn
 
-from yolox_distill.checkpoint.contents import Checkpoint
+from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
 from yolox_distill.checkpoint.legacy import can_be_legacy, normalise_input
 from yolox_distill.checkpoint.weights import load_strictly, read_architecture
 from yolox_distill.compat.user_code import blaming
+from yolox_distill.data.source import Size
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.review import refuse_own_loss
@@ -52,6 +53,26 @@ def load_network(checkpoint: Checkpoint, exp: Exp | None, exp_flag: str, *, lega
     if legacy and can_be_legacy(checkpoint):
         normalise_input(network)
     return network.eval()
+
+
+def builder_of(checkpoint: Checkpoint, exp: Exp) -> Exp | None:
+    """A plain `Exp()` only carries settings; a subclass also builds the network, unless the file describes it."""
+    if type(exp) is Exp or (checkpoint.info.architecture and type(exp).get_model is Exp.get_model):
+        return None
+    exp.num_classes = checkpoint.class_count or len(checkpoint.info.classes or ()) or exp.num_classes
+    return exp
+
+
+def chosen_size(exp: Exp, info: ModelInfo) -> Size | None:
+    """What the file records wins over an Exp's default, since training may have overridden that."""
+    own = exp.test_size or exp.input_size
+    if exp.was_overridden("test_size"):
+        return own
+    return info.test_size or (None if type(exp) is Exp else own)
+
+
+def chosen_classes(exp: Exp, info: ModelInfo) -> tuple[str, ...] | None:
+    return exp.class_names if exp.was_overridden("class_names") else info.classes or exp.class_names
 
 
 def _blueprint(network: nn.Module) -> list[object]:

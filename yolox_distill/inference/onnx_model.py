@@ -1,0 +1,150 @@
+"""Running an ONNX file through onnxruntime: ours in any layout, or YOLOX's own export."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from loguru import logger
+from torch import Tensor
+
+from yolox_distill.data.source import PADDING, Size
+from yolox_distill.errors import UserError
+from yolox_distill.extras import require
+from yolox_distill.inference.layouts import VERSION_KEY, ExportInfo, read_output
+from yolox_distill.precision import Precision
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+_YOLOX_STRIDES = ((8, 16, 32), (8, 16, 32, 64))
+_NEAR_ITS_CELL = 1.5  # strides between the typical box's centre and its anchor
+_ONLY_FATAL_MESSAGES = 4  # the others reach us as exceptions
+_EXPORT_AGAIN = "Export the checkpoint with: yolox-distill export -c CKPT --output model.onnx"
+
+
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+class OnnxModel:
+    """Maps what `network_input` makes to candidates. `size`, where given, must be the file's."""
+
+    def __init__(self, path: Path, precision: Precision, size: Size | None = None, *, legacy: bool = False) -> None:
+        if precision.is_half:
+            raise UserError(
+                f"{path} runs in the precision that it was exported in. Leave --fp16 and --bf16 off here; "
+                "export takes --fp16."
+            )
+        if legacy:
+            raise UserError(f"--legacy does not apply to {path}. Export the old weights with --legacy instead.")
+        self.path = path
+        self._session = _open_session(path, precision.device)
+        on_gpu = _CUDA in self._session.get_providers()
+        self.precision = precision if on_gpu else Precision(torch.device("cpu"))
+        if self.precision != precision:
+            logger.warning(f"{path} runs on the CPU: this onnxruntime cannot use the GPU. onnxruntime-gpu can.")
+
+        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        if len(inputs) != 1 or len(outputs) != 1:
+            raise self._foreign(f"it has {len(inputs)} inputs and {len(outputs)} outputs, not one of each")
+        self._input = inputs[0]
+        shape = [side if isinstance(side, int) and side > 0 else None for side in self._input.shape]
+        if len(shape) != 4 or shape[1] != 3 or self._input.type not in _INPUT_TYPES:
+            raise self._foreign(f"its input is {self._input.type} {self._input.shape}, not floats [batch, 3, H, W]")
+        self._fixed_batch = shape[0]
+        own_size = (shape[2], shape[3]) if shape[2] and shape[3] else size
+        if own_size is None:
+            raise UserError(f"{path} does not fix its input size. Give one with --tsize.")
+        if size not in (None, own_size):
+            raise UserError(
+                f"{path} takes only {own_size[0]}x{own_size[1]} px. Leave --tsize off, or export at the other size."
+            )
+        self.info = self._describe(own_size)
+        self._grid = self.info.grid()
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return read_output(self.run(images), self.info.layout, self._grid)
+
+    def run(self, images: Tensor) -> Tensor:
+        """The file's own output."""
+        array = np.ascontiguousarray(images.cpu().numpy(), dtype=_INPUT_TYPES[self._input.type])
+        step = self._fixed_batch or len(array)
+        # np.resize fills a last, short batch by repeating its images.
+        batches = (np.resize(array[at : at + step], (step, *array.shape[1:])) for at in range(0, len(array), step))
+        try:
+            outputs = [self._session.run(None, {self._input.name: batch})[0] for batch in batches]
+            return torch.from_numpy(np.concatenate(outputs)[: len(array)]).float()
+        except Exception as error:  # onnxruntime's exceptions share no other base
+            raise UserError(f"onnxruntime cannot run {self.path}: {_first_line(error)} {_EXPORT_AGAIN}") from error
+
+    def warn_of_thresholds(self, confidence: float, nms_iou: float) -> None:
+        """Stricter thresholds apply on top of the file's own NMS, but looser ones bring nothing back."""
+        own = self.info.nms
+        if own and (confidence < own.confidence or nms_iou > own.iou):
+            logger.warning(
+                f"{self.path} has its own NMS, which drops scores below {own.confidence:g} and overlaps above "
+                f"{own.iou:g}. For looser thresholds, export it again."
+            )
+
+    def _describe(self, size: Size) -> ExportInfo:
+        output = self.run(torch.full((1, 3, *size), float(PADDING)))
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        if VERSION_KEY not in metadata:
+            return self._recognise(output, size)
+        try:
+            info = ExportInfo.from_metadata(metadata)
+            if (info.size, info.output_shape) != (size, output.shape[1:]):
+                raise ValueError(f"it does not describe an input of {list(size)} and an output of {list(output.shape)}")
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"The metadata of {self.path} cannot be used ({error}). {_EXPORT_AGAIN}") from error
+        return info
+
+    def _recognise(self, output: Tensor, size: Size) -> ExportInfo:
+        """YOLOX's export says nothing about itself, but its answer to a blank image gives the layout away."""
+        columns = output.shape[-1]
+        options = (ExportInfo("raw", size, strides, columns - 5) for strides in _YOLOX_STRIDES)
+        info = next((option for option in options if option.output_shape == output.shape[1:]), None)
+        if info is None or info.class_count < 1:
+            raise self._foreign(f"its output is {list(output.shape)}, not [batch, anchors, 5 + classes]")
+        probabilities = output[0, :, 4:]
+        # Other detectors with this shape take other input, and fill the objectness column with ones.
+        if not ((probabilities >= 0) & (probabilities <= 1)).all() or (probabilities[:, 0] == 1).all():
+            raise self._foreign("its output does not end in objectness and class probabilities")
+        cells, strides = info.grid()
+        centres, sizes = output[0, :, :2], output[0, :, 2:4]
+        raw = bool((centres - 0.5).abs().median() < _NEAR_ITS_CELL)
+        decoded = bool((centres / strides - cells - 0.5).abs().median() < _NEAR_ITS_CELL and (sizes >= 0).all())
+        # Corners would also start near their cell, but the second grows with the first.
+        as_corners = bool((sizes >= centres).all())
+        if raw == decoded or (decoded and as_corners):
+            raise self._foreign("its boxes are neither YOLOX's raw values nor decoded centres and sizes")
+        info = replace(info, layout="raw" if raw else "decoded", precision=_INPUT_TYPES[self._input.type].__name__)
+        logger.info(f"{self.path} has no metadata. It is read as YOLOX's export: {info.layout} boxes, BGR 0 to 255")
+        return info
+
+    def _foreign(self, reason: str) -> UserError:
+        return UserError(f"{self.path} is not laid out as YOLOX's ONNX files are: {reason}. {_EXPORT_AGAIN}")
+
+
+def _open_session(path: Path, device: torch.device) -> Any:
+    if not path.is_file():
+        raise UserError(f"There is no ONNX file at {path}. Check the path.")
+    runtime = require("onnxruntime", "onnx", "Running an ONNX file")
+    options = runtime.SessionOptions()
+    options.log_severity_level = _ONLY_FATAL_MESSAGES
+    # torch's count respects OMP_NUM_THREADS, which onnxruntime ignores.
+    options.intra_op_num_threads = torch.get_num_threads()
+    providers: list[Any] = [_CPU]
+    if device.type == "cuda" and _CUDA in runtime.get_available_providers():
+        providers.insert(0, (_CUDA, {"device_id": device.index or 0}))
+    try:
+        return runtime.InferenceSession(str(path), options, providers=providers)
+    except Exception as error:  # onnxruntime's exceptions share no other base
+        raise UserError(
+            f"onnxruntime cannot load {path}: {_first_line(error)} If it is cut short or damaged, copy it again."
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") + "."
