@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from fontTools.fontBuilder import FontBuilder
+from fontTools.pens.ttGlyphPen import TTGlyphPen
+from PIL import features
+
+from yolox_distill.errors import UserError
+from yolox_distill.inference import fonts
+from yolox_distill.inference.drawing import draw_boxes
+from yolox_distill.inference.fonts import Fonts
+
+
+@pytest.fixture(autouse=True)
+def system(monkeypatch):
+    """The system's fonts: none, unless a test adds some."""
+    files = []
+    monkeypatch.setattr(fonts, "system_fonts", lambda: files)
+    return files
+
+
+def font_with(letters, file):
+    """A font in which each of these letters is a black triangle."""
+    pen = TTGlyphPen(None)
+    pen.moveTo((0, 0))
+    pen.lineTo((0, 700))
+    pen.lineTo((700, 0))
+    pen.closePath()
+    builder = FontBuilder(1000, isTTF=True)
+    builder.setupGlyphOrder([".notdef", "mark"])
+    builder.setupCharacterMap(dict.fromkeys(map(ord, letters), "mark"))
+    builder.setupGlyf({".notdef": TTGlyphPen(None).glyph(), "mark": pen.glyph()})
+    builder.setupHorizontalMetrics({".notdef": (800, 0), "mark": (800, 0)})
+    builder.setupHorizontalHeader(ascent=800, descent=-200)
+    builder.setupNameTable({"familyName": file.stem, "styleName": "Regular"})
+    builder.setupPost()
+    builder.save(file)
+    return file
+
+
+def chosen(text, preferred=None):
+    return [(run.text, run.font.getname()[0]) for run in Fonts(preferred).runs(text, 12, "#7")]
+
+
+def drawn(caption, label=0, using=None):
+    image, box = np.zeros((60, 120, 3), np.uint8), np.array([[5.0, 30, 100, 55]])
+    return draw_boxes(image, box, [label], [caption], fonts=using or Fonts()).tobytes()
+
+
+@pytest.mark.parametrize(("name", "other"), [("кот", "дом"), ("γάτα", "ψάρι"), ("قطة", "كلب"), ("חתול", "ארנב")])
+def test_these_scripts_need_no_installed_font(name, other, logged):
+    if name in ("قطة", "חתול") and not features.check("raqm"):
+        pytest.skip("Pillow has no FriBiDi here")
+    assert chosen(f"{name} 0.90") == [(f"{name} 0.90", "DejaVu Sans")]
+    # Empty boxes would look the same for any word of that length.
+    assert drawn(name) != drawn(other) and not logged
+
+
+def test_each_piece_takes_a_font_that_has_it(system, tmp_path, logged):
+    (tmp_path / "damaged.ttf").write_bytes(b"no font")
+    system += [tmp_path / "damaged.ttf", font_with("แมว", tmp_path / "Thai.ttf"), font_with("猫", tmp_path / "Han.ttf")]
+    assert chosen("猫แมว 0.90") == [("猫", "Han"), ("แมว", "Thai"), (" 0.90", "DejaVu Sans")]
+    assert not logged
+
+
+def test_the_named_font_goes_first(tmp_path):
+    assert chosen("cat 1", font_with("cat 1", tmp_path / "Mine.ttf")) == [("cat 1", "Mine")]
+    (tmp_path / "notes.txt").write_text("no font")
+    with pytest.raises(UserError, match="is not a font"):
+        Fonts(tmp_path / "notes.txt")
+
+
+def test_a_name_that_no_font_has_becomes_its_number_with_one_warning(logged):
+    using = Fonts()
+    assert drawn("猫 犬 0.90", 2, using) == drawn("#3 0.90", 2)
+    assert drawn("बिल्ली", 4, using) == drawn("#5", 4)
+    (warning,) = logged
+    assert all(part in warning for part in ("WARNING", "猫 犬", "fonts-noto", "--font"))
+
+
+def test_letters_are_not_drawn_backwards_without_fribidi(monkeypatch, logged):
+    monkeypatch.setattr(features, "check", lambda _: False)
+    assert "".join(text for text, _ in chosen("חתול 0.90")) == "#7 0.90"
+    assert "libfribidi0" in logged[0]
+
+
+def test_control_characters_are_spelled_out():
+    assert chosen("a\nb\x1b") == [("a b\\x1b", "DejaVu Sans")]
