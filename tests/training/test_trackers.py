@@ -1,11 +1,12 @@
 """The real libraries, in their local and offline modes."""
 
-import importlib.util
+import sys
 
 import pytest
+from PIL import Image
 
 from yolox_distill.errors import UserError
-from yolox_distill.training.remote_trackers import WandbTracker
+from yolox_distill.training.remote_trackers import MlflowTracker, WandbTracker
 from yolox_distill.training.trackers import JsonLinesTracker
 from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.train import train
@@ -33,6 +34,10 @@ def test_mlflow_gets_one_run_across_a_resume(tiny_exp, tmp_path, monkeypatch):
     assert (run.info.status, run.data.params["width"]) == ("FINISHED", "0.0625")
     assert [point.step for point in client.get_metric_history(run.info.run_id, "val/AP")] == [3, 6]
 
+    Image.new("RGB", (8, 8)).save(tmp_path / "validation.jpg")
+    MlflowTracker(tmp_path / "runs/run", {}).log_picture(6, tmp_path / "validation.jpg")
+    assert len(list(tmp_path.glob(f"runs/mlruns/{run.info.run_id}/artifacts/pictures/validation.jpg"))) == 1
+
 
 def test_wandb_records_offline(tmp_path, monkeypatch):
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
@@ -42,14 +47,17 @@ def test_wandb_records_offline(tmp_path, monkeypatch):
     wandb = pytest.importorskip("wandb")
     tracker = WandbTracker(tmp_path, {"depth": 0.33})
     tracker.log(7, {"loss/total": 1.625})
+    Image.new("RGB", (8, 8)).save(tmp_path / "validation.jpg")
+    tracker.log_picture(7, tmp_path / "validation.jpg")
     tracker.close(finished=True)
     wandb.teardown()
     (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert (tmp_path / "wandb_run_id.txt").read_text() in record.name
     assert all(part in record.read_bytes() for part in (b"loss/total", b"1.625", b"depth"))
+    assert len(list(record.parent.glob("files/media/images/pictures/validation*.jpg"))) == 1
 
 
 def test_a_missing_extra_is_named_before_any_work(tiny_exp, monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
-    with pytest.raises(UserError, match=r"pip install \"\.\[wandb\]\""):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(UserError, match=r"--logger wandb needs wandb.*yolox_distill\[wandb\]"):
         train(tiny_exp, TrainOptions(tracker="wandb"))

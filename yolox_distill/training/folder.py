@@ -48,6 +48,10 @@ class RunFolder:
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
+    @property
+    def pictures(self) -> Path:
+        return self.path / "pictures"
+
     def history(self, epoch: int) -> Path:
         return self.path / f"epoch_{epoch}_ckpt.pth"
 

@@ -38,6 +38,7 @@ class LoopSettings:
     history: int = 0  # how many evaluated epochs' checkpoints to keep
     patience: int | None = None  # epochs
     max_bad_steps: int = 30
+    figure_name: str = "AP"  # what the validation figure is called, in the log and in checkpoints
     info: ModelInfo = field(default_factory=ModelInfo)
     provenance: Mapping[str, Any] = field(default_factory=dict)  # saved as it is, under "run"
 
@@ -90,13 +91,16 @@ class TrainingLoop:
                 if step == self.schedule.mosaic_steps:
                     logger.info("Closing phase: no mosaic or mixup from here on, and the L1 term joins the loss")
                 batch = monitor.next_batch(batches)
+                if step == 0:
+                    monitor.show_first_batch(batch)
                 self._seed_step(step)
                 self._meter.add(self.trainer.step(batch, self.schedule.at(step)))
                 progress.step += 1
                 monitor.stepped(progress.step)
                 self._after_step(batch, monitor, stop)
                 if progress.out_of_patience:
-                    logger.info(f"Stopping early: no better AP in the {self.settings.patience} epochs of patience")
+                    figure, patience = self.settings.figure_name, self.settings.patience
+                    logger.info(f"Stopping early: no better {figure} in the {patience} epochs of patience")
                     break
         if progress.best_ap is None:
             self._validate(self.schedule.epochs, monitor)
@@ -153,12 +157,12 @@ class TrainingLoop:
         monitor.report_scores(progress.step, scores, progress.best_ap)
         # Before the latest checkpoint: a run killed in between then writes these again.
         if self.world.is_main:
+            figure = {self.settings.figure_name.lower(): scores.ap}
             for path in paths:
-                save_checkpoint(
-                    path, network, self.settings.info, epoch=epoch, ap=scores.ap, run=self.settings.provenance
-                )
+                save_checkpoint(path, network, self.settings.info, epoch=epoch, **figure, run=self.settings.provenance)
             if self.settings.history:
                 self.folder.trim_history(self.settings.history)
+        monitor.show_validation(progress.step, network)
 
     def _out_of_patience(self) -> bool:
         progress, patience = self.progress, self.settings.patience

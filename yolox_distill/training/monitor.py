@@ -1,26 +1,47 @@
 """Telling the user how a run is going."""
 
+import re
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 
 import rich.progress
 from loguru import logger
 
 from yolox_distill.console import console
-from yolox_distill.evaluators.scores import Scores
+from yolox_distill.evaluators.evaluator import Predict
+from yolox_distill.evaluators.scores import Scores, percent
 from yolox_distill.structures import Batch
+from yolox_distill.text import table
 from yolox_distill.training.meter import Reading
+from yolox_distill.training.pictures import Pictures
 from yolox_distill.training.schedule import Schedule
 from yolox_distill.training.trackers import Tracker
 
+# Trackers keep every picture that they are sent, so they get one for each such share of the run at most.
+_TRACKED_PICTURES = 50
+
 
 class Monitor:
-    """Writes log lines and tracker figures. On a terminal, a bar with an ETA stands in for the step lines."""
+    """Writes log lines and tracker figures. On a terminal, a bar with an ETA stands in for the step lines.
 
-    def __init__(self, schedule: Schedule, batch_size: int, trackers: Sequence[Tracker], show_bar: bool) -> None:
+    `figure_name` is what the scores' AP is called. Only rank 0 should be given trackers and pictures.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        batch_size: int,
+        trackers: Sequence[Tracker],
+        show_bar: bool,
+        figure_name: str = "AP",
+        pictures: Pictures | None = None,
+    ) -> None:
         self._schedule, self._batch_size, self._trackers = schedule, batch_size, trackers
+        self._figure_name, self._pictures = figure_name, pictures
+        self._pictured_share: int | None = None
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(),
@@ -84,9 +105,45 @@ class Monitor:
         )
 
     def report_scores(self, step: int, scores: Scores, best_ap: float) -> None:
-        self._track(step, {f"val/{name}": value for name, value in scores.figures.items() if value is not None})
-        logger.info(f"{self._epoch(step)} validation: {scores.headline} (best AP {100 * best_ap:.2f})")
-        logger.bind(file_only=step < self._schedule.steps).info(f"\n{scores.report()}")
+        name, figures = self._figure_name, {self._named(key): value for key, value in scores.figures.items()}
+        self._track(step, {f"val/{key}": value for key, value in figures.items() if value is not None})
+        logger.info(
+            f"{self._epoch(step)} validation: {name} {percent(figures[name])} (best {percent(best_ap)}), "
+            f"{name}50 {percent(figures[f'{name}50'])}"
+        )
+        logger.bind(file_only=step < self._schedule.steps).info(f"\n{self._tables(scores)}")
+
+    def show_first_batch(self, batch: Batch) -> None:
+        self._tick()
+        self._show(0, lambda pictures: pictures.first_batch(batch), self._trackers)
+        self._clock = time.perf_counter()  # Drawing is no part of the step's time.
+
+    def show_validation(self, step: int, network: Predict) -> None:
+        share = step * _TRACKED_PICTURES // self._schedule.steps
+        self._show(
+            step, lambda pictures: pictures.validation(network), () if share == self._pictured_share else self._trackers
+        )
+        self._pictured_share = share
+
+    def _show(self, step: int, draw: Callable[[Pictures], Path | None], trackers: Sequence[Tracker]) -> None:
+        try:
+            if self._pictures and (file := draw(self._pictures)):
+                for tracker in trackers:
+                    tracker.log_picture(step, file)
+        except Exception as error:  # such as a tracker's file store that refuses: no reason to lose the run
+            logger.warning(f"Training goes on without pictures, because one failed: {error!r}")
+            self._pictures = None
+
+    def _tables(self, scores: Scores) -> str:
+        overall = table(list(map(self._named, scores.figures)), [list(map(percent, scores.figures.values()))])
+        columns = map(self._named, next(iter(scores.per_class.values())))
+        rows = [[name, *map(percent, row.values())] for name, row in scores.per_class.items() if row["AP"] is not None]
+        return f"{overall}\n\n{table(['class', *columns], rows)}"
+
+    def _named(self, figure: str) -> str:
+        """AP50 as agreement50, and AR10 as agreement_recall10."""
+        name = self._figure_name
+        return figure if name == "AP" else re.sub("^AR", f"{name}_recall", re.sub("^AP", name, figure))
 
     def _tick(self) -> None:
         now = time.perf_counter()

@@ -1,6 +1,5 @@
 """MLflow and Weights & Biases. Both are extras, and take their server and mode from their own variables."""
 
-import importlib.util
 import os
 import secrets
 import time
@@ -9,19 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from yolox_distill.errors import UserError
+from yolox_distill.extras import require
 from yolox_distill.training.trackers import Tracker
 
 _PROJECT = "yolox_distill"
 
 
 class MlflowTracker:
-    """Without MLFLOW_TRACKING_URI, it writes to mlflow.db beside the run folder."""
+    """Without MLFLOW_TRACKING_URI, it writes to mlflow.db and mlruns/ beside the run folder."""
 
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         import mlflow
 
-        database = folder.absolute().parent / "mlflow.db"
-        self._client = mlflow.MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{database.as_posix()}")
+        server, home = os.environ.get("MLFLOW_TRACKING_URI"), folder.absolute().parent
+        self._client = mlflow.MlflowClient(server or f"sqlite:///{(home / 'mlflow.db').as_posix()}")
         id_file = folder / "mlflow_run_id.txt"
         if id_file.exists():
             self._run = id_file.read_text()
@@ -29,7 +29,8 @@ class MlflowTracker:
             return
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
         known = self._client.get_experiment_by_name(name)
-        experiment = known.experiment_id if known else self._client.create_experiment(name)
+        artifacts = None if server else (home / "mlruns").as_uri()
+        experiment = known.experiment_id if known else self._client.create_experiment(name, artifacts)
         self._run = self._client.create_run(experiment, run_name=folder.name).info.run_id
         id_file.write_text(self._run)
         self._client.log_batch(
@@ -41,6 +42,9 @@ class MlflowTracker:
 
         now = int(time.time() * 1000)
         self._client.log_batch(self._run, [Metric(name, value, now, step) for name, value in values.items()])
+
+    def log_picture(self, step: int, file: Path) -> None:
+        self._client.log_artifact(self._run, str(file), "pictures")
 
     def close(self, finished: bool) -> None:
         self._client.set_terminated(self._run, "FINISHED" if finished else "KILLED")
@@ -71,6 +75,11 @@ class WandbTracker:
     def log(self, step: int, values: Mapping[str, float]) -> None:
         self._run.log({"step": step, **values})
 
+    def log_picture(self, step: int, file: Path) -> None:
+        import wandb
+
+        self._run.log({"step": step, f"pictures/{file.stem}": wandb.Image(str(file))})
+
     def close(self, finished: bool) -> None:
         self._run.finish(exit_code=0 if finished else 1)
 
@@ -82,5 +91,5 @@ REMOTE_TRACKERS: dict[str, Callable[[Path, Mapping[str, Any]], Tracker]] = {
 
 
 def check_installed(name: str) -> None:
-    if name in REMOTE_TRACKERS and importlib.util.find_spec(name) is None:
-        raise UserError(f'--logger {name} needs its extra. In the checkout, run: pip install ".[{name}]"')
+    if name in REMOTE_TRACKERS:
+        require(name, name, f"--logger {name}")

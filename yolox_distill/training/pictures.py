@@ -1,0 +1,109 @@
+"""Pictures of a run: what it is fed, and what student and teacher see."""
+
+from dataclasses import replace
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from yolox_distill.data.images import UnreadableImage
+from yolox_distill.evaluators.evaluator import Evaluator, Predict
+from yolox_distill.inference.drawing import draw_boxes, draw_detections, sheet
+from yolox_distill.precision import Precision
+from yolox_distill.precision.islands import random_state_kept
+from yolox_distill.structures import Batch
+from yolox_distill.training.compiling import eagerly
+
+_COLUMNS, _ROWS = 4, 4  # of the batch; the validation sheet has as many rows
+_SIDE = 384
+_SHOWN_SCORE = 0.3
+_SHOWN_DETECTIONS = 100
+
+
+class Pictures:
+    """Draws into `folder`, each picture over the last of its kind, and leaves torch's random state as it was.
+
+    `teacher` predicts the student's classes, and runs under `precision`. With `labelled` off, the evaluator's
+    boxes are a model's, and are not shown as ground truth.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        evaluator: Evaluator,
+        precision: Precision,
+        teacher: Predict | None = None,
+        *,
+        labelled: bool = True,
+    ) -> None:
+        self._folder, self._precision, self._teacher, self._labelled = folder, precision, teacher, labelled
+        self._classes = evaluator.annotations.classes
+        self._whole_split = evaluator
+
+    def first_batch(self, batch: Batch) -> Path:
+        tensors = (batch.images, batch.targets.boxes, batch.targets.classes, batch.targets.valid)
+        samples = zip(*(tensor[: _COLUMNS * _ROWS].cpu().numpy() for tensor in tensors), strict=True)
+        cells = [
+            self._with_boxes(image, boxes[valid], labels[valid].tolist()) for image, boxes, labels, valid in samples
+        ]
+        return self._save("first_batch", sheet([cells[at : at + _COLUMNS] for at in range(0, len(cells), _COLUMNS)]))
+
+    def validation(self, student: Predict) -> Path | None:
+        """None if none of the chosen images can be read. The student runs in float32, as when it is scored."""
+        if not self._images:
+            return None
+        columns = self._fixed_columns | {"student": self._seen_by(student, Precision(self._precision.device))}
+        return self._save("validation", sheet(list(zip(*columns.values(), strict=True)), list(columns)))
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        """Over a few images from all over the split, with boxes where there are any. Each is read once."""
+        table, read = self._whole_split.annotations, cache(self._whole_split.read)
+        rows = np.flatnonzero(np.diff(table.offsets)) if len(table.boxes) else np.arange(len(table))
+        readable = []
+        for row in np.unique(rows[np.linspace(0, len(rows) - 1, _ROWS).round().astype(int)]).tolist():
+            try:
+                read(table.paths[row], tuple(table.sizes[row].tolist()))
+                readable.append(row)
+            except UnreadableImage:
+                continue  # Scoring reports it.
+        return replace(
+            self._whole_split, annotations=table.select(readable), confidence=_SHOWN_SCORE, workers=0, read=read
+        )
+
+    @cached_property
+    def _images(self) -> list[np.ndarray]:
+        table, read = self._evaluator.annotations, self._evaluator.read
+        return [read(table.paths[row], tuple(table.sizes[row].tolist())) for row in range(len(table))]
+
+    @cached_property
+    def _fixed_columns(self) -> dict[str, list[Image.Image]]:
+        table, columns = self._evaluator.annotations, {}
+        if self._labelled and len(table.boxes):
+            columns["ground truth"] = [
+                self._with_boxes(image, table.boxes[table.rows(row)], table.labels[table.rows(row)].tolist())
+                for row, image in enumerate(self._images)
+            ]
+        if self._teacher:
+            columns["teacher"] = self._seen_by(self._teacher, self._precision)
+        return columns
+
+    def _seen_by(self, predict: Predict, precision: Precision) -> list[Image.Image]:
+        # Eagerly, or a compiled teacher would be compiled again for this batch's shape.
+        with random_state_kept(precision.device), eagerly():
+            detections = self._evaluator.detect(predict, precision)
+        shown = (detections[detections[:, 0] == row][:_SHOWN_DETECTIONS] for row in range(len(self._images)))
+        return [
+            draw_detections(image, found[:, 1:5], found[:, 5], found[:, 6], self._classes, _SIDE)
+            for image, found in zip(self._images, shown, strict=True)
+        ]
+
+    def _with_boxes(self, image: np.ndarray, boxes: np.ndarray, labels: list[int]) -> Image.Image:
+        return draw_boxes(image, boxes, labels, [self._classes[label] for label in labels], _SIDE)
+
+    def _save(self, name: str, picture: Image.Image) -> Path:
+        file = self._folder / f"{name}.jpg"
+        self._folder.mkdir(exist_ok=True)
+        picture.save(file, quality=85)
+        return file
