@@ -72,3 +72,13 @@ def cpu_unless_marked_gpu(request, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """For tests that load real models by name."""
+    huggingface_hub = pytest.importorskip("huggingface_hub")
+    try:
+        huggingface_hub.hf_hub_download("facebook/dinov2-small", "config.json")
+    except Exception as error:
+        pytest.skip(f"the Hugging Face hub cannot be reached ({type(error).__name__})")
