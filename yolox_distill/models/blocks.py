@@ -133,6 +133,10 @@ class Focus(nn.Module):
         self.conv = BaseConv(12, out_channels, 3, act=act)
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.device.type == "cpu":
+            # A CPU copies runs of three values ten times as slowly as it applies these one-hot kernels.
+            picks = torch.eye(12, dtype=x.dtype, device=x.device).view(12, 2, 2, 3).permute(0, 3, 2, 1)
+            return self.conv(F.conv2d(x, picks, stride=2))
         squares = x.unflatten(3, (-1, 2)).unflatten(2, (-1, 2))  # [images, colour, row, dy, column, dx]
         # One copy, straight into channels-last.
         stacked = squares.permute(0, 2, 4, 5, 3, 1).flatten(3)
