@@ -1,3 +1,39 @@
-"""Knowledge distillation for YOLOX detectors, with correct mixed precision."""
+"""Knowledge distillation for YOLOX detectors, with correct mixed precision. docs/python-api.md shows the calls."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from yolox_distill.errors import UserError
 
 __version__ = "0.1.0"
+__all__ = [
+    "Comparison",
+    "Detections",
+    "Detector",
+    "Exp",
+    "Scores",
+    "TrainResult",
+    "UserError",
+    "compare",
+    "evaluate",
+    "train",
+]
+
+if TYPE_CHECKING:
+    from yolox_distill.api import compare, evaluate, train
+    from yolox_distill.evaluators.scores import Scores
+    from yolox_distill.exp import Exp
+    from yolox_distill.inference.detector import Detections, Detector
+    from yolox_distill.workflows.comparison import Comparison
+    from yolox_distill.workflows.train import TrainResult
+else:
+    _HOMES = {"Detections": "inference.detector", "Detector": "inference.detector"}
+
+    def __getattr__(name: str) -> Any:
+        """Imports torch at the first use of a name, so that `--help` answers at once."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
