@@ -34,7 +34,7 @@ def test_the_flags_that_yolox_and_its_forks_use():
         "-expn", "a", "-b", "8", "-d", "1", "--T_model_file", __file__, "--teacher_exp_file", __file__, "-c", __file__
     )
     assert (args.exp_name, args.batch_size, args.devices) == ("a", 8, 1)
-    assert {args.teacher.name, args.teacher_exp.name, args.checkpoint.name} == {"test_arguments.py"}
+    assert {args.teacher[0].name, args.teacher_exp[0].name, args.checkpoint.name} == {"test_arguments.py"}
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@ from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp import Exp
 from yolox_distill.models.network import Architecture
 from yolox_distill.workflows.options import TrainOptions
-from yolox_distill.workflows.teachers import check_teacher, load_teacher
+from yolox_distill.workflows.teacher_check import check_teacher
+from yolox_distill.workflows.teacher_sources import open_teachers
+from yolox_distill.workflows.teachers import prepare_teachers
 
 IMAGES = 8
 
@@ -22,7 +24,7 @@ IMAGES = 8
 def loaded(path, classes, teacher_classes=None, **options):
     exp = Exp()
     exp.input_size, exp.teacher_classes = (64, 64), teacher_classes
-    return load_teacher(TrainOptions(teacher=path, **options), exp, classes, CPU.device)
+    return prepare_teachers(open_teachers(exp, TrainOptions(teacher=path, **options)), exp, classes, CPU.device)
 
 
 def numbered_teacher(path, classes, named=True):
@@ -124,4 +126,4 @@ def test_on_data_without_the_unused_category_it_gets_the_remedy(bccd, rearranged
     classes, path = bccd.annotations.classes, rearranged(None, 0, 1, 2)
     assert check_teacher(loaded(path, classes), bccd, CPU, IMAGES) is None
     remedy = ast.literal_eval(re.search(r"teacher_classes = (.*)", logged[-1])[1])
-    assert loaded(path, classes, remedy).class_rows == {0: 1, 1: 2, 2: 3}
+    assert loaded(path, classes, remedy).members[0].class_rows == {0: 1, 1: 2, 2: 3}

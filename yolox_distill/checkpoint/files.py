@@ -1,5 +1,6 @@
 """Checkpoint files on disk: read without running code, written without a moment in which they are broken."""
 
+import hashlib
 import os
 import pickle
 import re
@@ -89,3 +90,11 @@ def write_file(contents: dict[str, Any], path: Path) -> None:
         ) from error
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def file_hash(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -17,6 +17,7 @@ CACHE_KINDS = ("ram", "disk")
 # Flags that are shorthand for a setting, by where argparse stores them.
 _SETTING_FLAGS = (
     "data_dir",
+    "unlabeled_dir",
     "batch_size",
     "exp_name",
     "seed",

@@ -18,6 +18,10 @@ COMMANDS = {
     "doctor": ("doctor", "run the checks that precede the first step, with the arguments of train"),
     "compare": ("compare", "train the student alone and distilled, and tell whether distillation helped"),
     "eval": ("evaluate", "score a checkpoint on a dataset"),
+    "predict": ("predict", "detect objects in an image, a folder or a video"),
+    "label": ("label", "write a teacher's detections on a folder of images as a COCO dataset"),
+    "export": ("export", "write the student as ONNX, as a torch.export program or as slim weights"),
+    "new": ("new", "write a starter Exp file"),
     "check-data": ("check_data", "count, decode and draw a dataset, without training"),
     "side-by-side": ("side_by_side", "score several checkpoints and draw their detections"),
 }

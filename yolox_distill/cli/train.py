@@ -4,13 +4,14 @@ import argparse
 import os
 from collections.abc import Callable
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from yolox_distill.cli import arguments, launcher
-from yolox_distill.cli.arguments import existing_file, positive_int
+from yolox_distill.cli.arguments import existing_file, existing_path, positive_int, weights_file
 from yolox_distill.cli.reporting import explain
 from yolox_distill.errors import UserError
-from yolox_distill.workflows.options import TrainOptions
+from yolox_distill.workflows.options import TrainOptions, is_hub_name
 
 if TYPE_CHECKING:
     from yolox_distill.distributed import World
@@ -25,9 +26,30 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_exp_arguments(parser)
     arguments.add_precision_arguments(parser)
     add = parser.add_argument
-    add("--teacher", "--T_model_file", type=existing_file, metavar="FILE", help="the teacher's checkpoint")
-    add("--teacher-exp", "--teacher_exp_file", type=existing_file, metavar="FILE", help="its Exp, for a custom network")
-    add("-c", "--ckpt", dest="checkpoint", type=existing_file, metavar="FILE", help="weights to fine-tune")
+    add(
+        "--teacher",
+        "--T_model_file",
+        action="append",
+        type=_teacher,
+        metavar="FILE",
+        help="a checkpoint, a release (yolox-l), timm:NAME or hf:NAME; repeat for several",
+    )
+    add(
+        "--teacher-exp",
+        "--teacher_exp_file",
+        action="append",
+        type=existing_file,
+        metavar="FILE",
+        help="its Exp, for a custom network; repeat in the order of the checkpoints",
+    )
+    add(
+        "--unlabeled",
+        dest="unlabeled_dir",
+        type=existing_path,
+        metavar="DIR",
+        help="raw images for the teacher to teach on",
+    )
+    add("-c", "--ckpt", dest="checkpoint", type=weights_file, metavar="FILE", help="weights to fine-tune, or a release")
     add("--legacy", action="store_true", help="the teacher and -c expect normalised RGB, as before August 2021")
     add("-expn", "--experiment-name", dest="exp_name", metavar="NAME", help="the run folder's name")
     add("--seed", metavar="N", help="default: drawn at random, and recorded")
@@ -46,16 +68,23 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dist-backend", choices=("nccl", "gloo"), help="default: nccl on GPUs, gloo on CPUs")
 
 
+def _teacher(text: str) -> str | Path:
+    return text if is_hub_name(text) else weights_file(text)
+
+
 def options_from(args: argparse.Namespace) -> TrainOptions:
-    return TrainOptions(**{field.name: getattr(args, field.name) for field in fields(TrainOptions)})
+    return TrainOptions(
+        **{field.name: getattr(args, field.name) for field in fields(TrainOptions) if field.name in args}
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     def job(options: TrainOptions, world: "World") -> None:
+        from yolox_distill.workflows.teacher_sources import has_teacher
         from yolox_distill.workflows.train import train
 
         exp = arguments.exp_from(args, required=True)
-        if exp.was_overridden("distill") and not options.teacher:
+        if exp.was_overridden("distill") and not has_teacher(exp, options):
             raise UserError("Distillation would never run without a teacher. Pass --teacher FILE, or drop --distill.")
         train(exp, options, world)
 

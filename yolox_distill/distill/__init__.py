@@ -2,5 +2,6 @@
 
 from yolox_distill.distill.base import DistillContext, DistillLoss
 from yolox_distill.distill.features import AdaptedFeatureLoss, Adapters, standardise
+from yolox_distill.distill.foreign import FeatureTeacher
 
-__all__ = ["AdaptedFeatureLoss", "Adapters", "DistillContext", "DistillLoss", "standardise"]
+__all__ = ["AdaptedFeatureLoss", "Adapters", "DistillContext", "DistillLoss", "FeatureTeacher", "standardise"]

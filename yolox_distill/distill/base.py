@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 
+import torch
 from torch import Tensor, nn
 
 from yolox_distill.errors import UserError
@@ -20,6 +22,7 @@ class DistillContext:
     assignment: Assignment
     # Runs maps shaped as the teacher's `branch_features` through the rest of its frozen head, with gradient.
     finish_with_teacher_head: Callable[[Sequence[Tensor]], Predictions]
+    for_each_teacher: tuple["DistillContext", ...] = ()  # where there are several
 
     @property
     def teacher(self) -> Predictions:
@@ -41,6 +44,8 @@ class DistillLoss(nn.Module):
 
     # False for a loss on features alone: it then works with a teacher of other classes, whose head is skipped.
     needs_predictions: bool = True
+    # False for a loss on predictions alone: of several teachers, it then sees their average once, not each in turn.
+    needs_features: bool = True
     loss_weight: float = 1.0
 
     def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
@@ -48,3 +53,22 @@ class DistillLoss(nn.Module):
 
     def forward(self, context: DistillContext) -> Mapping[str, Tensor | float]:
         raise UserError(f"{type(self).__name__} has no forward(self, context). Add one that returns named terms.")
+
+
+def checked_terms(name: str, loss: DistillLoss, context: DistillContext) -> dict[str, Tensor]:
+    """The loss's terms, as 0-d float32 tensors on the device."""
+    returned, device = loss(context), context.targets.boxes.device
+    if not isinstance(returned, Mapping) or not returned:
+        what = "no terms" if isinstance(returned, Mapping | None) else f"a bare {type(returned).__name__}"
+        raise UserError(f"The loss {name!r} returns {what}. Return a dict of named scalars, as in {{{name!r}: value}}.")
+    terms = {}
+    for term, value in returned.items():
+        if isinstance(value, Real):
+            value = torch.full((), float(value), device=device)
+        if not isinstance(value, Tensor) or value.dim():
+            what = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
+            raise UserError(
+                f"The term {term!r} of the loss {name!r} {what}. Reduce it to a scalar, with .mean() or .sum()."
+            )
+        terms[str(term)] = value.to(device, torch.float32)
+    return terms

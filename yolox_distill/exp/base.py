@@ -26,7 +26,7 @@ _COCO_CLASS_COUNT = 80
 
 
 class Exp(YoloxHooks):
-    """Subclass it and set attributes, on the class or in `__init__`. Each hook is called once a run."""
+    """Subclass it and set attributes, on the class or in `__init__`. Most hooks are called once a run."""
 
     if TYPE_CHECKING:
         # Set by their hooks. YOLOX's Exp files expect a new Exp not to have them.
@@ -60,10 +60,14 @@ class Exp(YoloxHooks):
         self.model = Architecture(self.depth, self.width, self.depthwise, num_classes, self.act).build()
         return self.model
 
+    def get_teacher(self) -> nn.Module | Sequence[nn.Module] | None:
+        """A trained module that teaches, or several, besides those of --teacher. See `FeatureTeacher`."""
+        return None
+
     def get_distill_losses(
         self, student: NetworkSpec, teacher: NetworkSpec
     ) -> Mapping[str, DistillLoss] | Sequence[DistillLoss]:
-        """The distillation losses, by name or as a list."""
+        """The distillation losses, by name or as a list. It is called once for each teacher."""
         losses = {}
         for name, weight in method_weights(self.distill).items():
             if name != LAD:

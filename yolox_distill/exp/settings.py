@@ -12,6 +12,7 @@ Whole = Annotated[int, Rule("a whole number from 0", lambda n: n >= 0)]
 Positive = Annotated[float, Rule("a number above 0", lambda x: x > 0)]
 Amount = Annotated[float, Rule("a number from 0", lambda x: x >= 0)]
 Share = Annotated[float, Rule("a number from 0 to 1", lambda x: 0 <= x <= 1)]
+Fraction = Annotated[float, Rule("a number between 0 and 1", lambda x: 0 < x < 1)]
 Size = Annotated[
     tuple[int, int],
     Rule("a height and width that are multiples of 32", lambda size: all(n > 0 and n % 32 == 0 for n in size)),
@@ -38,6 +39,8 @@ class Settings:
     val_ann: str | None = None
     test_ann: str | None = None
     use_sample_data: bool = False
+    unlabeled_dir: str | None = None
+    unlabeled_share: Fraction = 0.5
     data_num_workers: Whole = 4
     input_size: Size = (640, 640)
     multiscale_range: Whole = 5
@@ -83,7 +86,7 @@ class Settings:
     distill_schedule: Literal["constant", "cosine"] = "constant"
     distill_ramp: Share = 0.0
     distill_stop: Share = 1.0
-    distill_share: Annotated[float, Rule("a number between 0 and 1", lambda x: 0 < x < 1)] | None = None
+    distill_share: Fraction | None = None
     distill_share_interval: Whole = 50
     lad: bool = False
     teacher_classes: Names | None = None

@@ -58,6 +58,10 @@ def describe(network: nn.Module, size: tuple[int, int]) -> NetworkSpec:
             f"The network returns a {type(output).__name__}, not Predictions. "
             "Have get_model() return YOLOX(backbone, YOLOXHead(...)) from yolox_distill.models."
         )
+    return spec_of(output)
+
+
+def spec_of(output: Predictions) -> NetworkSpec:
     widths, branch_widths = (
         tuple(level.shape[1] for level in maps) for maps in (output.features, output.branch_features)
     )

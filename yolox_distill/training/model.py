@@ -1,18 +1,17 @@
 """The student and its losses as one trainable module."""
 
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from yolox_distill.distill.base import DistillContext, DistillLoss
+from yolox_distill.distill.base import DistillContext, DistillLoss, checked_terms
 from yolox_distill.distill.teacher import TeacherOutput
 from yolox_distill.errors import UserError
 from yolox_distill.losses import detection_loss, simota
 from yolox_distill.precision import float32_region
-from yolox_distill.structures import Targets
+from yolox_distill.structures import Assignment, Predictions, Targets
 from yolox_distill.training.shares import ShareKeeper
 
 DETECTION = "detection"
@@ -63,14 +62,7 @@ class TrainingModel(nn.Module):
             assignment = simota(assigner or predictions, targets)
             terms = {DETECTION: detection_loss(predictions, targets, assignment, use_l1=use_l1)}
             if teacher:
-                context = DistillContext(
-                    student=predictions.float(),
-                    teacher_features=teacher.features,
-                    teacher_predictions=teacher.predictions,
-                    targets=targets,
-                    assignment=assignment,
-                    finish_with_teacher_head=teacher.finish_head,
-                )
+                context = _context(predictions.float(), teacher, targets, assignment)
                 terms |= self._distillation_terms(context, distill_scale)
         return Losses(terms, predictions.features)
 
@@ -79,9 +71,21 @@ class TrainingModel(nn.Module):
         factors: Any = self.share_keeper.factors.clone() if self.share_keeper else [1.0] * len(self.losses)
         weighted = {}
         for (name, loss), factor in zip(self.losses.items(), factors, strict=True):
-            terms = _as_terms(name, loss(context), context.targets.boxes.device)
+            terms = checked_terms(name, loss, context)
             weighted[name] = {term: value * (loss.loss_weight * scale * factor) for term, value in terms.items()}
         return weighted
+
+
+def _context(student: Predictions, teacher: TeacherOutput, targets: Targets, assignment: Assignment) -> DistillContext:
+    return DistillContext(
+        student=student,
+        teacher_features=teacher.features,
+        teacher_predictions=teacher.predictions,
+        targets=targets,
+        assignment=assignment,
+        finish_with_teacher_head=teacher.finish_head,
+        for_each_teacher=tuple(_context(student, member, targets, assignment) for member in teacher.members),
+    )
 
 
 def all_terms(losses: Mapping[str, Terms]) -> Terms:
@@ -94,20 +98,3 @@ def all_terms(losses: Mapping[str, Terms]) -> Terms:
                 raise UserError(f"The loss {name!r} returns a term {term!r}, as does {owners[term]}. Rename it.")
             owners[term], terms[term] = f"the loss {name!r}", value
     return {TOTAL: torch.stack(list(terms.values())).sum(), **terms}
-
-
-def _as_terms(loss: str, returned: Any, device: torch.device) -> Terms:
-    if not isinstance(returned, Mapping) or not returned:
-        what = "no terms" if isinstance(returned, Mapping | None) else f"a bare {type(returned).__name__}"
-        raise UserError(f"The loss {loss!r} returns {what}. Return a dict of named scalars, as in {{{loss!r}: value}}.")
-    terms = {}
-    for name, value in returned.items():
-        if isinstance(value, Real):
-            value = torch.full((), float(value), device=device)
-        if not isinstance(value, Tensor) or value.dim():
-            what = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
-            raise UserError(
-                f"The term {name!r} of the loss {loss!r} {what}. Reduce it to a scalar, with .mean() or .sum()."
-            )
-        terms[str(name)] = value.to(device, torch.float32)
-    return terms

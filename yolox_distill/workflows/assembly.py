@@ -32,7 +32,9 @@ from yolox_distill.workflows.distillation import with_distillation
 from yolox_distill.workflows.loaders import build_loader
 from yolox_distill.workflows.networks import build_network, standard_architecture
 from yolox_distill.workflows.options import TrainOptions
-from yolox_distill.workflows.teachers import LoadedTeacher, check_teacher, load_teacher
+from yolox_distill.workflows.teacher_check import check_teacher
+from yolox_distill.workflows.teacher_sources import open_teachers
+from yolox_distill.workflows.teachers import LoadedTeacher, prepare_teachers
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,6 @@ class Assembly:
 @blaming()
 def assemble(exp: Exp, options: TrainOptions, precision: Precision, world: World, start: Checkpoint | None) -> Assembly:
     """Fills in what `exp` leaves to the run, such as the seed and the class count."""
-    if options.teacher_exp and not options.teacher:
-        raise UserError("--teacher-exp only builds the teacher's network. Pass its weights with --teacher FILE.")
     if options.legacy and not (options.teacher or options.checkpoint):
         raise UserError("--legacy describes old weights. Pass them with --teacher or -c, or leave it out.")
     share = _share_of_batch(exp.batch_size, world.size, options.accumulate)
@@ -101,6 +101,7 @@ def assemble(exp: Exp, options: TrainOptions, precision: Precision, world: World
     precision.activate()
     logger.info(f"Training in {precision}, with seed {seed}" + (f", on {world.size} ranks" if world.size > 1 else ""))
 
+    sources = open_teachers(exp, options)
     dataset = open_data(exp)
     loader, schedule = build_loader(exp, dataset, seed, precision.device, world)
     val = dataset.for_evaluation()
@@ -121,8 +122,8 @@ def assemble(exp: Exp, options: TrainOptions, precision: Precision, world: World
             "Give its head self.num_classes."
         )
     teacher, model = None, TrainingModel(student)
-    if options.teacher:
-        teacher = load_teacher(options, exp, dataset.classes, precision.device)
+    if sources:
+        teacher = prepare_teachers(sources, exp, dataset.classes, precision.device, spec.strides)
         model = with_distillation(exp, student, spec, teacher)
     for tensor in model.to(precision.device).state_dict().values():
         world.copy_from_main_(tensor)

@@ -23,7 +23,9 @@ from yolox_distill.workflows.curves import draw_curves, read_curve
 from yolox_distill.workflows.datasets import open_data
 from yolox_distill.workflows.evaluate import prepare_evaluation
 from yolox_distill.workflows.options import TrainOptions
-from yolox_distill.workflows.teachers import check_teacher, load_teacher
+from yolox_distill.workflows.teacher_check import check_teacher
+from yolox_distill.workflows.teacher_sources import has_teacher, open_teachers
+from yolox_distill.workflows.teachers import prepare_teachers
 from yolox_distill.workflows.train import TrainResult
 from yolox_distill.workflows.trials import run_trial
 
@@ -42,7 +44,7 @@ def compare(
 
     Without `recipes`, the Exp's own is compared. The seeds count up from the Exp's, or from 0.
     """
-    if options.teacher is None:
+    if not has_teacher(exp, options):
         raise UserError("compare needs a teacher to distil from. Pass --teacher FILE.")
     exp = copy.deepcopy(exp)
     exp.check()
@@ -55,7 +57,7 @@ def compare(
     numbers = [(exp.seed or 0) + offset for offset in range(seeds)]
 
     without_teacher = replace(
-        options, teacher=None, teacher_exp=None, legacy=options.legacy and bool(options.checkpoint)
+        options, teacher=None, teacher_exp=None, alone=True, legacy=options.legacy and bool(options.checkpoint)
     )
     alone, distilled = list[TrainResult](), {title: list[TrainResult]() for title in titled}
     for seed in numbers:
@@ -106,11 +108,10 @@ def _teacher(
 ) -> Contestant:
     """Scored on the same images, at the same size, as the students."""
     evaluator = prepare_evaluation(student.best_checkpoint, exp, precision, split).evaluator
-    loaded = load_teacher(options, exp, evaluator.annotations.classes, precision.device)
+    loaded = prepare_teachers(open_teachers(exp, options), exp, evaluator.annotations.classes, precision.device)
     ap = check_teacher(loaded, evaluator, precision, len(evaluator.annotations)) if loaded.knows_every_class else None
-    network = loaded.teacher.network
-    parameters = sum(parameter.numel() for parameter in network.parameters())
-    return Contestant([] if ap is None else [ap], parameters, _latency_ms(network, evaluator.size, precision))
+    parameters = sum(parameter.numel() for parameter in loaded.teacher.network.parameters())
+    return Contestant([] if ap is None else [ap], parameters, _latency_ms(loaded.teacher, evaluator.size, precision))
 
 
 @torch.no_grad()

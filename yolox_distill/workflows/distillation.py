@@ -6,6 +6,7 @@ from loguru import logger
 from torch import nn
 
 from yolox_distill.distill.base import DistillLoss
+from yolox_distill.distill.ensemble import ForEachTeacher
 from yolox_distill.distill.recipes import LAD, method_weights
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
@@ -21,7 +22,7 @@ def with_distillation(exp: Exp, student: nn.Module, spec: NetworkSpec, loaded: L
         raise UserError(f"{_NEVER}: distill_stop is 0. Raise it, or leave --teacher out.")
     if exp.distill_share and not exp.distill_share_interval:
         raise UserError("distill_share is adjusted every distill_share_interval steps, which is 0. Raise that.")
-    wanted = {name: loss for name, loss in _build(exp, spec, loaded.teacher.spec).items() if loss.loss_weight}
+    wanted = _for_all_teachers(exp, spec, loaded)
     wants_lad = exp.lad or bool(method_weights(exp.distill).get(LAD))
     if not (wanted or wants_lad):
         raise UserError(f"{_NEVER}: distill names no method with a weight above 0. Name one, or leave --teacher out.")
@@ -45,11 +46,22 @@ def with_distillation(exp: Exp, student: nn.Module, spec: NetworkSpec, loaded: L
     return TrainingModel(student, losses, teacher_assigns=lad, distill_share=exp.distill_share)
 
 
+def _for_all_teachers(exp: Exp, student: NetworkSpec, loaded: LoadedTeacher) -> dict[str, DistillLoss]:
+    """The losses with a weight. Of several teachers, each gets a copy of those that read its feature maps."""
+    copies: dict[str, dict[int, DistillLoss]] = {}
+    for place, member in enumerate(loaded.members):
+        for name, loss in _build(exp, student, member.teacher.spec).items():
+            # Where no teacher votes, such a loss is kept so that it can be named as left out.
+            if loss.loss_weight and (place in loaded.voters or not loaded.voters or not loss.needs_predictions):
+                copies.setdefault(name, {})[place] = loss
+    losses = {}
+    for name, of_teacher in copies.items():
+        first = next(iter(of_teacher.values()))
+        losses[name] = ForEachTeacher(name, of_teacher) if len(loaded.members) > 1 and first.needs_features else first
+    return losses
+
+
 def _build(exp: Exp, student: NetworkSpec, teacher: NetworkSpec) -> Mapping[str, DistillLoss]:
-    if student.strides != teacher.strides:
-        raise UserError(
-            f"The student's strides are {student.strides}, the teacher's {teacher.strides}. They must agree."
-        )
     built = exp.get_distill_losses(student, teacher)
     if not isinstance(built, Mapping | list | tuple):
         raise UserError(f"get_distill_losses() returned a {type(built).__name__}. Return a dict or a list of losses.")

@@ -1,6 +1,5 @@
 """What a checkpoint records about its run, and continuing that run from it."""
 
-import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,8 +27,9 @@ _FREE_TO_CHANGE = {
     *("max_epoch", "patience", "eval_interval", "print_interval", "max_bad_steps", "teacher_check_images"),
     *("output_dir", "exp_name", "save_minutes", "save_history_ckpt", "max_history_ckpts", "data_num_workers"),
     *("data_dir", "train_ann", "val_ann", "test_ann", "use_sample_data", "fp32_modules", "teacher_fp32_modules"),
+    "unlabeled_dir",
 }
-_NEED_A_TEACHER = ("distill", "teacher", "lad")
+_NEED_A_TEACHER = ("distill", "teacher", "lad", "unlabeled")
 
 
 def decisive(settings: Mapping[str, Any], *, with_teacher: bool) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def provenance(assembly: Assembly, folder: RunFolder, resumed: Checkpoint | None
     options = assembly.options
     started_from = str(options.checkpoint.resolve()) if options.checkpoint else None
     saved = resumed.contents.get("run", {}) if resumed else {}
-    teacher = options.teacher
+    teacher = assembly.loaded_teacher
     layers = layers_by_role(assembly.model, None).named_modules()
     return {
         "settings": {key: getattr(assembly.exp, key) for key in setting_types()},
@@ -80,7 +80,7 @@ def provenance(assembly: Assembly, folder: RunFolder, resumed: Checkpoint | None
         "started_from": saved["started_from"] if continues_in(folder, resumed) else started_from,
         "fine_tuning": saved.get("fine_tuning", False) if resumed else bool(started_from),
         "legacy_teacher": bool(teacher and options.legacy),
-        "teacher": {"path": str(teacher), "sha256": file_hash(teacher)} if teacher else None,
+        "teacher": {"path": teacher.name, "sha256": teacher.sha256} if teacher else None,
         "losses": {name: float(loss.loss_weight) for name, loss in assembly.model.losses.items()},
         "train_data": assembly.loader.fingerprint(),
         "val_data": fingerprint(assembly.evaluator.annotations),
@@ -164,11 +164,3 @@ def _resume_from_yolox(loop: TrainingLoop, checkpoint: Checkpoint) -> None:
 def _stable_text(value: Any) -> str:
     """Without the addresses of objects, which differ in every process."""
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
-
-
-def file_hash(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()

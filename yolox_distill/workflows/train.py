@@ -151,7 +151,8 @@ def _build_loop(assembly: Assembly, folder: RunFolder, resumed: Checkpoint | Non
 
 def _compile(assembly: Assembly) -> None:
     logger.info("Compiling: the first steps take minutes")
-    for network in (assembly.model.student, *([assembly.teacher.network] if assembly.teacher else [])):
+    teachers = assembly.teacher.members if assembly.teacher else ()
+    for network in (assembly.model.student, *(member.network for member in teachers)):
         compile_network(network, multi_scale=len(recipe.training_sizes(assembly.exp)) > 1)
 
 

@@ -7,12 +7,14 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.exp import Exp
 from yolox_distill.exp.settings import setting_types
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.workflows.options import TrainOptions
-from yolox_distill.workflows.resuming import decisive, file_hash
+from yolox_distill.workflows.resuming import decisive
+from yolox_distill.workflows.teacher_sources import has_teacher
 from yolox_distill.workflows.train import TrainResult, train
 
 ALONE_TITLE = "alone"
@@ -30,7 +32,7 @@ def run_trial(
         exp.merge(["distill", recipe])
     exp.check()
     exp.seed, exp.output_dir = seed, str(folder)
-    title = re.sub(r"[^\w.=]+", "+", recipe or "distilled")[:80] if options.teacher else ALONE_TITLE
+    title = re.sub(r"[^\w.=]+", "+", recipe or "distilled")[:80] if has_teacher(exp, options) else ALONE_TITLE
     exp.exp_name = f"{title}_seed{seed}_{_identity(exp, options, world)}"
     started = world.gather(RunFolder(folder / exp.exp_name).latest.exists())[0]
     return train(exp, replace(options, resume=started), world)
@@ -38,15 +40,26 @@ def run_trial(
 
 def _identity(exp: Exp, options: TrainOptions, world: World) -> str:
     settings = {key: getattr(exp, key) for key in (*setting_types(), *exp.own_settings())}
-    kept = decisive(settings, with_teacher=options.teacher is not None)
+    kept = decisive(settings, with_teacher=has_teacher(exp, options))
     # A run may be extended or moved to other data, but it is then no fair partner for a fresh one.
     kept |= {key: settings[key] for key in ("max_epoch", "patience", "eval_interval", "train_ann", "val_ann")}
-    kept["data_dir"] = exp.data_dir and str(Path(exp.data_dir).resolve())
+    for key in ("data_dir", "unlabeled_dir") if has_teacher(exp, options) else ("data_dir",):
+        kept[key] = settings[key] and str(Path(settings[key]).expanduser().resolve())
     # Only what differs from the defaults, so that a release with new settings finds the old runs.
     changed = sorted((key, repr(value)) for key, value in kept.items() if value != getattr(Exp, key, None))
-    files = [options.teacher, options.teacher_exp, options.checkpoint, _file_with_hooks(exp)]
+    files = [
+        *(options.teachers or [None]),
+        *(options.teacher_exps or [None]),
+        options.checkpoint,
+        _file_with_hooks(exp),
+    ]
     how = [options.fp16, options.bf16, options.accumulate, options.legacy, world.size]
-    return hashlib.sha256(repr([changed, [file and file_hash(file) for file in files], how]).encode()).hexdigest()[:8]
+    return hashlib.sha256(repr([changed, [file and _contents(file) for file in files], how]).encode()).hexdigest()[:8]
+
+
+def _contents(file: str | Path) -> str:
+    """A release or a hub's model is known by its name."""
+    return file_hash(Path(file)) if Path(file).is_file() else str(file)
 
 
 def _file_with_hooks(exp: Exp) -> Path | None:

@@ -13,6 +13,8 @@ _BOX_WEIGHT = 4.0
 class BinaryClassificationLoss(DistillLoss):
     """Each output counts by how far student and teacher disagree on it."""
 
+    needs_features = False
+
     def forward(self, context: DistillContext) -> dict[str, Tensor]:
         student, teacher = context.student, context.teacher
         positives = context.assignment.positive.sum().clamp(min=1)

@@ -21,6 +21,8 @@ class CrossHeadLoss(DistillLoss):
 
     def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
         super().__init__(student, teacher)
+        if not teacher.num_classes:
+            return  # A teacher of features alone serves no loss that needs predictions.
         if not (student.branch_widths and teacher.branch_widths):
             raise UserError("crosskd needs a YOLOXHead in both student and teacher. Choose another method.")
         self.adapters = Adapters(student.branch_widths, teacher.branch_widths, _unless_equal)

@@ -13,6 +13,8 @@ class ObjectnessLoss(DistillLoss):
     YOLOX trains classes and boxes on positives only, so on background the teacher's mean nothing.
     """
 
+    needs_features = False
+
     def forward(self, context: DistillContext) -> dict[str, Tensor]:
         return objectness_scaled_terms("kd", context.student, context.teacher)
 
