@@ -17,8 +17,9 @@ from torch import Tensor
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.checkpoint.weights import read_architecture
 from yolox_distill.data.augment import Augmentation, Augmenter
+from yolox_distill.data.batches import TrainBatches, steps_per_epoch
 from yolox_distill.data.dataset import open_dataset
-from yolox_distill.data.loader import TrainBatches, TrainLoader, steps_per_epoch
+from yolox_distill.data.loader import TrainLoader
 from yolox_distill.data.source import ImageSource
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.distill.teacher import Teacher

@@ -94,6 +94,7 @@ class Targets:
     boxes: Tensor  # [images, rows, 4]: corners in input pixels, float32 under every precision
     classes: Tensor  # [images, rows], int64
     valid: Tensor  # [images, rows], False on padding
+    labelled: Tensor | None = None  # [images], False where nobody drew boxes; None in a run without such images
 
     @classmethod
     def padded(cls, boxes: Sequence[ArrayLike], classes: Sequence[ArrayLike]) -> "Targets":
@@ -125,7 +126,9 @@ class Batch:
     targets: Targets
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return self.images, self.targets.boxes, self.targets.classes, self.targets.valid
+        targets = self.targets
+        tensors = (self.images, targets.boxes, targets.classes, targets.valid)
+        return tensors if targets.labelled is None else (*tensors, targets.labelled)
 
     def split(self, parts: int) -> list["Batch"]:
         pieces = zip(*(tensor.tensor_split(parts) for tensor in self.tensors()), strict=True)

@@ -7,8 +7,9 @@ import torch
 from tests.builders import CPU, differences, leaves
 from yolox_distill.data import source as source_module
 from yolox_distill.data.augment import Augmentation, Augmenter
+from yolox_distill.data.batches import TrainBatches
 from yolox_distill.data.dataset import open_dataset
-from yolox_distill.data.loader import TrainBatches, TrainLoader
+from yolox_distill.data.loader import TrainLoader
 from yolox_distill.data.source import ImageSource
 from yolox_distill.errors import UserError
 

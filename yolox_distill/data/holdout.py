@@ -11,6 +11,7 @@ from yolox_distill.errors import UserError
 
 SHARE = 0.15
 MAX_IMAGES = 5000
+MAX_UNLABELED_IMAGES = 500
 
 
 def photo_of(path: str) -> str:
@@ -21,10 +22,7 @@ def photo_of(path: str) -> str:
 
 def hold_out(table: Annotations) -> tuple[Annotations, Annotations]:
     """(train, val). The choice depends on file names and labels, not on a seed or the dataset's place."""
-    photos = defaultdict(list)
-    for image in range(len(table)):
-        photos[photo_of(table.paths[image])].append(image)
-    groups = [photos[photo] for photo in sorted(photos, key=_draw)]
+    groups = _photos_in_drawn_order(table)
     labels = [np.concatenate([table.labels[table.rows(image)] for image in group]) for group in groups]
     labelled = [index for index, group_labels in enumerate(labels) if len(group_labels)]
     if len(labelled) < 2:
@@ -46,6 +44,28 @@ def hold_out(table: Annotations) -> tuple[Annotations, Annotations]:
             left -= taken
     if left.sum() == len(table.labels):
         held = groups[labelled[0]]
+    return _parted(table, held)
+
+
+def hold_out_unlabeled(table: Annotations) -> tuple[Annotations, Annotations]:
+    """(train, val) for images without boxes, chosen as by `hold_out`."""
+    groups, held = _photos_in_drawn_order(table), list[int]()
+    if len(groups) < 2:
+        raise UserError(f"{table.paths[0]} is the only photo, and one must be held out for validation. Add more.")
+    for group in groups[:-1]:
+        if len(held) < min(SHARE * len(table), MAX_UNLABELED_IMAGES):
+            held += group
+    return _parted(table, held)
+
+
+def _photos_in_drawn_order(table: Annotations) -> list[list[int]]:
+    photos = defaultdict(list)
+    for image in range(len(table)):
+        photos[photo_of(table.paths[image])].append(image)
+    return [photos[photo] for photo in sorted(photos, key=_draw)]
+
+
+def _parted(table: Annotations, held: list[int]) -> tuple[Annotations, Annotations]:
     return table.select(sorted(set(range(len(table))).difference(held))), table.select(sorted(held))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,24 @@ class Annotations:
     areas: NDArray[np.float32]  # [rows]: what COCO scoring sorts into small, medium and large
     crowd: NDArray[np.bool_]  # [rows]: not trained on, and neither hit nor miss in scoring
     difficult: NDArray[np.bool_]  # [rows]: trained on, but neither hit nor miss in scoring
+
+    @classmethod
+    def without_boxes(cls, classes: tuple[str, ...], paths: TextColumn, sizes: NDArray[Any]) -> "Annotations":
+        nothing = np.zeros(0)
+        blank = cls(classes, paths, sizes.astype(np.int32), *[nothing] * 6)  # type: ignore[arg-type]
+        return blank.with_boxes(nothing, np.zeros((0, 4)), nothing)
+
+    def with_boxes(self, images: NDArray[Any], boxes: NDArray[Any], labels: NDArray[Any]) -> "Annotations":
+        """The same images with other boxes. `images` gives each box's image, in rising order."""
+        return replace(
+            self,
+            offsets=np.searchsorted(images, np.arange(len(self) + 1)).astype(np.int64),
+            boxes=boxes.astype(np.float32),
+            labels=labels.astype(np.int32),
+            areas=(boxes[:, 2:] - boxes[:, :2]).prod(axis=1).astype(np.float32),
+            crowd=np.zeros(len(boxes), dtype=bool),
+            difficult=np.zeros(len(boxes), dtype=bool),
+        )
 
     def __len__(self) -> int:
         return len(self.paths)

@@ -36,8 +36,10 @@ def detection_loss(
             assignment.matched_iou.gather(1, anchors)[..., None],
         )
         class_loss = binary_cross_entropy_with_logits(logits, soft_labels, reduction="none").sum(2)
+        # An unlabelled image has no positives, and its objects must not count as background.
+        counted = None if targets.labelled is None else targets.labelled[:, None].float()
         objectness_loss = binary_cross_entropy_with_logits(
-            predictions.objectness.float(), positive.float(), reduction="sum"
+            predictions.objectness.float(), positive.float(), counted, reduction="sum"
         )
 
         l1 = share.new_zeros(())

@@ -150,7 +150,7 @@ class TrainingLoop:
         scores = self.evaluate(network)
         progress.ap = scores.ap
         paths = [self.folder.history(epoch)] if self.settings.history else []
-        if progress.best_ap is None or scores.ap > progress.best_ap:
+        if progress.best_ap is None or scores.ap > progress.best_ap or scores.figures["AP"] is None:
             progress.best_ap, progress.best_epoch = scores.ap, epoch
             paths.append(self.folder.best)
         progress.out_of_patience = self._out_of_patience()

@@ -17,6 +17,7 @@ from yolox_distill.data.loader import BatchLoader
 from yolox_distill.distill.teacher import Teacher
 from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
+from yolox_distill.evaluators.agreement import against_teacher
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp import Exp, recipe
 from yolox_distill.models.network import describe, to_channels_last
@@ -27,11 +28,12 @@ from yolox_distill.training.optimizer import parameter_groups
 from yolox_distill.training.preflight import Preflight, preflight
 from yolox_distill.training.schedule import Schedule
 from yolox_distill.training.trainer import Trainer
-from yolox_distill.workflows.datasets import image_reader, open_data
-from yolox_distill.workflows.distillation import with_distillation
+from yolox_distill.workflows.datasets import image_reader
+from yolox_distill.workflows.distillation import check_supervision, with_distillation
 from yolox_distill.workflows.loaders import build_loader
 from yolox_distill.workflows.networks import build_network, standard_architecture
 from yolox_distill.workflows.options import TrainOptions
+from yolox_distill.workflows.run_data import RunData, open_run_data
 from yolox_distill.workflows.teacher_check import check_teacher
 from yolox_distill.workflows.teacher_sources import open_teachers
 from yolox_distill.workflows.teachers import LoadedTeacher, prepare_teachers
@@ -44,6 +46,7 @@ class Assembly:
     options: TrainOptions
     precision: Precision
     world: World
+    data: RunData
     model: TrainingModel
     loaded_teacher: LoadedTeacher | None
     loader: BatchLoader
@@ -64,7 +67,7 @@ class Assembly:
         return result
 
     def score_teacher(self) -> float | None:
-        if not self.loaded_teacher or not self.world.is_main:
+        if not (self.loaded_teacher and self.data.dataset and self.world.is_main):
             return None
         return check_teacher(self.loaded_teacher, self.evaluator, self.precision, self.exp.teacher_check_images)
 
@@ -96,41 +99,46 @@ def assemble(exp: Exp, options: TrainOptions, precision: Precision, world: World
     """Fills in what `exp` leaves to the run, such as the seed and the class count."""
     if options.legacy and not (options.teacher or options.checkpoint):
         raise UserError("--legacy describes old weights. Pass them with --teacher or -c, or leave it out.")
+    if options.alone:
+        exp.unlabeled_dir = None
     share = _share_of_batch(exp.batch_size, world.size, options.accumulate)
     seed = exp.seed = world.gather(secrets.randbelow(2**31) if exp.seed is None else exp.seed)[0]
     precision.activate()
     logger.info(f"Training in {precision}, with seed {seed}" + (f", on {world.size} ranks" if world.size > 1 else ""))
 
+    torch.manual_seed(seed)  # Whatever a teacher leaves to chance is then the same on every rank and restart.
     sources = open_teachers(exp, options)
-    dataset = open_data(exp)
-    loader, schedule = build_loader(exp, dataset, seed, precision.device, world)
-    val = dataset.for_evaluation()
-    logger.info(dataset.summary())
+    data = open_run_data(exp, sources)
+    loader, schedule = build_loader(exp, data, seed, precision.device, world)
+    if data.dataset:
+        logger.info(data.dataset.summary())
     if start and options.legacy and can_be_legacy(start):
         start = for_plain_input(start)
 
-    # Before anything else draws, so that a teacher does not change the student's initial weights.
+    # Again, so that a teacher does not change the student's initial weights.
     torch.manual_seed(seed)
-    student = _build_student(exp, start, dataset.classes)
-    info = ModelInfo(
-        standard_architecture(exp, student), dataset.classes, exp.input_size, exp.test_size or exp.input_size
-    )
+    student = _build_student(exp, start, data.classes)
+    info = ModelInfo(standard_architecture(exp, student), data.classes, exp.input_size, exp.test_size or exp.input_size)
     spec = describe(student.to(precision.device), exp.input_size)
-    if spec.num_classes != len(dataset.classes):
+    if spec.num_classes != len(data.classes):
         raise UserError(
-            f"get_model() built a network for {spec.num_classes} classes, and the data has {len(dataset.classes)}. "
+            f"get_model() built a network for {spec.num_classes} classes, and the data has {len(data.classes)}. "
             "Give its head self.num_classes."
         )
     teacher, model = None, TrainingModel(student)
     if sources:
-        teacher = prepare_teachers(sources, exp, dataset.classes, precision.device, spec.strides)
+        teacher = prepare_teachers(sources, exp, data.classes, precision.device, spec.strides)
         model = with_distillation(exp, student, spec, teacher)
+        check_supervision(exp, model, data)
     for tensor in model.to(precision.device).state_dict().values():
         world.copy_from_main_(tensor)
     to_channels_last(model)
 
-    evaluator = recipe.evaluator(exp, val, share, image_reader(dataset))
-    return Assembly(exp, seed, options, precision, world, model, teacher, loader, schedule, evaluator, info)
+    evaluator = recipe.evaluator(exp, data.val, share, image_reader(data.dataset))
+    if teacher and not data.dataset:
+        # Now, while the teacher's weights are still in float32.
+        evaluator = against_teacher(evaluator, teacher.teacher.predict, Precision(precision.device), world)
+    return Assembly(exp, seed, options, precision, world, data, model, teacher, loader, schedule, evaluator, info)
 
 
 def _share_of_batch(batch_size: int, ranks: int, accumulate: int) -> int:

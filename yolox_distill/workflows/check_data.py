@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from yolox_distill.data.augment import Augmenter
+from yolox_distill.data.batches import TrainBatches
 from yolox_distill.data.check import DataReport, check_dataset
 from yolox_distill.data.images import UnreadableImage, read_image
-from yolox_distill.data.loader import TrainBatches
 from yolox_distill.data.source import ImageSource, Sample
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError

@@ -23,6 +23,7 @@ from yolox_distill.workflows.curves import draw_curves, read_curve
 from yolox_distill.workflows.datasets import open_data
 from yolox_distill.workflows.evaluate import prepare_evaluation
 from yolox_distill.workflows.options import TrainOptions
+from yolox_distill.workflows.run_data import can_train_on, names_a_dataset
 from yolox_distill.workflows.teacher_check import check_teacher
 from yolox_distill.workflows.teacher_sources import has_teacher, open_teachers
 from yolox_distill.workflows.teachers import prepare_teachers
@@ -48,6 +49,8 @@ def compare(
         raise UserError("compare needs a teacher to distil from. Pass --teacher FILE.")
     exp = copy.deepcopy(exp)
     exp.check()
+    if exp.unlabeled_dir and not (names_a_dataset(exp) and can_train_on(open_data(copy.deepcopy(exp)))):
+        raise UserError("compare trains the student alone too, which takes labelled training images. Pass --data PATH.")
     for recipe in recipes:
         method_weights([recipe])
     if split:
@@ -93,7 +96,7 @@ def _students(exp: Exp, results: Sequence[TrainResult], precision: Precision, sp
     aps = []
     for result in results:
         evaluation = prepare_evaluation(result.best_checkpoint, exp, precision, split)
-        aps.append(evaluation.scores().ap if split else result.best_ap)
+        aps.append(evaluation.scores().ap if split else result.best_ap or 0.0)
     return Contestant(
         aps,
         sum(parameter.numel() for parameter in evaluation.network.parameters()),

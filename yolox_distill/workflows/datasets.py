@@ -21,13 +21,17 @@ SAMPLE_FOLDER = Path("datasets/sample")
 def open_data(exp: Exp) -> Dataset:
     """The Exp's dataset, to train on. Sets `exp.num_classes` from it."""
     dataset = find_data(exp, training=True)
-    if exp.num_classes not in (None, len(dataset.classes)):
-        raise UserError(
-            f"num_classes is {exp.num_classes}, but {dataset.root} has {len(dataset.classes)} classes: "
-            f"{listed(dataset.classes)}. Remove num_classes, or list the classes in class_names."
-        )
-    exp.num_classes = len(dataset.classes)
+    take_class_count(exp, dataset.classes, str(dataset.root))
     return dataset
+
+
+def take_class_count(exp: Exp, classes: tuple[str, ...], owner: str) -> None:
+    if exp.num_classes not in (None, len(classes)):
+        raise UserError(
+            f"num_classes is {exp.num_classes}, but {owner} has {len(classes)} classes: {listed(classes)}. "
+            "Remove num_classes, or list the classes in class_names."
+        )
+    exp.num_classes = len(classes)
 
 
 @blaming()
@@ -44,7 +48,7 @@ def find_data(exp: Exp, *, training: bool) -> Dataset:
     return dataset
 
 
-def image_reader(dataset: Dataset) -> ReadImage:
+def image_reader(dataset: Dataset | None) -> ReadImage:
     """How the images to score are read."""
     return dataset.read if isinstance(dataset, HookedDataset) else read_image
 

@@ -12,6 +12,7 @@ from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.structures import NetworkSpec
 from yolox_distill.training.model import DETECTION, TrainingModel
+from yolox_distill.workflows.run_data import RunData
 from yolox_distill.workflows.teachers import LoadedTeacher
 
 _NEVER = "Distillation would never run"
@@ -44,6 +45,22 @@ def with_distillation(exp: Exp, student: nn.Module, spec: NetworkSpec, loaded: L
             "(train with -c), or measure its effect with `yolox-distill compare`."
         )
     return TrainingModel(student, losses, teacher_assigns=lad, distill_share=exp.distill_share)
+
+
+def check_supervision(exp: Exp, model: TrainingModel, data: RunData) -> None:
+    """Refuses a run in which unlabelled images would teach nothing, or in which nothing would train the head."""
+    if data.unlabeled and not model.losses:
+        raise UserError("lad teaches nothing on unlabelled images. Add a method, as in --distill objectness,lad.")
+    if data.labelled:
+        return
+    if not any(loss.needs_predictions for loss in model.losses.values()):
+        raise UserError(
+            "Without labels, only the teacher's predictions can teach the student to detect. Use a teacher that knows "
+            "its classes, and a method such as objectness; or add labels with --data PATH."
+        )
+    if exp.distill_stop < 1 or exp.distill_share:
+        setting = "distill_share" if exp.distill_share else "distill_stop"
+        raise UserError(f"{setting} leaves a part to the labels, and this run has none. Leave it out.")
 
 
 def _for_all_teachers(exp: Exp, student: NetworkSpec, loaded: LoadedTeacher) -> dict[str, DistillLoss]:

@@ -83,7 +83,7 @@ def provenance(assembly: Assembly, folder: RunFolder, resumed: Checkpoint | None
         "teacher": {"path": teacher.name, "sha256": teacher.sha256} if teacher else None,
         "losses": {name: float(loss.loss_weight) for name, loss in assembly.model.losses.items()},
         "train_data": assembly.loader.fingerprint(),
-        "val_data": fingerprint(assembly.evaluator.annotations),
+        "val_data": fingerprint(assembly.data.val),
     }
 
 

@@ -18,6 +18,7 @@ from yolox_distill.training.compiling import compile_network
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.loop import LoopSettings, TrainingLoop
 from yolox_distill.training.monitor import Monitor
+from yolox_distill.training.pictures import Pictures
 from yolox_distill.training.preflight import Preflight
 from yolox_distill.training.remote_trackers import REMOTE_TRACKERS, check_installed
 from yolox_distill.training.trackers import JsonLinesTracker, TensorBoardTracker, Tracker
@@ -31,12 +32,13 @@ from yolox_distill.workflows.run_log import RunLog
 class TrainResult:
     folder: Path
     best_checkpoint: Path
-    best_ap: float  # a fraction, on the validation split
+    best_ap: float | None  # a fraction, on the validation split; None where there is none
     best_epoch: int
-    final_ap: float
+    final_ap: float | None
     teacher_ap: float | None  # on at most `teacher_check_images` of that split; None where it was not scored
     seed: int
     seconds: float  # in the loop, over all restarts
+    best_agreement: float | None = None  # with the teacher, in place of an AP
 
 
 def train(exp: Exp, options: TrainOptions, world: World = ALONE) -> TrainResult:
@@ -69,21 +71,24 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE) -> TrainResult:
         logger.info(
             f"{exp.max_epoch} epochs, {loop.schedule.steps} steps of {exp.batch_size} images, into {folder.path}"
         )
-        progress = loop.run(Monitor(loop.schedule, exp.batch_size, trackers, show_bar=world.is_main))
-        best_ap = progress.best_ap or 0.0
+        figure, pictures = assembly.data.figure_name, _pictures(assembly, folder) if world.is_main else None
+        progress = loop.run(Monitor(loop.schedule, exp.batch_size, trackers, world.is_main, figure, pictures))
+        best = progress.best_ap or 0.0
         beside = "" if teacher_ap is None else f" (the teacher: {100 * teacher_ap:.2f})"
         logger.success(
-            f"Training is done. Best AP {100 * best_ap:.2f}{beside}, in epoch {progress.best_epoch}: {folder.best}"
+            f"Training is done. Best {figure} {100 * best:.2f}{beside}, in epoch {progress.best_epoch}: {folder.best}"
         )
+    is_ap = assembly.data.dataset is not None
     return TrainResult(
         folder.path,
         folder.best,
-        best_ap,
+        best if is_ap else None,
         progress.best_epoch,
-        progress.ap or 0.0,
+        progress.ap or 0.0 if is_ap else None,
         teacher_ap,
         assembly.seed,
         progress.seconds,
+        None if is_ap else best,
     )
 
 
@@ -134,6 +139,7 @@ def _build_loop(assembly: Assembly, folder: RunFolder, resumed: Checkpoint | Non
         history=exp.max_history_ckpts if exp.save_history_ckpt else 0,
         patience=exp.patience,
         max_bad_steps=exp.max_bad_steps,
+        figure_name=assembly.data.figure_name,
         info=assembly.info,
         provenance=provenance(assembly, folder, resumed),
     )
@@ -147,6 +153,13 @@ def _build_loop(assembly: Assembly, folder: RunFolder, resumed: Checkpoint | Non
     if resumed:
         resume(loop, resumed)
     return loop
+
+
+def _pictures(assembly: Assembly, folder: RunFolder) -> Pictures:
+    loaded = assembly.loaded_teacher
+    teacher = loaded.teacher.predict if loaded and loaded.knows_every_class else None
+    labelled = assembly.data.dataset is not None
+    return Pictures(folder.pictures, assembly.evaluator, assembly.precision, teacher, labelled=labelled)
 
 
 def _compile(assembly: Assembly) -> None:
@@ -185,6 +198,6 @@ def _cached(assembly: Assembly, folder: RunFolder) -> Iterator[None]:
         assembly.loader.cache(file)
         yield
     finally:
-        if file:
+        for written in file.parent.glob(f"{file.name}_*") if file else ():
             with suppress(OSError):
-                file.unlink()
+                written.unlink()

@@ -17,7 +17,7 @@ class BinaryClassificationLoss(DistillLoss):
 
     def forward(self, context: DistillContext) -> dict[str, Tensor]:
         student, teacher = context.student, context.teacher
-        positives = context.assignment.positive.sum().clamp(min=1)
+        positives = _positives(context).clamp(min=1)
         with torch.no_grad():
             score_gap = (student.scores() - teacher.scores()).abs().amax(2)
         class_loss = teacher.objectness.sigmoid() * _gap_weighted(student.classes, teacher.classes).sum(2)
@@ -27,6 +27,14 @@ class BinaryClassificationLoss(DistillLoss):
             "bckd_cls": class_loss.sum() / positives,
             "bckd_box": _BOX_WEIGHT * box_loss.sum() / positives,
         }
+
+
+def _positives(context: DistillContext) -> Tensor:
+    """On unlabelled images, as many as the teacher expects."""
+    assigned, labelled = context.assignment.positive.sum(), context.targets.labelled
+    if labelled is None:
+        return assigned
+    return assigned + (context.teacher.objectness.sigmoid().sum(1) * ~labelled).sum()
 
 
 def _gap_weighted(student: Tensor, teacher: Tensor) -> Tensor:

@@ -1,0 +1,54 @@
+"""A folder of raw images as an annotation table without boxes."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from loguru import logger
+
+from yolox_distill.data.folders import image_files
+from yolox_distill.data.images import UnreadableImage, read_header
+from yolox_distill.data.table import Annotations, TextColumn
+from yolox_distill.errors import UserError
+
+
+def read_unlabeled(folder: Path, classes: Sequence[str], scored: Iterable[Annotations] = ()) -> Annotations:
+    """The readable images under `folder`, but for those in the `scored` splits, whose scores they would inflate."""
+    found = image_files(folder.expanduser().absolute())
+    paths = _without(found, [Path(table.paths[image]) for table in scored for image in range(len(table))])
+    if not paths:
+        raise UserError(f"Every image in {folder} is a validation or test image. Name a folder of other images.")
+    if len(paths) < len(found):
+        logger.warning(f"{len(found) - len(paths)} images in {folder} are validation or test images, and are left out")
+
+    with ThreadPoolExecutor() as pool:
+        headers = dict(zip(paths, pool.map(_size_or_fault, paths), strict=True))
+    sizes = {path: size for path, size in headers.items() if isinstance(size, tuple)}
+    faults = [fault for fault in headers.values() if isinstance(fault, str)]
+    if len(faults) > len(sizes):
+        raise UserError(f"{len(faults)} of the {len(paths)} images in {folder} are unreadable. {faults[0]}")
+    if faults:
+        logger.warning(f"{len(faults)} unreadable images in {folder} are left out. The first: {faults[0]}")
+    return Annotations.without_boxes(tuple(classes), TextColumn(map(str, sizes)), np.array(list(sizes.values())))
+
+
+def _without(paths: Sequence[Path], others: Sequence[Path]) -> list[Path]:
+    taken = {_file_identity(path) for path in others} - {None}
+    return [path for path in paths if not taken or _file_identity(path) not in taken]
+
+
+def _file_identity(path: Path) -> object:
+    """The same through any link. Some network drives number no files."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
+
+
+def _size_or_fault(path: Path) -> tuple[int, int] | str:
+    try:
+        return read_header(str(path)).upright
+    except UnreadableImage as error:
+        return str(error)
