@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from loguru import logger
 from measuring import DEVICE, REPOSITORY, assets
 
@@ -20,11 +21,12 @@ from yolox_distill.text import table
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.workflows.comparison import mean_and_spread
 from yolox_distill.workflows.evaluate import prepare_evaluation
-from yolox_distill.workflows.options import TrainOptions
+from yolox_distill.workflows.options import TrainOptions, is_hub_name
+from yolox_distill.workflows.train import TrainResult
 from yolox_distill.workflows.trials import run_trial
 
 _SETTING = "input_size 256 width 0.125 max_epoch 20 data_num_workers 0 teacher_check_images 0"
-_COCO_WEIGHTS = "yolox_nano_coco.pth"
+_COCO_WEIGHTS, _BCCD_WEIGHTS = "yolox_nano_coco.pth", "bccd_nano_best_ckpt.pth"
 
 
 @dataclass(frozen=True)
@@ -32,13 +34,18 @@ class Case:
     recipe: str | None = None  # None trains the student alone
     overrides: str = ""
     seeds: int = 1
-    teacher: str = "bccd_nano_best_ckpt.pth"
+    teachers: tuple[str, ...] = (_BCCD_WEIGHTS,)  # weights among the assets, hub names, or cases at seed 0
     start: str | None = None
     fp16: bool = False
+    labelled: int | None = None  # how many training images keep their labels
+    unlabeled: bool = False  # the others serve without them
 
 
 _DEFAULT = Case(",".join(Exp.distill), seeds=3)
 _TRAINED = Case(overrides="width 0.25 max_epoch 15", seeds=2, start=_COCO_WEIGHTS)
+# Three steps an epoch, so about as many steps as on the whole split.
+_FEW = replace(_DEFAULT, overrides="max_epoch 170 warmup_epochs 9 no_aug_epochs 6 eval_interval 40", labelled=20)
+_FEW_TEACHER = "width 0.25 max_epoch 100 warmup_epochs 9 no_aug_epochs 6 eval_interval 40"
 CASES = {
     "alone": Case(seeds=3),
     "default": _DEFAULT,
@@ -56,22 +63,60 @@ CASES = {
     "trained_default": replace(_TRAINED, recipe=_DEFAULT.recipe),
     "long_alone": Case(overrides="max_epoch 60"),
     "long_default": Case(_DEFAULT.recipe, "max_epoch 60"),
-    "coco_teacher": replace(_DEFAULT, seeds=2, teacher=_COCO_WEIGHTS),
+    "coco_teacher": replace(_DEFAULT, seeds=2, teachers=(_COCO_WEIGHTS,)),
     "same_time_alone": Case(overrides="max_epoch 32", seeds=2),
+    "dinov2": replace(_DEFAULT, seeds=1, teachers=("hf:facebook/dinov2-small",)),
+    "better_teacher": replace(_DEFAULT, seeds=2, teachers=("trained_alone",)),
+    "two_teachers": replace(_DEFAULT, seeds=2, teachers=("trained_alone", _BCCD_WEIGHTS)),
+    "few_alone": replace(_FEW, recipe=None, seeds=1),
+    "few": _FEW,
+    "few_unlabeled": replace(_FEW, unlabeled=True),
+    "few_teacher": Case(overrides=_FEW_TEACHER, start=_COCO_WEIGHTS, labelled=20),
+    "few_own": replace(_FEW, teachers=("few_teacher",)),
+    "few_own_unlabeled": replace(_FEW, teachers=("few_teacher",), unlabeled=True),
 }
 
 
-def run(case: Case, seed: int, folder: Path) -> dict[str, float]:
-    """The best checkpoint is chosen on val, and scored on test."""
+def partly_labelled(count: int, folder: Path) -> tuple[Path, Path]:
+    """BCCD with the labels of its first `count` training images, and a folder of the other training images."""
+    bccd, root = assets() / "data/bccd", (folder / f"bccd_{count}").absolute()
+    data, raw = root / "labelled", root / "raw"
+    with FileLock(f"{root}.lock"):
+        if not root.exists():
+            names = (bccd / "ImageSets/Main/train.txt").read_text().split()
+            (data / "ImageSets/Main").mkdir(parents=True)
+            (data / "ImageSets/Main/train.txt").write_text("\n".join(names[:count]))
+            for part in ("Annotations", "JPEGImages", "ImageSets/Main/val.txt", "ImageSets/Main/test.txt"):
+                (data / part).symlink_to(bccd / part)
+            raw.mkdir()
+            for name in names[count:]:
+                (raw / f"{name}.jpg").symlink_to(bccd / "JPEGImages" / f"{name}.jpg")
+    return data, raw
+
+
+def teacher(name: str, folder: Path) -> str | Path:
+    if name in CASES:
+        return trained(CASES[name], 0, folder)[1].best_checkpoint
+    return name if is_hub_name(name) else assets() / "weights" / name
+
+
+def trained(case: Case, seed: int, folder: Path) -> tuple[Exp, TrainResult]:
     exp, weights = get_exp(REPOSITORY / "exps/student.py"), assets() / "weights"
-    exp.merge([*_SETTING.split(), "data_dir", str(assets() / "data/bccd"), *case.overrides.split()])
+    data, raw = partly_labelled(case.labelled, folder) if case.labelled else (assets() / "data/bccd", None)
+    exp.merge([*_SETTING.split(), "data_dir", str(data), *case.overrides.split()])
+    exp.unlabeled_dir = str(raw) if case.unlabeled else None
     options = TrainOptions(
-        teacher=weights / case.teacher if case.recipe else None,
+        teacher=[teacher(name, folder) for name in case.teachers] if case.recipe else None,
         checkpoint=weights / case.start if case.start else None,
         fp16=case.fp16,
         cache="ram",
     )
-    result = run_trial(exp, options, folder, case.recipe, seed)
+    return exp, run_trial(exp, options, folder, case.recipe, seed)
+
+
+def run(case: Case, seed: int, folder: Path) -> dict[str, float]:
+    """The best checkpoint is chosen on val, and scored on test."""
+    exp, result = trained(case, seed, folder)
     test = prepare_evaluation(result.best_checkpoint, exp, Precision(DEVICE), "test").scores()
     state = torch.load(RunFolder(result.folder).latest)["training"]
     return {"val": result.best_ap, "test": test.ap, "skipped": state["meter"]["skipped"] / state["progress"]["step"]}
