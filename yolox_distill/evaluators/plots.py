@@ -1,0 +1,113 @@
+"""The pictures of a `ThresholdStudy`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
+from matplotlib.text import Text
+
+from yolox_distill.evaluators.matching import SAME_OBJECT
+from yolox_distill.evaluators.thresholds import RECALLS, ThresholdStudy, shown_threshold
+from yolox_distill.inference.fonts import Fonts
+
+_NAMED_CURVES = 10  # matplotlib's colours
+_MATRIX_CLASSES = 20
+_LONGEST_NAME = 28
+
+
+def draw_plots(study: ThresholdStudy, folder: Path) -> list[Path]:
+    fonts = Fonts()
+    figures = {
+        folder / "precision_recall.png": _precision_recall(study, fonts),
+        folder / "f1.png": _f1(study),
+        folder / "confusion_matrix.png": _confusion(study, fonts),
+    }
+    for path, figure in figures.items():
+        figure.savefig(path, dpi=120)
+    return list(figures)
+
+
+def _precision_recall(study: ThresholdStudy, fonts: Fonts) -> Figure:
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    axes = figure.subplots()
+    envelopes = {label: 100 * curve.envelope() for label, curve in study.per_class.items()}
+    by_boxes = sorted(envelopes, key=lambda label: -study.per_class[label].boxes)
+    named, others = by_boxes[:_NAMED_CURVES], by_boxes[_NAMED_CURVES:]
+    for label in named:
+        axes.plot(100 * RECALLS, envelopes[label], label=f"{envelopes[label].mean():.1f}")
+    for place, label in enumerate(others):
+        legend = None if place else f"{len(others)} rarer classes"
+        axes.plot(100 * RECALLS, envelopes[label], color="0.87", linewidth=0.6, zorder=1, label=legend)
+    if envelopes:
+        mean = np.mean(list(envelopes.values()), axis=0)
+        axes.plot(100 * RECALLS, mean, color="black", linewidth=3, label=f"mean: {mean.mean():.1f}")
+        _write_names(figure.legend(loc="outside right upper", title="AP50").get_texts(), named, study, fonts)
+    axes.set(xlabel="recall (%)", ylabel="precision (%)", xlim=(0, 100), ylim=(0, 102))
+    axes.set_title(f"Precision and recall at IoU {SAME_OBJECT}")
+    return figure
+
+
+def _f1(study: ThresholdStudy) -> Figure:
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes, curve = figure.subplots(), study.overall
+    axes.plot(curve.thresholds, 100 * curve.precision, label="precision")
+    axes.plot(curve.thresholds, 100 * curve.recall, label="recall")
+    axes.plot(curve.thresholds, 100 * curve.f1, color="black", linewidth=3, label="F1")
+    if best := curve.best():
+        legend = f"best: {100 * best.f1:.1f} at {shown_threshold(best.threshold)}"
+        axes.axvline(best.threshold, color="black", linestyle="--", linewidth=1, label=legend)
+    axes.set(xlabel="score threshold", ylabel="%", xlim=(0, 1), ylim=(0, 102))
+    axes.set_title(f"All classes together, at IoU {SAME_OBJECT}")
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right upper")
+    return figure
+
+
+def _confusion(study: ThresholdStudy, fonts: Fonts) -> Figure:
+    whole = study.confusion
+    # A class counts by its boxes and its detections, so that one which only raises false alarms shows too.
+    seen = (whole.sum(axis=0) + whole.sum(axis=1))[:-1]
+    frequent = [label for label in np.argsort(-seen, kind="stable").tolist() if seen[label]]
+    named, others = frequent[:_MATRIX_CLASSES], frequent[_MATRIX_CLASSES:]
+    groups = [*([label] for label in named), *([others] if others else []), [len(whole) - 1]]
+    counts = np.array([[whole[np.ix_(rows, columns)].sum() for columns in groups] for rows in groups])
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+
+    side = 4 + 0.3 * len(groups)
+    figure = Figure(figsize=(side + 1.2, side), layout="constrained")
+    axes = figure.subplots()
+    figure.colorbar(axes.imshow(100 * shares, cmap="Blues", vmin=0, vmax=100), label="% of the row", shrink=0.7)
+    for row, column in np.argwhere(counts):
+        colour = "white" if shares[row, column] > 0.55 else "black"
+        axes.text(column, row, str(counts[row, column]), color=colour, ha="center", va="center", fontsize=9)
+    names = [_name(study, label, fonts) for label in named]
+    titles = [text for text, _ in names] + [f"{len(others)} others"] * bool(others)
+    for axis, last in ((axes.xaxis, "(missed)"), (axes.yaxis, "(no object)")):
+        axis.set_ticks(range(len(groups)), [*titles, last], parse_math=False)
+        for tick, (_, families) in zip(axis.get_ticklabels(), names, strict=False):
+            tick.set_fontfamily(families)
+    axes.tick_params(axis="x", labelrotation=90)
+    axes.set(xlabel="detected as", ylabel="labelled as")
+    axes.set_title(f"Scores from {shown_threshold(study.confusion_threshold)}, at IoU {SAME_OBJECT}")
+    return figure
+
+
+def _write_names(texts: Iterable[Text], labels: list[int], study: ThresholdStudy, fonts: Fonts) -> None:
+    """Afterwards, since a legend drops a name that starts with an underscore."""
+    for text, label in zip(texts, labels, strict=False):
+        name, families = _name(study, label, fonts)
+        text.set(text=f"{name}: {text.get_text()}", fontfamily=families, parse_math=False)
+
+
+def _name(study: ThresholdStudy, label: int, fonts: Fonts) -> tuple[str, list[str]]:
+    """A class's name as it can be drawn, and the font families that have its letters."""
+    name = study.classes[label]
+    runs = fonts.runs(name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…", 10, f"#{label + 1}")
+    families = {str(run.font.getname()[0]): str(run.font.path) for run in runs}
+    for family, file in families.items():
+        # matplotlib's list is cached, and lacks a font that was installed since.
+        if family not in fontManager.get_font_names():
+            fontManager.addfont(file)
+    return "".join(run.text for run in runs), [*families, "DejaVu Sans"]

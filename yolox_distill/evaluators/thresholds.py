@@ -1,0 +1,113 @@
+"""Precision, recall and F1 at every score threshold, and the mistakes at the best one."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yolox_distill.data.table import Annotations
+from yolox_distill.evaluators.matching import IGNORED, SAME_OBJECT, confusion_matrix, match
+from yolox_distill.evaluators.scores import percent
+from yolox_distill.text import table
+
+RECALLS = np.linspace(0, 1, 101)
+
+
+@dataclass(frozen=True)
+class OperatingPoint:
+    threshold: float  # detections with at least this score are kept
+    precision: float
+    recall: float
+    f1: float
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """One entry for each distinct score, from the highest down."""
+
+    boxes: int
+    thresholds: NDArray[Any]
+    precision: NDArray[Any]
+    recall: NDArray[Any]
+    f1: NDArray[Any]
+
+    @classmethod
+    def of(cls, scores: NDArray[Any], hits: NDArray[Any], boxes: int) -> "Curve":
+        descending, group = np.unique(-scores, return_inverse=True)
+        kept, found = (np.bincount(group, weights, len(descending)).cumsum() for weights in (None, hits))
+        return cls(boxes, -descending, found / kept, found / max(boxes, 1), 2 * found / (kept + boxes))
+
+    def best(self) -> OperatingPoint | None:
+        """None where nothing is found at any threshold."""
+        if not self.f1.any():
+            return None
+        at = self.f1.argmax()
+        return OperatingPoint(
+            *(float(values[at]) for values in (self.thresholds, self.precision, self.recall, self.f1))
+        )
+
+    def envelope(self) -> NDArray[Any]:
+        """The best precision at each of RECALLS or beyond. Its mean is COCO's AP50."""
+        best_from_here = np.maximum.accumulate(self.precision[::-1])[::-1]
+        return np.append(best_from_here, 0.0)[np.searchsorted(self.recall, RECALLS)]
+
+
+@dataclass(frozen=True, eq=False)
+class ThresholdStudy:
+    classes: tuple[str, ...]
+    overall: Curve  # every class's detections and boxes together
+    per_class: Mapping[int, Curve]  # by label, for the classes that have boxes
+    confusion_threshold: float  # the best overall, if there is one
+    confusion: NDArray[np.int64]  # as `confusion_matrix` gives it
+
+    def report(self) -> str:
+        if self.overall.best() is None:
+            return f"No threshold is best: nothing is found at IoU {SAME_OBJECT}."
+        named = [("all classes", self.overall), *((self.classes[at], curve) for at, curve in self.per_class.items())]
+        rows = [[name, *_cells(curve.best())] for name, curve in named]
+        return table([f"best F1 at IoU {SAME_OBJECT}", "threshold", "precision", "recall", "F1"], rows)
+
+    def as_json(self) -> dict[str, Any]:
+        def point(curve: Curve) -> dict[str, float] | None:
+            best = curve.best()
+            return asdict(best) if best else None
+
+        return {
+            "best_f1": point(self.overall),
+            "best_f1_per_class": {self.classes[label]: point(curve) for label, curve in self.per_class.items()},
+            "confusion": {
+                "threshold": self.confusion_threshold,
+                "classes": self.classes,
+                "counts": self.confusion.tolist(),
+            },
+        }
+
+
+def study_thresholds(truth: Annotations, detections: NDArray[Any]) -> ThresholdStudy:
+    """Takes what `Evaluator.detect` returns."""
+    rows = match(truth, detections)
+    scores, labels, hits = (values[rows != IGNORED] for values in (detections[:, 5], detections[:, 6], rows >= 0))
+    boxes = np.bincount(truth.labels[~(truth.crowd | truth.difficult)], minlength=len(truth.classes))
+    overall = Curve.of(scores, hits, int(boxes.sum()))
+    per_class = {
+        label: Curve.of(scores[labels == label], hits[labels == label], int(boxes[label]))
+        for label in np.flatnonzero(boxes).tolist()
+    }
+    best = overall.best()
+    threshold = best.threshold if best else 0.0
+    confusion = confusion_matrix(truth, detections[detections[:, 5] >= threshold])
+    return ThresholdStudy(truth.classes, overall, per_class, threshold, confusion)
+
+
+def shown_threshold(threshold: float) -> str:
+    """Rounded down, so that typing it in keeps the detection that set it."""
+    return f"{math.floor(1000 * threshold) / 1000:.3f}"
+
+
+def _cells(point: OperatingPoint | None) -> list[str]:
+    if point is None:
+        return ["-"] * 4
+    return [shown_threshold(point.threshold), *map(percent, (point.precision, point.recall, point.f1))]
