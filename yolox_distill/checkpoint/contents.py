@@ -1,10 +1,12 @@
 """What a checkpoint holds, ours or YOLOX's. docs/checkpoints.md states the format."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +20,11 @@ from yolox_distill.release_names import named_release
 
 FORMAT_VERSION = 1
 CLASS_OUTPUTS = "head.cls_preds."
+DESCRIPTION_KEY = "yolox_distill"  # in the metadata of a safetensors file
+_GRAPH_FILES = {
+    ".onnx": "an ONNX file, which only eval and predict take",
+    ".pt2": "a torch.export program, which is never opened here, since that can run code",
+}
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,11 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
 
 
 def _read_checkpoint(path: Path) -> Checkpoint:
+    if graph := _GRAPH_FILES.get(path.suffix.lower()):
+        raise UserError(f"{path} is {graph}. Pass the checkpoint that it was exported from.")
     contents = read_file(path)
+    if described := _safetensors_description(path):
+        contents = {**described, "model": contents}
     weights = contents.get("model", contents.get("state_dict", contents)) if isinstance(contents, Mapping) else None
     if not (isinstance(weights, Mapping) and weights and all(map(_is_named_tensor, weights.items()))):
         raise UserError(
@@ -86,17 +97,33 @@ def _read_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(path, weights, _read_info(contents, path), contents)
 
 
-def save_checkpoint(path: Path, network: nn.Module, info: ModelInfo, **extra: Any) -> None:
-    """Writes `network` under "model", where YOLOX's own tools look for it."""
-    contents = {
+def _safetensors_description(path: Path) -> dict[str, Any] | None:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get(DESCRIPTION_KEY)
+    except safetensors.SafetensorError:
+        return None  # a file of another kind
+    try:
+        return dict(json.loads(text)) if text else None
+    except (TypeError, ValueError) as error:
+        raise UserError(f"The description in {path} is damaged ({error}). Use an unedited copy.") from error
+
+
+def description(info: ModelInfo) -> dict[str, Any]:
+    """`info` in plain types, as files hold it."""
+    return {
         "format_version": FORMAT_VERSION,
-        "model": {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()},
         "architecture": asdict(info.architecture) if info.architecture else None,
         "class_names": list(info.classes) if info.classes else None,
         "input_size": list(info.input_size) if info.input_size else None,
         "test_size": list(info.test_size) if info.test_size else None,
-        **extra,
     }
+
+
+def save_checkpoint(path: Path, network: nn.Module, info: ModelInfo, **extra: Any) -> None:
+    """Writes `network` under "model", where YOLOX's own tools look for it."""
+    weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
+    contents = {**description(info), "model": weights, **extra}
     broken = first_non_finite(contents)
     if broken:
         raise UserError(

@@ -24,6 +24,7 @@ from yolox_distill.inference.postprocess import Predict, candidates, select_dete
 from yolox_distill.inference.preparing import checked_size, default_size, fit_to_half, known_classes, speed_up
 from yolox_distill.models.network import describe
 from yolox_distill.precision import Precision
+from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.structures import network_input
 
 __all__ = ["Detections", "Detector"]
@@ -165,7 +166,9 @@ class Detector:
 
 def _loaded_network(checkpoint: Checkpoint, custom: nn.Module | None, legacy: bool) -> nn.Module:
     if custom is None:
-        network: nn.Module = read_architecture(checkpoint, _CUSTOM_NETWORK).build()
+        # Building draws first weights, which must not move the caller's random numbers.
+        with random_state_kept(torch.device("cpu")):
+            network: nn.Module = read_architecture(checkpoint, _CUSTOM_NETWORK).build()
         remedy = f"If it is a custom network, name the Exp file that builds it with {_CUSTOM_NETWORK}."
     else:
         network, remedy = copy.deepcopy(custom), "Give it the network or the Exp that trained it, as it was set then."

@@ -71,7 +71,8 @@ class ExportInfo:
             raise ValueError(f"class_names is not a list of {count}")
         if not strides or min(strides) < 1:
             raise ValueError(f"its strides are {strides}")
-        classes, suppression = tuple(map(str, names)) if names else None, Suppression(**nms) if nms else None
+        classes = tuple(map(str, names)) if names else None
+        suppression = nms and Suppression(float(nms["confidence"]), float(nms["iou"]), int(nms["max_detections"]))
         size = (int(height), int(width))
         return cls(layout, size, tuple(map(int, strides)), int(count), classes, suppression, metadata["precision"])
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from loguru import logger
-from torch import Tensor
+from torch import Tensor, nn
 
 from yolox_distill.data.source import PADDING, Size
 from yolox_distill.errors import UserError
@@ -27,10 +27,11 @@ def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
-class OnnxModel:
+class OnnxModel(nn.Module):
     """Maps what `network_input` makes to candidates. `size`, where given, must be the file's."""
 
     def __init__(self, path: Path, precision: Precision, size: Size | None = None, *, legacy: bool = False) -> None:
+        super().__init__()
         if precision.is_half:
             raise UserError(
                 f"{path} runs in the precision that it was exported in. Leave --fp16 and --bf16 off here; "
@@ -63,7 +64,7 @@ class OnnxModel:
         self.info = self._describe(own_size)
         self._grid = self.info.grid()
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Tensor:
         return read_output(self.run(images), self.info.layout, self._grid)
 
     def run(self, images: Tensor) -> Tensor:

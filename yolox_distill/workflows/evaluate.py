@@ -6,28 +6,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from loguru import logger
 from torch import nn
 
-from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
+from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.compat.user_code import blaming
 from yolox_distill.data.classes import match_names
 from yolox_distill.data.coco_classes import COCO_CLASSES
 from yolox_distill.data.dataset import Dataset
+from yolox_distill.data.source import Size
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.class_order import in_classes
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp import Exp, recipe
-from yolox_distill.models.folding import fold_batch_norm
-from yolox_distill.models.network import describe, to_channels_last
+from yolox_distill.inference.onnx_model import OnnxModel, is_onnx
+from yolox_distill.inference.preparing import default_size, fit_to_half, speed_up
+from yolox_distill.models.network import describe
 from yolox_distill.precision import Precision
-from yolox_distill.precision.islands import make_islands
 from yolox_distill.structures import network_input
 from yolox_distill.workflows.datasets import find_data, image_reader, listed
-from yolox_distill.workflows.networks import load_network
+from yolox_distill.workflows.networks import builder_of, chosen_size, load_network
 
 _BATCH_SIZE = 16
 
@@ -40,6 +40,16 @@ class Evaluation:
     evaluator: Evaluator
     precision: Precision
 
+    @property
+    def precision_name(self) -> str:
+        """An ONNX file brings its own."""
+        return self.network.info.precision if isinstance(self.network, OnnxModel) else self.precision.name
+
+    @property
+    def runs_in(self) -> str:
+        where = str(self.precision).replace(self.precision.name, self.precision_name, 1)
+        return f"{where}, through onnxruntime" if isinstance(self.network, OnnxModel) else where
+
     def scores(self) -> Scores:
         return self.evaluator.evaluate(self.network, self.precision)
 
@@ -48,43 +58,59 @@ class Evaluation:
 def prepare_evaluation(
     path: Path, exp: Exp, precision: Precision, split: str | None = None, *, legacy: bool = False
 ) -> Evaluation:
-    """A plain `Exp()` only carries settings; a subclass also builds the network, unless the file describes it."""
-    checkpoint = load_checkpoint(path)
+    """Takes a checkpoint, a release's name or an ONNX file.
+
+    A plain `Exp()` only carries settings; a subclass also builds the network, unless the file describes it.
+    """
     exp = copy.deepcopy(exp)
+    prepare = _prepare_onnx if is_onnx(path) else _prepare_checkpoint
+    evaluation = prepare(path, exp, precision, split, legacy)
+    images, (height, width) = len(evaluation.evaluator.annotations), evaluation.evaluator.size
+    logger.info(f"Scoring {path} on {images} images at {height}x{width} px, in {evaluation.runs_in}")
+    return evaluation
+
+
+def _prepare_checkpoint(path: Path, exp: Exp, precision: Precision, split: str | None, legacy: bool) -> Evaluation:
+    checkpoint = load_checkpoint(path)
     exp.check()
     precision.activate()
-    _adopt_recorded_size(exp, checkpoint)
-    dataset, annotations = _open_split(exp, split, checkpoint.info.classes)
-
-    described = checkpoint.info.architecture and type(exp).get_model is Exp.get_model
-    exp.num_classes = checkpoint.class_count or len(checkpoint.info.classes or ()) or exp.num_classes
+    if checkpoint.info.test_size or type(exp) is Exp:
+        _fix_size(exp, chosen_size(exp, checkpoint.info) or default_size(checkpoint.path))
+    dataset, annotations = open_split(exp, split, checkpoint.info.classes)
+    builder = builder_of(checkpoint, exp)
     exp.num_classes = exp.num_classes or len(dataset.classes)
-    network = load_network(checkpoint, None if described or type(exp) is Exp else exp, "-f", legacy=legacy)
-    fold_batch_norm(network)
-    to_channels_last(network.to(precision.device))
+    network = load_network(checkpoint, builder, "-f", legacy=legacy)
+    speed_up(network, precision.device)
     count = describe(network, exp.test_size or exp.input_size).num_classes
-    annotations = _known_to_network(annotations, _network_classes(checkpoint, count, dataset), path)
-    batch_size = exp.batch_size if exp.was_overridden("batch_size") else _BATCH_SIZE
-    evaluator = recipe.evaluator(exp, annotations, batch_size, image_reader(dataset))
+    classes = network_classes(path, checkpoint.info.classes, count, dataset)
+    evaluator = _evaluator(exp, dataset, _known_to_network(annotations, classes, path))
     if precision.is_half:
-        _fit_to_half(network, evaluator, precision)
-    logger.info(
-        f"Scoring {path} on {len(annotations)} images at {evaluator.size[0]}x{evaluator.size[1]} px, in {precision}"
-    )
+        fit_to_half(network, network_input(evaluator[0].images.to(precision.device)), precision)
     return Evaluation(network, evaluator, precision)
 
 
-def _adopt_recorded_size(exp: Exp, checkpoint: Checkpoint) -> None:
-    """What the file records wins over an Exp's default, since training may have overridden that."""
-    if exp.was_overridden("test_size"):
-        return
-    if checkpoint.info.test_size:
-        exp.merge(["test_size", str(checkpoint.info.test_size)])
-    elif type(exp) is Exp:
-        logger.warning(f"{checkpoint.path} does not record its input size, so 640 is used. Set another with --tsize.")
+def _prepare_onnx(path: Path, exp: Exp, precision: Precision, split: str | None, legacy: bool) -> Evaluation:
+    exp.check()
+    model = OnnxModel(path, precision, exp.test_size if exp.was_overridden("test_size") else None, legacy=legacy)
+    model.warn_of_thresholds(exp.test_conf, exp.nmsthre)
+    _fix_size(exp, model.info.size)
+    dataset, annotations = open_split(exp, split, model.info.classes)
+    classes = network_classes(path, model.info.classes, model.info.class_count, dataset)
+    evaluator = _evaluator(exp, dataset, _known_to_network(annotations, classes, path))
+    return Evaluation(model, evaluator, model.precision)
 
 
-def _open_split(exp: Exp, split: str | None, recorded: tuple[str, ...] | None) -> tuple[Dataset, Annotations]:
+def _fix_size(exp: Exp, size: Size) -> None:
+    """As an override, which the sample data and YOLOX's loader hooks leave alone."""
+    exp.merge(["test_size", str(size)])
+
+
+def _evaluator(exp: Exp, dataset: Dataset, annotations: Annotations) -> Evaluator:
+    batch_size = exp.batch_size if exp.was_overridden("batch_size") else _BATCH_SIZE
+    return recipe.evaluator(exp, annotations, batch_size, image_reader(dataset))
+
+
+def open_split(exp: Exp, split: str | None, recorded: tuple[str, ...] | None) -> tuple[Dataset, Annotations]:
     def opened(classes: tuple[str, ...] | None) -> tuple[Dataset, Annotations]:
         exp.class_names = classes
         dataset = find_data(exp, training=False)
@@ -98,10 +124,11 @@ def _open_split(exp: Exp, split: str | None, recorded: tuple[str, ...] | None) -
     return opened(given)
 
 
-def _network_classes(checkpoint: Checkpoint, count: int, dataset: Dataset) -> tuple[str, ...]:
-    classes, path = dataset.classes, checkpoint.path
-    if checkpoint.info.classes or count == len(classes):
-        return checkpoint.info.classes or classes
+def network_classes(path: Path, recorded: tuple[str, ...] | None, count: int, dataset: Dataset) -> tuple[str, ...]:
+    """The names of the network's classes: as its file records them, else the data's, else COCO's."""
+    classes = dataset.classes
+    if recorded or count == len(classes):
+        return recorded or classes
     if count == len(COCO_CLASSES) and max(match_names(classes, COCO_CLASSES)) >= 0:
         logger.info(f"{path} has 80 nameless classes, which are taken to be COCO's")
         return COCO_CLASSES
@@ -123,17 +150,3 @@ def _known_to_network(annotations: Annotations, classes: tuple[str, ...], path: 
     if unknown:
         logger.warning(f"These classes are left out of the scores, because {path} lacks them: {listed(unknown)}")
     return in_classes(annotations, classes)
-
-
-def _fit_to_half(network: nn.Module, evaluator: Evaluator, precision: Precision) -> None:
-    images = network_input(evaluator[0].images.to(precision.device))
-
-    @torch.no_grad()
-    def run(trial: Precision) -> None:
-        with trial.autocast():
-            network(images)
-
-    islands = make_islands(network, run, precision).islands
-    if islands:
-        (first, reason), *_ = islands.items()
-        logger.warning(f"{first} {reason}. These layers run in float32: {listed(list(islands))}")

@@ -7,7 +7,7 @@ from PIL import Image
 
 from yolox_distill.evaluators.scores import percent
 from yolox_distill.exp import Exp
-from yolox_distill.inference.drawing import draw_boxes, sheet
+from yolox_distill.inference.drawing import draw_detections, sheet
 from yolox_distill.precision import Precision
 from yolox_distill.text import table
 from yolox_distill.workflows.evaluate import prepare_evaluation
@@ -25,17 +25,16 @@ def side_by_side(
     for title, path in checkpoints.items():
         evaluation = prepare_evaluation(path, exp, precision, split)
         truth = evaluation.evaluator.annotations
-        detections = evaluation.evaluator.detect(evaluation.network, precision)
+        detections = evaluation.evaluator.detect(evaluation.network, evaluation.precision)
         scores = evaluation.evaluator.score(detections)
         parameters = sum(parameter.numel() for parameter in evaluation.network.parameters())
-        lines.append([title, f"{parameters / 1e6:.2f} M", percent(scores.ap), percent(scores.figures["AP50"])])
+        weight = f"{parameters / 1e6:.2f} M" if parameters else "-"  # an ONNX file shows none
+        lines.append([title, weight, percent(scores.ap), percent(scores.figures["AP50"])])
         titles.append(f"{title}: AP {percent(scores.ap)}")
         column = []
         for row in range(min(_SHOWN_IMAGES, len(truth))):
-            shown = detections[(detections[:, 0] == row) & (detections[:, 5] >= _SHOWN_SCORE)][::-1]
-            labels = shown[:, 6].astype(int).tolist()
-            captions = [f"{truth.classes[label]} {score:.2f}" for label, score in zip(labels, shown[:, 5], strict=True)]
+            shown = detections[(detections[:, 0] == row) & (detections[:, 5] >= _SHOWN_SCORE)]
             image = evaluation.evaluator.read(truth.paths[row], tuple(truth.sizes[row].tolist()))
-            column.append(draw_boxes(image, shown[:, 1:5], labels, captions, _SHOWN_SIDE))
+            column.append(draw_detections(image, shown[:, 1:5], shown[:, 5], shown[:, 6], truth.classes, _SHOWN_SIDE))
         columns.append(column)
     return table(["model", "parameters", "AP", "AP50"], lines), sheet(list(zip(*columns, strict=True)), titles)
