@@ -1,6 +1,6 @@
 """Making a loaded network ready to detect, and settling its size and class names."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 
@@ -18,7 +18,6 @@ from yolox_distill.precision.islands import make_islands
 
 _DEFAULT_SIDE = 640
 _SIDE_STEP = 32
-_LISTED_ISLANDS = 8
 
 
 def speed_up(network: nn.Module, device: torch.device) -> None:
@@ -36,10 +35,14 @@ def fit_to_half(network: nn.Module, images: Tensor, precision: Precision) -> Non
 
     islands = make_islands(network, run, precision).islands
     if islands:
-        (first, reason), *_ = islands.items()
-        more = f" and {len(islands) - _LISTED_ISLANDS} more" if len(islands) > _LISTED_ISLANDS else ""
-        named = ", ".join(list(islands)[:_LISTED_ISLANDS])
-        logger.warning(f"{first} {reason}. These layers run in float32: {named}{more}")
+        logger.warning(island_warning(islands))
+
+
+def island_warning(islands: Mapping[str, str]) -> str:
+    """`islands` gives each layer's reason, by path."""
+    (first, reason), *rest = islands.items()
+    others = f", and so do {len(rest)} more layers" if rest else ""
+    return f"{first} {reason}. It runs in float32 from now on{others}."
 
 
 def checked_size(size: int | Sequence[int]) -> Size:

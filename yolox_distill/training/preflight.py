@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from yolox_distill import __version__
 from yolox_distill.distill.teacher import Teacher
 from yolox_distill.errors import UserError
+from yolox_distill.inference.preparing import island_warning
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import make_islands, state_kept, watch_pass
 from yolox_distill.precision.watch import largest_magnitude, new_graph_nodes
@@ -193,12 +194,10 @@ def _try_whole_batch(trial: _Trial, precision: Precision) -> float:
 def _warn_of_islands(islands: Mapping[str, str]) -> None:
     if not islands:
         return
-    (first, reason), *_ = islands.items()
     settings = []
     for role, setting in _ISLAND_SETTINGS.items():
         paths = [path.removeprefix(f"{role}.") for path in islands if path.startswith(f"{role}.")]
         if paths:
             settings.append(f"{setting} = {tuple(paths)!r}")
-    others = f", and so do {len(islands) - 1} more layers" if len(islands) > 1 else ""
     remedy = f" To make that explicit, set {' and '.join(settings)}." if settings else ""
-    logger.warning(f"{first} {reason}. It runs in float32 from now on{others}.{remedy}")
+    logger.warning(f"{island_warning(islands)}{remedy}")
