@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OUT := YOLOX_outputs
 HALF = $(shell $(BIN)/python -c "import torch; print('--fp16' * torch.cuda.is_available())")
 
-.PHONY: demo test lint gpu-check starters
+.PHONY: demo test lint installs gpu-check starters
 
 # The overrides make the teacher half as wide as YOLOX-s and the runs short, so that two cores suffice.
 demo: $(VENV)/installed
@@ -24,6 +24,9 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+installs:
+	PYTHON=$(PYTHON) .ci/installs
 
 gpu-check: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/gpu_check.py gpu-report.md
