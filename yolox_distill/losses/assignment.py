@@ -25,15 +25,9 @@ _MAX_PAIRS_AT_ONCE = 2**24
 def simota(predictions: Predictions, targets: Targets) -> Assignment:
     """Assigns anchors to boxes. Non-finite predictions give some assignment, never an error."""
     with float32_region():
-        images, anchors = predictions.objectness.shape
+        anchors = predictions.objectness.shape[1]
         candidates, usable = _candidates(predictions, targets)  # [images, boxes, 27]
-        # One spare anchor takes the writes of the unusable candidates.
-        spare_or_anchor = torch.where(usable, candidates, anchors).flatten(1)
-        in_pool = usable.new_zeros(images, anchors + 1).scatter_(1, spare_or_anchor, True)[:, :anchors]
-
-        # The pool is every anchor that is some box's candidate, once.
-        pool, filled, slot_of_anchor = pack(in_pool, min(anchors, spare_or_anchor.shape[1]))
-        slots = torch.where(usable, slot_of_anchor.gather(1, candidates.flatten(1)).view_as(candidates), 0)
+        pool, filled, slots = _pool(candidates, usable, anchors)
         pool_boxes = decode_boxes(take(predictions.raw_boxes, pool), predictions.cells[pool], predictions.strides[pool])
         pool_boxes = torch.where(filled[..., None], pool_boxes, 0)
 
@@ -44,24 +38,44 @@ def simota(predictions: Predictions, targets: Targets) -> Assignment:
         cheapest = cost.argsort(dim=2, stable=True)
         within_k = torch.arange(cost.shape[2], device=cost.device) < _dynamic_k(targets.boxes, pool_boxes)
         taken = torch.zeros_like(usable).scatter_(2, cheapest, within_k) & usable
-        return _settle_conflicts(spare_or_anchor, taken.flatten(1), cost, overlaps.flatten(1), anchors)
+        box, overlap = _settle_conflicts(slots.flatten(1), taken.flatten(1), cost, overlaps.flatten(1), pool.shape[1])
+        # One spare anchor takes the writes of the empty slots.
+        places, shape = torch.where(filled, pool, anchors), (len(pool), anchors + 1)
+        return Assignment(
+            box.new_full(shape, -1).scatter_(1, places, box)[:, :anchors],
+            overlap.new_zeros(shape).scatter_(1, places, overlap)[:, :anchors],
+        )
 
 
 def _candidates(predictions: Predictions, targets: Targets) -> tuple[Tensor, Tensor]:
     """The anchors around each box's centre, and which of them are on the map and near enough."""
     centres, _ = centres_and_sizes(targets.boxes)
-    steps = torch.arange(-1, 2, device=centres.device)
-    candidates, usable, first_anchor = [], [], 0
-    for (rows, columns), stride in zip(predictions.level_shapes, predictions.level_strides, strict=True):
-        position = centres[..., None] / stride
-        cells = position.floor() + steps  # [images, boxes, x or y, 3]
-        near_x, near_y = (((cells + 0.5 - position).abs() < _CENTRE_RADIUS) & (cells >= 0)).unbind(2)
-        x, y = cells.long().unbind(2)
-        usable.append((near_y & (y < rows))[..., None] & (near_x & (x < columns))[..., None, :])
-        candidates.append((first_anchor + y * columns)[..., None] + x[..., None, :])
+    strides = predictions.level_strides
+    position = torch.stack([centres / stride for stride in strides], dim=2)[..., None]
+    cells = position.floor() + torch.arange(-1, 2, device=centres.device)  # [images, boxes, levels, x or y, 3]
+    near_x, near_y = (((cells + 0.5 - position).abs() < _CENTRE_RADIUS) & (cells >= 0)).unbind(3)
+    xs, ys = (axis.unbind(2) for axis in cells.long().unbind(3))
+    row_starts, x_fits, y_fits, first_anchor = [], [], [], 0
+    for (rows, columns), x, y in zip(predictions.level_shapes, xs, ys, strict=True):
+        row_starts.append(first_anchor + y * columns)
+        x_fits.append(x < columns)
+        y_fits.append(y < rows)
         first_anchor += rows * columns
-    all_usable = torch.cat(usable, dim=2).flatten(2) & targets.valid[..., None]
-    return torch.where(all_usable, torch.cat(candidates, dim=2).flatten(2), 0), all_usable
+    good_x, good_y = near_x & torch.stack(x_fits, dim=2), near_y & torch.stack(y_fits, dim=2)
+    usable = (good_y[..., None] & good_x[..., None, :]).flatten(2) & targets.valid[..., None]
+    candidates = torch.stack(row_starts, dim=2)[..., None] + torch.stack(xs, dim=2)[..., None, :]
+    return torch.where(usable, candidates.flatten(2), 0), usable
+
+
+def _pool(candidates: Tensor, usable: Tensor, anchors: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Every anchor that is some box's candidate, once; which slots are filled; and each candidate's slot."""
+    wanted = torch.where(usable, candidates, anchors).flatten(1)
+    pairs = torch.arange(wanted.shape[1], device=wanted.device).expand_as(wanted)
+    # Of the pairs that want one anchor, whichever writes last stands for them all.
+    speaker = wanted.new_empty(len(wanted), anchors + 1).scatter_(1, wanted, pairs).gather(1, wanted)
+    speakers, filled, slot = pack((speaker == pairs) & usable.flatten(1), min(anchors, wanted.shape[1]))
+    slots = torch.where(usable, slot.gather(1, speaker).view_as(usable), 0)
+    return candidates.flatten(1).gather(1, speakers), filled, slots
 
 
 def _class_cost(predictions: Predictions, pool: Tensor, slots: Tensor, classes: Tensor) -> Tensor:
@@ -90,16 +104,19 @@ def _dynamic_k(boxes: Tensor, pool_boxes: Tensor) -> Tensor:
     return torch.cat(sums, dim=1).nan_to_num(1).floor().clamp(min=1)
 
 
-def _settle_conflicts(anchor: Tensor, taken: Tensor, cost: Tensor, overlaps: Tensor, anchors: int) -> Assignment:
-    """An anchor taken by several boxes goes to the cheapest box whose candidate it is; the first wins a tie."""
-    images, pairs = anchor.shape
+def _settle_conflicts(slot: Tensor, taken: Tensor, cost: Tensor, overlaps: Tensor, slots: int) -> tuple[Tensor, Tensor]:
+    """Each slot's box, or -1, and its IoU.
+
+    An anchor taken by several boxes goes to the cheapest box whose candidate it is; the first wins a tie.
+    """
+    images, pairs = slot.shape
     per_box, cost = cost.shape[2], cost.flatten(1)
-    takers = anchor.new_zeros(images, anchors + 1).scatter_add_(1, anchor, taken.long())
-    bids = torch.where(taken | (takers.gather(1, anchor) > 1), cost, torch.inf)
-    best_bid = cost.new_full(takers.shape, torch.inf).scatter_reduce_(1, anchor, bids, "amin")
-    wins = (bids == best_bid.gather(1, anchor)) & (bids < torch.inf)
-    winning_pairs = torch.where(wins, torch.arange(pairs, device=anchor.device), pairs)
-    pair = torch.full_like(takers, pairs).scatter_reduce_(1, anchor, winning_pairs, "amin")[:, :anchors]
+    takers = slot.new_zeros(images, slots).scatter_add_(1, slot, taken.long())
+    bids = torch.where(taken | (takers.gather(1, slot) > 1), cost, torch.inf)
+    best_bid = cost.new_full(takers.shape, torch.inf).scatter_reduce_(1, slot, bids, "amin")
+    wins = (bids == best_bid.gather(1, slot)) & (bids < torch.inf)
+    winning_pairs = torch.where(wins, torch.arange(pairs, device=slot.device), pairs)
+    pair = torch.full_like(takers, pairs).scatter_reduce_(1, slot, winning_pairs, "amin")
     positive = pair < pairs
     matched_iou = torch.where(positive, overlaps.gather(1, pair.clamp(max=pairs - 1)), 0)
-    return Assignment(torch.where(positive, pair // per_box, -1), matched_iou)
+    return torch.where(positive, pair // per_box, -1), matched_iou
