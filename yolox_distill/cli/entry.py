@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from yolox_distill import __version__
+from yolox_distill.allocator import keep_freed_memory
 from yolox_distill.cli.arguments import Parser
 from yolox_distill.cli.reporting import run_reporting_errors, set_up_console
 from yolox_distill.compat.user_code import blaming
@@ -41,6 +42,7 @@ def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> No
     args = parser.parse_command(argv)
     args.argv = argv
     set_up_console()
+    keep_freed_memory()
     try:
         sys.exit(run_reporting_errors(blaming()(lambda: module.run(args))))
     except KeyboardInterrupt:

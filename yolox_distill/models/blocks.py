@@ -8,8 +8,16 @@ from torch.nn import functional as F
 
 from yolox_distill.errors import UserError, suggestion
 
+
+class SiLU(nn.SiLU):
+    """In place only without gradient: autograd needs the input, and would first copy it."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.silu(input, inplace=not input.requires_grad)
+
+
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
-    "silu": lambda: nn.SiLU(inplace=True),
+    "silu": SiLU,
     "relu": lambda: nn.ReLU(inplace=True),
     "lrelu": lambda: nn.LeakyReLU(0.1, inplace=True),
 }
