@@ -1,10 +1,13 @@
 """Clocks, counters and paths that the benchmarks share."""
 
+import multiprocessing
 import os
 import platform
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from itertools import accumulate
 from pathlib import Path
 from statistics import median
@@ -35,7 +38,33 @@ def hardware() -> str:
     return f"{cpu}, {os.cpu_count()} cores, {gpu}; torch {torch.__version__}, Python {platform.python_version()}"
 
 
-def seconds(job: Job) -> float:
+class Elsewhere:
+    """The job that `build` returns, in a process of its own, which our tuning of the allocator does not reach."""
+
+    job: Job  # in that process
+
+    def __init__(self, build: Callable[..., Job], *arguments: Any) -> None:
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._process.submit(self._build, multiprocessing.get_start_method(), build, arguments).result()
+
+    def seconds(self) -> float:
+        return self._process.submit(self._time).result()
+
+    @classmethod
+    def _build(cls, start_method: str, build: Callable[..., Job], arguments: tuple[Any, ...]) -> None:
+        # Or its loader's workers would be spawned too, which is far slower than ours start.
+        multiprocessing.set_start_method(start_method, force=True)
+        warnings.simplefilter("ignore")
+        cls.job = build(*arguments)
+
+    @classmethod
+    def _time(cls) -> float:
+        return seconds(cls.job)
+
+
+def seconds(job: Job | Elsewhere) -> float:
+    if isinstance(job, Elsewhere):
+        return job.seconds()
     start = time.perf_counter()
     job()
     if DEVICE.type == "cuda":
@@ -43,7 +72,7 @@ def seconds(job: Job) -> float:
     return time.perf_counter() - start
 
 
-def in_turns(jobs: Mapping[str, Job], rounds: int, warm_up: int = 1) -> dict[str, float]:
+def in_turns(jobs: Mapping[str, Job | Elsewhere], rounds: int, warm_up: int = 1) -> dict[str, float]:
     """Each job's median seconds. Taking turns spreads a drifting machine's noise over all of them."""
     times = [{name: seconds(job) for name, job in jobs.items()} for _ in range(warm_up + rounds)]
     return {name: median(turn[name] for turn in times[warm_up:]) for name in jobs}

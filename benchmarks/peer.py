@@ -2,18 +2,24 @@
 
 import contextlib
 import io
+import itertools
 import json
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cv2
 import torch
-from measuring import DEVICE
+from loguru import logger
+from measuring import DEVICE, Job
 from torch import Tensor, nn
 
 from yolox_distill.boxes import centres_and_sizes
+from yolox_distill.data.batches import steps_per_epoch
 from yolox_distill.data.table import Annotations
 from yolox_distill.distill import DistillContext, DistillLoss
 from yolox_distill.models.network import Architecture
@@ -35,6 +41,7 @@ def install() -> None:
 def config(architecture: Architecture, **settings: Any) -> Any:
     from yolox.config import YoloxConfig
 
+    logger.remove()
     return YoloxConfig(name="benchmark", **(vars(architecture) | settings))
 
 
@@ -54,14 +61,36 @@ def coco_dict(table: Annotations) -> dict[str, Any]:
     return {"info": {}, "images": images, "annotations": annotations, "categories": categories}
 
 
-def loader(settings: Any, table: Annotations, scratch: Path, batch_size: int, cache: bool = False) -> Any:
+def _loader(settings: Any, table: Annotations, batch_size: int, cache: bool = False) -> Any:
     """The peer's training loader over the same image files."""
-    (scratch / "annotations").mkdir(exist_ok=True)
-    (scratch / "annotations" / settings.train_ann).write_text(json.dumps(coco_dict(table)))
-    settings.data_dir = settings.train_img_dir = str(scratch)
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    quiet = io.StringIO()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
+        Path(scratch, "annotations").mkdir()
+        Path(scratch, "annotations", settings.train_ann).write_text(json.dumps(coco_dict(table)))
+        settings.data_dir = settings.train_img_dir = scratch
         settings.dataset = settings.get_dataset(cache=cache)
         return settings.get_data_loader(batch_size, is_distributed=False)
+
+
+def augment_job(table: Annotations, batch_size: int, cache: bool) -> Job:
+    batches = iter(_loader(config(Architecture(0.33, 0.5, False, 80), data_num_workers=0), table, batch_size, cache))
+    cv2.setNumThreads(0)
+    return lambda: next(batches)
+
+
+def step_job(parts: tuple[Any, ...], images: Tensor, rows: Tensor) -> Job:
+    """`parts` are the arguments of `Step`."""
+    return partial(Step(*parts), images.to(DEVICE), rows.to(DEVICE))
+
+
+def epoch_job(parts: tuple[Any, ...], settings: Mapping[str, Any], table: Annotations, batch_size: int) -> Job:
+    step, batches = Step(*parts), _loader(config(parts[0][0], **settings), table, batch_size)
+
+    def epoch() -> None:
+        for images, rows, *_ in itertools.islice(batches, steps_per_epoch(len(table), batch_size)):
+            step(images, rows)
+
+    return epoch
 
 
 def labels(targets: Targets) -> Tensor:

@@ -12,6 +12,7 @@ import speed_training
 from loguru import logger
 from measuring import hardware
 
+from yolox_distill.allocator import keep_freed_memory
 from yolox_distill.data.augment import Augmentation
 from yolox_distill.text import table
 
@@ -34,6 +35,7 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="also time the compiled step; adds minutes")
     args = parser.parse_args()
     peer.install()
+    keep_freed_memory()  # as the command line does
     logger.remove()
     warnings.simplefilter("ignore")
 

@@ -5,16 +5,14 @@ import io
 import itertools
 import subprocess
 import sys
-import tempfile
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 import peer
-from measuring import DEVICE, REPOSITORY, assets, in_turns, seconds
+from measuring import DEVICE, REPOSITORY, Elsewhere, assets, in_turns, seconds
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -24,7 +22,6 @@ from yolox_distill.data.dataset import open_dataset
 from yolox_distill.data.source import ImageSource
 from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.exp import Exp
-from yolox_distill.models.network import Architecture
 from yolox_distill.precision import Precision
 from yolox_distill.workflows.evaluate import prepare_evaluation
 
@@ -38,12 +35,10 @@ def augment(cached: bool) -> Figures:
     if cached:
         source.cache()
     ours, steps = TrainBatches(Augmenter(source, Augmentation()), 16, 0, (size,), sys.maxsize), itertools.count()
-    with tempfile.TemporaryDirectory() as scratch:
-        settings = peer.config(Architecture(0.33, 0.5, False, 80), data_num_workers=0)
-        theirs = iter(peer.loader(settings, table, Path(scratch), 16, cached))
-        cv2.setNumThreads(0)
-        times = in_turns({"ours": lambda: ours[next(steps)], "peer": lambda: next(theirs)}, rounds=11)
-        cv2.setNumThreads(threads)
+    cv2.setNumThreads(0)
+    theirs = Elsewhere(peer.augment_job, table, 16, cached)
+    times = in_turns({"ours": lambda: ours[next(steps)], "peer": theirs}, rounds=11)
+    cv2.setNumThreads(threads)
     return {"seconds": times, "images_per_second": {side: 16 / time for side, time in times.items()}}
 
 

@@ -1,17 +1,14 @@
 """The stages of speed.py that run on the device: the loss, the step and a whole epoch."""
 
 import copy
-import itertools
 import sys
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import peer
 import torch
-from measuring import DEVICE, assets, extra_megabytes, in_turns, operator_calls, seconds
+from measuring import DEVICE, Elsewhere, assets, extra_megabytes, in_turns, operator_calls, seconds
 from torch import Tensor
 
 from yolox_distill.checkpoint.contents import load_checkpoint
@@ -86,6 +83,11 @@ def _trainer(
     return Trainer(model, frozen, optimizer, precision, ema=ema, max_grad_norm=10.0, loss_scale=scale, **options)
 
 
+def _peer_parts(student: Weights, teacher: Weights, ours: Trainer) -> tuple[Any, ...]:
+    losses = {name: copy.deepcopy(loss).cpu() for name, loss in ours.model.losses.items()}
+    return student, teacher, losses, _PLAN.rate
+
+
 def _same(ours: Tensor, theirs: Tensor) -> float:
     """Proof that both sides do the same work."""
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=0)
@@ -147,7 +149,7 @@ def step(with_compile: bool) -> Figures:
     }
     ours, figures = trainers["ours"], {}
     peers = {
-        name: peer.Step(student, teacher, copy.deepcopy(ours.model.losses), _PLAN.rate, tuned)
+        name: peer.Step(*_peer_parts(student, teacher, ours), tuned)
         for name, tuned in (("peer", False), ("peer_tuned", True))
     }
     images, rows = network_input(batch.images).contiguous(), peer.labels(batch.targets)
@@ -161,7 +163,8 @@ def step(with_compile: bool) -> Figures:
 
     jobs = {name: lambda trainer=trainer: trainer.step(batch, _PLAN) for name, trainer in trainers.items()}
     jobs |= {name: lambda step=step: step(images, rows) for name, step in peers.items()}
-    figures["seconds"] = in_turns(jobs, rounds=5)
+    as_shipped = Elsewhere(peer.step_job, _peer_parts(student, teacher, ours), images.cpu(), rows.cpu())
+    figures["seconds"] = in_turns(jobs | {"peer": as_shipped}, rounds=5)
     figures["extra_megabytes"] = {name: extra_megabytes(jobs[name]) for name in ("ours", "ours_accumulate_4")}
 
     def update(trainer: Trainer) -> None:
@@ -186,17 +189,13 @@ def epoch() -> Figures:
     table, first = batches.augmenter.source.annotations, batches[0][0].to(DEVICE)
     student, teacher = _random(Architecture(0.33, 0.125, True, 3), first.images), _stored("bccd_nano_best_ckpt.pth")
     trainer, steps = _trainer(student, teacher, first), steps_per_epoch(len(table), 8)
-    their_step = peer.Step(student, teacher, copy.deepcopy(trainer.model.losses), _PLAN.rate)
     shared = {"mosaic_prob": 0.5, "enable_mixup": False, "mosaic_scale": (0.5, 1.5), "input_size": (256, 256)}
-    with tempfile.TemporaryDirectory() as scratch:
-        their_loader = peer.loader(peer.config(student[0], data_num_workers=2, **shared), table, Path(scratch), 8)
+    theirs = Elsewhere(
+        peer.epoch_job, _peer_parts(student, teacher, trainer), shared | {"data_num_workers": 2}, table, 8
+    )
 
     def ours() -> None:
         for batch in TrainLoader(batches, 2, DEVICE).load(range(steps)):
             trainer.step(batch, _PLAN)
-
-    def theirs() -> None:
-        for images, rows, *_ in itertools.islice(their_loader, steps):
-            their_step(images, rows)
 
     return {"seconds": in_turns({"ours": ours, "peer": theirs}, rounds=3, warm_up=int(DEVICE.type == "cuda"))}
