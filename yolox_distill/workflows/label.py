@@ -17,7 +17,10 @@ from yolox_distill.workflows.sweep import Outcome, Sweep
 def label(files: Sequence[Path], sweep: Sweep, output: Path) -> Outcome:
     """A stopped pass is saved beside `output`, under a name that no dataset reader takes."""
     with closing(sweep.over_files(files)) as results:
-        absolute = [Finding(_absolute(file).as_posix(), *pixels.shape[:2], found) for file, pixels, found in results]
+        absolute = [
+            Finding(_absolute(file).as_posix(), pixels.shape[0], pixels.shape[1], found)
+            for file, pixels, found in results
+        ]
     home = _absolute(output).parent
     findings = absolute
     # A path that climbs out of the file's folder would go astray behind a link.

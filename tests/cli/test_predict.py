@@ -1,0 +1,264 @@
+"""`predict` and `label`, with a network whose detections are known."""
+
+import json
+import shutil
+import signal
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from pycocotools.coco import COCO
+
+from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
+from yolox_distill.cli import main
+from yolox_distill.data.folders import image_files
+from yolox_distill.data.formats.recognition import recognise
+from yolox_distill.inference.detector import Detector
+from yolox_distill.models.network import Architecture
+
+CLASSES = ("кошка", "[bold]chien é")
+# Four anchors of stride 32 each see a box of one stride around their own corner, clipped to the 64 px input.
+BOXES = [[0, 0, 16, 16], [0, 16, 16, 32], [16, 0, 32, 16], [16, 16, 32, 32]]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """It finds BOXES, of the second class and with a score of 0.5 * 0.75, in any image."""
+    architecture = Architecture(0.33, 0.0625, False, 2)
+    network = architecture.build()
+    head = network.head
+    with torch.no_grad():
+        for layer in (*head.reg_preds, *head.obj_preds, *head.cls_preds):
+            layer.weight.zero_()
+            layer.bias.fill_(-20)
+        head.reg_preds[2].bias.zero_()
+        head.obj_preds[2].bias.zero_()
+        head.cls_preds[2].bias[1] = np.log(3)
+    path = tmp_path_factory.mktemp("model") / "known.pth"
+    save_checkpoint(path, network, ModelInfo(architecture, classes=CLASSES, test_size=(64, 64)))
+    return path
+
+
+@pytest.fixture
+def run(checkpoint, capsys, tmp_path, monkeypatch):
+    """Runs a command in a scratch folder, checks its exit status, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def command(name, *words, status=0):
+        model = ["-c", checkpoint] if name in ("predict", "label") and "--teacher" not in words else []
+        with pytest.raises(SystemExit) as stop:
+            main([name, *map(str, (*model, *words))])
+        printed = "".join(capsys.readouterr())
+        assert stop.value.code == status, printed
+        assert printed.count("error: ") == (status in (1, 2))
+        return printed
+
+    return command
+
+
+def photos(folder, *names, size=(128, 128), **options):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", size, (200, 40, 40)).save(folder / name, **options)
+    return folder
+
+
+def video(path, frames=10, size=(128, 96)):
+    """Frame n has a red of 20 * n."""
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 12.5, size)
+    for index in range(frames):
+        writer.write(np.full((*size[::-1], 3), (0, 0, 20 * index), np.uint8))
+    writer.release()
+    return path
+
+
+def frames_of(path):
+    capture = cv2.VideoCapture(str(path))
+    frames = []
+    while (read := capture.read())[0]:
+        frames.append(read[1])
+    return frames, capture.get(cv2.CAP_PROP_FPS)
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def signal_in_batch(monkeypatch, number, batch):
+    detect, calls = Detector.__call__, []
+
+    def interrupted(self, images):
+        calls.append(images)
+        if len(calls) == batch:
+            signal.raise_signal(number)
+        return detect(self, images)
+
+    monkeypatch.setattr(Detector, "__call__", interrupted)
+
+
+def test_an_image_gets_its_boxes_in_its_own_pixels_and_a_picture(run, tmp_path):
+    photos(tmp_path, "a.png")
+    assert "[bold]chien é" in run("predict", "a.png")
+    folder = tmp_path / "YOLOX_outputs/predict/a.png"
+    coco = COCO(folder / "detections.json")
+    assert [category["name"] for category in coco.cats.values()] == list(CLASSES)
+    assert sorted(entry["bbox"] for entry in coco.anns.values()) == (2 * np.array(BOXES)).tolist()
+    assert {(entry["category_id"], entry["score"]) for entry in coco.anns.values()} == {(2, 0.375)}
+    picture = Image.open(folder / "a.png")
+    assert picture.getpixel((120, 120)) == (200, 40, 40) != picture.getpixel((96, 80))
+
+
+def test_a_folder_keeps_its_tree_names_and_formats(run, tmp_path):
+    suffixes = ("jpg", "JPEG", "jfif", "png", "bmp", "webp", "tif", "gif", "ppm")
+    names = [*(f"a.{suffix}" for suffix in suffixes), "день 1/a.jpg", "день 1/100%d/a.jpg", f"{'n' * 250}.png"]
+    source = photos(tmp_path / "写真", *names)
+    (source / "broken.jpg").write_bytes(b"no image")
+    printed = run("predict", source, "--output", "out", "-b", 5)
+    assert "48 objects in 12 images; 1 unreadable file skipped" in printed
+    document = json.loads((tmp_path / "out/detections.json").read_text())
+    assert sorted(image["file_name"] for image in document["images"]) == sorted(names)
+    assert document["info"]["unreadable"] == [str(source / "broken.jpg")]
+    for name in names:
+        assert Image.open(tmp_path / "out" / name).format == Image.open(source / name).format
+
+
+def test_a_rotated_photo_comes_out_upright(run, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photos(tmp_path, "a.jpg", size=(128, 80), exif=exif)
+    run("predict", "a.jpg", "--output", "out")
+    coco, picture = COCO(tmp_path / "out/detections.json"), Image.open(tmp_path / "out/a.jpg")
+    assert (coco.imgs[1]["width"], coco.imgs[1]["height"]) == picture.size == (80, 128)
+    assert [32, 32, 48, 64] in [entry["bbox"] for entry in coco.anns.values()]
+    assert not picture.getexif()
+
+
+def test_results_inside_the_source_are_never_read_as_input(run, tmp_path):
+    photos(tmp_path, "a.jpg", "sub/b.jpg")
+    for words in ([], ["--output", "sub/out"], ["--output", "sub/out"], []):
+        assert "in 2 images" in run("predict", ".", *words)
+    assert image_files(tmp_path) == [tmp_path / "a.jpg", tmp_path / "sub/b.jpg"]
+
+
+def test_a_folder_of_other_files_is_used_once(run, tmp_path):
+    photos(tmp_path, "in/a.jpg", "other/b.jpg")
+    run("predict", "in", "--output", "other")
+    assert "would be replaced" in run("predict", "in", "--output", "other", status=1)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("predict in --output in", "would replace the input"),
+        ("predict in/a.jpg --output in", "would replace the input"),
+        ("predict in --output link", "would replace the input"),
+        ("predict in --output in/sub", "mix with its files"),
+        ("predict in --output other", "other/a.jpg exists"),
+        ("predict in --output bad/a.mp4", "is a file"),
+        ("predict in/a.jpg other/a.jpg", "second source"),
+        ("predict missing.jpg", "There is no missing.jpg"),
+        ("predict labels.json", "not named as an image or a video"),
+        ("predict bad", "None of the 2 images"),
+        ("predict bad/a.jpg", "Cannot read the image"),
+        ("predict bad/a.mp4", "Cannot read the video"),
+        ("predict in --conf 30", "test_conf must be"),
+        ("predict in --font labels.json", "not a font"),
+        ("label in --output labels.json", "--overwrite"),
+        ("label in --output in/a.jpg --overwrite", "must end in .json"),
+        ("label in/a.jpg", "not a folder"),
+        ("label bad --output labels.json --overwrite", "None of the 2 images"),
+        ("label in -c yolox-s", "one teacher"),
+        ("label in --teacher hf:a/b --nms 0.5", "--nms does not apply"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_changes_no_file(run, tmp_path, words, message):
+    photos(tmp_path, "in/a.jpg", "in/sub/b.jpg", "other/a.jpg")
+    (tmp_path / "link").symlink_to("in")
+    (tmp_path / "bad").mkdir()
+    for name in ("bad/a.jpg", "bad/b.png", "bad/a.mp4", "labels.json"):
+        (tmp_path / name).write_text("{}")
+    before = contents(tmp_path)
+    assert message in run(*words.split(), status=1)
+    assert contents(tmp_path) == before
+
+
+def test_the_words_of_yolox_demo_and_a_threshold(run, tmp_path):
+    photos(tmp_path, "a.jpg")
+    words = ["image", "--path", "a.jpg", "--save_result", "--output", "out", "--no-pictures", "--conf"]
+    assert "4 objects" in run("predict", *words, 0.37)
+    assert "0 objects in 1 image" in run("predict", *words, 0.38)
+    assert not COCO(tmp_path / "out/detections.json").anns
+    assert not (tmp_path / "out/a.jpg").exists()
+
+
+def test_a_video_keeps_its_frames_colours_and_rate(run, tmp_path):
+    run("predict", video(tmp_path / "vidéo 猫.avi"), "--output", "вывод", "-b", 4)
+    frames, rate = frames_of(tmp_path / "вывод/vidéo 猫.mp4")
+    assert rate == 12.5
+    np.testing.assert_allclose([frame[90, 120] for frame in frames], [(0, 0, 20 * n) for n in range(10)], atol=8)
+    assert frames[0][80, 95].max() > 100  # a box's edge
+    coco = COCO(tmp_path / "вывод/detections.json")
+    assert [(image["frame"], image["seconds"]) for image in coco.imgs.values()][-2:] == [(8, 0.64), (9, 0.72)]
+    assert len(coco.anns) == 40
+
+
+def test_a_video_that_is_cut_short_is_reported(run, tmp_path):
+    path = video(tmp_path / "a.avi", frames=12)
+    path.write_bytes(path.read_bytes()[:-2500])
+    assert "of its 12 frames" in run("predict", path, "--no-pictures")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_video_plays_and_matches_its_detections(run, tmp_path, monkeypatch, number):
+    signal_in_batch(monkeypatch, number, batch=2)
+    handler = signal.getsignal(number)
+    assert "Stopped early" in run("predict", video(tmp_path / "a.avi"), "--output", "out", "-b", 3, status=128 + number)
+    coco = COCO(tmp_path / "out/detections.json")
+    assert len(frames_of(tmp_path / "out/a.mp4")[0]) == len(coco.imgs) == 6
+    assert coco.dataset["info"]["complete"] is False
+    assert signal.getsignal(number) == handler
+
+
+@pytest.mark.parametrize(
+    ("output", "first"), [("in/labels.json", "a.jpg"), ("labels.json", "in/a.jpg"), ("else/labels.json", None)]
+)
+def test_labels_are_a_dataset_wherever_they_lie(run, tmp_path, output, first):
+    source = photos(tmp_path / "in", "a.jpg", "a.png", "день/a.jpg")
+    (tmp_path / "else").mkdir()
+    run("label", "in", "--conf", 0.3, "--output", output)
+    document = json.loads((tmp_path / output).read_text())
+    assert document["images"][0]["file_name"] == (first or str(source / "a.jpg"))
+    assert document["info"]["description"].startswith("Model-labelled by")
+    layout = recognise(tmp_path / output, None, {})
+    assert layout.classes == CLASSES
+    assert layout.readers["train"]().paths == [str(source / name) for name in ("a.jpg", "a.png", "день/a.jpg")]
+
+
+def test_a_namesake_in_a_train_folder_does_not_take_an_images_labels(run, tmp_path):
+    source = photos(tmp_path / "in", "a.jpg", "train/a.jpg")
+    run("label", "in", "--conf", 0.3, "--output", "in/labels.json")
+    paths = recognise(source / "labels.json", None, {}).readers["train"]().paths
+    assert paths == [str(source / "a.jpg"), str(source / "train/a.jpg")]
+
+
+def test_check_data_and_train_read_the_labels(run, checkpoint, tiny_data, tiny_overrides, tmp_path):
+    (tmp_path / "in").mkdir()
+    for at, file in enumerate(image_files(tiny_data)[:8]):
+        shutil.copy(file, tmp_path / "in" / f"{at}{file.suffix}")
+    run("label", "in", "--teacher", checkpoint, "--threshold", 0.3, "--fp16")
+    run("check-data", "model_labels.json", "--json", "report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert sum(split["boxes"] for split in report["splits"].values()) == 32
+    run("train", "-n", "yolox-s", *tiny_overrides, "max_epoch", 1, "data_dir", "model_labels.json")
+    assert Detector.load(tmp_path / "runs/run/latest_ckpt.pth").classes == CLASSES
+
+
+def test_interrupted_labels_are_kept_apart_from_earlier_ones(run, tmp_path, monkeypatch):
+    photos(tmp_path / "in", "a.jpg", "b.jpg", "c.jpg")
+    (tmp_path / "model_labels.json").write_text("earlier")
+    signal_in_batch(monkeypatch, signal.SIGINT, batch=1)
+    run("label", "in", "--overwrite", "-b", 2, status=130)
+    assert (tmp_path / "model_labels.json").read_text() == "earlier"
+    assert len(COCO(tmp_path / "model_labels.json.partial").imgs) == 2
