@@ -11,20 +11,23 @@ __all__ = [
     "Detections",
     "Detector",
     "Exp",
+    "ExportResult",
     "Scores",
     "TrainResult",
     "UserError",
     "compare",
     "evaluate",
+    "export",
     "train",
 ]
 
 if TYPE_CHECKING:
-    from yolox_distill.api import compare, evaluate, train
+    from yolox_distill.api import compare, evaluate, export, train
     from yolox_distill.evaluators.scores import Scores
     from yolox_distill.exp import Exp
     from yolox_distill.inference.detector import Detections, Detector
     from yolox_distill.workflows.comparison import Comparison
+    from yolox_distill.workflows.export import ExportResult
     from yolox_distill.workflows.train import TrainResult
 else:
     _HOMES = {"Detections": "inference.detector", "Detector": "inference.detector"}

@@ -18,9 +18,12 @@ from yolox_distill.keywords import AnyExp, as_path, checked, configured_exp, dev
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.workflows import compare as comparing
+from yolox_distill.workflows import export as exporting
 from yolox_distill.workflows import train as training
 from yolox_distill.workflows.comparison import Comparison
 from yolox_distill.workflows.evaluate import prepare_evaluation
+from yolox_distill.workflows.export import ExportResult
+from yolox_distill.workflows.export_options import ExportOptions
 from yolox_distill.workflows.options import OneOrMore
 from yolox_distill.workflows.teacher_sources import has_teacher
 from yolox_distill.workflows.train import TrainResult
@@ -116,6 +119,31 @@ def evaluate(
         configured = configured_exp(Exp if exp is None else exp, settings, keywords_of(evaluate), data)
         file = as_path("checkpoint", checkpoint)
         return prepare_evaluation(file, configured, precision, split, legacy=legacy).scores()
+
+
+def export(
+    checkpoint: str | Path,
+    output: str | Path,
+    *,
+    exp: AnyExp | None = None,
+    data: str | Path | None = None,
+    decode: bool = False,
+    with_nms: bool = False,
+    confidence: float | None = None,
+    nms_iou: float | None = None,
+    max_detections: int | None = None,
+    fp16: bool = False,
+    legacy: bool = False,
+    **settings: Any,
+) -> ExportResult:
+    """Writes `output`, an .onnx, .pt2, .pth or .safetensors file, once it has agreed with PyTorch.
+
+    `test_size=` sets the input size. `confidence`, `nms_iou` and `max_detections` go with `with_nms`.
+    """
+    options = ExportOptions(decode, with_nms, confidence, nms_iou, max_detections, fp16, legacy)
+    with _as_guest("cpu"):
+        configured = configured_exp(Exp if exp is None else exp, settings, keywords_of(export), data)
+        return exporting.export(as_path("checkpoint", checkpoint), as_path("output", output), configured, options)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torchvision.ops import batched_nms
 
+import yolox_distill as yd
 from tests.builders import tiny_network
 from tests.compat.support import CPU, command, scored
 from tests.inference import toy
@@ -16,8 +17,6 @@ from yolox_distill.inference.detector import Detector
 from yolox_distill.models.network import Architecture
 from yolox_distill.workflows.detectors import load_detector
 from yolox_distill.workflows.evaluate import prepare_evaluation
-from yolox_distill.workflows.export import export
-from yolox_distill.workflows.export_options import ExportOptions
 
 onnx, onnxruntime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))
 IMAGES = torch.rand(5, 3, *toy.SIZE, generator=torch.Generator().manual_seed(0)) * 255
@@ -57,7 +56,7 @@ def toy_file(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def raw_file(toy_file):
-    return export(toy_file, toy_file.with_name("raw.onnx"), toy.Exp(), ExportOptions()).path
+    return yd.export(toy_file, toy_file.with_name("raw.onnx"), exp=toy.Exp).path
 
 
 def test_the_default_output_is_raw_boxes_then_probabilities(raw_file):
@@ -108,8 +107,8 @@ def test_an_onnx_file_refuses_what_it_cannot_do(tmp_path):
 
 
 def test_nms_in_the_file_is_torchvisions(toy_file, tmp_path, logged):
-    options = ExportOptions(with_nms=True, confidence=0.2, nms_iou=0.4, max_detections=80)
-    file = export(toy_file, tmp_path / "nms.onnx", toy.Exp(), options).path
+    settings = {"confidence": 0.2, "nms_iou": 0.4, "max_detections": 80}
+    file = yd.export(toy_file, tmp_path / "nms.onnx", exp=toy.Exp, with_nms=True, **settings).path
     for rows, decoded in zip(run_onnx(file, IMAGES), decoded_by_hand(toy.toy_network(), IMAGES), strict=True):
         scores, labels = (decoded[:, 4:5] * decoded[:, 5:]).max(dim=1)
         boxes = torch.cat([decoded[:, :2] - decoded[:, 2:4] / 2, decoded[:, :2] + decoded[:, 2:4] / 2], dim=1)
@@ -126,7 +125,7 @@ def test_float16_leaves_a_layer_that_overflows_in_float32(tmp_path, logged):
     network = toy.toy_network(pixel_scale=1e6)
     network.backbone[0].weight.data *= 1e4
     checkpoint = toy.toy_checkpoint(tmp_path / "loud.pth", network)
-    file = export(checkpoint, tmp_path / "half.onnx", toy.Exp(), ExportOptions(decode=True, fp16=True)).path
+    file = yd.export(checkpoint, tmp_path / "half.onnx", exp=toy.Exp, decode=True, fp16=True).path
     kernels = {
         tensor.dims[-1]: tensor.data_type for tensor in onnx.load(file).graph.initializer if len(tensor.dims) == 4
     }
@@ -170,7 +169,7 @@ def test_slim_weights_load_again_with_the_datas_names_and_their_size(name, fp16,
 
 
 def test_slim_weights_of_a_custom_network_need_its_exp(toy_file, tmp_path):
-    file = export(toy_file, tmp_path / "slim.pth", toy.Exp(), ExportOptions()).path
+    file = yd.export(toy_file, tmp_path / "slim.pth", exp=toy.Exp).path
     assert "optimizer" not in torch.load(file, weights_only=True)
     assert load_detector(file, toy.Exp()).classes == toy.CLASSES
     with pytest.raises(UserError, match="custom network"):
@@ -194,7 +193,7 @@ def test_a_failed_export_leaves_the_earlier_file(change, message, toy_file, tmp_
     file = tmp_path / "model.pt2"
     file.write_text("earlier")
     with pytest.raises(UserError, match=message) as error:
-        export(toy_file, file, Faulty(), ExportOptions())
+        yd.export(toy_file, file, exp=Faulty)
     assert "\n" not in str(error.value) and "def forward" not in "".join(capfd.readouterr())
     assert list(tmp_path.iterdir()) == [file] and file.read_text() == "earlier"
 

@@ -70,6 +70,7 @@ def export(path: Path, output: Path, exp: Exp, options: ExportOptions) -> Export
     pin_matching(network, exp.fp32_modules, "fp32_modules")
     size = chosen_size(exp, checkpoint.info) or default_size(checkpoint.path)
     spec = describe(network, size)
+    exp.num_classes = spec.num_classes
     classes, images = _classes_and_images(checkpoint, exp, spec.num_classes, size)
     info = _export_info(spec, size, classes, options)
     with torch.no_grad():
