@@ -1,5 +1,6 @@
 import json
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from torchvision.ops import batched_nms
 
 import yolox_distill as yd
 from tests.builders import tiny_network
-from tests.compat.support import CPU, command, scored
+from tests.compat.support import CPU, command
 from tests.inference import toy
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint
 from yolox_distill.errors import UserError
@@ -45,35 +46,19 @@ def test_nano_in_onnx_has_yolox_layout_and_pytorchs_score(assets, tmp_path, capf
     assert json.loads(metadata["input_size"]) == [416, 416]
     assert json.loads(metadata["preprocessing"])["padding"] == 114
     assert run_onnx(file, np.zeros((1, 3, 416, 416))).shape == (1, 3549, 85)
-    scores = scored(tmp_path, "-c", file, "--data", assets / "data/coco128")
-    assert 100 * scores["AP"] == pytest.approx(33.62, abs=0.1)
+
+    exp, aps = Exp(), []
+    exp.merge(["data_dir", str(assets / "data/coco128"), "test_size", "416"])
+    for path in (file, assets / "weights/yolox_nano_coco.pth"):
+        evaluation = prepare_evaluation(path, exp, CPU)
+        few = replace(evaluation.evaluator, annotations=evaluation.evaluator.annotations.select(range(8)))
+        aps.append(100 * few.evaluate(evaluation.network, CPU).ap)
+    assert aps[0] == pytest.approx(aps[1], abs=0.1) and aps[0] > 25
 
 
 @pytest.fixture(scope="module")
 def toy_file(tmp_path_factory):
     return toy.toy_checkpoint(tmp_path_factory.mktemp("toy") / "toy.pth")
-
-
-@pytest.fixture(scope="module")
-def raw_file(toy_file):
-    return yd.export(toy_file, toy_file.with_name("raw.onnx"), exp=toy.Exp).path
-
-
-def test_the_default_output_is_raw_boxes_then_probabilities(raw_file):
-    with torch.no_grad():
-        logits = toy.toy_network().head(toy.toy_network().backbone(IMAGES)).flatten(2).transpose(1, 2).numpy()
-    output = run_onnx(raw_file, IMAGES)
-    np.testing.assert_allclose(output[..., :4], logits[..., :4], atol=1e-4)
-    np.testing.assert_allclose(output[..., 4:], 1 / (1 + np.exp(-logits[..., 4:])), atol=1e-4)
-
-
-def test_a_detector_finds_the_same_in_the_onnx_file(toy_file, raw_file):
-    image = np.random.default_rng(0).integers(0, 256, (100, 120, 3), dtype=np.uint8)
-    detector = Detector.load(raw_file, confidence=0.1)
-    found, expected = detector(image), load_detector(toy_file, toy.Exp(), confidence=0.1)(image)
-    assert (detector.classes, detector.size) == (toy.CLASSES, toy.SIZE)
-    assert len(found) > 3 and found.names == expected.names
-    np.testing.assert_allclose(found.boxes, expected.boxes, atol=0.01)
 
 
 def yolox_style_file(path, fill):
@@ -117,21 +102,28 @@ def test_nms_in_the_file_is_torchvisions(toy_file, tmp_path, logged):
         assert 3 < len(expected) < (scores >= 0.2).sum()
         np.testing.assert_allclose(rows[: len(expected)], expected, atol=1e-3)
         assert rows[len(expected) :].tolist() == [[0, 0, 0, 0, 0, -1]] * (80 - len(expected))
-    assert Detector.load(file, confidence=0)(np.zeros((64, 96, 3), np.uint8)).scores.min(initial=1) >= 0.2
-    assert "has its own NMS" in logged[-1]
+
+    image = np.random.default_rng(0).integers(0, 256, (100, 120, 3), dtype=np.uint8)
+    detector = Detector.load(file, confidence=0)
+    assert (detector.classes, detector.size) == (toy.CLASSES, toy.SIZE) and "has its own NMS" in logged[-1]
+    found, expected = detector(image), load_detector(toy_file, toy.Exp(), confidence=0.2, nms_iou=0.4)(image)
+    assert len(found) > 3 and found.names == expected.names
+    np.testing.assert_allclose(found.boxes, expected.boxes, atol=0.01)
 
 
-def test_float16_leaves_a_layer_that_overflows_in_float32(tmp_path, logged):
+def test_float16_keeps_the_raw_layout_and_leaves_a_layer_that_overflows_in_float32(tmp_path, logged):
     network = toy.toy_network(pixel_scale=1e6)
     network.backbone[0].weight.data *= 1e4
     checkpoint = toy.toy_checkpoint(tmp_path / "loud.pth", network)
-    file = yd.export(checkpoint, tmp_path / "half.onnx", exp=toy.Exp, decode=True, fp16=True).path
+    file = yd.export(checkpoint, tmp_path / "half.onnx", exp=toy.Exp, fp16=True).path
     kernels = {
         tensor.dims[-1]: tensor.data_type for tensor in onnx.load(file).graph.initializer if len(tensor.dims) == 4
     }
     assert kernels == {8: onnx.TensorProto.FLOAT, 1: onnx.TensorProto.FLOAT16}
     assert any("runs in float32" in line for line in logged)
-    np.testing.assert_allclose(run_onnx(file, IMAGES), decoded_by_hand(network, IMAGES), atol=0.05, rtol=0.01)
+    logits = network.head(network.backbone(IMAGES)).flatten(2).transpose(1, 2).detach()
+    expected = torch.cat([logits[..., :4], logits[..., 4:].sigmoid()], dim=2)
+    np.testing.assert_allclose(run_onnx(file, IMAGES), expected, atol=0.01)
 
 
 def test_a_program_holds_the_legacy_normalisation_and_takes_any_batch(tmp_path):

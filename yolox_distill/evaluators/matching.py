@@ -32,7 +32,7 @@ def confusion_matrix(truth: Annotations, detections: NDArray[Any]) -> NDArray[np
     counts = np.zeros((none + 1, none + 1), dtype=np.int64)
     true_labels = np.append(truth.labels, none)[rows[counted]]  # UNMATCHED picks the last
     np.add.at(counts, (true_labels, detections[counted, 6].astype(int)), 1)
-    np.add.at(counts, (truth.labels[free], none), 1)
+    counts[:none, none] = np.bincount(truth.labels[free], minlength=none)
     return counts
 
 
