@@ -14,6 +14,7 @@ from filelock import FileLock
 from loguru import logger
 from measuring import DEVICE, REPOSITORY, assets
 
+from yolox_distill.allocator import keep_freed_memory
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.precision import Precision
@@ -150,6 +151,7 @@ def main() -> None:
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(unknown)}")
     torch.set_num_threads(1)
+    keep_freed_memory()
     args.output.mkdir(parents=True, exist_ok=True)
     record = args.output / "results.jsonl"
     record.touch()

@@ -1,7 +1,7 @@
 """The few types that networks, losses and the trainer pass to each other."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +25,8 @@ class NetworkSpec:
     strides: tuple[int, ...]
     num_classes: int
     branch_widths: tuple[int, ...] = ()  # channels of `Predictions.branch_features`
+    # Channels of `Predictions.stage_features`, by stride. A student's leave out the stages that are frozen.
+    stage_widths: Mapping[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Predictions:
     level_strides: tuple[int, ...]
     # The maps halfway through the head, each level's class branch then its box branch. `float()` leaves them.
     branch_features: tuple[Tensor, ...] = ()
+    # The backbone's maps by stride, which `float()` also leaves. A neck with a forward of its own shows none.
+    stage_features: Mapping[int, Tensor] = field(default_factory=dict)
 
     @property
     def level_shapes(self) -> list[tuple[int, int]]:

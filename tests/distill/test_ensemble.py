@@ -67,7 +67,7 @@ def test_each_teacher_has_adapters_of_its_own_and_a_stranger_gives_only_features
     teachers = [numbered_teacher(tmp_path / "stranger.pth", "xy"), tiny_teacher, other_teacher]
     losses = assembled(tiny_exp, "distill", "objectness,cwd,crosskd", teacher=teachers).model.losses
     assert [copy.adapters.levels[0].out_channels for copy in losses["cwd"].copies] == [16, 32, 48]
-    assert losses["crosskd"].places == (1, 2)
+    assert list(losses["crosskd"].by_place) == [1, 2]
     assert type(losses["objectness"]) is METHODS["objectness"]
 
 

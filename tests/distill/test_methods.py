@@ -41,6 +41,7 @@ def context_of(student, teacher):
         targets=BATCH.targets,
         assignment=simota(predictions, BATCH.targets),
         finish_with_teacher_head=taught.finish_head,
+        teacher_stage_features=taught.stages,
     )
 
 
@@ -195,6 +196,14 @@ def fgd(loss, context, teacher):
                 (gap**2).sum(),
             ]
     return list(sums / 2 * [2e-3, 1e-3, 1e-3, 1e-5])
+
+
+def backbone(loss, context, teacher):
+    total, taught = 0.0, teacher.network.backbone.backbone(IMAGES)
+    for adapter, stride, name in zip(loss.adapters.levels, (4, 8, 16, 32), taught, strict=True):
+        s, t = conv(adapter, array(context.student.stage_features[stride])), array(taught[name])
+        total += ((z(s) - z(t)) ** 2).mean() / 2
+    return [total]
 
 
 def crosskd(loss, context, teacher):

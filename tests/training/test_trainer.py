@@ -198,7 +198,7 @@ def test_measuring_shares_changes_nothing_and_they_match_the_terms_own_gradients
 
     cut = []
     model.student.backbone.register_forward_hook(
-        lambda _, __, maps: cut.extend(m.detach().requires_grad_() for m in maps) or cut
+        lambda _, __, maps: cut.extend(m.detach().requires_grad_() for m in maps[:3]) or cut
     )
     terms = all_terms(compute_losses(model, plain.teacher, batch, PLAN, Precision(CPU)).terms)
     norms = {}

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "-c",
         "--ckpt",
-        type=arguments.existing_file,
+        type=arguments.weights_file,
         action="append",
         required=True,
         metavar="FILE",

@@ -1,7 +1,7 @@
 """The extension point for distillation methods."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 
 import torch
@@ -22,6 +22,7 @@ class DistillContext:
     assignment: Assignment
     # Runs maps shaped as the teacher's `branch_features` through the rest of its frozen head, with gradient.
     finish_with_teacher_head: Callable[[Sequence[Tensor]], Predictions]
+    teacher_stage_features: Mapping[int, Tensor] = field(default_factory=dict)  # as `student.stage_features`
     for_each_teacher: tuple["DistillContext", ...] = ()  # where there are several
 
     @property
@@ -47,6 +48,8 @@ class DistillLoss(nn.Module):
     # False for a loss on predictions alone: of several teachers, it then sees their average once, not each in turn.
     needs_features: bool = True
     loss_weight: float = 1.0
+    # What it needs and these two networks do not have. The run then leaves it out, and says so.
+    lacks: str | None = None
 
     def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
         super().__init__()

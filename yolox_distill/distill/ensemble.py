@@ -81,7 +81,7 @@ class ForEachTeacher(DistillLoss):
 
     def __init__(self, name: str, copies: Mapping[int, DistillLoss]) -> None:
         nn.Module.__init__(self)
-        self.name, self.places = name, tuple(copies)
+        self.name, self.by_place = name, dict(copies)
         self.copies = nn.ModuleList(copies.values())
         self.needs_predictions = any(copy.needs_predictions for copy in copies.values())
         self.loss_weight = sum(copy.loss_weight for copy in copies.values()) / len(copies)
@@ -89,7 +89,7 @@ class ForEachTeacher(DistillLoss):
 
     def forward(self, context: DistillContext) -> dict[str, Tensor]:
         mean: dict[str, Tensor] = {}
-        for place, copy, part in zip(self.places, self.copies, self._parts, strict=True):
+        for (place, copy), part in zip(self.by_place.items(), self._parts, strict=True):
             for term, value in checked_terms(self.name, copy, context.for_each_teacher[place]).items():
                 mean[term] = mean.get(term, 0) + part * value
         return mean

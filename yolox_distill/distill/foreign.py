@@ -12,6 +12,7 @@ from yolox_distill.errors import UserError
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+_STAGE_STRIDES = (4, 8, 16, 32)
 
 
 class FeatureTeacher(nn.Module):
@@ -68,6 +69,13 @@ def maps_at_strides(output: Any, size: Sequence[int], strides: Sequence[int]) ->
             nearest = interpolate(nearest, grid, mode="bilinear")
         matched.append(nearest)
     return tuple(matched)
+
+
+def own_stages(output: Any, size: Sequence[int]) -> dict[int, Tensor]:
+    """The network's maps at those strides of a backbone that they are fine enough for."""
+    finest = 2 ** round(math.log2(size[0] / max(level.shape[2] for level in _as_maps(output, size))))
+    strides = [stride for stride in _STAGE_STRIDES if stride >= finest]
+    return dict(zip(strides, maps_at_strides(output, size, strides), strict=True))
 
 
 def _as_maps(output: Any, size: Sequence[int]) -> list[Tensor]:

@@ -1,15 +1,15 @@
 """The frozen teacher."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from yolox_distill.distill.foreign import maps_at_strides
+from yolox_distill.distill.foreign import maps_at_strides, own_stages
 from yolox_distill.models.folding import fold_batch_norm
 from yolox_distill.models.network import YOLOX, spec_of, to_channels_last
 from yolox_distill.precision.modes import half_region
@@ -23,6 +23,7 @@ class TeacherOutput(NamedTuple):
     features: tuple[Tensor, ...]
     predictions: Predictions | None
     finish_head: Callable[[Sequence[Tensor]], Predictions]
+    stages: Mapping[int, Tensor]  # the backbone's maps by stride, in the type that they were computed in
     members: tuple["TeacherOutput", ...] = ()  # of an ensemble
 
 
@@ -50,7 +51,8 @@ class Teacher:
             self.spec = spec_of(output)
         else:
             widths = tuple(level.shape[1] for level in maps_at_strides(output, input_size, strides))
-            self.spec = NetworkSpec(widths, strides, num_classes=0)
+            stage_widths = {stride: stage.shape[1] for stride, stage in own_stages(output, input_size).items()}
+            self.spec = NetworkSpec(widths, strides, num_classes=0, stage_widths=stage_widths)
         self.known_classes = [True] * self.spec.num_classes
         self._class_rows: Tensor | None = None
 
@@ -77,14 +79,17 @@ class Teacher:
     def __call__(self, images: Tensor, *, with_head: bool = True) -> TeacherOutput:
         """Float32 features and predictions. Call it inside the run's autocast."""
         predictions = None
+        stages: Mapping[int, Tensor]
         if not self.detects:
-            features = maps_at_strides(self.network(images), images.shape[2:], self.spec.strides)
+            output, size = self.network(images), images.shape[2:]
+            features, stages = maps_at_strides(output, size, self.spec.strides), own_stages(output, size)
         elif not with_head and self._head_is_separable():
-            features = tuple(level.float() for level in self.network.get_submodule("backbone")(images))
+            neck, stages = cast(YOLOX, self.network).maps(images)
+            features = tuple(level.float() for level in neck)
         else:
             predictions = self._in_student_classes(self.network(images).float())
-            features = predictions.features
-        return TeacherOutput(features, predictions if with_head else None, partial(self._finish_head, features))
+            features, stages = predictions.features, predictions.stage_features
+        return TeacherOutput(features, predictions if with_head else None, partial(self._finish_head, features), stages)
 
     def predict(self, images: Tensor) -> Predictions:
         """In the student's classes. Only for a teacher that knows them."""

@@ -30,7 +30,7 @@ class YOLOPAFPN(nn.Module):
         def join(inputs: int, outputs: int) -> CSPLayer:
             return CSPLayer(inputs, outputs, scaled_depth(depth), shortcut=False, depthwise=depthwise, act=act)
 
-        self.backbone: nn.Module = CSPDarknet(depth, width, in_features, depthwise, act)
+        self.backbone: nn.Module = CSPDarknet(depth, width, ("dark2", *in_features), depthwise, act)
         self.upsample = nn.Upsample(scale_factor=2, mode="nearest")
         self.lateral_conv0 = BaseConv(coarse, middle, 1, act=act)
         self.C3_p4 = join(2 * middle, middle)
@@ -41,7 +41,8 @@ class YOLOPAFPN(nn.Module):
         self.bu_conv1 = conv3x3(middle, middle, 2, depthwise, act)
         self.C3_n4 = join(2 * middle, coarse)
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, images: Tensor, with_stages: bool = False) -> tuple[Tensor, ...]:
+        """`with_stages` appends the backbone's maps."""
         stages = self.backbone(images)
         fine, middle, coarse = (stages[name] for name in self.in_features)
 
@@ -51,7 +52,7 @@ class YOLOPAFPN(nn.Module):
 
         middle = self.C3_n3(torch.cat([self.bu_conv2(fine), middle], dim=1))
         coarse = self.C3_n4(torch.cat([self.bu_conv1(middle), coarse], dim=1))
-        return fine, middle, coarse
+        return (fine, middle, coarse, *stages.values()) if with_stages else (fine, middle, coarse)
 
     def _top_down(self, above: Tensor, beside: Tensor) -> Tensor:
         return torch.cat([self.upsample(above), beside], dim=1)

@@ -1,6 +1,7 @@
 """The whole detector, and its description."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +21,18 @@ class YOLOX(nn.Module):
         self.head = head
 
     def forward(self, images: Tensor) -> Predictions:
-        # The neck's finer maps also feed its coarser ones. The gradient at an alias is only what comes from outside.
-        return self.head([level.view_as(level) for level in self.backbone(images)])
+        features, stages = self.maps(images)
+        # Each map also feeds later ones. The gradient at an alias is only what comes straight from a loss or the head.
+        stages = {stride: stage.view_as(stage) for stride, stage in stages.items()}
+        output = self.head([level.view_as(level) for level in features])
+        return replace(output, stage_features=stages) if isinstance(output, Predictions) else output
+
+    def maps(self, images: Tensor) -> tuple[Sequence[Tensor], dict[int, Tensor]]:
+        """The neck's maps, and the backbone's by stride."""
+        if type(self.backbone).forward is not YOLOPAFPN.forward:
+            return self.backbone(images), {}
+        maps = self.backbone(images, with_stages=True)
+        return maps[:3], {images.shape[2] // stage.shape[2]: stage for stage in maps[3:]}
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,7 @@ def describe(network: nn.Module, size: tuple[int, int]) -> NetworkSpec:
     """Finds widths, strides and classes by running one blank image, so that custom networks need say nothing."""
     modes = [(module, module.training) for module in network.modules()]
     network.eval()
-    with torch.no_grad():
+    with torch.enable_grad():  # to see which stages are frozen
         output = network(torch.zeros(1, 3, *size, device=next(network.parameters()).device))
     for module, training in modes:
         module.training = training
@@ -58,14 +69,16 @@ def describe(network: nn.Module, size: tuple[int, int]) -> NetworkSpec:
             f"The network returns a {type(output).__name__}, not Predictions. "
             "Have get_model() return YOLOX(backbone, YOLOXHead(...)) from yolox_distill.models."
         )
-    return spec_of(output)
+    trained = {stride: stage for stride, stage in output.stage_features.items() if stage.requires_grad}
+    return spec_of(replace(output, stage_features=trained))
 
 
 def spec_of(output: Predictions) -> NetworkSpec:
     widths, branch_widths = (
         tuple(level.shape[1] for level in maps) for maps in (output.features, output.branch_features)
     )
-    return NetworkSpec(widths, output.level_strides, output.classes.shape[2], branch_widths)
+    stage_widths = {stride: stage.shape[1] for stride, stage in output.stage_features.items()}
+    return NetworkSpec(widths, output.level_strides, output.classes.shape[2], branch_widths, stage_widths)
 
 
 def to_channels_last(module: nn.Module) -> None:

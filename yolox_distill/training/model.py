@@ -23,6 +23,7 @@ Terms = dict[str, Tensor]
 class Losses(NamedTuple):
     terms: dict[str, Terms]  # weighted 0-d float32 tensors on the device, by the name of their loss
     neck: tuple[Tensor, ...]  # the student's maps
+    stages: tuple[Tensor, ...]  # and its backbone's
 
 
 class TrainingModel(nn.Module):
@@ -64,7 +65,7 @@ class TrainingModel(nn.Module):
             if teacher:
                 context = _context(predictions.float(), teacher, targets, assignment)
                 terms |= self._distillation_terms(context, distill_scale)
-        return Losses(terms, predictions.features)
+        return Losses(terms, predictions.features, tuple(predictions.stage_features.values()))
 
     def _distillation_terms(self, context: DistillContext, scale: float) -> dict[str, Terms]:
         # A copy, because the backward pass must see the factors that the forward pass used.
@@ -84,6 +85,7 @@ def _context(student: Predictions, teacher: TeacherOutput, targets: Targets, ass
         targets=targets,
         assignment=assignment,
         finish_with_teacher_head=teacher.finish_head,
+        teacher_stage_features=teacher.stages,
         for_each_teacher=tuple(_context(student, member, targets, assignment) for member in teacher.members),
     )
 

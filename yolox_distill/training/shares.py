@@ -22,7 +22,10 @@ class NeckGradients(NamedTuple):
 
 
 def neck_gradients(losses: Mapping[str, Mapping[str, Tensor]], neck: Sequence[Tensor], scale: Tensor) -> NeckGradients:
-    """One short backward pass a term. It leaves the graph and every `.grad` as they are."""
+    """One short backward pass a term. It leaves the graph and every `.grad` as they are.
+
+    `neck` includes the backbone's maps, for the losses that enter there.
+    """
 
     def gradient(term: Tensor) -> Tensor:
         if not term.requires_grad:

@@ -97,7 +97,8 @@ class Trainer:
             losses = compute_losses(self.model, self.teacher, part, plan, self.precision)
             terms = all_terms(losses.terms)
             if plan.measure_shares and self.teacher and not parts and all(level.requires_grad for level in losses.neck):
-                at_neck = neck_gradients(losses.terms, losses.neck, self.loss_scale)
+                maps = [*losses.neck, *(stage for stage in losses.stages if stage.requires_grad)]
+                at_neck = neck_gradients(losses.terms, maps, self.loss_scale)
             self.scaler.scale(terms[TOTAL] / self.accumulate).backward()
             parts.append(torch.stack(list(terms.values())).detach())
         return dict(zip(terms, torch.stack(parts).mean(0), strict=True)), at_neck

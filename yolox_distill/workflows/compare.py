@@ -1,21 +1,17 @@
 """Training the student alone and distilled, from the same weights on the same batches."""
 
 import copy
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
-import torch
 from loguru import logger
-from torch import Tensor
 
-from yolox_distill.data.source import Size
 from yolox_distill.distill.recipes import method_weights
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
+from yolox_distill.inference.latency import latency_ms
 from yolox_distill.precision import Precision
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.workflows.comparison import Comparison, Contestant
@@ -29,8 +25,6 @@ from yolox_distill.workflows.teacher_sources import has_teacher, open_teachers
 from yolox_distill.workflows.teachers import prepare_teachers
 from yolox_distill.workflows.train import TrainResult
 from yolox_distill.workflows.trials import run_trial
-
-_TIMED_PASSES = 11
 
 
 def compare(
@@ -100,7 +94,7 @@ def _students(exp: Exp, results: Sequence[TrainResult], precision: Precision, sp
     return Contestant(
         aps,
         sum(parameter.numel() for parameter in evaluation.network.parameters()),
-        _latency_ms(evaluation.network, evaluation.evaluator.size, precision),
+        latency_ms(evaluation.network, evaluation.evaluator.size, precision),
         [result.seconds for result in results],
         [read_curve(RunFolder(result.folder).metrics) for result in results],
     )
@@ -114,17 +108,4 @@ def _teacher(
     loaded = prepare_teachers(open_teachers(exp, options), exp, evaluator.annotations.classes, precision.device)
     ap = check_teacher(loaded, evaluator, precision, len(evaluator.annotations)) if loaded.knows_every_class else None
     parameters = sum(parameter.numel() for parameter in loaded.teacher.network.parameters())
-    return Contestant([] if ap is None else [ap], parameters, _latency_ms(loaded.teacher, evaluator.size, precision))
-
-
-@torch.no_grad()
-def _latency_ms(network: Callable[[Tensor], object], size: Size, precision: Precision) -> float:
-    image = torch.zeros(1, 3, *size, device=precision.device)
-    times = []
-    for _ in range(_TIMED_PASSES):
-        start = time.perf_counter()
-        network(image)
-        if precision.device.type == "cuda":
-            torch.cuda.synchronize(precision.device)
-        times.append(time.perf_counter() - start)
-    return 1000 * median(times)
+    return Contestant([] if ap is None else [ap], parameters, latency_ms(loaded.teacher, evaluator.size, precision))

@@ -16,6 +16,7 @@ from yolox_distill.workflows.run_data import RunData
 from yolox_distill.workflows.teachers import LoadedTeacher
 
 _NEVER = "Distillation would never run"
+_CLASSES = "a teacher that knows the student's classes"
 
 
 def with_distillation(exp: Exp, student: nn.Module, spec: NetworkSpec, loaded: LoadedTeacher) -> TrainingModel:
@@ -23,27 +24,18 @@ def with_distillation(exp: Exp, student: nn.Module, spec: NetworkSpec, loaded: L
         raise UserError(f"{_NEVER}: distill_stop is 0. Raise it, or leave --teacher out.")
     if exp.distill_share and not exp.distill_share_interval:
         raise UserError("distill_share is adjusted every distill_share_interval steps, which is 0. Raise that.")
-    wanted = _for_all_teachers(exp, spec, loaded)
-    wants_lad = exp.lad or bool(method_weights(exp.distill).get(LAD))
-    if not (wanted or wants_lad):
+    losses, lacking = _for_all_teachers(exp, spec, loaded)
+    lad = exp.lad or bool(method_weights(exp.distill).get(LAD))
+    if lad and not loaded.knows_every_class:
+        lad, lacking[LAD] = False, _CLASSES
+    if not (losses or lad or lacking):
         raise UserError(f"{_NEVER}: distill names no method with a weight above 0. Name one, or leave --teacher out.")
-
-    served = loaded.knows_every_class
-    losses = {name: loss for name, loss in wanted.items() if served or not loss.needs_predictions}
-    lad = wants_lad and served
-    left_out = ", ".join([name for name in wanted if name not in losses] + [LAD] * (wants_lad and not served))
+    left_out = [f"{name} needs {what}" for name, what in lacking.items()]
     if not (losses or lad):
-        raise UserError(
-            f"{_NEVER}: {left_out} needs a teacher that knows the student's classes. "
-            "Add a feature method, as in --distill cwd, or name the teacher's classes in teacher_classes."
-        )
+        naming = ", or name the teacher's classes in teacher_classes" * (_CLASSES in lacking.values())
+        raise UserError(f"{_NEVER}: {'; '.join(left_out)}. Choose another method, as in --distill pkd{naming}.")
     chosen = ", ".join([f"{name} (weight {loss.loss_weight:g})" for name, loss in losses.items()] + [LAD] * lad)
-    logger.info(f"Distilling with {chosen}" + (f"; left out, for want of the classes: {left_out}" if left_out else ""))
-    if not served:
-        logger.warning(
-            "A teacher that never saw these classes can make the student worse. Fine-tune it on this data first "
-            "(train with -c), or measure its effect with `yolox-distill compare`."
-        )
+    logger.info(f"Distilling with {chosen}" + (f". Left out: {'; '.join(left_out)}" if left_out else ""))
     return TrainingModel(student, losses, teacher_assigns=lad, distill_share=exp.distill_share)
 
 
@@ -63,19 +55,27 @@ def check_supervision(exp: Exp, model: TrainingModel, data: RunData) -> None:
         raise UserError(f"{setting} leaves a part to the labels, and this run has none. Leave it out.")
 
 
-def _for_all_teachers(exp: Exp, student: NetworkSpec, loaded: LoadedTeacher) -> dict[str, DistillLoss]:
-    """The losses with a weight. Of several teachers, each gets a copy of those that read its feature maps."""
+def _for_all_teachers(
+    exp: Exp, student: NetworkSpec, loaded: LoadedTeacher
+) -> tuple[dict[str, DistillLoss], dict[str, str]]:
+    """The losses with a weight, and what those lack that no teacher can serve.
+
+    Of several teachers, each gets a copy of the losses that read its feature maps.
+    """
     copies: dict[str, dict[int, DistillLoss]] = {}
+    lacking = {}
     for place, member in enumerate(loaded.members):
         for name, loss in _build(exp, student, member.teacher.spec).items():
-            # Where no teacher votes, such a loss is kept so that it can be named as left out.
-            if loss.loss_weight and (place in loaded.voters or not loaded.voters or not loss.needs_predictions):
+            lacks = _CLASSES if loss.needs_predictions and place not in loaded.voters else loss.lacks
+            if loss.loss_weight and lacks:
+                lacking[name] = lacks
+            elif loss.loss_weight:
                 copies.setdefault(name, {})[place] = loss
     losses = {}
     for name, of_teacher in copies.items():
         first = next(iter(of_teacher.values()))
         losses[name] = ForEachTeacher(name, of_teacher) if len(loaded.members) > 1 and first.needs_features else first
-    return losses
+    return losses, {name: what for name, what in lacking.items() if name not in losses}
 
 
 def _build(exp: Exp, student: NetworkSpec, teacher: NetworkSpec) -> Mapping[str, DistillLoss]:

@@ -47,9 +47,9 @@ def _identity(exp: Exp, options: TrainOptions, world: World) -> str:
         kept[key] = settings[key] and str(Path(settings[key]).expanduser().resolve())
     # Only what differs from the defaults, so that a release with new settings finds the old runs.
     changed = sorted((key, repr(value)) for key, value in kept.items() if value != getattr(Exp, key, None))
-    files = [
-        *(options.teachers or [None]),
-        *(options.teacher_exps or [None]),
+    files: list[str | Path | None] = [
+        *options.teachers,
+        *options.teacher_exps,
         options.checkpoint,
         _file_with_hooks(exp),
     ]

@@ -1,6 +1,7 @@
 """The built-in methods, by the names that `--distill` and `Exp.distill` use."""
 
 from yolox_distill.distill.base import DistillLoss
+from yolox_distill.distill.methods.backbone import BackboneLoss
 from yolox_distill.distill.methods.bckd import BinaryClassificationLoss
 from yolox_distill.distill.methods.crosskd import CrossHeadLoss
 from yolox_distill.distill.methods.cwd import ChannelWiseLoss
@@ -14,6 +15,7 @@ from yolox_distill.distill.methods.weighted_hint import WeightedHintLoss
 METHODS: dict[str, type[DistillLoss]] = {
     "objectness": ObjectnessLoss,
     "bckd": BinaryClassificationLoss,
+    "backbone": BackboneLoss,
     "cwd": ChannelWiseLoss,
     "pkd": PearsonLoss,
     "hint": HintLoss,

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from yolox_distill.distill.base import DistillContext, DistillLoss
 from yolox_distill.distill.features import EPSILON, Adapters, standardise
 from yolox_distill.distill.methods.objectness import objectness_scaled_terms
-from yolox_distill.errors import UserError
 from yolox_distill.structures import NetworkSpec
 
 # The two paths round differently, and a plain L1 would turn that into a full-size gradient.
@@ -21,11 +20,10 @@ class CrossHeadLoss(DistillLoss):
 
     def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
         super().__init__(student, teacher)
-        if not teacher.num_classes:
-            return  # A teacher of features alone serves no loss that needs predictions.
-        if not (student.branch_widths and teacher.branch_widths):
-            raise UserError("crosskd needs a YOLOXHead in both student and teacher. Choose another method.")
-        self.adapters = Adapters(student.branch_widths, teacher.branch_widths, _unless_equal)
+        if student.branch_widths and teacher.branch_widths:
+            self.adapters = Adapters(student.branch_widths, teacher.branch_widths, _unless_equal)
+        else:
+            self.lacks = "a YOLOXHead in both student and teacher"
 
     def forward(self, context: DistillContext) -> dict[str, Tensor]:
         rescaled = []

@@ -13,4 +13,8 @@ class PearsonLoss(AdaptedFeatureLoss):
     loss_weight = 6.0
 
     def distance(self, student: Tensor, teacher: Tensor) -> Tensor:
-        return mse_loss(standardise(student), standardise(teacher)) / 2
+        return uncorrelated(student, teacher)
+
+
+def uncorrelated(student: Tensor, teacher: Tensor) -> Tensor:
+    return mse_loss(standardise(student), standardise(teacher)) / 2
