@@ -144,3 +144,13 @@ def test_a_fault_is_refused_with_its_place(tmp_path, key, change, message):
 def test_endless_nesting_is_refused(tmp_path):
     with pytest.raises(UserError, match="nests too deeply"):
         opened(tmp_path, '{"images": ' + "[" * 200_000)
+
+
+def test_a_file_without_a_split_means_the_images_beside_it_and_not_their_namesakes_in_train(tmp_path):
+    draw_all(tmp_path / "train", SCENE)
+    paths = opened(tmp_path, coco_document(SCENE)).split("train").paths
+    assert not [paths[image] for image in range(len(paths)) if paths[image].startswith(str(tmp_path / "train"))]
+
+
+def test_model_labels_are_named_as_such(tmp_path):
+    assert "model-labelled" in opened(tmp_path, coco_document(SCENE) | {"info": {"model_labelled": True}}).summary()

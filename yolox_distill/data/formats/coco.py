@@ -52,6 +52,8 @@ def _collector_paused() -> Iterator[None]:
 def read_coco(path: Path, finder: Finder, bases: Sequence[Path], split: str) -> Draft:
     notes = Notes()
     document = _parse(read_text(path, any_size=True), path)
+    if isinstance(info := document.get("info"), dict) and info.get("model_labelled") is True:
+        notes.add("model-labelled files, on which AP only tells agreement with that model until corrected", path)
     categories = _categories(document, path)
     images, image_index = _images(document, path, notes)
     entries = _entries(document, "annotations", path) if document.get("annotations") is not None else []

@@ -91,7 +91,9 @@ def _image_folders(tree: Tree, file: Path, split: str) -> list[Path]:
             names = [name for name in tree.listing(parent).folders if wanted and split_called(name) == wanted]
             for name in names if len(names) == 1 else []:
                 named += tree.locate_folders(parent / name, ".", "images")
-    return list(dict.fromkeys([*named, file.parent, *parents, tree.root]))
+    # A file that names no split only counts as train, and the images beside it are likelier to be its own.
+    beside = [] if _split_of(tree, file) else [file.parent]
+    return list(dict.fromkeys([*beside, *named, file.parent, *parents, tree.root]))
 
 
 def _named_file(tree: Tree, split: str, name: str) -> Path:

@@ -21,7 +21,8 @@ class BackboneLoss(DistillLoss):
     def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
         super().__init__(student, teacher)
         self.strides = sorted(student.stage_widths.keys() & teacher.stage_widths.keys())
-        self.adapters = Adapters(*([one.stage_widths[stride] for stride in self.strides] for one in (student, teacher)))
+        narrow, wide = ([one.stage_widths[stride] for stride in self.strides] for one in (student, teacher))
+        self.adapters = Adapters(narrow, wide)
         if not self.strides:
             self.lacks = "a student's backbone that is not frozen, and necks that keep YOLOPAFPN's forward"
 
