@@ -12,6 +12,4 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         missing = (error.name or module).partition(".")[0]
-        raise UserError(
-            f'{purpose} needs {missing}. Install it with: pip install "yolox_distill[{extra}]"'
-        ) from error
+        raise UserError(f'{purpose} needs {missing}. Install it with: pip install "yolox_distill[{extra}]"') from error

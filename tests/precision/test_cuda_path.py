@@ -40,6 +40,8 @@ BATCH = random_batch()
 
 @contextmanager
 def fake_cuda():
+    if not hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
+        pytest.skip("this torch's fake CUDA tensors need a driver")
     with patch("torch.cuda.amp.common.amp_definitely_not_available", return_value=False), FakeTensorMode():
         yield Precision(torch.device("cuda", 0), torch.float16)
 

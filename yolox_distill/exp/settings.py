@@ -82,13 +82,13 @@ class Settings:
     seed: Whole | None = None
 
     # Distillation
-    distill: dict[str, Amount] | Names = ("objectness", "cwd")
+    distill: dict[str, Amount] | Names = ("objectness", "backbone", "lad")
     distill_schedule: Literal["constant", "cosine"] = "constant"
     distill_ramp: Share = 0.0
     distill_stop: Share = 1.0
     distill_share: Fraction | None = None
     distill_share_interval: Whole = 50
-    lad: bool = False
+    lad: bool | None = None  # as `distill` says
     teacher_classes: Names | None = None
     teacher_check_images: Whole = 200
 

@@ -25,7 +25,7 @@ def with_distillation(exp: Exp, student: nn.Module, spec: NetworkSpec, loaded: L
     if exp.distill_share and not exp.distill_share_interval:
         raise UserError("distill_share is adjusted every distill_share_interval steps, which is 0. Raise that.")
     losses, lacking = _for_all_teachers(exp, spec, loaded)
-    lad = exp.lad or bool(method_weights(exp.distill).get(LAD))
+    lad = bool(method_weights(exp.distill).get(LAD)) if exp.lad is None else exp.lad
     if lad and not loaded.knows_every_class:
         lad, lacking[LAD] = False, _CLASSES
     if not (losses or lad or lacking):
