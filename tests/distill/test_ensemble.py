@@ -97,3 +97,8 @@ def test_every_kind_of_teacher_and_unlabelled_images_take_the_cuda_path(tiny_exp
         batch = replace(batch, targets=replace(batch.targets, labelled=labelled))
         terms = all_terms(compute_losses(run.model, run.teacher, batch, StepPlan(0), precision).terms)
     assert {(term.device.type, term.dtype) for term in terms.values()} == {("cuda", torch.float32)}
+
+
+def test_a_teacher_that_no_method_would_use_is_refused(tiny_exp, tiny_teacher):
+    with pytest.raises(UserError, match="No method would learn from the Exp's FeatureTeacher"):
+        assembled(with_teacher(tiny_exp), "distill", "objectness", teacher=tiny_teacher)

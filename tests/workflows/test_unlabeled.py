@@ -16,6 +16,7 @@ from yolox_distill.errors import UserError
 from yolox_distill.losses import detection_loss, simota
 from yolox_distill.models.network import Architecture
 from yolox_distill.structures import Targets, network_input
+from yolox_distill.training.shares import ShareKeeper
 from yolox_distill.workflows.compare import compare
 from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.train import train
@@ -147,6 +148,8 @@ def test_a_teacher_that_finds_nothing_is_reported_and_the_last_epoch_is_kept(exp
     [
         ("distill lad", "lad teaches nothing"),
         ("data_dir None distill cwd", "only the teacher's predictions"),
+        ("data_dir None distill crosskd,weighted_hint", "only the teacher's predictions"),
+        ("data_dir None train_ann train.json", "No dataset is named"),
         ("data_dir None distill_stop 0.5", "distill_stop leaves"),
         ("data_dir None num_classes 9", "the teacher has 4 classes"),
         ("unlabeled_dir nowhere", "no folder"),
@@ -162,3 +165,15 @@ def test_it_takes_a_teacher_unless_the_student_is_meant_to_be_alone(exp):
     with pytest.raises(UserError, match="--teacher FILE"):
         assembled(exp)
     assert assembled(exp, alone=True).loader.trial_batch().targets.labelled is None
+
+
+def test_a_dataset_in_the_default_place_keeps_its_labels(exp, tiny_data, tiny_teacher, tmp_path, monkeypatch):
+    (tmp_path / "COCO").symlink_to(tiny_data)
+    monkeypatch.setenv("YOLOX_DATADIR", str(tmp_path))
+    assert assembled(exp, "data_dir", "None", teacher=tiny_teacher).data.labelled
+
+
+def test_a_batch_without_labels_does_not_move_a_held_share():
+    keeper = ShareKeeper(1, 0.5)
+    keeper.adjust(torch.tensor([0.0, 3.0]), 1.0, torch.tensor(True))
+    assert keeper.factors.tolist() == [1] and not keeper.adjusted

@@ -37,7 +37,7 @@ class Exp(YoloxHooks):
         """The dataset. For a format of your own, return `Dataset.from_records(...)`."""
         folder = self.data_dir
         if folder is None:
-            folder = str(Path(get_yolox_datadir()) / "COCO")
+            folder = str(default_data_folder())
             if not Path(folder).is_dir():
                 raise UserError(
                     f"No dataset is named, and there is none at {folder}. Pass --data PATH, or set data_dir."
@@ -99,6 +99,10 @@ class Exp(YoloxHooks):
     def check(self) -> None:
         super().check()
         review_attributes(self, Exp)
+
+
+def default_data_folder() -> Path:
+    return Path(get_yolox_datadir()) / "COCO"
 
 
 def _has_file(folder: Path, name: str) -> bool:

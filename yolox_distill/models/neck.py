@@ -1,6 +1,6 @@
 """The path-aggregation neck (Liu et al. 2018), which in YOLOX also owns the backbone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +52,11 @@ class YOLOPAFPN(nn.Module):
 
         middle = self.C3_n3(torch.cat([self.bu_conv2(fine), middle], dim=1))
         coarse = self.C3_n4(torch.cat([self.bu_conv1(middle), coarse], dim=1))
-        return (fine, middle, coarse, *stages.values()) if with_stages else (fine, middle, coarse)
+        if not with_stages:
+            return fine, middle, coarse
+        # A user's own backbone may return a list, and more than maps.
+        outputs = stages.values() if isinstance(stages, Mapping) else stages
+        return fine, middle, coarse, *(output for output in outputs if isinstance(output, Tensor) and output.dim() == 4)
 
     def _top_down(self, above: Tensor, beside: Tensor) -> Tensor:
         return torch.cat([self.upsample(above), beside], dim=1)

@@ -29,7 +29,7 @@ class YOLOX(nn.Module):
 
     def maps(self, images: Tensor) -> tuple[Sequence[Tensor], dict[int, Tensor]]:
         """The neck's maps, and the backbone's by stride."""
-        if type(self.backbone).forward is not YOLOPAFPN.forward:
+        if type(self.backbone).forward is not YOLOPAFPN.forward or torch.compiler.is_exporting():
             return self.backbone(images), {}
         maps = self.backbone(images, with_stages=True)
         return maps[:3], {images.shape[2] // stage.shape[2]: stage for stage in maps[3:]}

@@ -57,6 +57,7 @@ class ShareKeeper(nn.Module):
 
     def adjust(self, norms: Tensor, distill_scale: float, good: Tensor) -> None:
         """`norms` is `NeckGradients.of_losses`. The schedule's `distill_scale` still applies on top."""
+        good = good & (norms[0] > 0)  # Unlabelled images alone give nothing to measure against.
         wanted = norms[0] * self.target / (1 - self.target) / len(self.factors) * distill_scale
         ratio = (wanted / norms[1:]).nan_to_num(1, 1, 1)
         # One batch is a noisy measure, so later adjustments go half the way.

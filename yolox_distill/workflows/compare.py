@@ -12,6 +12,7 @@ from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.inference.latency import latency_ms
+from yolox_distill.models.network import describe
 from yolox_distill.precision import Precision
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.workflows.comparison import Comparison, Contestant
@@ -104,8 +105,11 @@ def _teacher(
     exp: Exp, options: TrainOptions, student: TrainResult, precision: Precision, split: str | None
 ) -> Contestant:
     """Scored on the same images, at the same size, as the students."""
-    evaluator = prepare_evaluation(student.best_checkpoint, exp, precision, split).evaluator
-    loaded = prepare_teachers(open_teachers(exp, options), exp, evaluator.annotations.classes, precision.device)
+    evaluation = prepare_evaluation(student.best_checkpoint, exp, precision, split)
+    evaluator, strides = evaluation.evaluator, describe(evaluation.network, evaluation.evaluator.size).strides
+    loaded = prepare_teachers(
+        open_teachers(exp, options), exp, evaluator.annotations.classes, precision.device, strides
+    )
     ap = check_teacher(loaded, evaluator, precision, len(evaluator.annotations)) if loaded.knows_every_class else None
     parameters = sum(parameter.numel() for parameter in loaded.teacher.network.parameters())
     return Contestant([] if ap is None else [ap], parameters, latency_ms(loaded.teacher, evaluator.size, precision))

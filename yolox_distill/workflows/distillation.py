@@ -1,12 +1,13 @@
 """Choosing the distillation losses that an Exp asks for and its teacher can serve."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from loguru import logger
 from torch import nn
 
 from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.ensemble import ForEachTeacher
+from yolox_distill.distill.methods import METHODS
 from yolox_distill.distill.recipes import LAD, method_weights
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
@@ -24,19 +25,24 @@ def with_distillation(exp: Exp, student: nn.Module, spec: NetworkSpec, loaded: L
         raise UserError(f"{_NEVER}: distill_stop is 0. Raise it, or leave --teacher out.")
     if exp.distill_share and not exp.distill_share_interval:
         raise UserError("distill_share is adjusted every distill_share_interval steps, which is 0. Raise that.")
-    losses, lacking = _for_all_teachers(exp, spec, loaded)
-    lad = bool(method_weights(exp.distill).get(LAD)) if exp.lad is None else exp.lad
+    built = [_build(exp, spec, member.teacher.spec) for member in loaded.members]
+    losses, lacking = _for_all_teachers(built, loaded.voters)
+    lad = _wants_lad(exp, built[0])
     if lad and not loaded.knows_every_class:
         lad, lacking[LAD] = False, _CLASSES
     if not (losses or lad or lacking):
         raise UserError(f"{_NEVER}: distill names no method with a weight above 0. Name one, or leave --teacher out.")
     left_out = [f"{name} needs {what}" for name, what in lacking.items()]
     if not (losses or lad):
-        naming = ", or name the teacher's classes in teacher_classes" * (_CLASSES in lacking.values())
+        naming = ", or name the teacher's classes in teacher_classes" * (
+            _CLASSES in lacking.values() and loaded.teacher.detects
+        )
         raise UserError(f"{_NEVER}: {'; '.join(left_out)}. Choose another method, as in --distill pkd{naming}.")
     chosen = ", ".join([f"{name} (weight {loss.loss_weight:g})" for name, loss in losses.items()] + [LAD] * lad)
     logger.info(f"Distilling with {chosen}" + (f". Left out: {'; '.join(left_out)}" if left_out else ""))
-    return TrainingModel(student, losses, teacher_assigns=lad, distill_share=exp.distill_share)
+    model = TrainingModel(student, losses, teacher_assigns=lad, distill_share=exp.distill_share)
+    _check_that_each_teaches(loaded, model)
+    return model
 
 
 def check_supervision(exp: Exp, model: TrainingModel, data: RunData) -> None:
@@ -45,7 +51,7 @@ def check_supervision(exp: Exp, model: TrainingModel, data: RunData) -> None:
         raise UserError("lad teaches nothing on unlabelled images. Add a method, as in --distill objectness,lad.")
     if data.labelled:
         return
-    if not any(loss.needs_predictions for loss in model.losses.values()):
+    if not any(loss.needs_predictions and loss.trains_outputs for loss in model.losses.values()):
         raise UserError(
             "Without labels, only the teacher's predictions can teach the student to detect. Use a teacher that knows "
             "its classes, and a method such as objectness; or add labels with --data PATH."
@@ -55,8 +61,29 @@ def check_supervision(exp: Exp, model: TrainingModel, data: RunData) -> None:
         raise UserError(f"{setting} leaves a part to the labels, and this run has none. Leave it out.")
 
 
+def _wants_lad(exp: Exp, built: Mapping[str, DistillLoss]) -> bool:
+    """An Exp that returns losses of its own in place of the default recipe does not get that recipe's lad either."""
+    recipe = method_weights(exp.distill)
+    methods = tuple(METHODS[name] for name in recipe if name != LAD)
+    replaced = bool(methods) and not any(isinstance(loss, methods) for loss in built.values())
+    is_default = exp.distill == Exp.distill and not exp.was_overridden("distill")
+    if replaced and not is_default:
+        logger.warning(
+            "The Exp's get_distill_losses() returns none of the methods that distill names, so they do not run"
+        )
+    return bool(recipe.get(LAD)) and not (replaced and is_default) if exp.lad is None else exp.lad
+
+
+def _check_that_each_teaches(loaded: LoadedTeacher, model: TrainingModel) -> None:
+    teaching = {place for loss in model.losses.values() if isinstance(loss, ForEachTeacher) for place in loss.by_place}
+    teaching |= set(loaded.voters if model.needs_teacher_head else ())
+    idle = [member.name for place, member in enumerate(loaded.members) if place not in teaching]
+    if idle and len(loaded.members) > 1:
+        raise UserError(f"No method would learn from {idle[0]}. Add one on features, such as pkd, or leave it out.")
+
+
 def _for_all_teachers(
-    exp: Exp, student: NetworkSpec, loaded: LoadedTeacher
+    built: Sequence[Mapping[str, DistillLoss]], voters: Sequence[int]
 ) -> tuple[dict[str, DistillLoss], dict[str, str]]:
     """The losses with a weight, and what those lack that no teacher can serve.
 
@@ -64,9 +91,9 @@ def _for_all_teachers(
     """
     copies: dict[str, dict[int, DistillLoss]] = {}
     lacking = {}
-    for place, member in enumerate(loaded.members):
-        for name, loss in _build(exp, student, member.teacher.spec).items():
-            lacks = _CLASSES if loss.needs_predictions and place not in loaded.voters else loss.lacks
+    for place, of_one_teacher in enumerate(built):
+        for name, loss in of_one_teacher.items():
+            lacks = _CLASSES if loss.needs_predictions and place not in voters else loss.lacks
             if loss.loss_weight and lacks:
                 lacking[name] = lacks
             elif loss.loss_weight:
@@ -74,7 +101,7 @@ def _for_all_teachers(
     losses = {}
     for name, of_teacher in copies.items():
         first = next(iter(of_teacher.values()))
-        losses[name] = ForEachTeacher(name, of_teacher) if len(loaded.members) > 1 and first.needs_features else first
+        losses[name] = ForEachTeacher(name, of_teacher) if len(built) > 1 and first.needs_features else first
     return losses, {name: what for name, what in lacking.items() if name not in losses}
 
 

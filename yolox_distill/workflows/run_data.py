@@ -14,6 +14,7 @@ from yolox_distill.data.table import Annotations
 from yolox_distill.data.unlabeled import read_unlabeled
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
+from yolox_distill.exp.base import default_data_folder
 from yolox_distill.exp.hooked_data import overrides_loader_hooks
 from yolox_distill.workflows.datasets import open_data, take_class_count
 from yolox_distill.workflows.teacher_sources import TeacherSource
@@ -42,8 +43,10 @@ class RunData:
 
 
 def names_a_dataset(exp: Exp) -> bool:
+    """As a run without unlabelled images would find one, the generated sample aside."""
     has_hooks = type(exp).get_data is not Exp.get_data or overrides_loader_hooks(exp, training=True)
-    return has_hooks or exp.data_dir is not None
+    in_default_place = not exp.use_sample_data and default_data_folder().is_dir()
+    return bool(has_hooks or exp.data_dir is not None or exp.train_ann or exp.val_ann or in_default_place)
 
 
 def open_run_data(exp: Exp, teachers: Sequence[TeacherSource]) -> RunData:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from yolox_distill.checkpoint.files import file_hash
+from yolox_distill.distill.recipes import method_weights
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.exp import Exp
 from yolox_distill.exp.settings import setting_types
@@ -47,6 +48,7 @@ def _identity(exp: Exp, options: TrainOptions, world: World) -> str:
         kept[key] = settings[key] and str(Path(settings[key]).expanduser().resolve())
     # Only what differs from the defaults, so that a release with new settings finds the old runs.
     changed = sorted((key, repr(value)) for key, value in kept.items() if value != getattr(Exp, key, None))
+    recipe = method_weights(exp.distill) if has_teacher(exp, options) else None
     files: list[str | Path | None] = [
         *options.teachers,
         *options.teacher_exps,
@@ -54,7 +56,9 @@ def _identity(exp: Exp, options: TrainOptions, world: World) -> str:
         _file_with_hooks(exp),
     ]
     how = [options.fp16, options.bf16, options.accumulate, options.legacy, world.size]
-    return hashlib.sha256(repr([changed, [file and _contents(file) for file in files], how]).encode()).hexdigest()[:8]
+    return hashlib.sha256(
+        repr([changed, recipe, [file and _contents(file) for file in files], how]).encode()
+    ).hexdigest()[:8]
 
 
 def _contents(file: str | Path) -> str:

@@ -24,7 +24,7 @@ class BackboneLoss(DistillLoss):
         narrow, wide = ([one.stage_widths[stride] for stride in self.strides] for one in (student, teacher))
         self.adapters = Adapters(narrow, wide)
         if not self.strides:
-            self.lacks = "a student's backbone that is not frozen, and necks that keep YOLOPAFPN's forward"
+            self.lacks = "a backbone that is not frozen, in networks that keep the forward of YOLOX and YOLOPAFPN"
 
     def forward(self, context: DistillContext) -> dict[str, Tensor]:
         adapted = self.adapters([context.student.stage_features[stride] for stride in self.strides])
