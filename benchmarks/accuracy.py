@@ -59,6 +59,7 @@ CASES = {
     "sgd": Case("objectness,cwd", "optimizer_name sgd weight_decay 0.0005 basic_lr_per_img 0.00625"),
     **{method: Case(method) for method in (*METHODS, "lad")},
     **{recipe: Case(recipe) for recipe in ("objectness,pkd", "objectness,cwd,lad", "objectness=4,cwd=8")},
+    "objectness,backbone,lad": Case("objectness,backbone,lad", seeds=3),
     "cosine": Case("objectness,cwd", "distill_schedule cosine"),
     "held_share": Case("objectness,cwd", "distill_share 0.6 distill_share_interval 20"),
     "trained_alone": _TRAINED,

@@ -25,7 +25,7 @@ class Version1(Exp):
     depth, width = 0.33, 1 / 64
     input_size = test_size = (64, 64)
     batch_size, max_epoch, multiscale_range, data_num_workers, teacher_check_images = 2, 3, 0, 0, 0
-    distill = ("objectness", "cwd")
+    distill, lad = ("objectness", "cwd"), False
     exp_name = "run"
 
     def get_data(self):

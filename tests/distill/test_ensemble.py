@@ -87,6 +87,7 @@ def test_every_kind_of_teacher_and_unlabelled_images_take_the_cuda_path(tiny_exp
     partial = numbered_teacher(tmp_path / "t.pth", ("moon", "circle"))
     run = assembled(with_teacher(tiny_exp), "distill", ",".join([*METHODS, "lad"]), teacher=[tiny_teacher, partial])
     assert run.loaded_teacher.voters == [0, 1]
+    run.model.teacher_stands_in = True
     with fake_cuda() as precision:
         batch = move((run.model, run.teacher), precision.device)
         for owner in (run.teacher, *run.teacher.members):

@@ -81,7 +81,7 @@ def test_the_label_command_takes_a_hub_name(yolos, tmp_path):
 def test_a_layer_that_overflows_float16_runs_in_float32(yolos, logged):
     detector = HubDetector(yolos((0, 0, 1e5, 0)), Precision(CPU, torch.float16), 0.5)
     assert detector([np.zeros((32, 32, 3), np.uint8)])[0].scores.tolist() == [1, 1]
-    assert any("run in float32" in line for line in logged)
+    assert any("runs in float32" in line for line in logged)
 
 
 def test_coco_names_are_only_pruned_in_cocos_own_numbering():

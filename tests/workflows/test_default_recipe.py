@@ -4,6 +4,7 @@ from torch import nn
 
 from tests.builders import tiny_network
 from tests.compat.support import assembled
+from tests.workflows.test_teachers import numbered_teacher
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.exp import Exp
 from yolox_distill.models import YOLOPAFPN
@@ -16,18 +17,24 @@ def subclassed(exp, **hooks):
     return changed
 
 
-def test_it_is_objectness_backbone_and_lad_and_the_setting_overrules_lad(tiny_exp, tiny_teacher):
+def test_it_is_four_methods_and_the_setting_overrules_lad(tiny_exp, tiny_teacher):
     model = assembled(tiny_exp, teacher=tiny_teacher).model
-    assert (list(model.losses), model.teacher_assigns) == (["objectness", "backbone"], True)
+    assert (list(model.losses), model.teacher_assigns) == (["objectness", "cwd", "backbone"], True)
     assert model.losses["backbone"].strides == [4, 8, 16, 32]
     assert not assembled(tiny_exp, "lad", "False", teacher=tiny_teacher).model.teacher_assigns
     assert assembled(tiny_exp, "lad", "True", "distill", "cwd", teacher=tiny_teacher).model.teacher_assigns
 
 
+def test_a_teacher_of_other_classes_teaches_with_its_neck_only_on_request(tiny_exp, tmp_path):
+    teacher = numbered_teacher(tmp_path / "stranger.pth", "xy")
+    assert list(assembled(tiny_exp, teacher=teacher).model.losses) == ["backbone"]
+    assert list(assembled(tiny_exp, "distill", "cwd,backbone", teacher=teacher).model.losses) == ["cwd", "backbone"]
+
+
 def test_an_exps_own_losses_replace_all_of_it(tiny_exp, tiny_teacher, logged):
     exp = subclassed(tiny_exp, get_distill_losses=lambda _, *specs: {"mine": METHODS["hint"](*specs)})
     assert not assembled(exp, teacher=tiny_teacher).model.needs_teacher_head
-    assembled(exp, "distill", "cwd", teacher=tiny_teacher)
+    assembled(exp, "distill", "pkd", teacher=tiny_teacher)
     assert any("returns none of the methods" in line for line in logged)
 
 

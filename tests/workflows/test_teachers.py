@@ -62,7 +62,7 @@ def test_nameless_classes_are_named_by_the_setting_or_the_teachers_exp(tmp_path)
 @pytest.mark.parametrize(("classes", "named"), [(("circle", "moon"), True), ("abcde", False)])
 def test_with_other_classes_only_features_are_distilled(classes, named, tmp_path, tiny_exp, logged):
     run = assembled(tiny_exp, teacher=numbered_teacher(tmp_path / "t.pth", classes, named))
-    assert list(run.model.losses) == ["cwd"]
+    assert list(run.model.losses) == ["backbone"]
     assert "Only features are distilled" in "".join(logged)
 
 

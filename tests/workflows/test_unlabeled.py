@@ -10,13 +10,18 @@ import torch
 
 from tests.builders import differences, leaves, random_batch, run_outcome, tiny_network
 from tests.compat.support import assembled, command
+from tests.distill.test_methods import IMAGES, anchors, bce, lively, sigmoid
 from tests.workflows.test_resume import stop_after
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
+from yolox_distill.distill.stand_in import with_stand_in
 from yolox_distill.errors import UserError
 from yolox_distill.losses import detection_loss, simota
 from yolox_distill.models.network import Architecture
 from yolox_distill.structures import Targets, network_input
+from yolox_distill.training.model import all_terms
+from yolox_distill.training.schedule import StepPlan
 from yolox_distill.training.shares import ShareKeeper
+from yolox_distill.training.trainer import compute_losses
 from yolox_distill.workflows.compare import compare
 from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.train import train
@@ -49,6 +54,29 @@ def test_the_detection_loss_is_that_of_the_labelled_images_alone():
     torch.testing.assert_close(terms, detection_loss(seen_only, only, simota(seen_only, only), use_l1=True))
     for gradient in torch.autograd.grad(sum(terms.values()), [seen.objectness, seen.classes, seen.raw_boxes]):
         assert gradient[0].any() and not gradient[1].any()
+
+
+def test_the_teacher_stands_in_as_a_float64_loop_says():
+    student, teacher = (lively(tiny_network(0.0625, seed=seed))(IMAGES) for seed in (0, 1))
+    terms = with_stand_in({"iou": torch.tensor(3.0)}, student, teacher, torch.tensor([True, False]))
+    sums, objects = np.zeros(3), 0.0
+    for (_, s_obj, s_cls, s_box), (_, t_obj, t_cls, t_box) in list(anchors(student, teacher))[84:]:
+        o = sigmoid(t_obj)
+        both = np.prod((np.minimum(s_box[2:], t_box[2:]) - np.maximum(s_box[:2], t_box[:2])).clip(0))
+        iou = both / (np.prod(s_box[2:] - s_box[:2]) + np.prod(t_box[2:] - t_box[:2]) - both)
+        classes = (bce(s_cls, sigmoid(t_cls)) - bce(t_cls, sigmoid(t_cls))).sum()
+        sums += [5 * o * (1 - iou**2), bce(s_obj, o) - bce(t_obj, o), o * classes]
+        objects += o
+    assert [term.item() for term in terms.values()] == pytest.approx([1.5, *(sums / objects / 2)], rel=1e-4)
+
+
+@pytest.mark.parametrize("recipe", ["crosskd", "lad"])
+def test_without_labels_every_output_is_trained_whatever_the_recipe(exp, tiny_teacher, recipe):
+    run = assembled(exp, "data_dir", "None", "distill", recipe, teacher=tiny_teacher)
+    losses = compute_losses(run.model, run.teacher, run.loader.trial_batch(), StepPlan(0), run.precision)
+    all_terms(losses.terms)["total"].backward()
+    head = run.model.student.head
+    assert all(layers[0].weight.grad.any() for layers in (head.obj_preds, head.cls_preds, head.reg_preds))
 
 
 def test_mosaic_and_mixup_never_put_an_unlabelled_pixel_into_a_labelled_sample(exp, tiny_teacher):
@@ -146,9 +174,7 @@ def test_a_teacher_that_finds_nothing_is_reported_and_the_last_epoch_is_kept(exp
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("distill lad", "lad teaches nothing"),
-        ("data_dir None distill cwd", "only the teacher's predictions"),
-        ("data_dir None distill crosskd,weighted_hint", "only the teacher's predictions"),
+        ("data_dir None class_names sun,moon", "only the teacher's predictions"),
         ("data_dir None train_ann train.json", "No dataset is named"),
         ("data_dir None distill_stop 0.5", "distill_stop leaves"),
         ("data_dir None num_classes 9", "the teacher has 4 classes"),

@@ -47,8 +47,6 @@ class DistillLoss(nn.Module):
     needs_predictions: bool = True
     # False for a loss on predictions alone: of several teachers, it then sees their average once, not each in turn.
     needs_features: bool = True
-    # False for a loss that reads the teacher's predictions but leaves the student's last layers to the labels.
-    trains_outputs: bool = True
     loss_weight: float = 1.0
     # What it needs and these two networks do not have. The run then leaves it out, and says so.
     lacks: str | None = None

@@ -84,7 +84,6 @@ class ForEachTeacher(DistillLoss):
         self.name, self.by_place = name, dict(copies)
         self.copies = nn.ModuleList(copies.values())
         self.needs_predictions = any(copy.needs_predictions for copy in copies.values())
-        self.trains_outputs = any(copy.trains_outputs for copy in copies.values())
         self.loss_weight = sum(copy.loss_weight for copy in copies.values()) / len(copies)
         self._parts = [copy.loss_weight / self.loss_weight / len(copies) for copy in copies.values()]
 

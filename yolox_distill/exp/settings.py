@@ -82,7 +82,7 @@ class Settings:
     seed: Whole | None = None
 
     # Distillation
-    distill: dict[str, Amount] | Names = ("objectness", "backbone", "lad")
+    distill: dict[str, Amount] | Names = ("objectness", "cwd", "backbone", "lad")
     distill_schedule: Literal["constant", "cosine"] = "constant"
     distill_ramp: Share = 0.0
     distill_stop: Share = 1.0

@@ -10,7 +10,7 @@ from yolox_distill.losses.indexing import pack, take
 from yolox_distill.precision import float32_region
 from yolox_distill.structures import Assignment, Predictions, Targets, decode_boxes
 
-_IOU_WEIGHT = 5.0
+IOU_WEIGHT = 5.0
 
 
 def detection_loss(
@@ -48,7 +48,7 @@ def detection_loss(
             raw_truth = torch.cat([centres / strides - cells, (sizes / strides + 1e-8).log()], dim=2)
             l1 = ((raw_boxes - raw_truth).abs().sum(2) * share).sum()
         return {
-            "iou": _IOU_WEIGHT * ((1 - overlaps.square()) * share).sum(),
+            "iou": IOU_WEIGHT * ((1 - overlaps.square()) * share).sum(),
             "obj": objectness_loss / filled.sum().clamp(min=1),
             "cls": (class_loss * share).sum(),
             "l1": l1,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from yolox_distill.distill.base import DistillContext, DistillLoss, checked_terms
+from yolox_distill.distill.stand_in import with_stand_in
 from yolox_distill.distill.teacher import TeacherOutput
 from yolox_distill.errors import UserError
 from yolox_distill.losses import detection_loss, simota
@@ -35,18 +36,20 @@ class TrainingModel(nn.Module):
         distill_losses: Mapping[str, DistillLoss] | None = None,
         *,
         teacher_assigns: bool = False,
+        teacher_stands_in: bool = False,
         distill_share: float | None = None,
     ) -> None:
         super().__init__()
         self.student = student
         self.losses = dict(distill_losses or {})
         self.distill = nn.ModuleDict(self.losses)
-        self.teacher_assigns = teacher_assigns
+        self.teacher_assigns, self.teacher_stands_in = teacher_assigns, teacher_stands_in
         self.share_keeper = ShareKeeper(len(self.losses), distill_share) if distill_share and self.losses else None
 
     @property
     def needs_teacher_head(self) -> bool:
-        return self.teacher_assigns or any(loss.needs_predictions for loss in self.losses.values())
+        by_losses = any(loss.needs_predictions for loss in self.losses.values())
+        return by_losses or self.teacher_assigns or self.teacher_stands_in
 
     def forward(
         self,
@@ -65,6 +68,10 @@ class TrainingModel(nn.Module):
             if teacher:
                 context = _context(predictions.float(), teacher, targets, assignment)
                 terms |= self._distillation_terms(context, distill_scale)
+                if self.teacher_stands_in and targets.labelled is not None:
+                    terms[DETECTION] = with_stand_in(
+                        terms[DETECTION], context.student, context.teacher, targets.labelled
+                    )
         return Losses(terms, predictions.features, tuple(predictions.stage_features.values()))
 
     def _distillation_terms(self, context: DistillContext, scale: float) -> dict[str, Terms]:

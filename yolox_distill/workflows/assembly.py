@@ -29,7 +29,7 @@ from yolox_distill.training.preflight import Preflight, preflight
 from yolox_distill.training.schedule import Schedule
 from yolox_distill.training.trainer import Trainer
 from yolox_distill.workflows.datasets import image_reader
-from yolox_distill.workflows.distillation import check_supervision, with_distillation
+from yolox_distill.workflows.distillation import check_that_the_teacher_suffices, with_distillation
 from yolox_distill.workflows.loaders import build_loader
 from yolox_distill.workflows.networks import build_network, standard_architecture
 from yolox_distill.workflows.options import TrainOptions
@@ -129,7 +129,8 @@ def assemble(exp: Exp, options: TrainOptions, precision: Precision, world: World
     if sources:
         teacher = prepare_teachers(sources, exp, data.classes, precision.device, spec.strides)
         model = with_distillation(exp, student, spec, teacher)
-        check_supervision(exp, model, data)
+        if not data.labelled:
+            check_that_the_teacher_suffices(exp, teacher)
     for tensor in model.to(precision.device).state_dict().values():
         world.copy_from_main_(tensor)
     to_channels_last(model)

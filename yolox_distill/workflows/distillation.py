@@ -13,7 +13,6 @@ from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.structures import NetworkSpec
 from yolox_distill.training.model import DETECTION, TrainingModel
-from yolox_distill.workflows.run_data import RunData
 from yolox_distill.workflows.teachers import LoadedTeacher
 
 _NEVER = "Distillation would never run"
@@ -26,6 +25,9 @@ def with_distillation(exp: Exp, student: nn.Module, spec: NetworkSpec, loaded: L
     if exp.distill_share and not exp.distill_share_interval:
         raise UserError("distill_share is adjusted every distill_share_interval steps, which is 0. Raise that.")
     built = [_build(exp, spec, member.teacher.spec) for member in loaded.members]
+    if method_weights(exp.distill) == method_weights(Exp.distill):
+        for stranger in (own for place, own in enumerate(built) if place not in loaded.voters):
+            _spare_the_neck(stranger)
     losses, lacking = _for_all_teachers(built, loaded.voters)
     lad = _wants_lad(exp, built[0])
     if lad and not loaded.knows_every_class:
@@ -40,25 +42,29 @@ def with_distillation(exp: Exp, student: nn.Module, spec: NetworkSpec, loaded: L
         raise UserError(f"{_NEVER}: {'; '.join(left_out)}. Choose another method, as in --distill pkd{naming}.")
     chosen = ", ".join([f"{name} (weight {loss.loss_weight:g})" for name, loss in losses.items()] + [LAD] * lad)
     logger.info(f"Distilling with {chosen}" + (f". Left out: {'; '.join(left_out)}" if left_out else ""))
-    model = TrainingModel(student, losses, teacher_assigns=lad, distill_share=exp.distill_share)
+    stands_in = bool(exp.unlabeled_dir) and loaded.knows_every_class
+    model = TrainingModel(
+        student, losses, teacher_assigns=lad, teacher_stands_in=stands_in, distill_share=exp.distill_share
+    )
     _check_that_each_teaches(loaded, model)
     return model
 
 
-def check_supervision(exp: Exp, model: TrainingModel, data: RunData) -> None:
-    """Refuses a run in which unlabelled images would teach nothing, or in which nothing would train the head."""
-    if data.unlabeled and not model.losses:
-        raise UserError("lad teaches nothing on unlabelled images. Add a method, as in --distill objectness,lad.")
-    if data.labelled:
-        return
-    if not any(loss.needs_predictions and loss.trains_outputs for loss in model.losses.values()):
+def check_that_the_teacher_suffices(exp: Exp, loaded: LoadedTeacher) -> None:
+    """For a run without labels."""
+    if not loaded.knows_every_class:
         raise UserError(
             "Without labels, only the teacher's predictions can teach the student to detect. Use a teacher that knows "
-            "its classes, and a method such as objectness; or add labels with --data PATH."
+            "all its classes, or add labels with --data PATH."
         )
-    if exp.distill_stop < 1 or exp.distill_share:
-        setting = "distill_share" if exp.distill_share else "distill_stop"
-        raise UserError(f"{setting} leaves a part to the labels, and this run has none. Leave it out.")
+    if exp.distill_stop < 1:
+        raise UserError("distill_stop leaves the end of the run to the labels, and this run has none. Leave it out.")
+
+
+def _spare_the_neck(losses: Mapping[str, DistillLoss]) -> None:
+    """The neck of a teacher of other classes harms the student, so the default recipe takes only its backbone."""
+    if {"cwd", "backbone"} <= losses.keys() and not losses["backbone"].lacks:
+        losses["cwd"].lacks = f"{_CLASSES}, unless you choose it"
 
 
 def _wants_lad(exp: Exp, built: Mapping[str, DistillLoss]) -> bool:

@@ -55,7 +55,7 @@ def open_run_data(exp: Exp, teachers: Sequence[TeacherSource]) -> RunData:
         if teachers and exp.was_overridden("unlabeled_share"):
             raise UserError("unlabeled_share is set, but no unlabelled images are named. Pass --unlabeled DIR.")
         dataset = open_data(exp)
-        return RunData(dataset, None, dataset.for_training()[1])
+        return RunData(dataset, None, dataset.for_evaluation())
     if not teachers:
         raise UserError("Only a teacher can supervise unlabelled images. Pass --teacher FILE, or drop --unlabeled.")
 

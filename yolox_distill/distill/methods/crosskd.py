@@ -18,8 +18,6 @@ class CrossHeadLoss(DistillLoss):
     The student's own last layers then answer to the labels alone.
     """
 
-    trains_outputs = False
-
     def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
         super().__init__(student, teacher)
         if student.branch_widths and teacher.branch_widths:

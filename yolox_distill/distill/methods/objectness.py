@@ -26,13 +26,13 @@ def objectness_scaled_terms(
     objects = presence.sum().clamp(min=1)
     box_distance = smooth_l1_loss(student.raw_boxes, teacher.raw_boxes, reduction="none", beta=box_smoothing)
     return {
-        f"{prefix}_obj": _divergence(student.objectness, teacher.objectness).sum() / objects,
-        f"{prefix}_cls": (presence * _divergence(student.classes, teacher.classes).sum(2)).sum() / objects,
+        f"{prefix}_obj": divergence(student.objectness, teacher.objectness).sum() / objects,
+        f"{prefix}_cls": (presence * divergence(student.classes, teacher.classes).sum(2)).sum() / objects,
         f"{prefix}_box": (presence * box_distance.sum(2)).sum() / objects,
     }
 
 
-def _divergence(student: Tensor, teacher: Tensor) -> Tensor:
+def divergence(student: Tensor, teacher: Tensor) -> Tensor:
     """The cross-entropy of two logits less the teacher's entropy, so that it reads 0 at agreement."""
     target = teacher.sigmoid()
     entropy = binary_cross_entropy_with_logits(teacher, target, reduction="none")

@@ -9,7 +9,6 @@ from yolox_distill.structures import NetworkSpec
 
 
 class WeightedHintLoss(DistillLoss):
-    trains_outputs = False
     loss_weight = 6.0
 
     def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
