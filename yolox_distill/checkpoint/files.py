@@ -1,7 +1,6 @@
 """Checkpoint files on disk: read without running code, written without a moment in which they are broken."""
 
 import hashlib
-import os
 import pickle
 import re
 import warnings
@@ -12,6 +11,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from yolox_distill.atomic import explaining_failure, replacing
 from yolox_distill.errors import UserError
 
 
@@ -72,24 +72,15 @@ def read_file(path: Path) -> Any:
 
 def write_file(contents: dict[str, Any], path: Path) -> None:
     """Replaces `path` in one step, once the new contents are safely on disk."""
-    temporary = path.with_name(f".{path.name}.partial")
-    try:
-        with temporary.open("wb") as file:
+    remedy = "Any earlier checkpoint there is intact. Make room or mend the folder, then continue with --resume."
+    with explaining_failure(path, remedy), replacing(path) as draft, draft.open("wb") as file:
+        try:
             torch.save(contents, file)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except (OSError, RuntimeError) as error:
-        # torch's writer reports a failed write as a RuntimeError of its own, raised over the OSError.
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not isinstance(cause, OSError):
+        except RuntimeError as error:
+            # torch's writer reports a failed write as a RuntimeError of its own, raised over the OSError.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
             raise
-        raise UserError(
-            f"{path} could not be written: {cause.strerror}. Any earlier checkpoint there is intact. "
-            "Make room or mend the folder, then continue with --resume."
-        ) from error
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def file_hash(path: Path) -> str:

@@ -12,6 +12,7 @@ from filelock import FileLock
 from loguru import logger
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
+from yolox_distill.atomic import replacing
 from yolox_distill.checkpoint.files import read_file
 from yolox_distill.console import console
 from yolox_distill.errors import UserError
@@ -61,23 +62,17 @@ def local_weights(path: str | Path) -> Path:
 
 def _download(url: str, file: Path) -> None:
     logger.info(f"Downloading {url} to {file}")
-    partial = file.with_name(f".{file.name}.partial")
     columns = ("{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
-    try:
+    with replacing(file) as partial:
         with partial.open("wb") as output, Progress(*columns, console=console) as progress:
             task = progress.add_task(file.name, total=None)
             for chunk, total in _chunks(url):
                 output.write(chunk)
                 progress.update(task, advance=len(chunk), total=total)
-            output.flush()
-            os.fsync(output.fileno())
         try:
             read_file(partial)
         except UserError as error:
             raise _DownloadFailed("what arrived is not a whole checkpoint (a proxy's web page, perhaps)") from error
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _chunks(url: str) -> Iterator[tuple[bytes, int | None]]:

@@ -1,10 +1,6 @@
 """Writing a checkpoint's network as a file to deploy, which appears only once it has agreed with PyTorch."""
 
 import copy
-import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +8,7 @@ import torch
 from loguru import logger
 from torch import Tensor, nn
 
+from yolox_distill.atomic import explaining_failure, replacing
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo, load_checkpoint
 from yolox_distill.checkpoint.slim import write_slim
 from yolox_distill.checkpoint.weights import read_architecture
@@ -77,7 +74,8 @@ def export(path: Path, output: Path, exp: Exp, options: ExportOptions) -> Export
         expected = Deployable(network, info)(images)
 
     logger.info(f"Exporting {path} at {size[0]}x{size[1]} px, in {info.precision}")
-    with _staged(output) as draft:
+    remedy = "Make room or mend the folder. Nothing was replaced."
+    with explaining_failure(output, remedy), replacing(output, keep_suffix=True) as draft:
         if kind == "onnx":
             difference = _export_onnx(simplified(network, info, images), info, draft, expected, images)
         elif kind == "program":
@@ -145,19 +143,3 @@ def _export_onnx(module: nn.Module, info: ExportInfo, path: Path, expected: Tens
         write_onnx(with_nms(model, info.nms), info, path)
         check_nms(OnnxModel(path, cpu).run, candidates, images, info.nms)
     return difference
-
-
-@contextmanager
-def _staged(output: Path) -> Iterator[Path]:
-    """A path to write to, which replaces `output` if all goes well."""
-    try:
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as folder:
-            draft = Path(folder, output.name)
-            yield draft
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.replace(output)
-    except OSError as error:
-        raise UserError(
-            f"{output} could not be written: {error.strerror}. Make room or mend the folder. Nothing was replaced."
-        ) from error

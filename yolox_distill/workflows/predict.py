@@ -16,7 +16,7 @@ from yolox_distill.inference.detector import Detections
 from yolox_distill.inference.drawing import draw_detections
 from yolox_distill.inference.fonts import Fonts
 from yolox_distill.inference.video import VIDEO_SUFFIXES, VideoReader, VideoWriter
-from yolox_distill.workflows.sweep import Outcome, Pixels, Sweep, replacing
+from yolox_distill.workflows.sweep import Outcome, Pixels, Sweep, result_file
 
 DETECTIONS_FILE = "detections.json"
 
@@ -68,7 +68,7 @@ def _in_images(plan: Plan, sweep: Sweep, paint: _Painter) -> list[Finding]:
                 _claim(plan.folder)
             findings.append(Finding(plan.names[file], pixels.shape[0], pixels.shape[1], found))
             if plan.draws:
-                with replacing(plan.folder / plan.names[file]) as temporary:
+                with result_file(plan.folder / plan.names[file]) as temporary:
                     paint(pixels, found).save(temporary, **_encoding(file))
     return findings
 
@@ -85,7 +85,7 @@ def _in_video(plan: Plan, sweep: Sweep, paint: _Painter) -> list[Finding]:
             return [finding(*result) for result in results]
         findings = []
         _claim(plan.folder)
-        with replacing(plan.folder / name) as temporary:
+        with result_file(plan.folder / name) as temporary:
             with closing(VideoWriter(temporary, reader.rate)) as writer:
                 for index, pixels, found in results:
                     findings.append(finding(index, pixels, found))

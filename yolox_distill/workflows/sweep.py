@@ -13,6 +13,7 @@ import rich.progress
 from loguru import logger
 from numpy.typing import NDArray
 
+from yolox_distill.atomic import explaining_failure, replacing
 from yolox_distill.console import console
 from yolox_distill.data.images import UnreadableImage, read_image
 from yolox_distill.errors import UserError
@@ -86,7 +87,7 @@ class Sweep:
             "complete": not self.signal_number,
             "unreadable": [str(file) for file in self.unreadable],
         }
-        with replacing(path) as temporary, temporary.open("wb") as file:
+        with result_file(path) as temporary, temporary.open("wb") as file:
             write_coco(file, findings, self.detector.classes, info)
         return Outcome(path, findings, self.detector.classes, self.unreadable, self.signal_number)
 
@@ -106,19 +107,12 @@ class Sweep:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A hidden file of the same suffix to write to, which then takes the place of `path` in one step."""
-    temporary = path.with_name(f".{path.stem[:40]}.partial{path.suffix}")
-    try:
+def result_file(path: Path) -> Iterator[Path]:
+    """A draft to write `path` through. Waiting for the disk after each of many pictures would slow the pass."""
+    with explaining_failure(path, "Make room, or name another --output."):
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield temporary
-        temporary.replace(path)
-    except OSError as error:
-        reason = error.strerror or error
-        raise UserError(f"{path} could not be written: {reason}. Make room, or name another --output.") from error
-    finally:
-        if path.parent.is_dir():
-            temporary.unlink(missing_ok=True)
+        with replacing(path, keep_suffix=True, sync=False) as draft:
+            yield draft
 
 
 def _counted(count: int, noun: str) -> str:
