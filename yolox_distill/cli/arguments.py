@@ -92,20 +92,45 @@ def positive_int(text: str) -> int:
 
 
 def add_exp_arguments(parser: argparse.ArgumentParser) -> None:
+    add_exp_choice(parser, "the Exp file", "a YOLOX recipe: yolox-nano, -tiny, -s, -m, -l or -x")
+    add_data(parser, "a COCO, Pascal VOC or YOLO dataset")
+    add_batch_size(parser, "images a step, over all devices together")
+    add_overrides(parser, "max_epoch 20")
+
+
+def add_exp_choice(parser: argparse.ArgumentParser, file_help: str, name_help: str) -> None:
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("-f", "--exp_file", "--exp-file", type=existing_file, metavar="FILE", help="the Exp file")
-    choice.add_argument("-n", "--name", help="a YOLOX recipe: yolox-nano, -tiny, -s, -m, -l or -x")
-    parser.add_argument(
-        "--data",
-        dest="data_dir",
-        type=existing_path,
-        metavar="PATH",
-        help="a COCO, Pascal VOC or YOLO dataset",
-    )
-    parser.add_argument(
-        "-b", "--batch-size", type=positive_int, metavar="N", help="images a step, over all devices together"
-    )
-    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="Exp settings to change, as in: max_epoch 20")
+    add_exp_file(choice, file_help)
+    choice.add_argument("-n", "--name", help=name_help)
+
+
+def add_exp_file(parser: argparse._ActionsContainer, help: str) -> None:
+    parser.add_argument("-f", "--exp_file", "--exp-file", type=existing_file, metavar="FILE", help=help)
+
+
+def add_data(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("--data", dest="data_dir", type=existing_path, metavar="PATH", help=help)
+
+
+def add_batch_size(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("-b", "--batch-size", type=positive_int, metavar="N", help=help)
+
+
+def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help=f"Exp settings to change, as in: {example}")
+
+
+def add_checkpoint(parser: argparse.ArgumentParser, help: str, action: str = "store") -> None:
+    parser.add_argument("-c", "--ckpt", type=weights_file, action=action, required=True, metavar="FILE", help=help)
+
+
+def add_test_size(parser: argparse.ArgumentParser, owner: str) -> None:
+    help = f"the input size, N or H,W (default: the {owner}'s)"
+    parser.add_argument("--tsize", dest="test_size", metavar="N", help=help)
+
+
+def add_legacy(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--legacy", action="store_true", help="it expects normalised RGB, as before August 2021")
 
 
 def add_precision_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,14 +11,7 @@ from yolox_distill.errors import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data_dir", nargs="?", type=arguments.existing_path, metavar="PATH", help="a folder, zip, YAML or JSON file")
-    add(
-        "-f",
-        "--exp_file",
-        "--exp-file",
-        type=arguments.existing_file,
-        metavar="FILE",
-        help="an Exp, for its data and augmentation",
-    )
+    arguments.add_exp_file(parser, "an Exp, for its data and augmentation")
     add("--json", type=arguments.output_file, metavar="FILE", help="write the findings here")
     add("--output", type=Path, metavar="FOLDER", help="for the two sheets (default: YOLOX_outputs/check_data)")
     parser.set_defaults(name=None, overrides=[])

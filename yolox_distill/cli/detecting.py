@@ -9,6 +9,7 @@ from loguru import logger
 
 from yolox_distill.cli import arguments
 from yolox_distill.errors import UserError
+from yolox_distill.inference.defaults import BATCH_SIZE, NMS_IOU
 from yolox_distill.text import printable
 
 if TYPE_CHECKING:
@@ -16,22 +17,18 @@ if TYPE_CHECKING:
     from yolox_distill.inference.detector import Detector
     from yolox_distill.workflows.sweep import Outcome
 
-_NMS_IOU = 0.45
-_BATCH_SIZE = 8
-
 
 def add_detector_arguments(parser: argparse.ArgumentParser, confidence: float) -> None:
     add = parser.add_argument
     add("--conf", "--threshold", dest="test_conf", metavar="C", help=f"the score threshold (default: {confidence})")
-    add("--nms", dest="nmsthre", metavar="T", help=f"the IoU threshold of NMS (default: {_NMS_IOU})")
-    add("--tsize", dest="test_size", metavar="N", help="the input size, N or H,W (default: the model's)")
-    add("-b", "--batch-size", type=arguments.positive_int, metavar="N", help=f"images a pass (default: {_BATCH_SIZE})")
+    add("--nms", dest="nmsthre", metavar="T", help=f"the IoU threshold of NMS (default: {NMS_IOU})")
+    arguments.add_test_size(parser, "model")
+    arguments.add_batch_size(parser, f"images a pass (default: {BATCH_SIZE})")
     arguments.add_precision_arguments(parser)
-    add("--legacy", action="store_true", help="it expects normalised RGB, as before August 2021")
-    choice = parser.add_mutually_exclusive_group().add_argument
-    choice("-f", "--exp_file", "--exp-file", type=arguments.existing_file, metavar="FILE", help="a custom model's Exp")
-    choice("-n", "--name", help="the YOLOX recipe of weights that record no size: yolox-nano, -tiny, -s, -m, -l or -x")
-    add("overrides", nargs="*", metavar="KEY VALUE", help="Exp settings to change, as in: class_names cat,dog")
+    arguments.add_legacy(parser)
+    recipes = "the YOLOX recipe of weights that record no size: yolox-nano, -tiny, -s, -m, -l or -x"
+    arguments.add_exp_choice(parser, "a custom model's Exp", recipes)
+    arguments.add_overrides(parser, "class_names cat,dog")
     parser.set_defaults(default_confidence=confidence)
 
 
@@ -57,8 +54,8 @@ def detector_from(args: argparse.Namespace, exp: "Exp") -> "Detector":
         bf16=args.bf16,
         legacy=args.legacy,
         confidence=confidence_from(args, exp),
-        nms_iou=exp.nmsthre if exp.was_overridden("nmsthre") else _NMS_IOU,
-        batch_size=exp.batch_size if exp.was_overridden("batch_size") else _BATCH_SIZE,
+        nms_iou=exp.nmsthre if exp.was_overridden("nmsthre") else NMS_IOU,
+        batch_size=exp.batch_size if exp.was_overridden("batch_size") else BATCH_SIZE,
     )
 
 

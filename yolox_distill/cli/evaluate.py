@@ -11,16 +11,9 @@ from yolox_distill.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-c",
-        "--ckpt",
-        type=arguments.weights_file,
-        required=True,
-        metavar="FILE",
-        help="a checkpoint, an ONNX file or a release such as yolox-s",
-    )
+    arguments.add_checkpoint(parser, "a checkpoint, an ONNX file or a release such as yolox-s")
     add_scoring_arguments(parser)
-    parser.add_argument("--legacy", action="store_true", help="it expects normalised RGB, as before August 2021")
+    arguments.add_legacy(parser)
     parser.add_argument(
         "--json", type=arguments.output_file, metavar="FILE", help="write the figures here, as fractions"
     )
@@ -47,7 +40,7 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_precision_arguments(parser)
     add = parser.add_argument
     add("--split", help="train, val or test (default: the one that training validates on)")
-    add("--tsize", dest="test_size", metavar="N", help="the input size, N or H,W (default: the checkpoint's)")
+    arguments.add_test_size(parser, "checkpoint")
     add("--conf", dest="test_conf", metavar="C", help="the score threshold (default: 0.01)")
     add("--nms", dest="nmsthre", metavar="T", help="the IoU threshold of NMS (default: 0.65)")
     add("--metric", choices=("coco", "voc07", "voc"), help="COCO's AP (default), VOC 2007's, or VOC's over all points")

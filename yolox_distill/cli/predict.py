@@ -7,26 +7,19 @@ from loguru import logger
 
 from yolox_distill.cli import arguments, detecting
 from yolox_distill.errors import UserError
+from yolox_distill.inference.defaults import CONFIDENCE
 
-_CONFIDENCE = 0.3
 _YOLOX_MODES = ("image", "video")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="an image, a folder of images or a video")
-    add(
-        "-c",
-        "--ckpt",
-        type=arguments.weights_file,
-        required=True,
-        metavar="FILE",
-        help="a checkpoint, an ONNX file, or a release such as yolox-s",
-    )
+    arguments.add_checkpoint(parser, "a checkpoint, an ONNX file, or a release such as yolox-s")
     add("--output", type=Path, metavar="FOLDER", help="for the results (default: YOLOX_outputs/predict/<source>)")
     add("--no-pictures", action="store_true", help="write only the detections")
     add("--font", type=arguments.existing_file, metavar="FILE", help="a font for the class names, tried first")
-    detecting.add_detector_arguments(parser, _CONFIDENCE)
+    detecting.add_detector_arguments(parser, CONFIDENCE)
     # YOLOX's demo is called as: demo.py image --path SOURCE --save_result
     add("--path", help=argparse.SUPPRESS)
     add("--save_result", action="store_true", help=argparse.SUPPRESS)

@@ -9,18 +9,9 @@ from yolox_distill.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "-c",
-        "--ckpt",
-        type=arguments.weights_file,
-        action="append",
-        required=True,
-        metavar="FILE",
-        help="one for each model",
-    )
+    arguments.add_checkpoint(parser, "one for each model", action="append")
     add_scoring_arguments(parser)
-    add(
+    parser.add_argument(
         "--output",
         type=arguments.output_file,
         default=Path("side_by_side.png"),

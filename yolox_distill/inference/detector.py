@@ -18,6 +18,7 @@ from yolox_distill.checkpoint.legacy import can_be_legacy, normalise_input
 from yolox_distill.checkpoint.weights import load_strictly, read_architecture
 from yolox_distill.data.source import Size, fit_scale, letterbox
 from yolox_distill.errors import UserError
+from yolox_distill.inference.defaults import BATCH_SIZE, CONFIDENCE, NMS_IOU
 from yolox_distill.inference.onnx_model import OnnxModel, is_onnx
 from yolox_distill.inference.pixels import ImageLike, to_bgr
 from yolox_distill.inference.postprocess import Predict, candidates, select_detections
@@ -54,9 +55,9 @@ class Detector:
         classes: Sequence[str],
         size: Size,
         precision: Precision,
-        confidence: float = 0.3,
-        nms_iou: float = 0.45,
-        batch_size: int = 8,
+        confidence: float = CONFIDENCE,
+        nms_iou: float = NMS_IOU,
+        batch_size: int = BATCH_SIZE,
     ) -> None:
         for name, share in (("confidence", confidence), ("nms_iou", nms_iou)):
             if not 0 <= share <= 1:
@@ -81,12 +82,12 @@ class Detector:
         fp16: bool = False,
         bf16: bool = False,
         size: int | Sequence[int] | None = None,
-        confidence: float = 0.3,
-        nms_iou: float = 0.45,
+        confidence: float = CONFIDENCE,
+        nms_iou: float = NMS_IOU,
         classes: Sequence[str] | None = None,
         legacy: bool = False,
         network: nn.Module | None = None,
-        batch_size: int = 8,
+        batch_size: int = BATCH_SIZE,
     ) -> "Detector":
         """Opens a checkpoint, slim weights, an ONNX file or a release by name, and runs no code from it.
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Literal
 
 from yolox_distill.errors import UserError
+from yolox_distill.inference.defaults import CONFIDENCE, NMS_IOU
 
 Format = Literal["onnx", "program", "weights"]
 _FORMATS: dict[str, Format] = {".onnx": "onnx", ".pt2": "program", ".pth": "weights", ".safetensors": "weights"}
-CONFIDENCE, NMS_IOU, MAX_DETECTIONS = 0.3, 0.45, 100
+MAX_DETECTIONS = 100
 
 
 @dataclass(frozen=True)
