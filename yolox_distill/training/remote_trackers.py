@@ -3,13 +3,11 @@
 import os
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from yolox_distill.errors import UserError
-from yolox_distill.extras import require
-from yolox_distill.training.trackers import Tracker
 
 _PROJECT = "yolox_distill"
 
@@ -82,14 +80,3 @@ class WandbTracker:
 
     def close(self, finished: bool) -> None:
         self._run.finish(exit_code=0 if finished else 1)
-
-
-REMOTE_TRACKERS: dict[str, Callable[[Path, Mapping[str, Any]], Tracker]] = {
-    "mlflow": MlflowTracker,
-    "wandb": WandbTracker,
-}
-
-
-def check_installed(name: str) -> None:
-    if name in REMOTE_TRACKERS:
-        require(name, name, f"--logger {name}")

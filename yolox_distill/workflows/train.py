@@ -1,8 +1,7 @@
 """Training a student, with or without a teacher."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,21 +10,21 @@ from loguru import logger
 
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.distributed import ALONE, World
-from yolox_distill.exp import Exp, recipe
+from yolox_distill.exp import Exp
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
-from yolox_distill.training.compiling import compile_network
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.loop import LoopSettings, TrainingLoop
 from yolox_distill.training.monitor import Monitor
 from yolox_distill.training.pictures import Pictures
 from yolox_distill.training.preflight import Preflight
-from yolox_distill.training.remote_trackers import REMOTE_TRACKERS, check_installed
-from yolox_distill.training.trackers import JsonLinesTracker, TensorBoardTracker, Tracker
+from yolox_distill.training.trackers import Tracker
+from yolox_distill.training.tracking import check_installed, open_trackers
 from yolox_distill.workflows.assembly import Assembly, assemble
 from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.resuming import continues_in, find_resume_checkpoint, prepare_to_resume, provenance, resume
 from yolox_distill.workflows.run_log import RunLog
+from yolox_distill.workflows.speedups import cached_images, compile_networks
 
 
 @dataclass(frozen=True)
@@ -60,13 +59,14 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE) -> TrainResult:
         if world.is_main:
             folder.open(resume=continues_in(folder, resumed))
             log.open(folder.log)
-            logger.bind(file_only=True).info(f"Settings: {loop.settings.provenance['settings']}")
-            trackers = stack.enter_context(_trackers(loop, options.tracker))
+            settings = loop.settings.provenance["settings"]
+            logger.bind(file_only=True).info(f"Settings: {settings}")
+            trackers = stack.enter_context(open_trackers(options.tracker, folder, loop.progress.step, settings))
         world.gather(None)  # The others wait for the folder.
         if options.compile:
-            _compile(assembly)
+            compile_networks(assembly)
         if options.cache:
-            stack.enter_context(_cached(assembly, folder))
+            stack.enter_context(cached_images(assembly, folder))
 
         logger.info(
             f"{exp.max_epoch} epochs, {loop.schedule.steps} steps of {exp.batch_size} images, into {folder.path}"
@@ -160,44 +160,3 @@ def _pictures(assembly: Assembly, folder: RunFolder) -> Pictures:
     teacher = loaded.teacher.predict if loaded and loaded.knows_every_class else None
     labelled = assembly.data.dataset is not None
     return Pictures(folder.pictures, assembly.evaluator, assembly.precision, teacher, labelled=labelled)
-
-
-def _compile(assembly: Assembly) -> None:
-    logger.info("Compiling: the first steps take minutes")
-    teachers = assembly.teacher.members if assembly.teacher else ()
-    for network in (assembly.model.student, *(member.network for member in teachers)):
-        compile_network(network, multi_scale=len(recipe.training_sizes(assembly.exp)) > 1)
-
-
-@contextmanager
-def _trackers(loop: TrainingLoop, name: str) -> Iterator[list[Tracker]]:
-    folder, start = loop.folder, loop.progress.step
-    trackers: list[Tracker] = [JsonLinesTracker(folder.metrics, start)]
-    if name in REMOTE_TRACKERS:
-        trackers.append(REMOTE_TRACKERS[name](folder.path, loop.settings.provenance["settings"]))
-    else:
-        trackers.append(TensorBoardTracker(folder.path / "tensorboard", start))
-    try:
-        yield trackers
-    except BaseException:
-        for tracker in trackers:
-            # A full disk must not hide the error that is being raised.
-            with suppress(OSError):
-                tracker.close(finished=False)
-        raise
-    for tracker in trackers:
-        tracker.close(finished=True)
-
-
-@contextmanager
-def _cached(assembly: Assembly, folder: RunFolder) -> Iterator[None]:
-    file = folder.path / f".image_cache_{assembly.world.rank}" if assembly.options.cache == "disk" else None
-    try:
-        if file:
-            file.parent.mkdir(parents=True, exist_ok=True)
-        assembly.loader.cache(file)
-        yield
-    finally:
-        for written in file.parent.glob(f"{file.name}_*") if file else ():
-            with suppress(OSError):
-                written.unlink()
