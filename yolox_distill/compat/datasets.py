@@ -15,7 +15,8 @@ from yolox_distill.compat.bases import CacheDataset
 from yolox_distill.data.classes import alphabetical, merged_names
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.draft import Draft
-from yolox_distill.data.formats.coco import read_categories, read_coco
+from yolox_distill.data.formats.coco import read_coco
+from yolox_distill.data.formats.coco_document import read_categories
 from yolox_distill.data.formats.finder import Finder
 from yolox_distill.data.formats.text import read_lines
 from yolox_distill.data.formats.tree import Tree

@@ -1,8 +1,6 @@
-"""One COCO JSON file."""
+"""The images and boxes of one COCO JSON file."""
 
 import gc
-import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,29 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from yolox_distill.data.classes import class_name, distinct_names
 from yolox_distill.data.draft import Draft
+from yolox_distill.data.formats.coco_document import Entry, Id, entries_under, id_key, names_by_id, parse_document
 from yolox_distill.data.formats.finder import Finder
 from yolox_distill.data.formats.text import parse_flag, parse_number, read_text
 from yolox_distill.data.notes import Notes
 from yolox_distill.errors import UserError
-
-Entry = dict[str, Any]
-Id = int | str
-_CATEGORIES = re.compile(r'"categories"\s*:\s*')
-
-
-def read_categories(path: Path) -> tuple[str, ...]:
-    """The class names by category id, if possible without parsing the rest, which can be gigabytes."""
-    text = read_text(path, any_size=True)
-    starts = [match.end() for match in _CATEGORIES.finditer(text)]
-    if len(starts) == 1:
-        try:
-            document = {"categories": json.JSONDecoder().raw_decode(text, starts[0])[0]}
-            return tuple(_categories(document, path).values())
-        except (ValueError, RecursionError):
-            pass  # the whole parse says where
-    return tuple(_categories(_parse(text, path), path).values())
 
 
 @contextmanager
@@ -51,14 +32,14 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def read_coco(path: Path, finder: Finder, bases: Sequence[Path], split: str) -> Draft:
     notes = Notes()
-    document = _parse(read_text(path, any_size=True), path)
+    document = parse_document(read_text(path, any_size=True), path)
     if isinstance(info := document.get("info"), dict) and info.get("model_labelled") is True:
         notes.add("model-labelled files, on which AP only tells agreement with that model until corrected", path)
-    categories = _categories(document, path)
+    categories = names_by_id(document, path)
     images, image_index = _images(document, path, notes)
-    entries = _entries(document, "annotations", path) if document.get("annotations") is not None else []
+    entries = entries_under(document, "annotations", path) if document.get("annotations") is not None else []
 
-    owners = np.array([image_index.get(_id(entry.get("image_id")), -1) for entry in entries], dtype=np.int64)
+    owners = np.array([image_index.get(id_key(entry.get("image_id")), -1) for entry in entries], dtype=np.int64)
     positions = _usable(entries, owners, path, notes)
     if len(positions) < len(entries):
         entries = [entries[position] for position in positions]
@@ -89,67 +70,12 @@ def read_coco(path: Path, finder: Finder, bases: Sequence[Path], split: str) -> 
     )
 
 
-def _parse(text: str, path: Path) -> Entry:
-    try:
-        document = json.loads(text, object_hook=_without_mask)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON ({error.msg}). "
-            "Correct it, or export the file again."
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} nests too deeply or holds an endless number. Export it again.") from error
-    if not isinstance(document, dict):
-        raise UserError(f"{path} is not COCO JSON, which has images, annotations and categories. Export as COCO.")
-    return document
-
-
-def _without_mask(entry: Entry) -> Entry:
-    """Masks are most of a real file. Dropping each as it is parsed keeps them from piling up in memory."""
-    if "segmentation" in entry and entry.get("bbox"):
-        del entry["segmentation"]
-    return entry
-
-
-def _entries(document: Entry, key: str, path: Path) -> list[Entry]:
-    entries = document.get(key)
-    if not isinstance(entries, list):
-        raise UserError(f"{path} has no {key!r} list, so it is not COCO JSON. Export the dataset as COCO.")
-    if set(map(type, entries)) - {dict}:
-        position = next(at for at, entry in enumerate(entries) if not isinstance(entry, dict))
-        raise UserError(f"{path}, {key}[{position}]: this has to be an object in braces. Correct it.")
-    return entries
-
-
-def _id(value: Any) -> Id:
-    """The same key for 7, 7.0 and "7"."""
-    if type(value) is int:
-        return value
-    text = str(value).strip()
-    return int(text.partition(".")[0]) if re.fullmatch(r"-?(0|[1-9][0-9]{0,99})(\.0+)?", text) else text
-
-
-def _categories(document: Entry, path: Path) -> dict[Id, str]:
-    """Names by id, in the order of the ids."""
-    names: dict[Id, str] = {}
-    for position, entry in enumerate(_entries(document, "categories", path)):
-        if entry.get("id") is None or entry.get("name") is None or not class_name(entry["name"]):
-            raise UserError(f"{path}, categories[{position}]: a category needs an 'id' and a 'name'. Add them.")
-        key, name = _id(entry["id"]), class_name(entry["name"])
-        if names.setdefault(key, name) != name:
-            raise UserError(
-                f"{path}, categories[{position}]: {name!r} has the id of {names[key]!r}. Give each its own."
-            )
-    ids = sorted(names, key=lambda key: (isinstance(key, str), key))
-    return dict(zip(ids, distinct_names(names[key] for key in ids), strict=True))
-
-
 def _images(document: Entry, path: Path, notes: Notes) -> tuple[list[Entry], dict[Id, int]]:
     """The images, each file once, and their positions by id."""
     images: list[Entry] = []
     by_id: dict[Id, int] = {}
     by_name: dict[str, int] = {}
-    for position, entry in enumerate(_entries(document, "images", path)):
+    for position, entry in enumerate(entries_under(document, "images", path)):
         name = entry.get("file_name")
         if entry.get("id") is None or not isinstance(name, str):
             raise UserError(f"{path}, images[{position}]: an image needs an 'id' and a 'file_name'. Add them.")
@@ -158,7 +84,7 @@ def _images(document: Entry, path: Path, notes: Notes) -> tuple[list[Entry], dic
             images.append(entry)
         else:
             notes.add("images listed more than once, merged", f"{path}, images[{position}]")
-        if by_id.setdefault(_id(entry["id"]), index) != index:
+        if by_id.setdefault(id_key(entry["id"]), index) != index:
             raise UserError(
                 f"{path}, images[{position}]: {name!r} has the id of an earlier image, so their boxes cannot "
                 "be told apart. Give each image its own id."
@@ -194,7 +120,7 @@ def _polygon_box(polygons: Any, where: str) -> list[float] | None:
 
 def _labels(entries: list[Entry], ids: list[Id], where: Callable[[int], str]) -> NDArray[np.int64]:
     index = {key: position for position, key in enumerate(ids)}
-    labels = np.array([index.get(_id(entry.get("category_id")), -1) for entry in entries], dtype=np.int64)
+    labels = np.array([index.get(id_key(entry.get("category_id")), -1) for entry in entries], dtype=np.int64)
     if (labels < 0).any():
         row = int((labels < 0).argmax())
         raise UserError(
