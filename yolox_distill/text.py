@@ -23,3 +23,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
         return padding + cell if column else cell + padding
 
     return "\n".join("  ".join(aligned(*cell) for cell in enumerate(line)) for line in lines)
+
+
+def listed(names: Sequence[str], most: int = 10) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -7,9 +7,11 @@ from loguru import logger
 from torch import nn
 
 from yolox_distill.checkpoint.contents import CLASS_OUTPUTS, Checkpoint
+from yolox_distill.checkpoint.legacy import can_be_legacy, normalise_input
 from yolox_distill.data.classes import match_names
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import Architecture
+from yolox_distill.text import listed
 
 _STEM = "backbone.backbone.stem.conv.conv.weight"
 
@@ -50,6 +52,13 @@ def load_strictly(network: nn.Module, checkpoint: Checkpoint, remedy: str) -> No
     network.load_state_dict(saved)
 
 
+def load_for_inference(network: nn.Module, checkpoint: Checkpoint, remedy: str, *, legacy: bool) -> nn.Module:
+    load_strictly(network, checkpoint, remedy)
+    if legacy and can_be_legacy(checkpoint):
+        normalise_input(network)
+    return network.eval()
+
+
 def load_for_fine_tuning(network: nn.Module, checkpoint: Checkpoint, classes: Sequence[str]) -> None:
     """Loads the tensors that fit, class outputs by name where the file has names, and logs the rest."""
     expected, saved = network.state_dict(), dict(checkpoint.weights)
@@ -84,5 +93,4 @@ def load_for_fine_tuning(network: nn.Module, checkpoint: Checkpoint, classes: Se
         ("the student lacks them", [name for name in saved if name not in expected]),
     ):
         if names:
-            more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-            logger.warning(f"Not loaded, because {reason}: {', '.join(names[:8])}{more}")
+            logger.warning(f"Not loaded, because {reason}: {listed(names, 8)}")

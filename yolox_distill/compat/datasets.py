@@ -93,10 +93,10 @@ class StockDataset(CacheDataset):
         return vars(self) | {"table": self.table, "_draft": None, "_opening": None}
 
     def load_image(self, index: int) -> Image:
-        return read_image(self.table.paths[index], self._size(index))
+        return read_image(self.table.paths[index], self.table.size(index))
 
     def load_resized_img(self, index: int) -> Image:
-        return resized(self.load_image(index), fitted_size(self._size(index), self.img_size))
+        return resized(self.load_image(index), fitted_size(self.table.size(index), self.img_size))
 
     def read_img(self, index: int, use_cache: bool = True) -> Image:
         return self.load_resized_img(index)
@@ -105,7 +105,7 @@ class StockDataset(CacheDataset):
         return np.column_stack(ImageSource(self.table, self.img_size).boxes(index))
 
     def pull_item(self, index: int) -> tuple[Image, NDArray[Any], Size, Any]:
-        return self.read_img(index), self.load_anno(index), self._size(index), np.array([index])
+        return self.read_img(index), self.load_anno(index), self.table.size(index), np.array([index])
 
     @CacheDataset.mosaic_getitem
     def __getitem__(self, index: int) -> tuple[Any, ...]:
@@ -113,10 +113,6 @@ class StockDataset(CacheDataset):
         if self.preproc:
             image, boxes = self.preproc(image, boxes, self.input_dim)
         return image, boxes, size, number
-
-    def _size(self, index: int) -> Size:
-        height, width = self.table.sizes[index].tolist()
-        return height, width
 
     def _open_root(self, data_dir: str | os.PathLike[str]) -> Tree:
         self.root, named = Path(data_dir).expanduser().resolve(), self._opening.data_dir

@@ -13,11 +13,11 @@ from yolox_distill.boxes import corners
 from yolox_distill.compat.helpers import get_rank
 from yolox_distill.compat.transforms import NO_NORMALISING
 from yolox_distill.compat.user_code import blaming
+from yolox_distill.data.batches import STEPS_PER_SIZE
 from yolox_distill.data.source import Size
 from yolox_distill.errors import UserError
 from yolox_distill.structures import Batch, Targets
 
-_STEPS_PER_SIZE = 10
 _FORM = "(images [n, 3, height, width], labels [n, boxes, 5] of class, centre and size, ...)"
 
 
@@ -43,7 +43,7 @@ class OwnLoader:
                 close_mosaic()
                 # Workers hold copies of the dataset, and batches made ahead.
                 close_mosaic, batches = None, self._batches(step)
-            choice = np.random.default_rng([self.seed, step // _STEPS_PER_SIZE]).integers(len(self.sizes))
+            choice = np.random.default_rng([self.seed, step // STEPS_PER_SIZE]).integers(len(self.sizes))
             yield self._convert(next(batches), self.sizes[choice])
 
     def cache(self, file: Path | None) -> None:

@@ -15,7 +15,7 @@ from yolox_distill.data.source import ImageSource, Sample, Size
 from yolox_distill.errors import UserError
 from yolox_distill.structures import Batch, Targets
 
-_STEPS_PER_SIZE = 10
+STEPS_PER_SIZE = 10
 _REPLACEMENTS = 50
 # Separate streams, so that no draw of one kind repeats a draw of another.
 _ORDER, _SIZE, _SAMPLE, _UNLABELED_ORDER, _UNLABELED_SLOTS = range(5)
@@ -71,7 +71,7 @@ class TrainBatches:
         )
 
     def size_at(self, step: int) -> Size:
-        return self.sizes[np.random.default_rng([self.seed, _SIZE, step // _STEPS_PER_SIZE]).integers(len(self.sizes))]
+        return self.sizes[np.random.default_rng([self.seed, _SIZE, step // STEPS_PER_SIZE]).integers(len(self.sizes))]
 
     def __getitem__(self, step: int) -> tuple[Batch, list[str]]:
         return self.build(step, self.size_at(step))

@@ -73,11 +73,11 @@ class ImageSource:
         return len(self.annotations)
 
     def size(self, index: int) -> Size:
-        return fitted_size(self._original_size(index), self.input_size)
+        return fitted_size(self.annotations.size(index), self.input_size)
 
     def boxes(self, index: int) -> tuple[NDArray[Any], NDArray[Any]]:
         """The corners and labels to train on: no crowds, and clipped to the image."""
-        table, (height, width) = self.annotations, self._original_size(index)
+        table, (height, width) = self.annotations, self.annotations.size(index)
         rows = table.rows(index)
         trained = ~table.crowd[rows]
         boxes = table.boxes[rows][trained].clip(0, (width, height, width, height))
@@ -89,7 +89,7 @@ class ImageSource:
         if cached is not None:
             return cached
         size = self.size(index)
-        return resized(read_image(self.annotations.paths[index], self._original_size(index), at_least=size), size)
+        return resized(read_image(self.annotations.paths[index], self.annotations.size(index), at_least=size), size)
 
     def cache(self, file: Path | None = None, copies: int = 1) -> None:
         """Decodes every image once, into memory or into `file`. `copies` processes here do the same."""
@@ -104,10 +104,6 @@ class ImageSource:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(store, range(len(self))))
         self._cache = cache
-
-    def _original_size(self, index: int) -> Size:
-        height, width = self.annotations.sizes[index].tolist()
-        return height, width
 
 
 class _ImageCache:

@@ -59,6 +59,10 @@ class Annotations:
     def __len__(self) -> int:
         return len(self.paths)
 
+    def size(self, image: int) -> tuple[int, int]:
+        height, width = self.sizes[image].tolist()
+        return height, width
+
     def rows(self, image: int) -> slice:
         return slice(self.offsets[image], self.offsets[image + 1])
 

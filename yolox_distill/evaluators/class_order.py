@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from yolox_distill.boxes import iou
 from yolox_distill.data.classes import match_names
 from yolox_distill.data.table import Annotations
+from yolox_distill.evaluators.matching import SAME_OBJECT
 
-_SAME_OBJECT = 0.5
 _CONFIDENT = 0.1
 _MAJORITY = 0.6
 
@@ -36,7 +36,7 @@ def apparent_class_rows(truth: Annotations, detections: NDArray[Any], teacher_cl
     for image in np.unique(confident[:, 0]).astype(int):
         found, rows = confident[confident[:, 0] == image], truth.rows(image)
         overlaps = iou(torch.tensor(truth.boxes[rows])[:, None], torch.tensor(found[:, 1:5]).float()).numpy()
-        scores = (overlaps >= _SAME_OBJECT) * found[:, 5]
+        scores = (overlaps >= SAME_OBJECT) * found[:, 5]
         seen = scores.any(axis=1)
         np.add.at(votes, (truth.labels[rows][seen], found[scores.argmax(axis=1)[seen], 6].astype(int)), 1)
     boxes = np.bincount(truth.labels, minlength=len(votes))

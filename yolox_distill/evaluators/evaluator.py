@@ -51,10 +51,9 @@ class Evaluator:
         images = np.full((len(rows), *self.size, 3), PADDING, dtype=np.uint8)
         scales, faults = {}, []
         for image, row in zip(images, rows, strict=True):
-            height, width = table.sizes[row].tolist()
             try:
-                image[:] = letterbox(self.read(table.paths[row], (height, width)), self.size)
-                scales[row] = fit_scale((height, width), self.size)
+                image[:] = letterbox(self.read(table.paths[row], table.size(row)), self.size)
+                scales[row] = fit_scale(table.size(row), self.size)
             except UnreadableImage as error:
                 faults.append(str(error))
         return EvalBatch(torch.from_numpy(images), scales, faults)

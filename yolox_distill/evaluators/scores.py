@@ -1,6 +1,6 @@
 """The result of an evaluation."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,14 +27,16 @@ class Scores:
     def as_json(self) -> dict[str, Any]:
         return {**self.figures, "per_class": {name: dict(row) for name, row in self.per_class.items()}}
 
-    def class_table(self) -> str:
+    def class_table(self, named: Callable[[str], str] = str) -> str:
         """Classes without a box in the split are left out."""
         measured = {name: row for name, row in self.per_class.items() if row["AP"] is not None}
-        columns = list(next(iter(self.per_class.values())))
+        columns = map(named, next(iter(self.per_class.values())))
         return table(["class", *columns], [[name, *map(percent, row.values())] for name, row in measured.items()])
 
-    def report(self) -> str:
-        return f"{table(list(self.figures), [list(map(percent, self.figures.values()))])}\n\n{self.class_table()}"
+    def report(self, named: Callable[[str], str] = str) -> str:
+        """`named` gives the title of each figure's column."""
+        overall = table(list(map(named, self.figures)), [list(map(percent, self.figures.values()))])
+        return f"{overall}\n\n{self.class_table(named)}"
 
 
 def percent(fraction: float | None) -> str:

@@ -1,5 +1,6 @@
 """The Exp: its settings, and the hooks that a subclass may override."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -103,6 +104,13 @@ class Exp(YoloxHooks):
 
 def default_data_folder() -> Path:
     return Path(get_yolox_datadir()) / "COCO"
+
+
+def checked_copy(exp: Exp) -> Exp:
+    """For a workflow to fill in, so that the caller's Exp stays as it was."""
+    exp = copy.deepcopy(exp)
+    exp.check()
+    return exp
 
 
 def _has_file(folder: Path, name: str) -> bool:

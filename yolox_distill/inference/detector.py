@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
-from yolox_distill.checkpoint.legacy import can_be_legacy, normalise_input
-from yolox_distill.checkpoint.weights import load_strictly, read_architecture
+from yolox_distill.checkpoint.weights import load_for_inference, read_architecture
 from yolox_distill.data.source import Size, fit_scale, letterbox
 from yolox_distill.errors import UserError
 from yolox_distill.inference.defaults import BATCH_SIZE, CONFIDENCE, NMS_IOU
@@ -173,7 +172,4 @@ def _loaded_network(checkpoint: Checkpoint, custom: nn.Module | None, legacy: bo
         remedy = f"If it is a custom network, name the Exp file that builds it with {_CUSTOM_NETWORK}."
     else:
         network, remedy = copy.deepcopy(custom), "Give it the network or the Exp that trained it, as it was set then."
-    load_strictly(network, checkpoint, remedy)
-    if legacy and can_be_legacy(checkpoint):
-        normalise_input(network)
-    return network.eval()
+    return load_for_inference(network, checkpoint, remedy, legacy=legacy)

@@ -1,17 +1,21 @@
-"""Timing a network."""
+"""What a network costs: its parameters and its time."""
 
 import time
 from collections.abc import Callable
 from statistics import median
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from yolox_distill.data.source import PADDING, Size
 from yolox_distill.precision import Precision
 from yolox_distill.structures import network_input
 
 _WARM_UP_PASSES, _TIMED_PASSES = 3, 11
+
+
+def parameter_count(network: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in network.parameters())
 
 
 @torch.no_grad()

@@ -14,7 +14,6 @@ from yolox_distill.console import console
 from yolox_distill.evaluators.evaluator import Predict
 from yolox_distill.evaluators.scores import Scores, percent
 from yolox_distill.structures import Batch
-from yolox_distill.text import table
 from yolox_distill.training.meter import Reading
 from yolox_distill.training.pictures import Pictures
 from yolox_distill.training.schedule import Schedule
@@ -111,7 +110,7 @@ class Monitor:
             f"{self._epoch(step)} validation: {name} {percent(figures[name])} (best {percent(best_ap)}), "
             f"{name}50 {percent(figures[f'{name}50'])}"
         )
-        logger.bind(file_only=step < self._schedule.steps).info(f"\n{self._tables(scores)}")
+        logger.bind(file_only=step < self._schedule.steps).info(f"\n{scores.report(self._named)}")
 
     def show_first_batch(self, batch: Batch) -> None:
         self._tick()
@@ -133,12 +132,6 @@ class Monitor:
         except Exception as error:  # such as a tracker's file store that refuses: no reason to lose the run
             logger.warning(f"Training goes on without pictures, because one failed: {error!r}")
             self._pictures = None
-
-    def _tables(self, scores: Scores) -> str:
-        overall = table(list(map(self._named, scores.figures)), [list(map(percent, scores.figures.values()))])
-        columns = map(self._named, next(iter(scores.per_class.values())))
-        rows = [[name, *map(percent, row.values())] for name, row in scores.per_class.items() if row["AP"] is not None]
-        return f"{overall}\n\n{table(['class', *columns], rows)}"
 
     def _named(self, figure: str) -> str:
         """AP50 as agreement50, and AR10 as agreement_recall10."""

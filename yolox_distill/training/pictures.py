@@ -64,7 +64,7 @@ class Pictures:
         readable = []
         for row in np.unique(rows[np.linspace(0, len(rows) - 1, _ROWS).round().astype(int)]).tolist():
             try:
-                read(table.paths[row], tuple(table.sizes[row].tolist()))
+                read(table.paths[row], table.size(row))
                 readable.append(row)
             except UnreadableImage:
                 continue  # Scoring reports it.
@@ -75,7 +75,7 @@ class Pictures:
     @cached_property
     def _images(self) -> list[np.ndarray]:
         table, read = self._evaluator.annotations, self._evaluator.read
-        return [read(table.paths[row], tuple(table.sizes[row].tolist())) for row in range(len(table))]
+        return [read(table.paths[row], table.size(row)) for row in range(len(table))]
 
     @cached_property
     def _fixed_columns(self) -> dict[str, list[Image.Image]]:

@@ -1,6 +1,5 @@
 """Checking a dataset without training: its report, and two sheets to look at."""
 
-import copy
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +16,7 @@ from yolox_distill.data.source import ImageSource, Sample
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, recipe
+from yolox_distill.exp.base import checked_copy
 from yolox_distill.exp.hooked_data import overrides_loader_hooks
 from yolox_distill.inference.drawing import draw_boxes, sheet
 from yolox_distill.text import printable
@@ -28,8 +28,7 @@ _SIDE = 400
 
 def check_data(exp: Exp, folder: Path | None = None) -> tuple[DataReport, list[Path]]:
     """The report, and the files of the sheets."""
-    exp = copy.deepcopy(exp)
-    exp.check()
+    exp = checked_copy(exp)
     if overrides_loader_hooks(exp, training=True):
         raise UserError("check-data does not run YOLOX's loader hooks. Give it the dataset's path, without -f.")
     dataset = find_data(exp, training=True)
@@ -59,9 +58,9 @@ def _labelled_rows(table: Annotations, count: int) -> list[list[Image.Image]]:
     """Images from all over the split, in full rows of the sheet."""
     pictures = []
     for image in np.unique(np.linspace(0, len(table) - 1, count * _COLUMNS).round().astype(int)).tolist():
-        rows, (height, width) = table.rows(image), table.sizes[image].tolist()
+        rows = table.rows(image)
         with suppress(UnreadableImage):  # the report lists it
-            pixels = read_image(table.paths[image], (height, width))
+            pixels = read_image(table.paths[image], table.size(image))
             pictures.append(_drawn(Sample(pixels, table.boxes[rows], table.labels[rows]), table.classes))
     pictures = pictures or [Image.new("RGB", (_SIDE, _SIDE), "white")]
     return [pictures[first : first + _COLUMNS] for first in range(0, len(pictures), _COLUMNS)]

@@ -11,7 +11,8 @@ from yolox_distill.distill.recipes import method_weights
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
-from yolox_distill.inference.latency import latency_ms
+from yolox_distill.exp.base import checked_copy
+from yolox_distill.inference.latency import latency_ms, parameter_count
 from yolox_distill.models.network import describe
 from yolox_distill.precision import Precision
 from yolox_distill.training.folder import RunFolder
@@ -42,8 +43,7 @@ def compare(
     """
     if not has_teacher(exp, options):
         raise UserError("compare needs a teacher to distil from. Pass --teacher FILE.")
-    exp = copy.deepcopy(exp)
-    exp.check()
+    exp = checked_copy(exp)
     if exp.unlabeled_dir and not (names_a_dataset(exp) and can_train_on(open_data(copy.deepcopy(exp)))):
         raise UserError("compare trains the student alone too, which takes labelled training images. Pass --data PATH.")
     for recipe in recipes:
@@ -94,7 +94,7 @@ def _students(exp: Exp, results: Sequence[TrainResult], precision: Precision, sp
         aps.append(evaluation.scores().ap if split else result.best_ap or 0.0)
     return Contestant(
         aps,
-        sum(parameter.numel() for parameter in evaluation.network.parameters()),
+        parameter_count(evaluation.network),
         latency_ms(evaluation.network, evaluation.evaluator.size, precision),
         [result.seconds for result in results],
         [read_curve(RunFolder(result.folder).metrics) for result in results],
@@ -111,5 +111,5 @@ def _teacher(
         open_teachers(exp, options), exp, evaluator.annotations.classes, precision.device, strides
     )
     ap = check_teacher(loaded, evaluator, precision, len(evaluator.annotations)) if loaded.knows_every_class else None
-    parameters = sum(parameter.numel() for parameter in loaded.teacher.network.parameters())
+    parameters = parameter_count(loaded.teacher.network)
     return Contestant([] if ap is None else [ap], parameters, latency_ms(loaded.teacher, evaluator.size, precision))

@@ -14,6 +14,7 @@ from yolox_distill.evaluators.evaluator import ReadImage
 from yolox_distill.exp import Exp
 from yolox_distill.exp.hooked_data import open_through_hooks, overrides_loader_hooks
 from yolox_distill.exp.review import refuse_unsupported_hooks
+from yolox_distill.text import listed
 
 SAMPLE_FOLDER = Path("datasets/sample")
 
@@ -51,10 +52,6 @@ def find_data(exp: Exp, *, training: bool) -> Dataset:
 def image_reader(dataset: Dataset | None) -> ReadImage:
     """How the images to score are read."""
     return dataset.read if isinstance(dataset, HookedDataset) else read_image
-
-
-def listed(names: tuple[str, ...] | list[str], most: int = 10) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _use_sample(exp: Exp) -> None:

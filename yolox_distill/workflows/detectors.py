@@ -1,12 +1,12 @@
 """A `Detector` from a file and, for a custom network, its Exp."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.compat.user_code import blaming
 from yolox_distill.exp import Exp
+from yolox_distill.exp.base import checked_copy
 from yolox_distill.inference.detector import Detector
 from yolox_distill.inference.onnx_model import is_onnx
 from yolox_distill.workflows.networks import builder_of, chosen_classes, chosen_size, load_network
@@ -18,8 +18,7 @@ def load_detector(path: str | Path, exp: Exp | None = None, **options: Any) -> D
     path = Path(path).expanduser()
     if exp is None:
         return Detector.load(path, **options)
-    exp = copy.deepcopy(exp)
-    exp.check()
+    exp = checked_copy(exp)
     given = {key: value for key, value in options.items() if value is not None}
     if is_onnx(path):
         overridden = {"size": "test_size", "classes": "class_names"}

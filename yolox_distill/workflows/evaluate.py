@@ -26,7 +26,8 @@ from yolox_distill.inference.preparing import default_size, fit_to_half, speed_u
 from yolox_distill.models.network import describe
 from yolox_distill.precision import Precision
 from yolox_distill.structures import network_input
-from yolox_distill.workflows.datasets import find_data, image_reader, listed
+from yolox_distill.text import listed
+from yolox_distill.workflows.datasets import find_data, image_reader
 from yolox_distill.workflows.networks import builder_of, chosen_size, load_network
 
 _BATCH_SIZE = 16

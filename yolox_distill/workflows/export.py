@@ -16,6 +16,7 @@ from yolox_distill.compat.user_code import blaming
 from yolox_distill.data.source import Size
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, recipe
+from yolox_distill.exp.base import checked_copy
 from yolox_distill.inference.deployable import Deployable, simplified
 from yolox_distill.inference.layouts import ExportInfo, Suppression
 from yolox_distill.inference.onnx_model import OnnxModel
@@ -60,8 +61,7 @@ def export(path: Path, output: Path, exp: Exp, options: ExportOptions) -> Export
         raise UserError(
             "Slim weights cannot hold the normalisation that --legacy adds. Export to .onnx or .pt2, which can."
         )
-    exp = copy.deepcopy(exp)
-    exp.check()
+    exp = checked_copy(exp)
     builder = builder_of(checkpoint, exp)
     network = load_network(checkpoint, copy.deepcopy(builder), "-f", legacy=options.legacy)
     pin_matching(network, exp.fp32_modules, "fp32_modules")

@@ -40,7 +40,7 @@ def _absolute(path: Path) -> Path:
 
 
 def _reads_back(output: Path, absolute: Sequence[Finding]) -> bool:
-    """The readers look in a folder such as train/ first, where an image may have a namesake."""
+    """For a file named after a split, the readers look in that split's folder first, and may find a namesake."""
     try:
         readers = recognise(output, None, {}).readers
         split = "train" if "train" in readers else next(iter(readers))

@@ -3,8 +3,7 @@
 from torch import nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
-from yolox_distill.checkpoint.legacy import can_be_legacy, normalise_input
-from yolox_distill.checkpoint.weights import load_strictly, read_architecture
+from yolox_distill.checkpoint.weights import load_for_inference, read_architecture
 from yolox_distill.compat.user_code import blaming
 from yolox_distill.data.source import Size
 from yolox_distill.errors import UserError
@@ -49,10 +48,7 @@ def load_network(checkpoint: Checkpoint, exp: Exp | None, exp_flag: str, *, lega
         exp.num_classes = exp.num_classes or (len(names) if names else checkpoint.class_count)
         network = build_network(exp)
         remedy = f"Give {exp_flag} the Exp that trained it, with the same overrides; a standard YOLOX needs none."
-    load_strictly(network, checkpoint, remedy)
-    if legacy and can_be_legacy(checkpoint):
-        normalise_input(network)
-    return network.eval()
+    return load_for_inference(network, checkpoint, remedy, legacy=legacy)
 
 
 def builder_of(checkpoint: Checkpoint, exp: Exp) -> Exp | None:

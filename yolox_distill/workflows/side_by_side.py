@@ -8,6 +8,7 @@ from PIL import Image
 from yolox_distill.evaluators.scores import percent
 from yolox_distill.exp import Exp
 from yolox_distill.inference.drawing import draw_detections, sheet
+from yolox_distill.inference.latency import parameter_count
 from yolox_distill.precision import Precision
 from yolox_distill.text import table
 from yolox_distill.workflows.evaluate import prepare_evaluation
@@ -27,14 +28,14 @@ def side_by_side(
         truth = evaluation.evaluator.annotations
         detections = evaluation.evaluator.detect(evaluation.network, evaluation.precision)
         scores = evaluation.evaluator.score(detections)
-        parameters = sum(parameter.numel() for parameter in evaluation.network.parameters())
+        parameters = parameter_count(evaluation.network)
         weight = f"{parameters / 1e6:.2f} M" if parameters else "-"  # an ONNX file shows none
         lines.append([title, weight, percent(scores.ap), percent(scores.figures["AP50"])])
         titles.append(f"{title}: AP {percent(scores.ap)}")
         column = []
         for row in range(min(_SHOWN_IMAGES, len(truth))):
             shown = detections[(detections[:, 0] == row) & (detections[:, 5] >= _SHOWN_SCORE)]
-            image = evaluation.evaluator.read(truth.paths[row], tuple(truth.sizes[row].tolist()))
+            image = evaluation.evaluator.read(truth.paths[row], truth.size(row))
             column.append(draw_detections(image, shown[:, 1:5], shown[:, 5], shown[:, 6], truth.classes, _SHOWN_SIDE))
         columns.append(column)
     return table(["model", "parameters", "AP", "AP50"], lines), sheet(list(zip(*columns, strict=True)), titles)

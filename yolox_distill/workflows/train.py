@@ -1,6 +1,5 @@
 """Training a student, with or without a teacher."""
 
-import copy
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +10,7 @@ from loguru import logger
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.exp import Exp
+from yolox_distill.exp.base import checked_copy
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.training.folder import RunFolder
@@ -42,7 +42,7 @@ class TrainResult:
 
 def train(exp: Exp, options: TrainOptions, world: World = ALONE) -> TrainResult:
     """Runs `exp`, which is left as it was. Nothing is written until every check has passed."""
-    exp = _checked_copy(exp)
+    exp = checked_copy(exp)
     folder = _run_folder(exp)
     check_installed(options.tracker)
     precision = Precision.choose(options.device, fp16=options.fp16, bf16=options.bf16)
@@ -96,15 +96,9 @@ def doctor(exp: Exp, options: TrainOptions, world: World = ALONE) -> Preflight:
     """All that `train` checks before its first step. No run folder is touched."""
     precision = Precision.choose(options.device, fp16=options.fp16, bf16=options.bf16)
     with random_state_kept(precision.device):
-        assembly, _, checked = _prepare(_checked_copy(exp), options, precision, world)
+        assembly, _, checked = _prepare(checked_copy(exp), options, precision, world)
         assembly.score_teacher()
     return checked
-
-
-def _checked_copy(exp: Exp) -> Exp:
-    exp = copy.deepcopy(exp)
-    exp.check()
-    return exp
 
 
 def _run_folder(exp: Exp) -> RunFolder:
