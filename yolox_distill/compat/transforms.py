@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from yolox_distill.data.augment import shift_hsv
+from yolox_distill.data.augment import recoloured
 from yolox_distill.data.source import Image, Sample, Size, fit_scale, letterbox
 from yolox_distill.errors import UserError
 
-_HSV_SHIFTS = (5, 30, 30)
 NO_NORMALISING = (
     "is not supported: networks here take BGR pixels from 0 to 255, as YOLOX has since August 2021. Remove it, "
     "and pass --legacy with weights that expect normalised input."
@@ -33,9 +32,7 @@ class TrainTransform:
         """`targets` is [n, 5]: corners and class."""
         rng = fresh_generator()
         rows = np.array(targets, dtype=np.float32).reshape(-1, 5)
-        image = np.ascontiguousarray(image, dtype=np.uint8)
-        if rng.random() < self.hsv_prob:
-            image = shift_hsv(image, *(rng.uniform(-1, 1, 3) * _HSV_SHIFTS * rng.integers(2, size=3)).astype(int))
+        image = recoloured(np.ascontiguousarray(image, dtype=np.uint8), self.hsv_prob, rng)
         if rng.random() < self.flip_prob:
             image = np.ascontiguousarray(image[:, ::-1])
             rows[:, [0, 2]] = image.shape[1] - rows[:, [2, 0]]

@@ -52,7 +52,7 @@ class Augmenter:
     def _single(self, index: int, rng: np.random.Generator, size: Size, zoom: Matrix, flip: bool) -> Sample:
         height, width = self.source.size(index)
         shown = (max(round(height * zoom[1, 1]), 1), max(round(width * zoom[0, 0]), 1))
-        image = self._recolour(resized(self.source.image(index), shown), rng)
+        image = recoloured(resized(self.source.image(index), shown), self.recipe.hsv_prob, rng)
         boxes, labels = self.source.boxes(index)
         if flip:
             image, zoom = cv2.flip(image, 1), mirror(shown[1]) @ zoom
@@ -66,7 +66,7 @@ class Augmenter:
         if rng.random() < self.recipe.mixup_prob and len(self._mixup_partners):
             partner = int(rng.choice(self._mixup_partners))
             sample = mixup(sample, self.source, partner, finish @ self._partner_placement(rng))
-        return sample._replace(image=self._recolour(sample.image, rng))
+        return sample._replace(image=recoloured(sample.image, self.recipe.hsv_prob, rng))
 
     def _affine(self, rng: np.random.Generator) -> Matrix:
         """Rotation and scale about the origin, then shear, then a shift."""
@@ -87,10 +87,12 @@ class Augmenter:
         placement = shift(-crop_x * width, -crop_y * height) @ scaling(scale, scale)
         return placement @ mirror(width) if rng.random() < 0.5 else placement
 
-    def _recolour(self, image: Image, rng: np.random.Generator) -> Image:
-        if rng.random() >= self.recipe.hsv_prob:
-            return image
-        return shift_hsv(image, *(rng.uniform(-1, 1, 3) * _HSV_SHIFTS * rng.integers(2, size=3)).astype(int).tolist())
+
+def recoloured(image: Image, probability: float, rng: np.random.Generator) -> Image:
+    if rng.random() >= probability:
+        return image
+    # As Python's own numbers, since OpenCV refuses a tuple of NumPy's.
+    return shift_hsv(image, *(rng.uniform(-1, 1, 3) * _HSV_SHIFTS * rng.integers(2, size=3)).astype(int).tolist())
 
 
 def shift_hsv(image: Image, hue: int, saturation: int, value: int) -> Image:
