@@ -184,3 +184,9 @@ def get_model(self):
 def test_what_cannot_be_honoured_is_refused_by_name(body, named, tmp_path, tiny_overrides):
     with pytest.raises(UserError, match=named):
         assembled(get_exp(exp_file(tmp_path / "exp.py", body)), *tiny_overrides)
+
+
+def test_a_loader_of_ones_own_may_pad_a_batch_of_backgrounds_to_no_rows():
+    batches = [(torch.full((2, 3, 32, 32), 114.0), torch.zeros(2, 0, 5))]
+    batch = OwnLoader(batches, 3, 0, ((32, 32),), 0, CPU.device).trial_batch()
+    assert batch.targets.valid.tolist() == [[False], [False]]

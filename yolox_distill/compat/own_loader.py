@@ -80,7 +80,7 @@ class OwnLoader:
             raise UserError(f"Normalising images in the loader from get_data_loader() {NO_NORMALISING}")
         valid = (labels[..., 3:] > 0).all(dim=2)
         classes = labels[..., 0].long() * valid
-        if not 0 <= classes.min() <= classes.max() < self.class_count:
+        if ((classes < 0) | (classes >= self.class_count)).any():
             raise UserError(
                 f"The Exp's own loader gives a class outside 0 to {self.class_count - 1}. Check num_classes."
             )
