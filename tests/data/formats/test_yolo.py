@@ -107,6 +107,7 @@ def test_a_link_back_up_the_tree_is_not_followed(tmp_path):
         ("2 0.5 0.5 0.2 0.2", "class 2 is not in the class list"),
         ("0.5 0.5 0.2 0.2 1", "a row starts with a class number"),
         ("cat 0.5 0.5 0.2 0.2", "'cat' is not a number"),
+        (";;;;", "';;;;' is not a number"),
         ("0 0.5 0.5 0.2", "a row is 'class x y width height'.* 4 fields"),
         ("0,0,5,0,5,0,2,0,2", "YOLO coordinates run from 0 to 1"),
         ("0 40 20 10 10", "YOLO coordinates run from 0 to 1, but 40 is here"),

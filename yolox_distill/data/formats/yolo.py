@@ -106,7 +106,7 @@ def _parse_row(line: str, split: YoloSplit, where: str, notes: Notes) -> tuple[s
     if len(fields) < 5 and "," in line and ("." in line or len(fields) < 2):
         # Its commas part the fields, and do not mark decimals.
         fields = re.split(r"\s*,\s*", line.rstrip(","))
-    label, *values = (parse_number(field.replace(",", "."), where) for field in fields)
+    label, *values = (parse_number(field.replace(",", "."), where) for field in fields or [line])
     name = _class_of(label, split.names, where)
 
     if len(values) in (4, 5) or (len(values) > 5 and split.keypoints):
