@@ -77,3 +77,24 @@ assert "torch" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=REPOSITORY, capture_output=True, text=True)
     assert (result.returncode, result.stdout.count("usage:")) == (0, len(COMMANDS)), result.stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "check-data labels.json --json labels.json",
+        "eval -c model.pth --data labels.json --json link.json",
+        "eval -c model.pth --json model.pth",
+        "compare -n yolox-s --teacher model.pth --data labels.json --json labels.json",
+        "compare -n yolox-s --teacher model.pth --json model.pth",
+    ],
+)
+def test_a_report_never_replaces_a_file_that_the_command_names(words, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("labels.json", "model.pth"):
+        (tmp_path / name).write_text("kept")
+    (tmp_path / "link.json").symlink_to("labels.json")
+    with pytest.raises(SystemExit, match="1"):
+        main(words.split())
+    assert "is an input of this command" in capsys.readouterr().err
+    assert {file.read_text() for file in tmp_path.iterdir()} == {"kept"}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from yolox_distill.errors import suggestion
+from yolox_distill.errors import UserError, suggestion
 from yolox_distill.release_names import named_release, remedy_for_missing
 
 if TYPE_CHECKING:
@@ -138,6 +138,16 @@ def add_precision_arguments(parser: argparse.ArgumentParser) -> None:
     half.add_argument("--fp16", action="store_true", help="mixed precision in float16")
     half.add_argument("--bf16", action="store_true", help="mixed precision in bfloat16")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: one GPU if there is one, else the CPU)")
+
+
+def check_json_output(args: argparse.Namespace) -> None:
+    """Refuses a --json that another argument names too, such as the COCO file of --data."""
+    if not (args.json and args.json.is_file()):
+        return
+    for name, value in vars(args).items():
+        for path in value if isinstance(value, list) else [value]:
+            if name != "json" and isinstance(path, Path) and path.exists() and path.samefile(args.json):
+                raise UserError(f"--json {args.json} is an input of this command. Give it another name.")
 
 
 def exp_from(args: argparse.Namespace, *, required: bool) -> "Exp":

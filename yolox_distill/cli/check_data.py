@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not (args.data_dir or args.exp_file):
         raise UserError("Name the dataset, as in: yolox-distill check-data PATH.")
+    arguments.check_json_output(args)
     from yolox_distill.workflows.check_data import check_data
 
     report, sheets = check_data(arguments.exp_from(args, required=False), args.output)

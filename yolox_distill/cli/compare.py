@@ -32,4 +32,5 @@ def run(args: argparse.Namespace) -> None:
             if args.json:
                 args.json.write_text(json.dumps(comparison.as_json(), indent=2) + "\n")
 
+    arguments.check_json_output(args)
     on_every_rank("compare", args, job)

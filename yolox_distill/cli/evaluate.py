@@ -7,7 +7,6 @@ from pathlib import Path
 from loguru import logger
 
 from yolox_distill.cli import arguments
-from yolox_distill.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,8 +46,7 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.json and args.json.resolve() == args.ckpt.resolve():
-        raise UserError(f"--json {args.json} is the file to score. Give it another name.")
+    arguments.check_json_output(args)
     from yolox_distill.evaluators.scores import NEAR_ZERO_AP
     from yolox_distill.evaluators.thresholds import study_thresholds
     from yolox_distill.inference.latency import latency_ms
