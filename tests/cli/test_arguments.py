@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +8,7 @@ from tests.cli.processes import REPOSITORY
 from yolox_distill.cli import main, train
 from yolox_distill.cli.arguments import Parser
 from yolox_distill.cli.entry import COMMANDS
+from yolox_distill.cli.side_by_side import titled
 
 
 def parsed(*words):
@@ -98,3 +100,8 @@ def test_a_report_never_replaces_a_file_that_the_command_names(words, capsys, tm
         main(words.split())
     assert "is an input of this command" in capsys.readouterr().err
     assert {file.read_text() for file in tmp_path.iterdir()} == {"kept"}
+
+
+def test_a_release_goes_by_its_name_side_by_side_and_not_by_the_current_folders():
+    release, run = Path("yolox-s"), Path("runs/student/best_ckpt.pth")
+    assert titled([release, run]) == {"yolox-s": release, "student": run}

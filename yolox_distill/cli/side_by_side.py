@@ -6,6 +6,7 @@ from pathlib import Path
 from yolox_distill.cli import arguments
 from yolox_distill.cli.evaluate import add_scoring_arguments
 from yolox_distill.errors import UserError
+from yolox_distill.release_names import named_release
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,9 +26,13 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--output {args.output} must end in .png or .jpg.")
     from yolox_distill.workflows.side_by_side import side_by_side
 
-    by_run = {path.absolute().parent.name: path for path in args.ckpt}
-    checkpoints = by_run if len(by_run) == len(args.ckpt) else {str(path): path for path in args.ckpt}
     exp, precision = arguments.exp_from(args, required=False), arguments.precision_from(args)
-    table, picture = side_by_side(checkpoints, exp, precision, args.split)
+    table, picture = side_by_side(titled(args.ckpt), exp, precision, args.split)
     picture.save(args.output)
     print(f"\n{table}\n\nTheir detections are drawn in {args.output}")
+
+
+def titled(paths: list[Path]) -> dict[str, Path]:
+    """By their runs' folders, where those tell them apart."""
+    by_run = {path.name if named_release(path) else path.absolute().parent.name: path for path in paths}
+    return by_run if len(by_run) == len(paths) else {str(path): path for path in paths}
