@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from yolox_distill.errors import suggestion
+from yolox_distill.errors import UserError, suggestion
 from yolox_distill.release_names import named_release, remedy_for_missing
 
 if TYPE_CHECKING:
@@ -92,20 +92,45 @@ def positive_int(text: str) -> int:
 
 
 def add_exp_arguments(parser: argparse.ArgumentParser) -> None:
+    add_exp_choice(parser, "the Exp file", "a YOLOX recipe: yolox-nano, -tiny, -s, -m, -l or -x")
+    add_data(parser, "a COCO, Pascal VOC or YOLO dataset")
+    add_batch_size(parser, "images a step, over all devices together")
+    add_overrides(parser, "max_epoch 20")
+
+
+def add_exp_choice(parser: argparse.ArgumentParser, file_help: str, name_help: str) -> None:
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("-f", "--exp_file", "--exp-file", type=existing_file, metavar="FILE", help="the Exp file")
-    choice.add_argument("-n", "--name", help="a YOLOX recipe: yolox-nano, -tiny, -s, -m, -l or -x")
-    parser.add_argument(
-        "--data",
-        dest="data_dir",
-        type=existing_path,
-        metavar="PATH",
-        help="a COCO, Pascal VOC or YOLO dataset",
-    )
-    parser.add_argument(
-        "-b", "--batch-size", type=positive_int, metavar="N", help="images a step, over all devices together"
-    )
-    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="Exp settings to change, as in: max_epoch 20")
+    add_exp_file(choice, file_help)
+    choice.add_argument("-n", "--name", help=name_help)
+
+
+def add_exp_file(parser: argparse._ActionsContainer, help: str) -> None:
+    parser.add_argument("-f", "--exp_file", "--exp-file", type=existing_file, metavar="FILE", help=help)
+
+
+def add_data(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("--data", dest="data_dir", type=existing_path, metavar="PATH", help=help)
+
+
+def add_batch_size(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("-b", "--batch-size", type=positive_int, metavar="N", help=help)
+
+
+def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help=f"Exp settings to change, as in: {example}")
+
+
+def add_checkpoint(parser: argparse.ArgumentParser, help: str, action: str = "store") -> None:
+    parser.add_argument("-c", "--ckpt", type=weights_file, action=action, required=True, metavar="FILE", help=help)
+
+
+def add_test_size(parser: argparse.ArgumentParser, owner: str) -> None:
+    help = f"the input size, N or H,W (default: the {owner}'s)"
+    parser.add_argument("--tsize", dest="test_size", metavar="N", help=help)
+
+
+def add_legacy(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--legacy", action="store_true", help="it expects normalised RGB, as before August 2021")
 
 
 def add_precision_arguments(parser: argparse.ArgumentParser) -> None:
@@ -113,6 +138,16 @@ def add_precision_arguments(parser: argparse.ArgumentParser) -> None:
     half.add_argument("--fp16", action="store_true", help="mixed precision in float16")
     half.add_argument("--bf16", action="store_true", help="mixed precision in bfloat16")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: one GPU if there is one, else the CPU)")
+
+
+def check_json_output(args: argparse.Namespace) -> None:
+    """Refuses a --json that another argument names too, such as the COCO file of --data."""
+    if not (args.json and args.json.is_file()):
+        return
+    for name, value in vars(args).items():
+        for path in value if isinstance(value, list) else [value]:
+            if name != "json" and isinstance(path, Path) and path.exists() and path.samefile(args.json):
+                raise UserError(f"--json {args.json} is an input of this command. Give it another name.")
 
 
 def exp_from(args: argparse.Namespace, *, required: bool) -> "Exp":

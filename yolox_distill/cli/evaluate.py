@@ -7,20 +7,12 @@ from pathlib import Path
 from loguru import logger
 
 from yolox_distill.cli import arguments
-from yolox_distill.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-c",
-        "--ckpt",
-        type=arguments.weights_file,
-        required=True,
-        metavar="FILE",
-        help="a checkpoint, an ONNX file or a release such as yolox-s",
-    )
+    arguments.add_checkpoint(parser, "a checkpoint, an ONNX file or a release such as yolox-s")
     add_scoring_arguments(parser)
-    parser.add_argument("--legacy", action="store_true", help="it expects normalised RGB, as before August 2021")
+    arguments.add_legacy(parser)
     parser.add_argument(
         "--json", type=arguments.output_file, metavar="FILE", help="write the figures here, as fractions"
     )
@@ -47,15 +39,14 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_precision_arguments(parser)
     add = parser.add_argument
     add("--split", help="train, val or test (default: the one that training validates on)")
-    add("--tsize", dest="test_size", metavar="N", help="the input size, N or H,W (default: the checkpoint's)")
+    arguments.add_test_size(parser, "checkpoint")
     add("--conf", dest="test_conf", metavar="C", help="the score threshold (default: 0.01)")
     add("--nms", dest="nmsthre", metavar="T", help="the IoU threshold of NMS (default: 0.65)")
     add("--metric", choices=("coco", "voc07", "voc"), help="COCO's AP (default), VOC 2007's, or VOC's over all points")
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.json and args.json.resolve() == args.ckpt.resolve():
-        raise UserError(f"--json {args.json} is the file to score. Give it another name.")
+    arguments.check_json_output(args)
     from yolox_distill.evaluators.scores import NEAR_ZERO_AP
     from yolox_distill.evaluators.thresholds import study_thresholds
     from yolox_distill.inference.latency import latency_ms
