@@ -17,7 +17,7 @@ demo: $(VENV)/installed
 		$(foreach run,teacher student_alone student_distilled,-c $(OUT)/demo_$(run)/best_ckpt.pth)
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

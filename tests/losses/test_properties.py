@@ -1,5 +1,7 @@
 """Every term and gradient is finite under half autocast, however extreme the inputs."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -59,7 +61,10 @@ def extreme_case(seed, dtype):
 def test_huge_and_tiny_boxes_saturated_logits_constant_channels_and_empty_batches(seed, dtype):
     (student, inputs), teacher, targets = extreme_case(seed, dtype)
     spec = NetworkSpec((WIDTH,) * 3, STRIDES, CLASSES, branch_widths=(WIDTH,) * 3)
-    student, teacher = (type(one)(**{**vars(one), "branch_features": one.features}) for one in (student, teacher))
+    student, teacher = (
+        replace(one, branch_features=one.features, stage_features={8: one.features[0]}) for one in (student, teacher)
+    )
+    spec = replace(spec, stage_widths={8: spec.widths[0]})
     torch.manual_seed(seed)
     with Precision(CPU, dtype).autocast():
         assignment = simota(student, targets)
@@ -76,6 +81,7 @@ def test_huge_and_tiny_boxes_saturated_logits_constant_channels_and_empty_batche
             targets=targets,
             assignment=assignment,
             finish_with_teacher_head=toy_head,
+            teacher_stage_features=teacher.stage_features,
         )
         with float32_region():
             for method in METHODS.values():

@@ -42,7 +42,8 @@ def test_raw_outputs_match_yolox(assets, weights, outputs, folded):
 
 def test_any_width_builds_and_takes_non_square_images():
     network = tiny_network(width=0.33, num_classes=2)
-    assert describe(network, (64, 96)) == NetworkSpec((84, 168, 336), (8, 16, 32), 2, branch_widths=(84,) * 6)
+    stages = {4: 42, 8: 84, 16: 168, 32: 336}
+    assert describe(network, (64, 96)) == NetworkSpec((84, 168, 336), (8, 16, 32), 2, (84,) * 6, stages)
     assert network.training
     assert network(torch.zeros(2, 3, 64, 96)).boxes().shape == (2, 8 * 12 + 4 * 6 + 2 * 3, 4)
 

@@ -29,7 +29,7 @@ def test_a_distilled_run_leaves_a_whole_folder(tiny_exp, tiny_teacher):
     result = train(tiny_exp, TrainOptions(teacher=tiny_teacher, fp16=True, cache="disk"))
     assert (tiny_exp.seed, tiny_exp.num_classes) == (None, None)
     assert torch.equal(random_state, torch.get_rng_state())
-    names = {"latest_ckpt.pth", "best_ckpt.pth", "train_log.txt", "metrics.jsonl", "tensorboard"}
+    names = {"latest_ckpt.pth", "best_ckpt.pth", "train_log.txt", "metrics.jsonl", "tensorboard", "pictures"}
     assert {file.name for file in result.folder.iterdir()} == names
     assert (
         f"float16 on the CPU (threads: {torch.get_num_threads()}), with seed {result.seed}"

@@ -20,6 +20,7 @@ from yolox_distill.errors import UserError
 from yolox_distill.evaluators.agreement import against_teacher
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp import Exp, recipe
+from yolox_distill.inference.latency import parameter_count
 from yolox_distill.models.network import describe, to_channels_last
 from yolox_distill.precision import Precision
 from yolox_distill.training.ema import Ema
@@ -156,8 +157,7 @@ def _build_student(exp: Exp, start: Checkpoint | None, classes: Sequence[str]) -
     # A part that get_model() put in eval mode stays in it for the whole run.
     if not student.training:
         student.train()
-    parameters = sum(parameter.numel() for parameter in student.parameters())
-    logger.info(f"Student: {parameters / 1e6:.2f} M parameters, {len(classes)} classes")
+    logger.info(f"Student: {parameter_count(student) / 1e6:.2f} M parameters, {len(classes)} classes")
     if start:
         load_for_fine_tuning(student, start, classes)
     return student

@@ -13,8 +13,9 @@ from yolox_distill.distill.ensemble import Ensemble
 from yolox_distill.distill.teacher import Teacher
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
+from yolox_distill.inference.latency import parameter_count
 from yolox_distill.precision.pins import pin_matching
-from yolox_distill.workflows.datasets import listed
+from yolox_distill.text import listed
 from yolox_distill.workflows.teacher_sources import TeacherSource
 
 
@@ -90,7 +91,7 @@ def taught_classes(sources: Sequence[TeacherSource]) -> tuple[str, ...]:
 def _member(
     source: TeacherSource, exp: Exp, classes: Sequence[str], device: torch.device, strides: tuple[int, ...]
 ) -> Member:
-    parameters = sum(parameter.numel() for parameter in source.network.parameters())
+    parameters = parameter_count(source.network)
     try:
         teacher = Teacher(source.network, device, exp.input_size, strides)
     except (RuntimeError, ValueError, AssertionError) as error:
