@@ -42,7 +42,7 @@ class Case:
     unlabeled: bool = False  # the others serve without them
 
 
-_DEFAULT = Case(",".join(Exp.distill), seeds=3)
+_DEFAULT = Case("default", seeds=3)
 _TRAINED = Case(overrides="width 0.25 max_epoch 15", seeds=2, start=_COCO_WEIGHTS)
 # Three steps an epoch, so about as many steps as on the whole split.
 _FEW = replace(_DEFAULT, overrides="max_epoch 170 warmup_epochs 9 no_aug_epochs 6 eval_interval 40", labelled=20)
@@ -115,7 +115,7 @@ def trained(case: Case, seed: int, folder: Path) -> tuple[Exp, TrainResult]:
         fp16=case.fp16,
         cache="ram",
     )
-    return exp, run_trial(exp, options, folder, case.recipe, seed)
+    return exp, run_trial(exp, options, folder, None if case.recipe == "default" else case.recipe, seed)
 
 
 def run(case: Case, seed: int, folder: Path) -> dict[str, float]:

@@ -9,6 +9,8 @@ from yolox_distill.distill.methods import METHODS
 from yolox_distill.exp import Exp
 from yolox_distill.models import YOLOPAFPN
 from yolox_distill.models.network import describe
+from yolox_distill.workflows.options import TrainOptions
+from yolox_distill.workflows.train import doctor
 
 
 def subclassed(exp, **hooks):
@@ -65,3 +67,13 @@ def test_a_backbone_may_return_a_list_and_a_neck_may_hide_its_backbone():
     assert describe(network, (64, 96)).stage_widths == {8: 16, 16: 32, 32: 64}
     network.backbone = OwnNeck(0.33, 0.0625)
     assert describe(network, (64, 96)).stage_widths == {}
+
+
+def test_a_trained_student_gets_neither_backbone_hints_nor_lad_unless_they_are_named(tiny_exp, tiny_teacher, logged):
+    tiny_exp.merge(["width", "0.125"])
+    options = TrainOptions(teacher=tiny_teacher, checkpoint=tiny_teacher)
+    doctor(tiny_exp, options)
+    tiny_exp.merge(["distill", ",".join(Exp.distill)])
+    doctor(tiny_exp, options)
+    default, named = (line for line in logged if "Distilling with" in line)
+    assert "cwd (weight 2). Left out: backbone" in default and "backbone (weight 4), lad" in named

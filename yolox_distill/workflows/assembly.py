@@ -96,8 +96,18 @@ class Assembly:
 
 
 @blaming()
-def assemble(exp: Exp, options: TrainOptions, precision: Precision, world: World, start: Checkpoint | None) -> Assembly:
-    """Fills in what `exp` leaves to the run, such as the seed and the class count."""
+def assemble(
+    exp: Exp,
+    options: TrainOptions,
+    precision: Precision,
+    world: World,
+    start: Checkpoint | None,
+    fine_tuning: bool = False,
+) -> Assembly:
+    """Fills in what `exp` leaves to the run, such as the seed and the class count.
+
+    `fine_tuning` also holds for a resumed run that once started from trained weights.
+    """
     if options.legacy and not (options.teacher or options.checkpoint):
         raise UserError("--legacy describes old weights. Pass them with --teacher or -c, or leave it out.")
     if options.alone:
@@ -129,7 +139,7 @@ def assemble(exp: Exp, options: TrainOptions, precision: Precision, world: World
     teacher, model = None, TrainingModel(student)
     if sources:
         teacher = prepare_teachers(sources, exp, data.classes, precision.device, spec.strides)
-        model = with_distillation(exp, student, spec, teacher)
+        model = with_distillation(exp, student, spec, teacher, fine_tuning)
         if not data.labelled:
             check_that_the_teacher_suffices(exp, teacher)
     for tensor in model.to(precision.device).state_dict().values():

@@ -19,17 +19,19 @@ _NEVER = "Distillation would never run"
 _CLASSES = "a teacher that knows the student's classes"
 
 
-def with_distillation(exp: Exp, student: nn.Module, spec: NetworkSpec, loaded: LoadedTeacher) -> TrainingModel:
+def with_distillation(
+    exp: Exp, student: nn.Module, spec: NetworkSpec, loaded: LoadedTeacher, fine_tuning: bool
+) -> TrainingModel:
     if not exp.distill_stop:
         raise UserError(f"{_NEVER}: distill_stop is 0. Raise it, or leave --teacher out.")
     if exp.distill_share and not exp.distill_share_interval:
         raise UserError("distill_share is adjusted every distill_share_interval steps, which is 0. Raise that.")
     built = [_build(exp, spec, member.teacher.spec) for member in loaded.members]
-    if method_weights(exp.distill) == method_weights(Exp.distill):
-        for stranger in (own for place, own in enumerate(built) if place not in loaded.voters):
-            _spare_the_neck(stranger)
+    if _has_default_recipe(exp):
+        for place, of_one_teacher in enumerate(built):
+            _fit_default_recipe(of_one_teacher, place in loaded.voters, fine_tuning)
     losses, lacking = _for_all_teachers(built, loaded.voters)
-    lad = _wants_lad(exp, built[0])
+    lad = _wants_lad(exp, built[0], fine_tuning)
     if lad and not loaded.knows_every_class:
         lad, lacking[LAD] = False, _CLASSES
     if not (losses or lad or lacking):
@@ -61,23 +63,33 @@ def check_that_the_teacher_suffices(exp: Exp, loaded: LoadedTeacher) -> None:
         raise UserError("distill_stop leaves the end of the run to the labels, and this run has none. Leave it out.")
 
 
-def _spare_the_neck(losses: Mapping[str, DistillLoss]) -> None:
-    """The neck of a teacher of other classes harms the student, so the default recipe takes only its backbone."""
-    if {"cwd", "backbone"} <= losses.keys() and not losses["backbone"].lacks:
-        losses["cwd"].lacks = f"{_CLASSES}, unless you choose it"
+def _has_default_recipe(exp: Exp) -> bool:
+    """A recipe that the user names runs as it is."""
+    return exp.distill == Exp.distill and not exp.was_overridden("distill")
 
 
-def _wants_lad(exp: Exp, built: Mapping[str, DistillLoss]) -> bool:
-    """An Exp that returns losses of its own in place of the default recipe does not get that recipe's lad either."""
+def _fit_default_recipe(losses: Mapping[str, DistillLoss], knows_classes: bool, fine_tuning: bool) -> None:
+    """Two things did harm: the neck of a teacher of other classes, and hints to a backbone that is already trained."""
+    if not {"cwd", "backbone"} <= losses.keys() or losses["backbone"].lacks:
+        return
+    if not knows_classes:
+        losses["cwd"].lacks = f"{_CLASSES}, unless --distill names it"
+    elif fine_tuning:
+        losses["backbone"].lacks = "a student that starts untrained, unless --distill names it"
+
+
+def _wants_lad(exp: Exp, built: Mapping[str, DistillLoss], fine_tuning: bool) -> bool:
+    """The default recipe's lad is not for a trained student, nor for an Exp that returns other losses in its place."""
     recipe = method_weights(exp.distill)
     methods = tuple(METHODS[name] for name in recipe if name != LAD)
     replaced = bool(methods) and not any(isinstance(loss, methods) for loss in built.values())
-    is_default = exp.distill == Exp.distill and not exp.was_overridden("distill")
-    if replaced and not is_default:
+    if replaced and not _has_default_recipe(exp):
         logger.warning(
             "The Exp's get_distill_losses() returns none of the methods that distill names, so they do not run"
         )
-    return bool(recipe.get(LAD)) and not (replaced and is_default) if exp.lad is None else exp.lad
+    if exp.lad is not None:
+        return exp.lad
+    return not (replaced or fine_tuning) if _has_default_recipe(exp) else bool(recipe.get(LAD))
 
 
 def _check_that_each_teaches(loaded: LoadedTeacher, model: TrainingModel) -> None:

@@ -113,11 +113,11 @@ def _prepare(
     if saved_run and exp.seed is None:
         exp.seed = saved_run["settings"]["seed"]
     start = load_checkpoint(options.checkpoint) if options.checkpoint and not resumed else None
-    fine_tuning = start or saved_run.get("fine_tuning")
+    fine_tuning = bool(start or saved_run.get("fine_tuning"))
     if fine_tuning and exp.fine_tune_lr_per_img and not exp.was_overridden("basic_lr_per_img"):
         exp.basic_lr_per_img = exp.fine_tune_lr_per_img
         logger.info(f"Fine-tuning at fine_tune_lr_per_img: a peak rate of {exp.basic_lr_per_img * exp.batch_size:g}")
-    assembly = assemble(exp, options, precision, world, start)
+    assembly = assemble(exp, options, precision, world, start, fine_tuning)
     if resumed:
         prepare_to_resume(assembly, _run_folder(exp), resumed)
     return assembly, resumed, assembly.check()
