@@ -43,7 +43,7 @@ class Case:
 
 
 _DEFAULT = Case("default", seeds=3)
-_TRAINED = Case(overrides="width 0.25 max_epoch 15", seeds=2, start=_COCO_WEIGHTS)
+_TRAINED = Case(overrides="width 0.25 max_epoch 15", start=_COCO_WEIGHTS)
 # Three steps an epoch, so about as many steps as on the whole split.
 _FEW = replace(_DEFAULT, overrides="max_epoch 170 warmup_epochs 9 no_aug_epochs 6 eval_interval 40", labelled=20)
 _FEW_TEACHER = "width 0.25 max_epoch 100 warmup_epochs 9 no_aug_epochs 6 eval_interval 40"
@@ -64,20 +64,20 @@ CASES = {
     "held_share": Case("objectness,cwd", "distill_share 0.6 distill_share_interval 20"),
     "trained_alone": _TRAINED,
     "trained_default": replace(_TRAINED, recipe=_DEFAULT.recipe),
+    "trained_all": replace(_TRAINED, recipe=",".join(Exp.distill)),
     "long_alone": Case(overrides="max_epoch 60"),
     "long_default": Case(_DEFAULT.recipe, "max_epoch 60"),
-    "coco_teacher": replace(_DEFAULT, seeds=2, teachers=(_COCO_WEIGHTS,)),
+    "coco_teacher": replace(_DEFAULT, seeds=1, teachers=(_COCO_WEIGHTS,)),
     "coco_teacher_cwd": Case("cwd", seeds=2, teachers=(_COCO_WEIGHTS,)),
-    "same_time_alone": Case(overrides="max_epoch 32", seeds=2),
+    "same_time_alone": Case(overrides="max_epoch 38"),
     "dinov2": replace(_DEFAULT, seeds=1, teachers=("hf:facebook/dinov2-small",)),
     "better_teacher": replace(_DEFAULT, seeds=1, teachers=("trained_alone",)),
     "two_teachers": replace(_DEFAULT, seeds=1, teachers=("trained_alone", _BCCD_WEIGHTS)),
-    "few_alone": replace(_FEW, recipe=None, seeds=1),
     "few": _FEW,
     "few_unlabeled": replace(_FEW, unlabeled=True),
     "few_teacher": Case(overrides=_FEW_TEACHER, start=_COCO_WEIGHTS, labelled=20),
-    "few_own": replace(_FEW, teachers=("few_teacher",)),
-    "few_own_unlabeled": replace(_FEW, teachers=("few_teacher",), unlabeled=True),
+    "few_own": replace(_FEW, seeds=1, teachers=("few_teacher",)),
+    "few_own_unlabeled": replace(_FEW, seeds=1, teachers=("few_teacher",), unlabeled=True),
 }
 
 
