@@ -31,7 +31,8 @@ def neck_gradients(losses: Mapping[str, Mapping[str, Tensor]], neck: Sequence[Te
         if not term.requires_grad:
             return scale.new_zeros(())
         levels = torch.autograd.grad(term * scale, neck, retain_graph=True, materialize_grads=True)
-        return torch.cat([level.float().flatten() for level in levels])
+        # torch 2.9's zeros for an unused map require a gradient.
+        return torch.cat([level.detach().float().flatten() for level in levels])
 
     of_terms, of_losses = {}, []
     for terms in losses.values():
