@@ -164,7 +164,7 @@ def step(with_compile: bool) -> Figures:
     jobs = {name: lambda trainer=trainer: trainer.step(batch, _PLAN) for name, trainer in trainers.items()}
     jobs |= {name: lambda step=step: step(images, rows) for name, step in peers.items()}
     as_shipped = Elsewhere(peer.step_job, _peer_parts(student, teacher, ours), images.cpu(), rows.cpu())
-    figures["seconds"] = in_turns(jobs | {"peer": as_shipped}, rounds=5)
+    figures["seconds"] = in_turns(jobs | {"peer": as_shipped}, rounds=9)
     figures["extra_megabytes"] = {name: extra_megabytes(jobs[name]) for name in ("ours", "ours_accumulate_4")}
 
     def update(trainer: Trainer) -> None:
@@ -198,4 +198,4 @@ def epoch() -> Figures:
         for batch in TrainLoader(batches, 2, DEVICE).load(range(steps)):
             trainer.step(batch, _PLAN)
 
-    return {"seconds": in_turns({"ours": ours, "peer": theirs}, rounds=3, warm_up=int(DEVICE.type == "cuda"))}
+    return {"seconds": in_turns({"ours": ours, "peer": theirs}, rounds=5, warm_up=int(DEVICE.type == "cuda"))}
