@@ -38,23 +38,31 @@ def hardware() -> str:
     return f"{cpu}, {os.cpu_count()} cores, {gpu}; torch {torch.__version__}, Python {platform.python_version()}"
 
 
+def fresh_process() -> ProcessPoolExecutor:
+    spawn = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(1, spawn, initializer=_prepare_process, initargs=(multiprocessing.get_start_method(),))
+
+
+def _prepare_process(start_method: str) -> None:
+    # Or its loader's workers would be spawned too, which is far slower than they start in a user's run.
+    multiprocessing.set_start_method(start_method, force=True)
+    warnings.simplefilter("ignore")
+
+
 class Elsewhere:
     """The job that `build` returns, in a process of its own, which our tuning of the allocator does not reach."""
 
     job: Job  # in that process
 
     def __init__(self, build: Callable[..., Job], *arguments: Any) -> None:
-        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._process.submit(self._build, multiprocessing.get_start_method(), build, arguments).result()
+        self._process = fresh_process()
+        self._process.submit(self._build, build, arguments).result()
 
     def seconds(self) -> float:
         return self._process.submit(self._time).result()
 
     @classmethod
-    def _build(cls, start_method: str, build: Callable[..., Job], arguments: tuple[Any, ...]) -> None:
-        # Or its loader's workers would be spawned too, which is far slower than ours start.
-        multiprocessing.set_start_method(start_method, force=True)
-        warnings.simplefilter("ignore")
+    def _build(cls, build: Callable[..., Job], arguments: tuple[Any, ...]) -> None:
         cls.job = build(*arguments)
 
     @classmethod

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +10,18 @@ import peer
 import speed_data
 import speed_training
 from loguru import logger
-from measuring import hardware
+from measuring import fresh_process, hardware
 
 from yolox_distill.allocator import keep_freed_memory
 from yolox_distill.data.augment import Augmentation
 from yolox_distill.text import table
+
+
+def _measure(stage: Callable[[], speed_data.Figures]) -> speed_data.Figures:
+    peer.install()
+    keep_freed_memory()  # as the command line does
+    logger.remove()
+    return stage()
 
 
 def main() -> None:
@@ -24,7 +31,7 @@ def main() -> None:
         "loss": speed_training.loss,
         "loss_on_mosaics": partial(speed_training.loss, Augmentation()),
         "crowded_assignment": speed_training.crowded_assignment,
-        "step": lambda: speed_training.step(args.compile),
+        "step": speed_training.step,
         "epoch": speed_training.epoch,
         "scoring": speed_data.scoring,
         "start_up": speed_data.start_up,
@@ -34,15 +41,14 @@ def main() -> None:
     parser.add_argument("--stages", nargs="+", choices=stages, default=list(stages))
     parser.add_argument("--compile", action="store_true", help="also time the compiled step; adds minutes")
     args = parser.parse_args()
-    peer.install()
-    keep_freed_memory()  # as the command line does
-    logger.remove()
-    warnings.simplefilter("ignore")
+    stages["step"] = partial(speed_training.step, args.compile)
 
     results = {"hardware": hardware(), "speedup": {}, "stages": {}}
     print(results["hardware"])
     for name in args.stages:
-        figures = results["stages"][name] = stages[name]()
+        # The gigabytes that one stage leaves on the heap would slow the next one's forked workers.
+        with fresh_process() as process:
+            figures = results["stages"][name] = process.submit(_measure, stages[name]).result()
         print(f"{name}: {json.dumps(figures)}", flush=True)
         if "peer" in figures["seconds"]:
             results["speedup"][name] = figures["seconds"]["peer"] / figures["seconds"]["ours"]
