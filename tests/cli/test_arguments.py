@@ -1,3 +1,4 @@
+import argparse
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +7,7 @@ import pytest
 
 from tests.cli.processes import REPOSITORY
 from yolox_distill.cli import main, train
-from yolox_distill.cli.arguments import Parser
+from yolox_distill.cli.arguments import Parser, check_json_output
 from yolox_distill.cli.entry import COMMANDS
 from yolox_distill.cli.side_by_side import titled
 
@@ -100,6 +101,30 @@ def test_a_report_never_replaces_a_file_that_the_command_names(words, capsys, tm
         main(words.split())
     assert "is an input of this command" in capsys.readouterr().err
     assert {file.read_text() for file in tmp_path.iterdir()} == {"kept"}
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("instances_val.json", b'{"images": [{"id": 1}], "annotations": []}'),
+        ("cut_short.json", b'{"images": [{"id": 1}], "annot'),
+        ("detections.json", b'[{"image_id": 1}]'),
+        ("data.yaml", b"names: [cell]"),
+        ("image.jpg", b"\xff\xd8\xff\xe0"),
+    ],
+)
+def test_a_report_never_replaces_a_file_of_the_dataset(name, contents, capsys, tmp_path):
+    (tmp_path / name).write_bytes(contents)
+    with pytest.raises(SystemExit, match="1"):
+        main(["check-data", str(tmp_path), "--json", str(tmp_path / name)])
+    assert "is not a report" in capsys.readouterr().err
+    assert (tmp_path / name).read_bytes() == contents
+
+
+@pytest.mark.parametrize("contents", ["", '{"AP": 0.5, "images": 128}'])
+def test_a_report_may_replace_an_empty_file_or_an_earlier_report(contents, tmp_path):
+    (tmp_path / "report.json").write_text(contents)
+    assert check_json_output(argparse.Namespace(json=tmp_path / "report.json", data_dir=tmp_path)) is None
 
 
 def test_a_release_goes_by_its_name_side_by_side_and_not_by_the_current_folders():

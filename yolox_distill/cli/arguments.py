@@ -1,6 +1,7 @@
 """The parser, and the flags that several commands share."""
 
 import argparse
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -141,13 +142,24 @@ def add_precision_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def check_json_output(args: argparse.Namespace) -> None:
-    """Refuses a --json that another argument names too, such as the COCO file of --data."""
+    """A report may replace an earlier one, but no input, be it named or found inside the dataset's folder."""
     if not (args.json and args.json.is_file()):
         return
     for name, value in vars(args).items():
         for path in value if isinstance(value, list) else [value]:
             if name != "json" and isinstance(path, Path) and path.exists() and path.samefile(args.json):
                 raise UserError(f"--json {args.json} is an input of this command. Give it another name.")
+    if not _is_empty_or_report(args.json):
+        raise UserError(f"--json {args.json} exists and is not a report. Give it another name, or delete the file.")
+
+
+def _is_empty_or_report(file: Path) -> bool:
+    try:
+        document = json.loads(file.read_bytes().strip() or b"{}")
+    except (ValueError, RecursionError):
+        return False
+    coco_lists = ("images", "annotations", "categories")
+    return isinstance(document, dict) and not any(isinstance(document.get(key), list) for key in coco_lists)
 
 
 def exp_from(args: argparse.Namespace, *, required: bool) -> "Exp":
