@@ -15,16 +15,16 @@ from loguru import logger
 from measuring import DEVICE, REPOSITORY, assets
 
 from yolox_distill.allocator import keep_freed_memory
+from yolox_distill.assembly.options import TrainOptions, is_hub_name
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.precision import Precision
 from yolox_distill.text import table
 from yolox_distill.training.folder import RunFolder
+from yolox_distill.workflows.compare import run_trial
 from yolox_distill.workflows.comparison import mean_and_spread
 from yolox_distill.workflows.evaluate import prepare_evaluation
-from yolox_distill.workflows.options import TrainOptions, is_hub_name
 from yolox_distill.workflows.train import TrainResult
-from yolox_distill.workflows.trials import run_trial
 
 _SETTING = "input_size 256 width 0.125 max_epoch 20 data_num_workers 0 teacher_check_images 0"
 _COCO_WEIGHTS, _BCCD_WEIGHTS = "yolox_nano_coco.pth", "bccd_nano_best_ckpt.pth"

@@ -17,7 +17,7 @@ from yolox_distill.data.synthetic import write_sample
 from yolox_distill.models.network import Architecture
 
 sys.path.insert(0, str(REPOSITORY))
-from tests.builders import differences, run_outcome
+from tests.support.builders import differences, run_outcome
 
 _SETTINGS = "depth 0.33 width 0.0625 input_size 64 test_size 64 random_size 2,3 teacher_check_images 0 print_interval 2"
 

@@ -19,7 +19,7 @@ from measuring import DEVICE, Job
 from torch import Tensor, nn
 
 from yolox_distill.boxes import centres_and_sizes
-from yolox_distill.data.batches import steps_per_epoch
+from yolox_distill.data.loading.batches import steps_per_epoch
 from yolox_distill.data.table import Annotations
 from yolox_distill.distill import DistillContext, DistillLoss
 from yolox_distill.models.network import Architecture

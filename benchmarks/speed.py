@@ -13,7 +13,7 @@ from loguru import logger
 from measuring import fresh_process, hardware
 
 from yolox_distill.allocator import keep_freed_memory
-from yolox_distill.data.augment import Augmentation
+from yolox_distill.data.loading.augment import Augmentation
 from yolox_distill.text import table
 
 

@@ -16,10 +16,10 @@ from measuring import DEVICE, REPOSITORY, Elsewhere, assets, in_turns, seconds
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from yolox_distill.data.augment import Augmentation, Augmenter
-from yolox_distill.data.batches import TrainBatches
 from yolox_distill.data.dataset import open_dataset
-from yolox_distill.data.source import ImageSource
+from yolox_distill.data.loading.augment import Augmentation, Augmenter
+from yolox_distill.data.loading.batches import TrainBatches
+from yolox_distill.data.loading.source import ImageSource
 from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.exp import Exp
 from yolox_distill.precision import Precision

@@ -13,21 +13,21 @@ from torch import Tensor
 
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.checkpoint.weights import read_architecture
-from yolox_distill.data.augment import Augmentation, Augmenter
-from yolox_distill.data.batches import TrainBatches, steps_per_epoch
 from yolox_distill.data.dataset import open_dataset
-from yolox_distill.data.loader import TrainLoader
-from yolox_distill.data.source import ImageSource
+from yolox_distill.data.loading.augment import Augmentation, Augmenter
+from yolox_distill.data.loading.batches import TrainBatches, steps_per_epoch
+from yolox_distill.data.loading.loader import TrainLoader
+from yolox_distill.data.loading.source import ImageSource
 from yolox_distill.distill.methods import METHODS
-from yolox_distill.distill.teacher import Teacher
+from yolox_distill.distill.teachers.frozen import Teacher
 from yolox_distill.losses import detection_loss, simota
 from yolox_distill.models.network import Architecture, describe, to_channels_last
 from yolox_distill.precision import Precision
 from yolox_distill.structures import Batch, Targets, network_input
 from yolox_distill.training.compiling import compile_network
 from yolox_distill.training.ema import Ema
-from yolox_distill.training.meter import StepMeter
 from yolox_distill.training.model import TrainingModel
+from yolox_distill.training.monitor import StepMeter
 from yolox_distill.training.optimizer import build_optimizer
 from yolox_distill.training.preflight import preflight
 from yolox_distill.training.schedule import StepPlan

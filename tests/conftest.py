@@ -6,7 +6,7 @@ import pytest
 import torch
 from loguru import logger
 
-from tests.builders import tiny_network
+from tests.support.builders import tiny_network
 from yolox_distill.data.synthetic import write_sample
 from yolox_distill.exp import Exp
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.builders import tiny_network
-from tests.compat.support import command
+from tests.support.builders import tiny_network
+from tests.support.commands import command
 from yolox_distill.cli.arguments import Parser
 from yolox_distill.cli.entry import COMMANDS
 from yolox_distill.exp import Exp

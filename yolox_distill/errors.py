@@ -1,7 +1,9 @@
-"""The errors that users are meant to read."""
+"""The errors that users are meant to read, the one for a missing extra among them."""
 
+import importlib
 from collections.abc import Iterable
 from difflib import get_close_matches
+from types import ModuleType
 
 __all__ = ["Interrupted", "UserError"]
 
@@ -34,3 +36,12 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     close = get_close_matches(name, choices, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(choices)}."
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """The module, or an error that says how to install it. `purpose` starts the sentence."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        missing = (error.name or module).partition(".")[0]
+        raise UserError(f'{purpose} needs {missing}. Install it with: pip install "yolox_distill[{extra}]"') from error

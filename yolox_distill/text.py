@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from rich.cells import cell_len
+from rich.console import Console
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -27,3 +28,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def listed(names: Sequence[str], most: int = 10) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)

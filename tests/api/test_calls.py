@@ -11,13 +11,13 @@ import torch
 
 import yolox_distill as yd
 from tests.api.global_state import changes_since, snapshot
-from tests.builders import tiny_network
-from tests.cli.processes import REPOSITORY
+from tests.support.builders import tiny_network
+from tests.support.processes import REPOSITORY
+from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.releases import MIRROR_VARIABLE
 from yolox_distill.cli import main
 from yolox_distill.errors import Interrupted
 from yolox_distill.training.monitor import Monitor
-from yolox_distill.workflows.options import TrainOptions
 
 CELL = """
 import yolox_distill as yd

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import yolox_distill
-from tests.cli.processes import REPOSITORY
+from tests.support.processes import REPOSITORY
 
 PACKAGE = REPOSITORY / "yolox_distill"
 

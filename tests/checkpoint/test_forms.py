@@ -10,11 +10,11 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.builders import tiny_network
+from tests.support.builders import tiny_network
+from yolox_distill.assembly.networks import load_network
+from yolox_distill.assembly.start import load_for_fine_tuning
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
-from yolox_distill.checkpoint.weights import load_for_fine_tuning
 from yolox_distill.errors import UserError
-from yolox_distill.workflows.networks import load_network
 
 CLASSES = ("cat", "dog", "fox")
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from tests.builders import raw_outputs, tiny_network
-from tests.compat.support import assembled
+from tests.support.builders import raw_outputs, tiny_network
+from tests.support.commands import assembled
+from yolox_distill.assembly.networks import load_network
 from yolox_distill.checkpoint.contents import load_checkpoint, save_checkpoint
 from yolox_distill.errors import UserError
-from yolox_distill.workflows.networks import load_network
 
 IMAGES = 255 * torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 

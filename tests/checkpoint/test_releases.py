@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.builders import tiny_network
+from tests.support.builders import tiny_network
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint
 from yolox_distill.checkpoint.releases import MIRROR_VARIABLE, local_weights
 from yolox_distill.cli.arguments import weights_file

@@ -10,12 +10,12 @@ import cv2
 import numpy as np
 import torch
 
+from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.exp import Exp
 from yolox_distill.models.network import Architecture
 from yolox_distill.training.trainer import Trainer
-from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.train import train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/version_1"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.cli.processes import end_all
+from tests.support.processes import end_all
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from yolox_distill.data.batches import TrainBatches
+from yolox_distill.data.loading.batches import TrainBatches
 from yolox_distill.exp import Exp as BaseExp
 from yolox_distill.training.trainer import Trainer
 

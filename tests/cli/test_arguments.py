@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.processes import REPOSITORY
+from tests.support.processes import REPOSITORY
 from yolox_distill.cli import main, train
 from yolox_distill.cli.arguments import Parser, check_json_output
 from yolox_distill.cli.entry import COMMANDS

@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from tests.builders import differences, run_outcome
-from tests.cli.processes import RESUME, Run
+from tests.support.builders import differences, run_outcome
+from tests.support.processes import RESUME, Run
 from yolox_distill.checkpoint.contents import load_checkpoint
 
 

@@ -2,7 +2,7 @@ from importlib.resources import files
 
 import pytest
 
-from tests.cli.processes import REPOSITORY
+from tests.support.processes import REPOSITORY
 from yolox_distill.cli import main
 from yolox_distill.exp import get_exp
 

@@ -13,8 +13,8 @@ from pycocotools.coco import COCO
 
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
 from yolox_distill.cli import main
-from yolox_distill.data.folders import image_files
 from yolox_distill.data.formats.recognition import recognise
+from yolox_distill.data.unlabeled import image_files
 from yolox_distill.inference.detector import Detector
 from yolox_distill.models.network import Architecture
 

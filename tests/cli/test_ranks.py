@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.builders import CPU, differences, run_outcome
-from tests.cli.processes import RESUME, Run, free_port, last_scores
+from tests.support.builders import CPU, differences, run_outcome
+from tests.support.processes import RESUME, Run, free_port, last_scores
 from yolox_distill.exp import Exp
 from yolox_distill.precision import Precision
 from yolox_distill.workflows.evaluate import prepare_evaluation

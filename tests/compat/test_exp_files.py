@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.compat.support import CPU, assembled, command, exp_file, scored, write_devkit
-from tests.data.formats.scene import CLASSES, TRAIN, VAL, expected, observed
+from tests.support.commands import CPU, assembled, command, exp_file, scored, write_devkit
+from tests.support.scene import CLASSES, TRAIN, VAL, expected, observed
 from yolox_distill.checkpoint.contents import load_checkpoint
-from yolox_distill.compat.own_loader import OwnLoader
-from yolox_distill.data.loader import TrainLoader
+from yolox_distill.compat.user_data import OwnLoader
+from yolox_distill.data.loading.loader import TrainLoader
 from yolox_distill.errors import UserError
 from yolox_distill.exp import get_exp
 

@@ -4,10 +4,9 @@ import cv2
 import numpy as np
 import pytest
 
-from yolox_distill.data.augment import Augmentation, Augmenter, shift_hsv
 from yolox_distill.data.dataset import Dataset
-from yolox_distill.data.mosaic import mosaic, scaling, shift
-from yolox_distill.data.source import ImageSource, letterbox
+from yolox_distill.data.loading.augment import Augmentation, Augmenter, mosaic, scaling, shift, shift_hsv
+from yolox_distill.data.loading.source import ImageSource, letterbox
 
 INPUT = (96, 128)
 SHAPES = [(60, 128), (192, 100), (96, 128)]

@@ -7,7 +7,7 @@ from loguru import logger
 from PIL import Image
 
 from tests.data.formats.forms import coco_standard, voc_roboflow
-from tests.data.formats.scene import (
+from tests.support.scene import (
     SCENE,
     TRAIN,
     VAL,
@@ -19,7 +19,7 @@ from tests.data.formats.scene import (
     voc_text,
     write,
 )
-from yolox_distill.data import frames
+from yolox_distill.data import repair
 from yolox_distill.data.check import check_dataset
 from yolox_distill.data.dataset import Dataset, open_dataset
 from yolox_distill.errors import UserError
@@ -181,7 +181,7 @@ def test_the_frame_is_the_one_the_boxes_were_drawn_in(tmp_path, declared, stored
 
 
 def test_one_wrong_size_among_the_spot_checks_has_every_file_measured(tmp_path, monkeypatch):
-    monkeypatch.setattr(frames, "SPOT_CHECKS", 2)
+    monkeypatch.setattr(repair, "SPOT_CHECKS", 2)
     document = coco_document(SCENE)
     for image in document["images"]:
         image.update(width=10, height=10)

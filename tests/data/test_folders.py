@@ -1,6 +1,6 @@
 import pytest
 
-from yolox_distill.data.folders import image_files
+from yolox_distill.data.unlabeled import image_files
 from yolox_distill.errors import UserError
 
 

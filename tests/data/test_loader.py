@@ -4,13 +4,13 @@ from collections import namedtuple
 import pytest
 import torch
 
-from tests.builders import CPU, differences, leaves
-from yolox_distill.data import source as source_module
-from yolox_distill.data.augment import Augmentation, Augmenter
-from yolox_distill.data.batches import TrainBatches
+from tests.support.builders import CPU, differences, leaves
 from yolox_distill.data.dataset import open_dataset
-from yolox_distill.data.loader import TrainLoader
-from yolox_distill.data.source import ImageSource
+from yolox_distill.data.loading import source as source_module
+from yolox_distill.data.loading.augment import Augmentation, Augmenter
+from yolox_distill.data.loading.batches import TrainBatches
+from yolox_distill.data.loading.loader import TrainLoader
+from yolox_distill.data.loading.source import ImageSource
 from yolox_distill.errors import UserError
 
 SIZES = ((64, 64), (96, 96), (128, 128))
@@ -76,7 +76,7 @@ def test_a_cache_that_does_not_fit_is_refused(tiny_data, monkeypatch):
 
 
 def test_a_small_dev_shm_is_refused_with_the_remedy(tiny_data, monkeypatch, tmp_path):
-    monkeypatch.setattr("yolox_distill.data.workers._SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr("yolox_distill.data.loading.loader._SHARED_MEMORY", tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(64 * 2**20))
     assert loader_of(tiny_data, workers=4).workers == 4
     with pytest.raises(UserError, match="--shm-size"):

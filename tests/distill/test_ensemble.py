@@ -3,19 +3,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.builders import differences, predictions_from_raw, run_outcome, tiny_network
-from tests.compat.support import CPU, assembled
 from tests.distill.test_foreign import with_teacher
 from tests.precision.test_cuda_path import fake_cuda, move
+from tests.support.builders import differences, predictions_from_raw, run_outcome, tiny_network
+from tests.support.commands import CPU, assembled
 from tests.workflows.test_resume import stop_after
 from tests.workflows.test_teachers import loaded, numbered_teacher
-from yolox_distill.distill.ensemble import average_predictions
+from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.distill.methods import METHODS
+from yolox_distill.distill.teachers.ensemble import average_predictions
 from yolox_distill.errors import UserError
 from yolox_distill.training.model import all_terms
 from yolox_distill.training.schedule import StepPlan
 from yolox_distill.training.trainer import compute_losses
-from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.train import train
 
 

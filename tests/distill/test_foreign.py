@@ -4,19 +4,18 @@ import pytest
 import torch
 from torch import nn
 
-from tests.builders import CPU, differences, run_outcome
-from tests.compat.support import assembled
+from tests.support.builders import CPU, differences, run_outcome
+from tests.support.commands import assembled
 from tests.workflows.test_resume import stop_after
+from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.run import assemble
 from yolox_distill.distill import FeatureTeacher
-from yolox_distill.distill.foreign import maps_at_strides
-from yolox_distill.distill.hub_teachers import load_hub_teacher
-from yolox_distill.distill.teacher import Teacher
+from yolox_distill.distill.teachers.foreign import load_hub_teacher, maps_at_strides
+from yolox_distill.distill.teachers.frozen import Teacher
 from yolox_distill.distributed import ALONE
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.precision import Precision
-from yolox_distill.workflows.assembly import assemble
-from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.train import train
 
 RESNET, DINO = "timm:resnet50.a1_in1k", "hf:facebook/dinov2-small"

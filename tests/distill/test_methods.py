@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from tests.builders import CPU, STRIDES, predictions_from_raw, random_batch, tiny_network, tiny_parts
+from tests.support.builders import CPU, STRIDES, predictions_from_raw, random_batch, tiny_network, tiny_parts
 from yolox_distill.distill import DistillContext
-from yolox_distill.distill.methods import METHODS
-from yolox_distill.distill.recipes import method_weights
-from yolox_distill.distill.teacher import Teacher
+from yolox_distill.distill.methods import METHODS, method_weights
+from yolox_distill.distill.teachers.frozen import Teacher
 from yolox_distill.errors import UserError
 from yolox_distill.losses import detection_loss, simota
 from yolox_distill.models.network import describe

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.compat.support import CPU, scored
 from tests.evaluators.test_scoring import HIT_REPEAT_HIT, THREE, noisy_scene, table
+from tests.support.commands import CPU, scored
 from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.evaluators.matching import confusion_matrix
 from yolox_distill.evaluators.plots import draw_plots

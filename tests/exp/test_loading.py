@@ -6,8 +6,8 @@ from types import ModuleType
 import pytest
 import torch
 
-from tests.compat.support import assembled, command, exp_file
-from tests.data.formats.scene import write
+from tests.support.commands import assembled, command, exp_file
+from tests.support.scene import write
 from yolox_distill import models
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, get_exp

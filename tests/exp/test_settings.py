@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from yolox_distill.assembly import parts
 from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp, recipe
+from yolox_distill.exp import Exp
 from yolox_distill.exp.settings import setting_types
 
 
@@ -70,7 +71,7 @@ def test_a_new_exp_has_neither_model_nor_optimizer():
 
 
 def test_the_default_schedule_is_yoloxs():
-    schedule = recipe.schedule(merged(), 100)
+    schedule = parts.schedule(merged(), 100)
     rates = [schedule.rates.update_lr(step) for step in (1, 250, 500, 14_500, 28_500)]
     assert rates == pytest.approx([4e-8, 0.0025, 0.01, 0.00525, 0.0005])
     assert schedule.mosaic_steps == 28_500
@@ -78,7 +79,7 @@ def test_the_default_schedule_is_yoloxs():
 
 @pytest.mark.parametrize("epochs", [1, 2, 3, 10, 15, 20])
 def test_a_short_run_has_mosaic_and_reaches_its_peak_rate_early(epochs, logged):
-    schedule = recipe.schedule(merged("max_epoch", str(epochs)), 40)
+    schedule = parts.schedule(merged("max_epoch", str(epochs)), 40)
     rates = [schedule.at(step).rate for step in range(schedule.steps)]
     assert schedule.mosaic_steps >= schedule.steps / 2
     assert (schedule.closing_epochs > 0) == (epochs > 1)
@@ -97,7 +98,7 @@ def test_a_short_run_has_mosaic_and_reaches_its_peak_rate_early(epochs, logged):
     ],
 )
 def test_training_sizes(overrides, smallest, largest):
-    sizes = recipe.training_sizes(merged(*overrides))
+    sizes = parts.training_sizes(merged(*overrides))
     assert (sizes[0], sizes[-1]) == (smallest, largest)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.compat.support import CPU
+from tests.support.commands import CPU
 from yolox_distill.errors import UserError
 from yolox_distill.inference.detector import Detector
 

@@ -5,9 +5,8 @@ from fontTools.pens.ttGlyphPen import TTGlyphPen
 from PIL import features
 
 from yolox_distill.errors import UserError
-from yolox_distill.inference import fonts
-from yolox_distill.inference.drawing import draw_boxes
-from yolox_distill.inference.fonts import Fonts
+from yolox_distill.inference import drawing as fonts
+from yolox_distill.inference.drawing import Fonts, draw_boxes
 
 
 @pytest.fixture(autouse=True)

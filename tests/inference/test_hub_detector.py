@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 from torchvision.ops import box_iou
 
-from tests.builders import CPU
+from tests.support.builders import CPU
 from yolox_distill.cli import main
-from yolox_distill.data.coco_classes import COCO_CLASSES
+from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.errors import UserError
 from yolox_distill.inference.hub_detector import HubDetector, real_classes
 from yolox_distill.precision import Precision

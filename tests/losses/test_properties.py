@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.builders import CPU, STRIDES, predictions_from_raw, reference_case
+from tests.support.builders import CPU, STRIDES, predictions_from_raw, reference_case
 from yolox_distill.boxes import iou
 from yolox_distill.distill import DistillContext
 from yolox_distill.distill.methods import METHODS

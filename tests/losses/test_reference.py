@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.builders import predictions_from_raw, reference_case
+from tests.support.builders import predictions_from_raw, reference_case
 from yolox_distill.losses import assignment, detection_loss, simota
 
 CASES = ["loss_real", "loss_crowded", "loss_large_boxes"]

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from tests.builders import raw_outputs, tiny_network
+from tests.support.builders import raw_outputs, tiny_network
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.checkpoint.weights import load_strictly, read_architecture
-from yolox_distill.models.folding import fold_batch_norm
+from yolox_distill.models.blocks import fold_batch_norm
 from yolox_distill.models.network import Architecture, describe
 from yolox_distill.structures import NetworkSpec
 

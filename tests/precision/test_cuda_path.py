@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.nn.functional import binary_cross_entropy
 
-from tests.builders import random_batch, tiny_parts
+from tests.support.builders import random_batch, tiny_parts
 from yolox_distill.distill import DistillLoss
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.precision import Precision, half_function

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.builders import (
+from tests.support.builders import (
     DTYPES,
     differences,
     leaves,
@@ -13,14 +13,14 @@ from tests.builders import (
     tiny_parts,
     trainer_for,
 )
+from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.losses import simota
 from yolox_distill.precision import Precision
 from yolox_distill.structures import Targets
-from yolox_distill.training.meter import StepMeter
+from yolox_distill.training.monitor import StepMeter
 from yolox_distill.training.preflight import preflight
 from yolox_distill.training.schedule import StepPlan
-from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.train import train
 
 pytestmark = pytest.mark.gpu

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.builders import CPU, random_batch, tiny_network, tiny_parts, trainer_for
 from tests.precision import layers
+from tests.support.builders import CPU, random_batch, tiny_network, tiny_parts, trainer_for
 from yolox_distill.errors import UserError
 from yolox_distill.precision import Precision, float32_function
 from yolox_distill.precision.islands import make_islands

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.builders import CPU
+from tests.support.builders import CPU
 from yolox_distill.errors import UserError
 from yolox_distill.precision import Precision, float32_region
 

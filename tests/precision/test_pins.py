@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torchvision.ops import DeformConv2d, roi_pool
 
-from tests.builders import CPU, tiny_network
 from tests.precision.layers import Float32OnlyDouble
+from tests.support.builders import CPU, tiny_network
 from yolox_distill.errors import UserError
 from yolox_distill.precision import Precision, float32_function, float32_region, half_function
 from yolox_distill.precision.pins import pin_matching

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.builders import CPU, DTYPES, differences, leaves, random_batch, tiny_parts, trainer_for
+from tests.support.builders import CPU, DTYPES, differences, leaves, random_batch, tiny_parts, trainer_for
 from yolox_distill.distill import DistillLoss
 from yolox_distill.errors import UserError
 from yolox_distill.precision import Precision

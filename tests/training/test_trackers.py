@@ -5,10 +5,9 @@ import sys
 import pytest
 from PIL import Image
 
+from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.errors import UserError
-from yolox_distill.training.remote_trackers import MlflowTracker, WandbTracker
-from yolox_distill.training.trackers import JsonLinesTracker
-from yolox_distill.workflows.options import TrainOptions
+from yolox_distill.training.trackers import JsonLinesTracker, MlflowTracker, WandbTracker
 from yolox_distill.workflows.train import train
 
 

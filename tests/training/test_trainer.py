@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.builders import CPU, DTYPES, differences, leaves, random_batch, tiny_network, tiny_parts, trainer_for
+from tests.support.builders import CPU, DTYPES, differences, leaves, random_batch, tiny_network, tiny_parts, trainer_for
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.precision import Precision
 from yolox_distill.structures import network_input
 from yolox_distill.training.compiling import compile_network
-from yolox_distill.training.meter import StepMeter
 from yolox_distill.training.model import all_terms
+from yolox_distill.training.monitor import StepMeter
 from yolox_distill.training.optimizer import load_fitting_state
 from yolox_distill.training.preflight import preflight
 from yolox_distill.training.schedule import StepPlan

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.compat.support import command
+from tests.support.commands import command
 
 
 @pytest.fixture

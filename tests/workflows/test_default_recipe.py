@@ -2,14 +2,14 @@ import pytest
 import torch
 from torch import nn
 
-from tests.builders import tiny_network
-from tests.compat.support import assembled
+from tests.support.builders import tiny_network
+from tests.support.commands import assembled
 from tests.workflows.test_teachers import numbered_teacher
+from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.exp import Exp
 from yolox_distill.models import YOLOPAFPN
 from yolox_distill.models.network import describe
-from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.train import doctor
 
 

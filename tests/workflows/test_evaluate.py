@@ -4,10 +4,10 @@ import shutil
 import pytest
 import torch
 
-from tests.builders import tiny_network
-from tests.compat.support import CPU, command, scored
+from tests.support.builders import tiny_network
+from tests.support.commands import CPU, command, scored
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
-from yolox_distill.data.coco_classes import COCO_CLASSES
+from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.models.network import Architecture

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.compat.support import command, scored, write_devkit
-from tests.data.formats.scene import CLASSES, TRAIN, VAL, draw_all, write
+from tests.support.commands import command, scored, write_devkit
+from tests.support.scene import CLASSES, TRAIN, VAL, draw_all, write
 from yolox_distill.checkpoint.contents import load_checkpoint
 
 EXAMPLES = Path(__file__).parents[2] / "exps" / "example"

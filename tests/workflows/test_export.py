@@ -8,15 +8,15 @@ import torch
 from torchvision.ops import batched_nms
 
 import yolox_distill as yd
-from tests.builders import tiny_network
-from tests.compat.support import CPU, command
 from tests.inference import toy
+from tests.support.builders import tiny_network
+from tests.support.commands import CPU, command
+from yolox_distill.assembly.networks import load_detector
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.inference.detector import Detector
 from yolox_distill.models.network import Architecture
-from yolox_distill.workflows.detectors import load_detector
 from yolox_distill.workflows.evaluate import prepare_evaluation
 
 onnx, onnxruntime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.cli import main
 from yolox_distill.exp import get_exp
-from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.train import doctor
 
 EXPS = Path(__file__).parents[2] / "exps"

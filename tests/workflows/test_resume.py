@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from tests.builders import differences, run_outcome, tiny_network
+from tests.support.builders import differences, run_outcome, tiny_network
+from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.errors import Interrupted, UserError
 from yolox_distill.exp import Exp
 from yolox_distill.training.optimizer import parameter_groups
 from yolox_distill.training.trainer import Trainer
-from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.train import train
 
 

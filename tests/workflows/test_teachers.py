@@ -5,18 +5,17 @@ import re
 import pytest
 import torch
 
-from tests.builders import tiny_network
-from tests.compat.support import CPU, assembled, exp_file
+from tests.support.builders import tiny_network
+from tests.support.commands import CPU, assembled, exp_file
+from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.teacher_check import check_teacher
+from yolox_distill.assembly.teachers import open_teachers, prepare_teachers
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp import Exp
 from yolox_distill.models.network import Architecture
-from yolox_distill.workflows.options import TrainOptions
-from yolox_distill.workflows.teacher_check import check_teacher
-from yolox_distill.workflows.teacher_sources import open_teachers
-from yolox_distill.workflows.teachers import prepare_teachers
 
 IMAGES = 8
 

@@ -5,13 +5,13 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.builders import DTYPES, differences, leaves, tiny_network
+from tests.support.builders import DTYPES, differences, leaves, tiny_network
+from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.trainer import Trainer
-from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.train import doctor, train
 
 

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.builders import differences, leaves, random_batch, run_outcome, tiny_network
-from tests.compat.support import assembled, command
 from tests.distill.test_methods import IMAGES, anchors, bce, lively, sigmoid
+from tests.support.builders import differences, leaves, random_batch, run_outcome, tiny_network
+from tests.support.commands import assembled, command
 from tests.workflows.test_resume import stop_after
+from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.distill.stand_in import with_stand_in
 from yolox_distill.errors import UserError
@@ -23,7 +24,6 @@ from yolox_distill.training.schedule import StepPlan
 from yolox_distill.training.shares import ShareKeeper
 from yolox_distill.training.trainer import compute_losses
 from yolox_distill.workflows.compare import compare
-from yolox_distill.workflows.options import TrainOptions
 from yolox_distill.workflows.train import train
 
 

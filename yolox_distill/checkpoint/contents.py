@@ -1,5 +1,6 @@
 """What a checkpoint holds, ours or YOLOX's. docs/checkpoints.md states the format."""
 
+import io
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -7,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from yolox_distill.checkpoint import mmdetection
 from yolox_distill.checkpoint.files import read_file, write_file
 from yolox_distill.checkpoint.releases import local_weights
-from yolox_distill.data.coco_classes import COCO_CLASSES
+from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import Architecture
 from yolox_distill.release_names import named_release
@@ -164,3 +166,23 @@ def _read_info(contents: Mapping[str, Any], path: Path) -> ModelInfo:
         return ModelInfo(Architecture(**architecture) if architecture else None, classes, input_size, test_size)
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} has lost part of its description ({error}). Use an unedited copy.") from error
+
+
+def write_slim(path: Path, network: nn.Module, info: ModelInfo, *, fp16: bool = False) -> None:
+    """`load_checkpoint` reads either form, and makes float16 float32 again."""
+    weights = {name: _stored(tensor, fp16) for name, tensor in network.state_dict().items()}
+    if path.suffix.lower() == ".safetensors":
+        metadata = {"format": "pt", DESCRIPTION_KEY: json.dumps(description(info))}
+        path.write_bytes(safetensors.torch.save(weights, metadata))
+    else:
+        # Through memory, since torch's writer hides a full disk behind an error of its own.
+        buffer = io.BytesIO()
+        torch.save({"model": weights, **description(info)}, buffer)
+        path.write_bytes(buffer.getvalue())
+
+
+def _stored(tensor: Tensor, fp16: bool) -> Tensor:
+    # Biases and BatchNorm's statistics weigh next to nothing, and a variance can pass float16's range.
+    if fp16 and tensor.is_floating_point() and tensor.dim() > 1 and tensor.half().isfinite().all():
+        tensor = tensor.half()
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -14,9 +14,9 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from yolox_distill.atomic import replacing
 from yolox_distill.checkpoint.files import read_file
-from yolox_distill.console import console
 from yolox_distill.errors import UserError
 from yolox_distill.release_names import named_release, remedy_for_missing
+from yolox_distill.text import console
 
 RELEASES_URL = "https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0"
 MIRROR_VARIABLE = "YOLOX_DISTILL_RELEASES_URL"

@@ -1,19 +1,64 @@
 """From a checkpoint's tensors to a network."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
+from typing import Any
 
+import torch
 from loguru import logger
-from torch import nn
+from torch import Tensor, nn
 
-from yolox_distill.checkpoint.contents import CLASS_OUTPUTS, Checkpoint
-from yolox_distill.checkpoint.legacy import can_be_legacy, normalise_input
-from yolox_distill.data.classes import match_names
+from yolox_distill.checkpoint.contents import Checkpoint
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import Architecture
-from yolox_distill.text import listed
 
-_STEM = "backbone.backbone.stem.conv.conv.weight"
+# ImageNet's statistics in RGB order, for pixels from 0 to 255.
+_MEAN = 255 * torch.tensor([0.485, 0.456, 0.406])
+_DEVIATION = 255 * torch.tensor([0.229, 0.224, 0.225])
+_STEM = "backbone.backbone.stem.conv."
+_STEM_WEIGHT = f"{_STEM}conv.weight"
+_BATCH_NORM_EPS = 1e-3
+
+
+def can_be_legacy(checkpoint: Checkpoint) -> bool:
+    """One flag serves the teacher and -c, and only one of them may be old."""
+    if checkpoint.is_ours:
+        logger.info(f"--legacy does not apply to {checkpoint.path}, which this trainer saved")
+    return not checkpoint.is_ours
+
+
+def normalise_input(network: nn.Module) -> None:
+    """Makes a network that no longer trains take plain pixels, with exactly its old results."""
+    entry = getattr(network, "backbone", network)  # a teacher's backbone is also called alone
+    device = next(network.parameters()).device
+    entry.register_buffer("legacy_statistics", torch.stack([_MEAN, _DEVIATION]).to(device), persistent=False)
+    entry.register_forward_pre_hook(_normalised)
+
+
+def for_plain_input(checkpoint: Checkpoint) -> Checkpoint:
+    """Folds the normalisation into the stem, so that what is trained from it is an ordinary YOLOX.
+
+    Only the stem's outermost outputs change: its zero padding stood for the mean colour, and now stands for black.
+    """
+    names = [f"{_STEM}{name}" for name in ("conv.weight", "bn.running_mean", "bn.running_var")]
+    if not all(name in checkpoint.weights for name in names):
+        raise UserError(f"--legacy needs YOLOX's standard stem to fine-tune from, and {checkpoint.path} has another.")
+    weight, mean, variance = (checkpoint.weights[name] for name in names)
+    by_colour = weight.unflatten(1, (4, 3)) / _DEVIATION[:, None, None]
+    offset = (by_colour * _MEAN[:, None, None]).flatten(1).sum(1)
+    # BatchNorm takes the common scale. Weights 58 times smaller would learn 3,400 times too fast.
+    scale = _DEVIATION.mean()
+    folded = (
+        by_colour.flip(2).flatten(1, 2) * scale,
+        (mean + offset) * scale,
+        (variance + _BATCH_NORM_EPS) * scale**2 - _BATCH_NORM_EPS,
+    )
+    return replace(checkpoint, weights=checkpoint.weights | dict(zip(names, folded, strict=True)))
+
+
+def _normalised(entry: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+    mean, deviation = entry.legacy_statistics[..., None, None]
+    return ((inputs[0].flip(1) - mean) / deviation,)
 
 
 def read_architecture(checkpoint: Checkpoint, exp_flag: str) -> Architecture:
@@ -21,14 +66,14 @@ def read_architecture(checkpoint: Checkpoint, exp_flag: str) -> Architecture:
     if checkpoint.info.architecture:
         return checkpoint.info.architecture
     weights, num_classes = checkpoint.weights, checkpoint.class_count
-    if checkpoint.is_ours or _STEM not in weights or num_classes is None:
+    if checkpoint.is_ours or _STEM_WEIGHT not in weights or num_classes is None:
         raise UserError(
             f"{checkpoint.path} is not a standard YOLOX (its first tensor is {next(iter(weights))}). "
             f"If it is a custom network, name the Exp file that builds it with {exp_flag}."
         )
     bottlenecks = next(n for n in count() if f"backbone.backbone.dark2.1.m.{n}.conv1.conv.weight" not in weights)
     depthwise = "backbone.backbone.dark2.0.dconv.conv.weight" in weights
-    return Architecture(round(bottlenecks / 3, 2), len(weights[_STEM]) / 64, depthwise, num_classes)
+    return Architecture(round(bottlenecks / 3, 2), len(weights[_STEM_WEIGHT]) / 64, depthwise, num_classes)
 
 
 def load_strictly(network: nn.Module, checkpoint: Checkpoint, remedy: str) -> None:
@@ -57,40 +102,3 @@ def load_for_inference(network: nn.Module, checkpoint: Checkpoint, remedy: str, 
     if legacy and can_be_legacy(checkpoint):
         normalise_input(network)
     return network.eval()
-
-
-def load_for_fine_tuning(network: nn.Module, checkpoint: Checkpoint, classes: Sequence[str]) -> None:
-    """Loads the tensors that fit, class outputs by name where the file has names, and logs the rest."""
-    expected, saved = network.state_dict(), dict(checkpoint.weights)
-    saved_classes = checkpoint.info.classes
-    if saved_classes and saved_classes != tuple(classes):
-        shared = {label: row for label, row in enumerate(match_names(classes, saved_classes)) if row >= 0}
-        for name in [name for name in saved if name.startswith(CLASS_OUTPUTS) and name in expected]:
-            if saved[name].shape[1:] == expected[name].shape[1:]:
-                rows = expected[name].clone()
-                rows[list(shared)] = saved[name][list(shared.values())].to(rows)
-                saved[name] = rows
-        fresh = [name for label, name in enumerate(classes) if label not in shared]
-        logger.info(f"Class outputs are matched by name. Not loaded, being new: {', '.join(fresh) or 'none'}")
-
-    fitting = {name: saved[name] for name in expected if name in saved and saved[name].shape == expected[name].shape}
-    parameters = dict(network.named_parameters())
-    loaded = sum(parameter.numel() for name, parameter in parameters.items() if name in fitting)
-    share = loaded / sum(parameter.numel() for parameter in parameters.values())
-    if share < 0.5:
-        size = ""
-        if checkpoint.info.architecture or (_STEM in saved and not checkpoint.is_ours):
-            size = f" ({read_architecture(checkpoint, '-f')})"
-        raise UserError(
-            f"Only {share:.0%} of the student's weights are in {checkpoint.path}{size}. Give the Exp the same "
-            "depth, width and depthwise, or pass the file as --teacher instead of -c."
-        )
-    network.load_state_dict(fitting, strict=False)
-    logger.info(f"Starting from {checkpoint.path}: loaded {len(fitting)} of {len(expected)} tensors")
-    for reason, names in (
-        ("their shapes differ", [name for name in expected if name in saved and name not in fitting]),
-        ("the file lacks them", [name for name in expected if name not in saved]),
-        ("the student lacks them", [name for name in saved if name not in expected]),
-    ):
-        if names:
-            logger.warning(f"Not loaded, because {reason}: {listed(names, 8)}")

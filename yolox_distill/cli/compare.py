@@ -4,9 +4,9 @@ import argparse
 import json
 from typing import TYPE_CHECKING
 
+from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.cli import arguments
 from yolox_distill.cli.train import add_run_arguments, on_every_rank
-from yolox_distill.workflows.options import TrainOptions
 
 if TYPE_CHECKING:
     from yolox_distill.distributed import World

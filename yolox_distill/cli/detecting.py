@@ -15,7 +15,7 @@ from yolox_distill.text import printable
 if TYPE_CHECKING:
     from yolox_distill.exp import Exp
     from yolox_distill.inference.detector import Detector
-    from yolox_distill.workflows.sweep import Outcome
+    from yolox_distill.inference.passes import Outcome
 
 
 def add_detector_arguments(parser: argparse.ArgumentParser, confidence: float) -> None:
@@ -44,7 +44,7 @@ def confidence_from(args: argparse.Namespace, exp: "Exp") -> float:
 
 
 def detector_from(args: argparse.Namespace, exp: "Exp") -> "Detector":
-    from yolox_distill.workflows.detectors import load_detector
+    from yolox_distill.assembly.networks import load_detector
 
     return load_detector(
         args.ckpt,

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
+from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.cli import arguments
 from yolox_distill.cli.train import add_arguments, on_every_rank
-from yolox_distill.workflows.options import TrainOptions
 
 if TYPE_CHECKING:
     from yolox_distill.distributed import World

@@ -11,7 +11,7 @@ from yolox_distill import __version__
 from yolox_distill.allocator import keep_freed_memory
 from yolox_distill.cli.arguments import Parser
 from yolox_distill.cli.reporting import run_reporting_errors, set_up_console
-from yolox_distill.compat.user_code import blaming
+from yolox_distill.user_code import naming_the_users_line
 
 # Each module has add_arguments(parser) and run(args).
 COMMANDS = {
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> No
     set_up_console()
     keep_freed_memory()
     try:
-        sys.exit(run_reporting_errors(blaming()(lambda: module.run(args))))
+        sys.exit(run_reporting_errors(naming_the_users_line()(lambda: module.run(args))))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 

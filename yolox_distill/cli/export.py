@@ -3,8 +3,8 @@
 import argparse
 
 from yolox_distill.cli import arguments
+from yolox_distill.export.formats import MAX_DETECTIONS, ExportOptions, output_format
 from yolox_distill.inference.defaults import CONFIDENCE, NMS_IOU
-from yolox_distill.workflows.export_options import MAX_DETECTIONS, ExportOptions, output_format
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

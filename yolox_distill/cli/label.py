@@ -48,14 +48,14 @@ def run(args: argparse.Namespace) -> None:
     if others:
         raise UserError("label takes one teacher. Give -c once.")
     _check_output(args.output, args.overwrite)
-    from yolox_distill.data.folders import image_files
+    from yolox_distill.data.unlabeled import image_files
+    from yolox_distill.inference.passes import DetectionPass
     from yolox_distill.workflows.label import label
-    from yolox_distill.workflows.sweep import Sweep
 
     exp, files = detecting.exp_from(args), image_files(args.folder)
     detector = _hub_detector(args, exp) if isinstance(args.ckpt, str) else detecting.detector_from(args, exp)
     logger.info(f"Labelling {args.folder} with {args.ckpt}, {len(detector.classes)} classes, in {detector.precision}")
-    outcome = label(files, Sweep(detector, str(args.ckpt)), args.output)
+    outcome = label(files, DetectionPass(detector, str(args.ckpt)), args.output)
     advice = f"Look at the labels with: yolox-distill check-data {shlex.quote(str(outcome.output))}"
     advice = "To use it as it is, rename it to end in .json." if outcome.signal_number else advice
     detecting.finish(outcome, f"Wrote {outcome.output}. {advice}")

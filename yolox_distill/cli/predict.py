@@ -27,16 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     source = _source(args)
-    from yolox_distill.inference.fonts import Fonts
+    from yolox_distill.inference.drawing import Fonts
+    from yolox_distill.inference.passes import DetectionPass
     from yolox_distill.workflows.predict import plan_prediction, predict
-    from yolox_distill.workflows.sweep import Sweep
 
     exp, fonts = detecting.exp_from(args), Fonts(args.font)
     folder = args.output or Path(exp.output_dir, "predict", source.resolve().name)
     plan = plan_prediction(source, folder.expanduser(), draws=not args.no_pictures)
     detector = detecting.detector_from(args, exp)
     logger.info(f"Detecting in {source} with {detector}")
-    outcome = predict(plan, Sweep(detector, str(args.ckpt)), fonts)
+    outcome = predict(plan, DetectionPass(detector, str(args.ckpt)), fonts)
     first, *others = plan.names.values()
     drawn = "the pictures beside it" if others else plan.folder / first
     written = f"Wrote {outcome.output}{f' and {drawn}' if plan.draws else ''}"

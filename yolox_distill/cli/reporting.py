@@ -12,9 +12,8 @@ from typing import Any
 from loguru import logger
 
 from yolox_distill.cli.launcher import is_rank
-from yolox_distill.console import console
 from yolox_distill.errors import Interrupted, ReportedElsewhere, UserError
-from yolox_distill.text import printable
+from yolox_distill.text import console, printable
 
 _STYLES = {"WARNING": "yellow", "ERROR": "bold red", "SUCCESS": "green"}
 _LABELS = {"WARNING": "warning: ", "ERROR": "error: "}

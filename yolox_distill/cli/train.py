@@ -7,11 +7,11 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from yolox_distill.assembly.options import TrainOptions, is_hub_name
 from yolox_distill.cli import arguments, launcher
 from yolox_distill.cli.arguments import existing_file, existing_path, positive_int, weights_file
 from yolox_distill.cli.reporting import explain
 from yolox_distill.errors import UserError
-from yolox_distill.workflows.options import TrainOptions, is_hub_name
 
 if TYPE_CHECKING:
     from yolox_distill.distributed import World
@@ -80,7 +80,7 @@ def options_from(args: argparse.Namespace) -> TrainOptions:
 
 def run(args: argparse.Namespace) -> None:
     def job(options: TrainOptions, world: "World") -> None:
-        from yolox_distill.workflows.teacher_sources import has_teacher
+        from yolox_distill.assembly.teachers import has_teacher
         from yolox_distill.workflows.train import train
 
         exp = arguments.exp_from(args, required=True)
@@ -98,8 +98,8 @@ def on_every_rank(command: str, args: argparse.Namespace, job: Callable[[TrainOp
         launcher.launch([command, *args.argv], devices, args.num_machines, args.machine_rank, args.dist_url)
         return
     launcher.end_with_launcher()
+    from yolox_distill.cli.ranks import joined, rank_device
     from yolox_distill.distributed import ALONE
-    from yolox_distill.workflows.ranks import joined, rank_device
 
     if not launcher.is_rank():
         job(options, ALONE)

@@ -1,34 +1,81 @@
-"""YOLOX's stock datasets, read by our readers."""
+"""YOLOX's stock datasets, read by our readers, and the base classes that users' own are written with."""
 
 import os
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from loguru import logger
 from numpy.typing import NDArray
 
-from yolox_distill.compat.bases import CacheDataset
 from yolox_distill.data.classes import alphabetical, merged_names
-from yolox_distill.data.dataset import Dataset
-from yolox_distill.data.draft import Draft
-from yolox_distill.data.formats.coco import read_coco
-from yolox_distill.data.formats.coco_document import read_categories
-from yolox_distill.data.formats.finder import Finder
+from yolox_distill.data.dataset import Dataset as OpenedDataset
+from yolox_distill.data.draft import Draft, Note
+from yolox_distill.data.formats.coco import read_categories, read_coco
+from yolox_distill.data.formats.finder import Finder, Tree
 from yolox_distill.data.formats.text import read_lines
-from yolox_distill.data.formats.tree import Tree
 from yolox_distill.data.formats.voc import Unlabelled, read_voc
 from yolox_distill.data.images import read_image
-from yolox_distill.data.notes import Note
-from yolox_distill.data.source import Image, ImageSource, Size, fitted_size, resized
+from yolox_distill.data.loading.source import Image, ImageSource, Size, fitted_size, resized
+from yolox_distill.data.repair import validate
 from yolox_distill.data.splits import split_mentioned
 from yolox_distill.data.table import Annotations
-from yolox_distill.data.validation import validate
 from yolox_distill.errors import UserError
-from yolox_distill.evaluators.class_order import in_classes
+from yolox_distill.evaluators.matching import in_classes
+
+
+class Dataset(torch.utils.data.Dataset[Any]):
+    def __init__(self, input_dimension: Size, mosaic: bool = True) -> None:
+        self.input_dim = (input_dimension[0], input_dimension[1])
+        self.enable_mosaic = mosaic
+
+    @staticmethod
+    def mosaic_getitem(getitem: Callable[[Any, int], Any]) -> Callable[[Any, Any], Any]:
+        """Lets `__getitem__` take the (mosaic, index) pairs of YoloBatchSampler."""
+
+        @wraps(getitem)
+        def taking_pairs(self: "Dataset", key: Any) -> Any:
+            if isinstance(key, tuple):
+                self.enable_mosaic, key = key
+            return getitem(self, key)
+
+        return taking_pairs
+
+    resize_getitem = mosaic_getitem  # its name in older files
+
+
+class CacheDataset(Dataset):
+    """The run does the caching, so the arguments that locate YOLOX's cache files have no use."""
+
+    def __init__(
+        self,
+        input_dimension: Size,
+        num_imgs: int | None = None,
+        data_dir: str | None = None,
+        cache_dir_name: str | None = None,
+        path_filename: object = None,
+        cache: bool = False,
+        cache_type: str = "ram",
+    ) -> None:
+        super().__init__(input_dimension)
+        self.cache, self.cache_type = cache, cache_type
+
+
+def cache_read_img(use_cache: bool = True) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def decorate(read_img: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(read_img)
+        def uncached(self: object, index: int, use_cache: bool = use_cache) -> Any:
+            return read_img(self, index)
+
+        return uncached
+
+    return decorate
+
 
 _READING = ("pull_item", "load_anno", "read_img", "load_resized_img", "load_image")
 _NEVER_CALLED = ("load_anno_from_ids", "_load_coco_annotations")
@@ -181,7 +228,7 @@ class VOCDetection(StockDataset):
 class RecognisedSplit(StockDataset):
     """What an Exp's base hooks give: a split of a dataset in any format that we recognise."""
 
-    def __init__(self, dataset: Dataset, split: str, img_size: Size, preproc: Any) -> None:
+    def __init__(self, dataset: OpenedDataset, split: str, img_size: Size, preproc: Any) -> None:
         super().__init__(img_size, preproc, False, "ram")
         self.root, self.names = dataset.root, dataset.classes
         self._own_table = dataset.for_training()[0] if split == "train" else dataset.for_evaluation()

@@ -1,23 +1,23 @@
-"""YOLOX's mosaic wrapper, samplers and loader.
+"""YOLOX's mosaic wrapper, samplers, loader and evaluators, which here mostly carry settings.
 
-Put together as usual they are only read for their settings. They run only inside a loader of the user's own.
+They run only inside a loader of the user's own.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from yolox_distill.compat.bases import Dataset
-from yolox_distill.compat.datasets import StockDataset
+from yolox_distill.compat.datasets import Dataset, StockDataset
 from yolox_distill.compat.helpers import get_rank, get_world_size
-from yolox_distill.compat.pulled import PulledImages, training_table
 from yolox_distill.compat.transforms import fresh_generator
-from yolox_distill.data.augment import Augmentation, Augmenter, Range
+from yolox_distill.compat.user_data import PulledImages, training_table
 from yolox_distill.data.limits import MAX_CLASSES
-from yolox_distill.data.source import ImageSource, Size
+from yolox_distill.data.loading.augment import Augmentation, Augmenter, Range
+from yolox_distill.data.loading.source import ImageSource, Size
 from yolox_distill.errors import UserError
 
 NO_PERSPECTIVE = "perspective is not supported, and YOLOX has dropped it too. Set it to 0."
@@ -119,3 +119,30 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 def worker_init_reset_seed(worker_id: int) -> None:
     """torch has given each worker a seed of its own."""
     np.random.seed(torch.initial_seed() % 2**32)
+
+
+@dataclass
+class VOCEvaluator:
+    dataloader: Any
+    img_size: Size
+    confthre: float
+    nmsthre: float
+    num_classes: int | None
+
+
+@dataclass
+class COCOEvaluator:
+    """The table by class is always shown."""
+
+    dataloader: Any
+    img_size: Size
+    confthre: float
+    nmsthre: float
+    num_classes: int | None
+    testdev: bool = False
+    per_class_AP: bool = True
+    per_class_AR: bool = True
+
+    def __post_init__(self) -> None:
+        if self.testdev:
+            raise UserError("COCOEvaluator's testdev is not supported. Score a labelled split with eval --split.")

@@ -6,8 +6,8 @@ from types import ModuleType
 from typing import Any
 
 from yolox_distill import models
-from yolox_distill.compat import bases, datasets, evaluators, helpers, loaders, transforms
-from yolox_distill.data.coco_classes import COCO_CLASSES
+from yolox_distill.compat import datasets, helpers, loaders, transforms
+from yolox_distill.data.classes import COCO_CLASSES
 
 _OWN_LOSS = "The detection loss is fixed; add terms with get_distill_losses()."
 _REMEDIES = {
@@ -43,8 +43,7 @@ def yolox_package(exp_names: Mapping[str, Any], presets: Mapping[str, type]) -> 
     files = {name.replace("-", "_"): preset for name, preset in presets.items()}
     default = {name: _Package(f"yolox.exp.default.{name}", {"Exp": preset}) for name, preset in files.items()}
     data = {
-        **taken(bases, "Dataset CacheDataset cache_read_img"),
-        **taken(datasets, "COCODataset VOCDetection get_yolox_datadir"),
+        **taken(datasets, "Dataset CacheDataset cache_read_img COCODataset VOCDetection get_yolox_datadir"),
         **taken(transforms, "TrainTransform ValTransform"),
         **taken(loaders, "MosaicDetection InfiniteSampler YoloBatchSampler DataLoader worker_init_reset_seed"),
         "COCO_CLASSES": COCO_CLASSES,
@@ -63,7 +62,7 @@ def yolox_package(exp_names: Mapping[str, Any], presets: Mapping[str, type]) -> 
             data,
             "datasets datasets_wrapper coco coco_classes voc mosaicdetection data_augment dataloading samplers",
         ),
-        "evaluators": (taken(evaluators, "COCOEvaluator VOCEvaluator"), "coco_evaluator voc_evaluator"),
+        "evaluators": (taken(loaders, "COCOEvaluator VOCEvaluator"), "coco_evaluator voc_evaluator"),
         "utils": ({**utils, "LRScheduler": helpers.rate_schedule}, "dist lr_scheduler model_utils"),
     }
     return _Package("yolox", {name: _Package(f"yolox.{name}", *package) for name, package in packages.items()})

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from yolox_distill.data.augment import recoloured
-from yolox_distill.data.source import Image, Sample, Size, fit_scale, letterbox
+from yolox_distill.data.loading.augment import recoloured
+from yolox_distill.data.loading.source import Image, Sample, Size, fit_scale, letterbox
 from yolox_distill.errors import UserError
 
 NO_NORMALISING = (

@@ -7,22 +7,22 @@ from typing import Any
 from torch.utils import data as torch_data
 
 from yolox_distill.compat.datasets import Opening, StockDataset, VOCDetection
-from yolox_distill.compat.evaluators import COCOEvaluator, VOCEvaluator
 from yolox_distill.compat.loaders import (
+    COCOEvaluator,
     DataLoader,
     InfiniteSampler,
     MosaicDetection,
+    VOCEvaluator,
     YoloBatchSampler,
     worker_init_reset_seed,
 )
-from yolox_distill.compat.pulled import PulledImages, PulledReader, scoring_table, training_table
 from yolox_distill.compat.transforms import TrainTransform, ValTransform
+from yolox_distill.compat.user_data import PulledImages, PulledReader, scoring_table, training_table
 from yolox_distill.data.classes import distinct_names
 from yolox_distill.data.dataset import Dataset
-from yolox_distill.data.draft import Layout
+from yolox_distill.data.draft import Layout, Note
 from yolox_distill.data.images import read_image
-from yolox_distill.data.notes import Note
-from yolox_distill.data.source import ImageSource, Size
+from yolox_distill.data.loading.source import ImageSource, Size
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import ReadImage
@@ -32,7 +32,7 @@ _FIRST_ALL_POINTS_YEAR = "2010"
 
 
 @dataclass(frozen=True)
-class Side:
+class HookedSplit:
     """What the hooks of training, or those of evaluation, come to."""
 
     dataset: Any = None
@@ -45,7 +45,7 @@ class Side:
         return getattr(self.dataset, "cache", False) is True
 
 
-def training_side(loader: Any, batch_share: int) -> Side:
+def training_split(loader: Any, batch_share: int) -> HookedSplit:
     if not (hasattr(loader, "__iter__") and hasattr(loader, "__len__")):
         raise UserError(f"get_data_loader() returned a {type(loader).__name__}. Return a loader with a length.")
     batches = getattr(loader, "batch_sampler", None)
@@ -55,7 +55,7 @@ def training_side(loader: Any, batch_share: int) -> Side:
             "Use its batch_size argument, divided by the world size, and set the size with -b."
         )
     if not _is_usual(loader):
-        return Side(own_loader=loader)
+        return HookedSplit(own_loader=loader)
     mosaic, batches = loader.dataset, loader.batch_sampler
     settings = {
         "input_size": mosaic.input_dim,
@@ -68,10 +68,10 @@ def training_side(loader: Any, batch_share: int) -> Side:
         **{key: getattr(mosaic, key) for key in ("degrees", "translate", "shear", "enable_mixup", "mixup_prob")},
         "mixup_scale": mosaic.mixup_scale,
     }
-    return Side(mosaic._dataset, settings, order_seed=batches.sampler.seed)
+    return HookedSplit(mosaic._dataset, settings, order_seed=batches.sampler.seed)
 
 
-def evaluation_side(evaluator: Any) -> Side:
+def evaluation_split(evaluator: Any) -> HookedSplit:
     if type(evaluator) not in (COCOEvaluator, VOCEvaluator):
         raise UserError(
             f"get_evaluator() returned a {type(evaluator).__name__}, and an evaluator of your own is not supported. "
@@ -91,13 +91,13 @@ def evaluation_side(evaluator: Any) -> Side:
     if isinstance(evaluator, VOCEvaluator):
         year = str(dataset.image_set[-1][0]) if isinstance(dataset, VOCDetection) else ""
         settings["metric"] = "voc07" if year.isdigit() and year < _FIRST_ALL_POINTS_YEAR else "voc"
-    return Side(dataset, settings)
+    return HookedSplit(dataset, settings)
 
 
 class HookedDataset(Dataset):
     """The splits that the hooks gave, and how their images are read."""
 
-    def __init__(self, train: Side, val: Side, opening: Opening, class_count: int | None) -> None:
+    def __init__(self, train: HookedSplit, val: HookedSplit, opening: Opening, class_count: int | None) -> None:
         self.training = train
         datasets = {split: side.dataset for split, side in (("train", train), ("val", val)) if side.dataset is not None}
         classes = _classes(list(datasets.values()), opening, class_count)

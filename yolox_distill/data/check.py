@@ -9,8 +9,7 @@ from typing import Any
 
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.images import UnreadableImage, read_image
-from yolox_distill.data.summary import boxes_per_class, plain_text
-from yolox_distill.data.table import Annotations
+from yolox_distill.data.table import Annotations, boxes_per_class, plain_text
 from yolox_distill.errors import UserError
 
 _EXAMPLES = 10

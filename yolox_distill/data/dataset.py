@@ -2,21 +2,20 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from loguru import logger
 
-from yolox_distill.data.classes import alphabetical, distinct_names, lookalikes
-from yolox_distill.data.draft import Draft, Layout
+from yolox_distill.data.classes import alphabetical, class_name, distinct_names, lookalikes
+from yolox_distill.data.draft import Draft, DraftBuilder, Layout, Note, Notes
 from yolox_distill.data.formats.recognition import recognise
-from yolox_distill.data.holdout import hold_out, photo_of
 from yolox_distill.data.limits import MAX_CLASSES
-from yolox_distill.data.notes import Note, Notes
-from yolox_distill.data.records import Record, read_records
-from yolox_distill.data.splits import SPLITS, split_called
-from yolox_distill.data.summary import boxes_per_class, count_lines, plain_text
-from yolox_distill.data.table import Annotations
-from yolox_distill.data.validation import NoBoxes, validate
+from yolox_distill.data.repair import NoBoxes, validate
+from yolox_distill.data.splits import SPLITS, hold_out, photo_of, split_called
+from yolox_distill.data.table import Annotations, boxes_per_class, count_lines, plain_text
 from yolox_distill.errors import UserError, suggestion
 
 
@@ -31,6 +30,9 @@ def open_dataset(
     fixed = _class_list(classes)
     files = {_split_name(split): file for split, file in (annotation_files or {}).items()}
     return Dataset(recognise(Path(path), fixed, files), fixed)
+
+
+Record = tuple[str | PathLike[str], Any, Sequence[str]]
 
 
 class Dataset:
@@ -185,3 +187,32 @@ def _class_list(classes: Sequence[str] | None) -> tuple[str, ...] | None:
     if isinstance(classes, str):
         raise UserError(f"The classes are the single text {classes!r}. Give a list, as in [{classes!r}].")
     return None if classes is None else distinct_names(classes)
+
+
+# An image's path, its boxes as [n, 4] corners in pixels, and their n class names.
+
+
+def read_records(records: Iterable[Record], split: str, root: Path) -> Draft:
+    """Several records may name one image, as the rows of a CSV file do."""
+    origin = f"the {split} split"
+    by_image: dict[Path, list[tuple[list[float], str, int]]] = {}
+    for number, record in enumerate(records, start=1):
+        try:
+            path, boxes, names = record
+            corners = np.asarray(boxes, dtype=np.float64)
+            if isinstance(names, str) or (corners.size and corners.shape[1:] != (4,)):
+                raise ValueError("boxes and names have to be lists, even of one")
+            rows = [(box, class_name(name), number) for box, name in zip(corners.tolist(), names, strict=True)]
+            by_image.setdefault(root / path, []).extend(rows)
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"Record {number} of {origin} is not "
+                f"(image path, [[x1, y1, x2, y2], ...], [class name, ...]) with a name for each box: {error}."
+            ) from error
+
+    builder = DraftBuilder(origin)
+    for image, rows in by_image.items():
+        builder.add_image(str(image), found=image.is_file(), source=f"{image} in {origin}, record")
+        for row in rows:
+            builder.add_box(*row)
+    return builder.finish()

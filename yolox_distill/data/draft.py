@@ -1,14 +1,36 @@
 """What a reader hands over: a dataset's layout, and each split as it is written, before any check."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from yolox_distill.data.notes import Notes
+
+@dataclass
+class Note:
+    what: str
+    count: int
+    example: str
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.count:,} (first: {self.example})"
+
+
+class Notes:
+    """A count and the first example for each kind of finding."""
+
+    def __init__(self) -> None:
+        self._notes: dict[str, Note] = {}
+
+    def add(self, what: str, example: object, count: int = 1) -> None:
+        if count:
+            self._notes.setdefault(what, Note(what, 0, str(example))).count += count
+
+    def __iter__(self) -> Iterator[Note]:
+        return iter(self._notes.values())
 
 
 @dataclass

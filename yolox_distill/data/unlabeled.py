@@ -1,4 +1,4 @@
-"""A folder of raw images as an annotation table without boxes."""
+"""Folders of images that have no labels, as a list of files or as an annotation table without boxes."""
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,10 +7,29 @@ from pathlib import Path
 import numpy as np
 from loguru import logger
 
-from yolox_distill.data.folders import image_files
+from yolox_distill.data.formats.finder import IMAGE_SUFFIXES, Tree
 from yolox_distill.data.images import UnreadableImage, read_header
 from yolox_distill.data.table import Annotations, TextColumn
 from yolox_distill.errors import UserError
+
+# An empty file in each folder that `predict` has filled.
+PREDICTIONS_MARK = ".yolox_distill_predictions"
+
+
+def image_files(folder: Path) -> list[Path]:
+    """All images under the folder, but hidden ones and those that `predict` drew: its own, then each subfolder's."""
+    if not folder.is_dir():
+        fault = f"{folder} is not a folder" if folder.exists() else f"There is no folder {folder}"
+        raise UserError(f"{fault}. Name the folder that holds the images.")
+    tree = Tree(folder)
+    drawn: set[Path] = set()
+    for inner in tree.folders():
+        if inner != folder and (inner.parent in drawn or any(inner.glob(PREDICTIONS_MARK))):
+            drawn.add(inner)
+    files = [file for file in tree.files(IMAGE_SUFFIXES) if file.parent not in drawn]
+    if not files:
+        raise UserError(f"{folder} holds no images, such as .jpg or .png files. Name the folder that does.")
+    return files
 
 
 def read_unlabeled(folder: Path, classes: Sequence[str], scored: Iterable[Annotations] = ()) -> Annotations:

@@ -2,6 +2,6 @@
 
 from yolox_distill.distill.base import DistillContext, DistillLoss
 from yolox_distill.distill.features import AdaptedFeatureLoss, Adapters, standardise
-from yolox_distill.distill.foreign import FeatureTeacher
+from yolox_distill.distill.teachers.foreign import FeatureTeacher
 
 __all__ = ["AdaptedFeatureLoss", "Adapters", "DistillContext", "DistillLoss", "FeatureTeacher", "standardise"]

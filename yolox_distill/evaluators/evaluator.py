@@ -1,8 +1,8 @@
-"""Running a detector over a split."""
+"""Running a detector over a split, and scoring it against the labels or against a teacher's detections."""
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from yolox_distill.data.images import UnreadableImage, read_image
-from yolox_distill.data.source import PADDING, Image, Size, fit_scale, letterbox
+from yolox_distill.data.loading.loader import load_in_order
+from yolox_distill.data.loading.source import PADDING, Image, Size, fit_scale, letterbox
 from yolox_distill.data.table import Annotations
-from yolox_distill.data.workers import load_in_order
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.evaluators.scores import Scores
@@ -98,3 +98,18 @@ def _warn_of_misses(faults: list[str], broken: int, precision: Precision) -> Non
     if broken:
         remedy = "Evaluate in float32." if precision.is_half else "Its weights or statistics have diverged."
         logger.warning(f"The network's output is not finite on {broken} images, in {precision.name}. {remedy}")
+
+
+REFERENCE_SCORE = 0.3
+
+
+def against_teacher(evaluator: Evaluator, teacher: Predict, precision: Precision, world: World = ALONE) -> Evaluator:
+    """An evaluator of the same images, whose truth is what the teacher is fairly sure of."""
+    found = replace(evaluator, confidence=REFERENCE_SCORE).detect(teacher, precision, world)
+    if not len(found):
+        logger.warning(
+            f"The teacher finds nothing with a score of {REFERENCE_SCORE} on the {len(evaluator.annotations)} held-out "
+            "images, so agreement cannot be measured, and the last epoch will count as the best. Look at what it sees "
+            "with `yolox-distill predict`."
+        )
+    return replace(evaluator, annotations=evaluator.annotations.with_boxes(found[:, 0], found[:, 1:5], found[:, 6]))

@@ -10,7 +10,7 @@ from matplotlib.text import Text
 
 from yolox_distill.evaluators.matching import SAME_OBJECT
 from yolox_distill.evaluators.thresholds import RECALLS, ThresholdStudy, shown_threshold
-from yolox_distill.inference.fonts import Fonts
+from yolox_distill.inference.drawing import Fonts
 
 _NAMED_CURVES = 10  # matplotlib's colours
 _MATRIX_CLASSES = 20

@@ -1,27 +1,82 @@
 """The Exp: its settings, and the hooks that a subclass may override."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 from loguru import logger
 from torch import nn
 from torch.optim import Optimizer
 
-from yolox_distill.compat.datasets import get_yolox_datadir
-from yolox_distill.compat.helpers import rate_schedule
+from yolox_distill.compat.datasets import RecognisedSplit, get_yolox_datadir
+from yolox_distill.compat.helpers import get_world_size, rate_schedule
+from yolox_distill.compat.loaders import COCOEvaluator, DataLoader, InfiniteSampler, MosaicDetection, YoloBatchSampler
+from yolox_distill.compat.transforms import TrainTransform, ValTransform
 from yolox_distill.data.dataset import Dataset, open_dataset
 from yolox_distill.distill.base import DistillLoss
-from yolox_distill.distill.methods import METHODS
-from yolox_distill.distill.recipes import LAD, method_weights
+from yolox_distill.distill.methods import LAD, METHODS, method_weights
 from yolox_distill.errors import UserError
 from yolox_distill.exp.review import review_attributes
-from yolox_distill.exp.yolox_hooks import YoloxHooks
+from yolox_distill.exp.settings import Settings
 from yolox_distill.models.network import Architecture
 from yolox_distill.structures import NetworkSpec
 from yolox_distill.training.optimizer import build_optimizer
 from yolox_distill.training.schedule import RateScheduler
+
+
+class YoloxHooks(Settings):
+    # Overrides read these without setting them.
+    dataset: Any = None
+    perspective = 0.0
+
+    if TYPE_CHECKING:
+
+        def get_data(self) -> Dataset: ...
+
+    def get_dataset(self, cache: bool = False, cache_type: str = "ram") -> Any:
+        preproc = TrainTransform(flip_prob=self.flip_prob, hsv_prob=self.hsv_prob)
+        return RecognisedSplit(self.get_data(), "train", self.input_size, preproc)
+
+    def get_data_loader(
+        self, batch_size: int, is_distributed: bool, no_aug: bool = False, cache_img: Any = None
+    ) -> Any:
+        self.dataset = MosaicDetection(
+            call_hook(self.get_dataset, cache=False, cache_type=cache_img or "ram"),
+            self.input_size,
+            mosaic=not no_aug,
+            preproc=TrainTransform(120, self.flip_prob, self.hsv_prob),
+            **{key: getattr(self, key) for key in ("degrees", "translate", "shear", "mosaic_scale", "mosaic_prob")},
+            **{key: getattr(self, key) for key in ("enable_mixup", "mixup_scale", "mixup_prob")},
+        )
+        sampler = InfiniteSampler(len(self.dataset), seed=self.seed)
+        share = batch_size // get_world_size() if is_distributed else batch_size
+        batches = YoloBatchSampler(sampler, share, drop_last=False, mosaic=not no_aug)
+        return DataLoader(self.dataset, batch_sampler=batches, num_workers=self.data_num_workers)
+
+    def get_eval_dataset(self, **kwargs: Any) -> Any:
+        return RecognisedSplit(self.get_data(), "val", self.test_size or self.input_size, ValTransform())
+
+    def get_eval_loader(
+        self, batch_size: int, is_distributed: bool, testdev: bool = False, legacy: bool = False
+    ) -> Any:
+        dataset = call_hook(self.get_eval_dataset, testdev=testdev, legacy=legacy)
+        return torch.utils.data.DataLoader(dataset, batch_size)
+
+    def get_evaluator(self, batch_size: int, is_distributed: bool, testdev: bool = False, legacy: bool = False) -> Any:
+        loader = call_hook(self.get_eval_loader, batch_size, is_distributed, testdev=testdev, legacy=legacy)
+        size = self.test_size or self.input_size
+        return COCOEvaluator(loader, size, self.test_conf, self.nmsthre, self.num_classes, testdev)
+
+
+def call_hook(hook: Callable[..., Any], *arguments: Any, **offered: Any) -> Any:
+    """Passes the keywords that the hook takes: they have changed between YOLOX's releases."""
+    parameters = inspect.signature(hook).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return hook(*arguments, **{key: value for key, value in offered.items() if takes_any or key in parameters})
+
 
 _COCO_CLASS_COUNT = 80
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from yolox_distill.compat.user_code import USER_MODULE_PREFIX
+from yolox_distill.user_code import USER_MODULE_PREFIX
 
 
 class UserFiles(MetaPathFinder):

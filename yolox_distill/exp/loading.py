@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 
 from yolox_distill.compat.names import yolox_package
-from yolox_distill.compat.user_code import blaming
 from yolox_distill.errors import UserError, suggestion
 from yolox_distill.exp.base import Exp
 from yolox_distill.exp.importing import UserFiles
 from yolox_distill.exp.presets import PRESETS
+from yolox_distill.user_code import naming_the_users_line
 
 
 def get_exp(exp_file: str | Path | None = None, exp_name: str | None = None) -> Exp:
@@ -32,7 +32,7 @@ def _from_file(path: Path) -> Exp:
     path = path.absolute()
     if not path.is_file() or path.suffix != ".py":
         raise UserError(f"There is no Python file at {path}. Check the path after -f.")
-    with blaming():
+    with naming_the_users_line():
         exp_class = getattr(_USER_FILES.load(path), "Exp", None)
         if not (isinstance(exp_class, type) and issubclass(exp_class, Exp)) or exp_class is Exp:
             raise UserError(f"{path} must define a class named Exp that subclasses yolox_distill.exp.Exp.")

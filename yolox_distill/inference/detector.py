@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.checkpoint.weights import load_for_inference, read_architecture
-from yolox_distill.data.source import Size, fit_scale, letterbox
+from yolox_distill.data.loading.source import Size, fit_scale, letterbox
 from yolox_distill.errors import UserError
 from yolox_distill.inference.defaults import BATCH_SIZE, CONFIDENCE, NMS_IOU
 from yolox_distill.inference.onnx_model import OnnxModel, is_onnx

@@ -7,11 +7,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from yolox_distill.data.classes import class_name, distinct_names
-from yolox_distill.data.coco_classes import COCO_CLASSES
-from yolox_distill.data.source import Size
-from yolox_distill.errors import UserError
-from yolox_distill.extras import require
+from yolox_distill.data.classes import COCO_CLASSES, class_name, distinct_names
+from yolox_distill.data.loading.source import Size
+from yolox_distill.errors import UserError, require
 from yolox_distill.inference.detector import Detections
 from yolox_distill.inference.pixels import ImageLike, to_bgr
 from yolox_distill.inference.preparing import fit_to_half

@@ -7,7 +7,7 @@ from statistics import median
 import torch
 from torch import Tensor, nn
 
-from yolox_distill.data.source import PADDING, Size
+from yolox_distill.data.loading.source import PADDING, Size
 from yolox_distill.precision import Precision
 from yolox_distill.structures import network_input
 

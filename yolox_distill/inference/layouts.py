@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from yolox_distill.boxes import corners
-from yolox_distill.data.source import PADDING, Size
+from yolox_distill.data.loading.source import PADDING, Size
 from yolox_distill.structures import decode_boxes
 
 Layout = Literal["raw", "decoded", "nms"]

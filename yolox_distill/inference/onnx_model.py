@@ -9,9 +9,8 @@ import torch
 from loguru import logger
 from torch import Tensor, nn
 
-from yolox_distill.data.source import PADDING, Size
-from yolox_distill.errors import UserError
-from yolox_distill.extras import require
+from yolox_distill.data.loading.source import PADDING, Size
+from yolox_distill.errors import UserError, require
 from yolox_distill.inference.layouts import VERSION_KEY, ExportInfo, read_output
 from yolox_distill.precision import Precision
 

@@ -8,10 +8,10 @@ import torch
 from loguru import logger
 from torch import Tensor, nn
 
-from yolox_distill.data.coco_classes import COCO_CLASSES
-from yolox_distill.data.source import Size
+from yolox_distill.data.classes import COCO_CLASSES
+from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
-from yolox_distill.models.folding import fold_batch_norm
+from yolox_distill.models.blocks import fold_batch_norm
 from yolox_distill.models.network import to_channels_last
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import make_islands

@@ -1,10 +1,11 @@
-"""The layers that backbone, neck and head are made of."""
+"""The layers that backbone, neck and head are made of, and folding their BatchNorm for inference."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils import fuse_conv_bn_weights
 
 from yolox_distill.errors import UserError, suggestion
 
@@ -149,3 +150,18 @@ class Focus(nn.Module):
         # One copy, straight into channels-last.
         stacked = squares.permute(0, 2, 4, 5, 3, 1).flatten(3)
         return self.conv(stacked.permute(0, 3, 1, 2))
+
+
+def fold_batch_norm(network: nn.Module) -> None:
+    """Folds in place, in float32. Blocks that a user has changed keep their BatchNorm."""
+    for block in list(network.modules()):
+        if not (isinstance(block, BaseConv) and type(block).forward is BaseConv.forward):
+            continue
+        conv, norm = block.conv, block.bn
+        if type(conv) is not nn.Conv2d or type(norm) is not nn.BatchNorm2d:
+            continue
+        if norm.running_mean is not None and norm.running_var is not None:
+            conv.weight, conv.bias = fuse_conv_bn_weights(
+                conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+            )
+            block.bn = nn.Identity()

@@ -1,5 +1,6 @@
 """Pinning a function, a module or a custom autograd function to float32 or to the run's half type."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -7,11 +8,40 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from yolox_distill.errors import UserError, suggestion
 from yolox_distill.precision.modes import float32_region, half_region
-from yolox_distill.precision.nested import map_floats
+
+
+def map_floats(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with each floating-point tensor changed, through tuples, lists, dicts and dataclasses."""
+    if isinstance(value, Tensor):
+        return change(value) if value.is_floating_point() else value
+    if isinstance(value, tuple | list):
+        items = [map_floats(change, item) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, dict):
+        return {key: map_floats(change, item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+        changed = {name: new for name, new in map_floats(change, fields).items() if new is not fields[name]}
+        return dataclasses.replace(value, **changed) if changed else value
+    return value
+
+
+def floats_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_floats(note, value)
+    return found
+
 
 Pinnable = TypeVar("Pinnable", bound=Callable[..., Any])
 

@@ -1,4 +1,4 @@
-"""The run folder, and the lock that keeps two live runs out of one."""
+"""The run folder, its log, and the lock that keeps two live runs out of one folder."""
 
 import os
 import re
@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import TextIO
 
 from loguru import logger
 
 from yolox_distill.errors import UserError
+from yolox_distill.text import printable
 
 if sys.platform == "win32":
     import msvcrt
@@ -101,3 +103,34 @@ class RunFolder:
             self.path.rename(aside)
             logger.info(f"Moved the earlier run to {aside}")
         self.path.mkdir(parents=True, exist_ok=True)
+
+
+class RunLog:
+    """A run that is refused leaves no trace, so lines are held back until `open`."""
+
+    def __init__(self) -> None:
+        self._held: list[str] = []
+        self._file: TextIO | None = None
+
+    def __enter__(self) -> "RunLog":
+        layout = "{time:YYYY-MM-DD HH:mm:ss} {level: <7} {message}"
+        self._sink = logger.add(self._write, level="INFO", format=layout, catch=False, backtrace=False, diagnose=False)
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, _: object) -> None:
+        try:
+            if error and self._file:
+                logger.bind(file_only=True).error(f"{type(error).__name__}: {error}")
+        except OSError:
+            pass  # The disk is full, and the error being raised says so.
+        finally:
+            logger.remove(self._sink)
+            if self._file:
+                self._file.close()
+
+    def open(self, path: Path) -> None:
+        self._file = path.open("a", encoding="utf-8", buffering=1)
+        self._file.writelines(self._held)
+
+    def _write(self, line: str) -> None:
+        (self._file.write if self._file else self._held.append)(printable(line))

@@ -13,16 +13,15 @@ from loguru import logger
 from torch import nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo, save_checkpoint
-from yolox_distill.data.loader import BatchLoader
+from yolox_distill.data.loading.loader import BatchLoader
 from yolox_distill.errors import Interrupted, UserError
 from yolox_distill.evaluators.scores import Scores
+from yolox_distill.signals import StopRequest
 from yolox_distill.structures import Batch
 from yolox_distill.training.folder import RunFolder
-from yolox_distill.training.meter import StepMeter
-from yolox_distill.training.monitor import Monitor
+from yolox_distill.training.monitor import Monitor, StepMeter
 from yolox_distill.training.preflight import diagnose
 from yolox_distill.training.schedule import Schedule
-from yolox_distill.training.signals import StopRequest
 from yolox_distill.training.trainer import Trainer
 
 # More skipped steps in a row than a loss scale backing off explains.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from yolox_distill.distill.base import DistillContext, DistillLoss, checked_terms
 from yolox_distill.distill.stand_in import with_stand_in
-from yolox_distill.distill.teacher import TeacherOutput
+from yolox_distill.distill.teachers.frozen import TeacherOutput
 from yolox_distill.errors import UserError
 from yolox_distill.losses import detection_loss, simota
 from yolox_distill.precision import float32_region

@@ -12,12 +12,11 @@ from loguru import logger
 from torch import Tensor, nn
 
 from yolox_distill import __version__
-from yolox_distill.distill.teacher import Teacher
+from yolox_distill.distill.teachers.frozen import Teacher
 from yolox_distill.errors import UserError
 from yolox_distill.inference.preparing import island_warning
 from yolox_distill.precision import Precision
-from yolox_distill.precision.islands import make_islands, state_kept, watch_pass
-from yolox_distill.precision.watch import largest_magnitude, new_graph_nodes
+from yolox_distill.precision.islands import largest_magnitude, make_islands, new_graph_nodes, state_kept, watch_pass
 from yolox_distill.structures import Batch, network_input
 from yolox_distill.text import table
 from yolox_distill.training.compiling import eagerly

@@ -1,13 +1,20 @@
-"""Where a run's figures go, besides the log."""
+"""Where a run's figures go besides the log: metrics.jsonl, TensorBoard, MLflow and Weights & Biases."""
 
 import json
-from collections.abc import Mapping
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
+
+from yolox_distill.errors import UserError, require
+from yolox_distill.training.folder import RunFolder
 
 
 class Tracker(Protocol):
@@ -63,3 +70,107 @@ class TensorBoardTracker:
 
     def close(self, finished: bool) -> None:
         self._writer.close()
+
+
+_PROJECT = "yolox_distill"
+
+
+class MlflowTracker:
+    """Without MLFLOW_TRACKING_URI, it writes to mlflow.db and mlruns/ beside the run folder."""
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        import mlflow
+
+        server, home = os.environ.get("MLFLOW_TRACKING_URI"), folder.absolute().parent
+        self._client = mlflow.MlflowClient(server or f"sqlite:///{(home / 'mlflow.db').as_posix()}")
+        id_file = folder / "mlflow_run_id.txt"
+        if id_file.exists():
+            self._run = id_file.read_text()
+            self._client.update_run(self._run, status="RUNNING")
+            return
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
+        known = self._client.get_experiment_by_name(name)
+        artifacts = None if server else (home / "mlruns").as_uri()
+        experiment = known.experiment_id if known else self._client.create_experiment(name, artifacts)
+        self._run = self._client.create_run(experiment, run_name=folder.name).info.run_id
+        id_file.write_text(self._run)
+        self._client.log_batch(
+            self._run, params=[mlflow.entities.Param(key, str(value)) for key, value in settings.items()]
+        )
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        self._client.log_batch(self._run, [Metric(name, value, now, step) for name, value in values.items()])
+
+    def log_picture(self, step: int, file: Path) -> None:
+        self._client.log_artifact(self._run, str(file), "pictures")
+
+    def close(self, finished: bool) -> None:
+        self._client.set_terminated(self._run, "FINISHED" if finished else "KILLED")
+
+
+class WandbTracker:
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        import wandb
+
+        id_file = folder / "wandb_run_id.txt"
+        if not id_file.exists():
+            id_file.write_text(secrets.token_hex(8))
+        project = os.environ.get("WANDB_PROJECT", _PROJECT)
+        try:
+            self._run = wandb.init(
+                project=project,
+                name=folder.name,
+                id=id_file.read_text(),
+                resume="allow",
+                dir=folder,
+                config=dict(settings),
+            )
+        except wandb.Error as error:
+            raise UserError(f"wandb could not start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+        # As a figure of its own, because wandb drops steps that a resumed run repeats.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **values})
+
+    def log_picture(self, step: int, file: Path) -> None:
+        import wandb
+
+        self._run.log({"step": step, f"pictures/{file.stem}": wandb.Image(str(file))})
+
+    def close(self, finished: bool) -> None:
+        self._run.finish(exit_code=0 if finished else 1)
+
+
+_REMOTE: dict[str, Callable[[Path, Mapping[str, Any]], Tracker]] = {
+    "mlflow": MlflowTracker,
+    "wandb": WandbTracker,
+}
+
+
+def check_installed(name: str) -> None:
+    if name in _REMOTE:
+        require(name, name, f"--logger {name}")
+
+
+@contextmanager
+def open_trackers(name: str, folder: RunFolder, start: int, settings: Mapping[str, Any]) -> Iterator[list[Tracker]]:
+    """The one that `name` chooses, beside metrics.jsonl. `start` counts the steps that are done."""
+    trackers: list[Tracker] = [JsonLinesTracker(folder.metrics, start)]
+    if name in _REMOTE:
+        trackers.append(_REMOTE[name](folder.path, settings))
+    else:
+        trackers.append(TensorBoardTracker(folder.path / "tensorboard", start))
+    try:
+        yield trackers
+    except BaseException:
+        for tracker in trackers:
+            # A full disk must not hide the error that is being raised.
+            with suppress(OSError):
+                tracker.close(finished=False)
+        raise
+    for tracker in trackers:
+        tracker.close(finished=True)

@@ -9,7 +9,7 @@ from loguru import logger
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from yolox_distill.distill.teacher import Teacher
+from yolox_distill.distill.teachers.frozen import Teacher
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.precision import Precision
 from yolox_distill.precision.modes import DEFAULT_LOSS_SCALE

@@ -8,19 +8,19 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from yolox_distill.data.augment import Augmenter
-from yolox_distill.data.batches import TrainBatches
+from yolox_distill.assembly import parts
+from yolox_distill.assembly.datasets import find_data, overrides_loader_hooks
 from yolox_distill.data.check import DataReport, check_dataset
 from yolox_distill.data.images import UnreadableImage, read_image
-from yolox_distill.data.source import ImageSource, Sample
+from yolox_distill.data.loading.augment import Augmenter
+from yolox_distill.data.loading.batches import TrainBatches
+from yolox_distill.data.loading.source import ImageSource, Sample
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp, recipe
+from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
-from yolox_distill.exp.hooked_data import overrides_loader_hooks
 from yolox_distill.inference.drawing import draw_boxes, sheet
 from yolox_distill.text import printable
-from yolox_distill.workflows.datasets import find_data
 
 _COLUMNS, _ROWS = 4, 3
 _SIDE = 400
@@ -68,7 +68,7 @@ def _labelled_rows(table: Annotations, count: int) -> list[list[Image.Image]]:
 
 def _augmented_rows(table: Annotations, exp: Exp) -> list[list[Image.Image]]:
     """A batch a row. The last is one of the closing phase, without mosaic."""
-    augmenter = Augmenter(ImageSource(table, exp.input_size), recipe.augmentation(exp))
+    augmenter = Augmenter(ImageSource(table, exp.input_size), parts.augmentation(exp))
     batches = TrainBatches(augmenter, _COLUMNS, exp.seed or 0, (exp.input_size,), mosaic_steps=_ROWS - 1)
     rows = []
     for step in range(_ROWS):

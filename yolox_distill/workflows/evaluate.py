@@ -9,26 +9,26 @@ import numpy as np
 from loguru import logger
 from torch import nn
 
+from yolox_distill.assembly import parts
+from yolox_distill.assembly.datasets import find_data, image_reader
+from yolox_distill.assembly.networks import builder_of, chosen_size, load_network
 from yolox_distill.checkpoint.contents import load_checkpoint
-from yolox_distill.compat.user_code import blaming
-from yolox_distill.data.classes import match_names
-from yolox_distill.data.coco_classes import COCO_CLASSES
+from yolox_distill.data.classes import COCO_CLASSES, match_names
 from yolox_distill.data.dataset import Dataset
-from yolox_distill.data.source import Size
+from yolox_distill.data.loading.source import Size
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
-from yolox_distill.evaluators.class_order import in_classes
 from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.evaluators.matching import in_classes
 from yolox_distill.evaluators.scores import Scores
-from yolox_distill.exp import Exp, recipe
+from yolox_distill.exp import Exp
 from yolox_distill.inference.onnx_model import OnnxModel, is_onnx
 from yolox_distill.inference.preparing import default_size, fit_to_half, speed_up
 from yolox_distill.models.network import describe
 from yolox_distill.precision import Precision
 from yolox_distill.structures import network_input
 from yolox_distill.text import listed
-from yolox_distill.workflows.datasets import find_data, image_reader
-from yolox_distill.workflows.networks import builder_of, chosen_size, load_network
+from yolox_distill.user_code import naming_the_users_line
 
 _BATCH_SIZE = 16
 
@@ -55,7 +55,7 @@ class Evaluation:
         return self.evaluator.evaluate(self.network, self.precision)
 
 
-@blaming()
+@naming_the_users_line()
 def prepare_evaluation(
     path: Path, exp: Exp, precision: Precision, split: str | None = None, *, legacy: bool = False
 ) -> Evaluation:
@@ -108,7 +108,7 @@ def _fix_size(exp: Exp, size: Size) -> None:
 
 def _evaluator(exp: Exp, dataset: Dataset, annotations: Annotations) -> Evaluator:
     batch_size = exp.batch_size if exp.was_overridden("batch_size") else _BATCH_SIZE
-    return recipe.evaluator(exp, annotations, batch_size, image_reader(dataset))
+    return parts.evaluator(exp, annotations, batch_size, image_reader(dataset))
 
 
 def open_split(exp: Exp, split: str | None, recorded: tuple[str, ...] | None) -> tuple[Dataset, Annotations]:

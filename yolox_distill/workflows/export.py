@@ -8,36 +8,35 @@ import torch
 from loguru import logger
 from torch import Tensor, nn
 
-from yolox_distill.atomic import explaining_failure, replacing
-from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo, load_checkpoint
-from yolox_distill.checkpoint.slim import write_slim
-from yolox_distill.checkpoint.weights import read_architecture
-from yolox_distill.compat.user_code import blaming
-from yolox_distill.data.source import Size
-from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp, recipe
-from yolox_distill.exp.base import checked_copy
-from yolox_distill.inference.deployable import Deployable, simplified
-from yolox_distill.inference.layouts import ExportInfo, Suppression
-from yolox_distill.inference.onnx_model import OnnxModel
-from yolox_distill.inference.onnx_writer import require_onnx, to_onnx, with_nms, write_onnx
-from yolox_distill.inference.preparing import default_size, known_classes
-from yolox_distill.inference.tracing import write_program
-from yolox_distill.inference.verifying import BATCH_SIZES, TOLERANCES, check_nms, check_outputs, drawn_images
-from yolox_distill.models.network import describe
-from yolox_distill.precision import Precision
-from yolox_distill.precision.pins import pin_matching
-from yolox_distill.structures import NetworkSpec, network_input
-from yolox_distill.workflows.datasets import image_reader
-from yolox_distill.workflows.evaluate import network_classes, open_split
-from yolox_distill.workflows.export_options import ExportOptions, output_format
-from yolox_distill.workflows.networks import (
+from yolox_distill.assembly import parts
+from yolox_distill.assembly.datasets import image_reader
+from yolox_distill.assembly.networks import (
     builder_of,
     chosen_classes,
     chosen_size,
     load_network,
     standard_architecture,
 )
+from yolox_distill.atomic import explaining_failure, replacing
+from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo, load_checkpoint, write_slim
+from yolox_distill.checkpoint.weights import read_architecture
+from yolox_distill.data.loading.source import Size
+from yolox_distill.errors import UserError
+from yolox_distill.exp import Exp
+from yolox_distill.exp.base import checked_copy
+from yolox_distill.export.formats import ExportOptions, output_format
+from yolox_distill.export.graph import Deployable, simplified, write_program
+from yolox_distill.export.onnx import require_onnx, to_onnx, with_nms, write_onnx
+from yolox_distill.export.verifying import BATCH_SIZES, TOLERANCES, check_nms, check_outputs, drawn_images
+from yolox_distill.inference.layouts import ExportInfo, Suppression
+from yolox_distill.inference.onnx_model import OnnxModel
+from yolox_distill.inference.preparing import default_size, known_classes
+from yolox_distill.models.network import describe
+from yolox_distill.precision import Precision
+from yolox_distill.precision.pins import pin_matching
+from yolox_distill.structures import NetworkSpec, network_input
+from yolox_distill.user_code import naming_the_users_line
+from yolox_distill.workflows.evaluate import network_classes, open_split
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class ExportResult:
     difference: float  # from PyTorch: the largest, or in float16 the largest among nine anchors in ten
 
 
-@blaming()
+@naming_the_users_line()
 def export(path: Path, output: Path, exp: Exp, options: ExportOptions) -> ExportResult:
     """`output`'s ending chooses the format. The Exp serves as in `prepare_evaluation`."""
     kind = output_format(output, options)
@@ -112,7 +111,7 @@ def _classes_and_images(
     dataset, annotations = open_split(exp, None, checkpoint.info.classes)
     names = network_classes(checkpoint.path, given, count, dataset)
     chosen = annotations.select([row % len(annotations) for row in range(max(BATCH_SIZES))])
-    batch = replace(recipe.evaluator(exp, chosen, len(chosen), image_reader(dataset)), size=size)[0]
+    batch = replace(parts.evaluator(exp, chosen, len(chosen), image_reader(dataset)), size=size)[0]
     if batch.faults:
         raise UserError(batch.faults[0])
     return known_classes(checkpoint.path, count, names, None), network_input(batch.images).contiguous()

@@ -10,11 +10,10 @@ from loguru import logger
 
 from yolox_distill.data.formats.recognition import recognise
 from yolox_distill.errors import UserError
-from yolox_distill.inference.coco_file import Finding
-from yolox_distill.workflows.sweep import Outcome, Sweep
+from yolox_distill.inference.passes import DetectionPass, Finding, Outcome
 
 
-def label(files: Sequence[Path], sweep: Sweep, output: Path) -> Outcome:
+def label(files: Sequence[Path], sweep: DetectionPass, output: Path) -> Outcome:
     """A stopped pass is saved beside `output`, under a name that no dataset reader takes."""
     with closing(sweep.over_files(files)) as results:
         absolute = [

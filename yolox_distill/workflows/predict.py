@@ -8,15 +8,13 @@ from typing import Any
 
 from PIL import Image
 
-from yolox_distill.data.folders import PREDICTIONS_MARK, image_files
 from yolox_distill.data.formats.finder import IMAGE_SUFFIXES
+from yolox_distill.data.unlabeled import PREDICTIONS_MARK, image_files
 from yolox_distill.errors import UserError
-from yolox_distill.inference.coco_file import Finding
 from yolox_distill.inference.detector import Detections
-from yolox_distill.inference.drawing import draw_detections
-from yolox_distill.inference.fonts import Fonts
+from yolox_distill.inference.drawing import Fonts, draw_detections
+from yolox_distill.inference.passes import DetectionPass, Finding, Outcome, Pixels, result_file
 from yolox_distill.inference.video import VIDEO_SUFFIXES, VideoReader, VideoWriter
-from yolox_distill.workflows.sweep import Outcome, Pixels, Sweep, result_file
 
 DETECTIONS_FILE = "detections.json"
 
@@ -44,7 +42,7 @@ def plan_prediction(source: Path, folder: Path, *, draws: bool = True) -> Plan:
     return Plan(folder, names, is_video, draws)
 
 
-def predict(plan: Plan, sweep: Sweep, fonts: Fonts) -> Outcome:
+def predict(plan: Plan, sweep: DetectionPass, fonts: Fonts) -> Outcome:
     painter = _Painter(sweep.detector.classes, fonts)
     findings = _in_video(plan, sweep, painter) if plan.is_video else _in_images(plan, sweep, painter)
     _claim(plan.folder)
@@ -60,7 +58,7 @@ class _Painter:
         return draw_detections(pixels, found.boxes, found.scores, found.labels, self.classes, fonts=self.fonts)
 
 
-def _in_images(plan: Plan, sweep: Sweep, paint: _Painter) -> list[Finding]:
+def _in_images(plan: Plan, sweep: DetectionPass, paint: _Painter) -> list[Finding]:
     findings: list[Finding] = []
     with closing(sweep.over_files(list(plan.names))) as results:
         for file, pixels, found in results:
@@ -73,7 +71,7 @@ def _in_images(plan: Plan, sweep: Sweep, paint: _Painter) -> list[Finding]:
     return findings
 
 
-def _in_video(plan: Plan, sweep: Sweep, paint: _Painter) -> list[Finding]:
+def _in_video(plan: Plan, sweep: DetectionPass, paint: _Painter) -> list[Finding]:
     ((file, name),) = plan.names.items()
     with closing(VideoReader(file)) as reader, closing(sweep.over(enumerate(reader), reader.announced)) as results:
 

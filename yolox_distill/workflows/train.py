@@ -7,24 +7,21 @@ from pathlib import Path
 
 from loguru import logger
 
+from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.resume import continues_in, find_resume_checkpoint, prepare_to_resume, provenance, resume
+from yolox_distill.assembly.run import Assembly, assemble, cached_images, compile_networks
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
-from yolox_distill.training.folder import RunFolder
+from yolox_distill.training.folder import RunFolder, RunLog
 from yolox_distill.training.loop import LoopSettings, TrainingLoop
 from yolox_distill.training.monitor import Monitor
 from yolox_distill.training.pictures import Pictures
 from yolox_distill.training.preflight import Preflight
-from yolox_distill.training.trackers import Tracker
-from yolox_distill.training.tracking import check_installed, open_trackers
-from yolox_distill.workflows.assembly import Assembly, assemble
-from yolox_distill.workflows.options import TrainOptions
-from yolox_distill.workflows.resuming import continues_in, find_resume_checkpoint, prepare_to_resume, provenance, resume
-from yolox_distill.workflows.run_log import RunLog
-from yolox_distill.workflows.speedups import cached_images, compile_networks
+from yolox_distill.training.trackers import Tracker, check_installed, open_trackers
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tests.data.formats.scene import (
+from tests.support.scene import (
     CLASSES,
     SCENE,
     TRAIN,

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.data.formats.forms import coco_roboflow, coco_standard
-from tests.data.formats.scene import (
+from tests.support.scene import (
     CLASSES,
     SCENE,
     TRAIN,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.data.formats.forms import FORMS
-from tests.data.formats.scene import SCENE, coco_document, draw_all, write
+from tests.support.scene import SCENE, coco_document, draw_all, write
 from yolox_distill.data.check import check_dataset
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError

@@ -5,7 +5,7 @@ import unicodedata
 import pytest
 
 from tests.data.formats.forms import FORMS
-from tests.data.formats.scene import SCENE, TRAIN, VAL, expected, observed
+from tests.support.scene import SCENE, TRAIN, VAL, expected, observed
 from yolox_distill.data.dataset import open_dataset
 
 TEXT_SUFFIXES = (".json", ".xml", ".txt", ".yaml", ".yml", ".names")

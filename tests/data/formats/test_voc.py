@@ -1,7 +1,7 @@
 import pytest
 
 from tests.data.formats.forms import voc_devkit
-from tests.data.formats.scene import SCENE, TRAIN, VAL, draw, expected, observed, voc_text, write
+from tests.support.scene import SCENE, TRAIN, VAL, draw, expected, observed, voc_text, write
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tests.data.formats.forms import yolo_darknet, yolo_roboflow, yolo_ultralytics
-from tests.data.formats.scene import (
+from tests.support.scene import (
     CLASSES,
     SCENE,
     VAL,

@@ -8,11 +8,9 @@ from pathlib import Path
 
 from yolox_distill.data.classes import merged_names
 from yolox_distill.data.draft import Draft, Layout
-from yolox_distill.data.formats.coco import read_coco
-from yolox_distill.data.formats.coco_document import read_categories
-from yolox_distill.data.formats.finder import Finder
+from yolox_distill.data.formats.coco import read_categories, read_coco
+from yolox_distill.data.formats.finder import Finder, Tree, exported_split
 from yolox_distill.data.formats.text import skim_text
-from yolox_distill.data.formats.tree import Tree, exported_split
 from yolox_distill.data.splits import SPLITS, split_called, split_mentioned, without_split
 from yolox_distill.errors import UserError, suggestion
 

@@ -1,16 +1,72 @@
-"""Pascal VOC XML files."""
+"""Pascal VOC: its XML files, and which of them belong to which split."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from xml.parsers import expat
 
-from yolox_distill.data.classes import class_name
-from yolox_distill.data.draft import Draft, DraftBuilder
-from yolox_distill.data.formats.finder import Finder, file_name, stem_key
-from yolox_distill.data.formats.text import parse_flag, parse_number
-from yolox_distill.data.formats.tree import Tree
-from yolox_distill.data.formats.xml_file import Element, read_xml
+from yolox_distill.data.classes import class_name, distinct_names
+from yolox_distill.data.draft import Draft, DraftBuilder, Layout
+from yolox_distill.data.formats.finder import IMAGE_SUFFIXES, Finder, Tree, file_name, stem_key
+from yolox_distill.data.formats.text import parse_flag, parse_number, read_lines, read_text
+from yolox_distill.data.limits import MAX_NESTING
+from yolox_distill.data.splits import split_called
 from yolox_distill.errors import UserError
+
+
+@dataclass(slots=True)
+class Element:
+    tag: str  # in lower case, without a namespace prefix
+    line: int
+    pieces: list[str] = field(default_factory=list)
+    children: list["Element"] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces).strip()
+
+    def child(self, tag: str) -> "Element | None":
+        return next((child for child in self.children if child.tag == tag), None)
+
+    def text_of(self, tag: str) -> str:
+        child = self.child(tag)
+        return child.text if child else ""
+
+
+def read_xml(path: Path) -> Element:
+    """The root element. Entities are refused, so nothing is expanded or fetched."""
+    text = read_text(path)
+    body = text.lstrip()
+    skipped = text.count("\n", 0, len(text) - len(body))
+    parser = expat.ParserCreate()
+    open_elements = [Element("", 0)]
+
+    def start(tag: str, _attributes: object) -> None:
+        element = Element(tag.rpartition(":")[2].lower(), parser.CurrentLineNumber + skipped)
+        if len(open_elements) > MAX_NESTING:
+            raise UserError(f"{path}, line {element.line}: elements nest over {MAX_NESTING} deep. Is it VOC XML?")
+        open_elements[-1].children.append(element)
+        open_elements.append(element)
+
+    def refuse_entity(*_declaration: object) -> None:
+        line = parser.CurrentLineNumber + skipped
+        raise UserError(f"{path}, line {line}: XML entities are not accepted. Write their text in place.")
+
+    parser.buffer_text = True
+    parser.StartElementHandler = start
+    parser.EndElementHandler = lambda _tag: open_elements.pop()
+    parser.CharacterDataHandler = lambda piece: open_elements[-1].pieces.append(piece)
+    parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse_entity
+    try:
+        parser.Parse(body, True)
+    except expat.ExpatError as error:
+        where, problem = f"{path}, line {error.lineno + skipped}", expat.ErrorString(error.code)
+        raise UserError(f"{where}: this is not valid XML ({problem}). Correct it, or export it again.") from error
+    return open_elements[0].children[0]
+
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _XML_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls")
@@ -113,3 +169,74 @@ class _Images:
                     below = folder.relative_to(above)
                     bases += self._tree.locate_folders(above.parent, f"JPEGImages/{below}", f"images/{below}")
         return self._bases[folder]
+
+
+def voc_folder(tree: Tree, files: list[Path]) -> Layout:
+    layout = Layout("voc", tree.root, {}, _label_map(tree))
+    splits = _listed(tree)
+    listed = {entry for entries in splits.values() for entry in entries}
+    by_folder = defaultdict(list)
+    for file in files:
+        if file not in listed:
+            by_folder[file.parent].append(file)
+
+    settled = set(splits)
+    named = {folder: tree.split_of(folder) for folder in by_folder}
+    spare = None if "train" in named.values() else "train"
+    for folder, unlisted in by_folder.items():
+        split = named[folder] or spare
+        if split is None or split in settled:
+            layout.notes.add("XML files that belong to no split, not read", unlisted[0], len(unlisted))
+        else:
+            splits.setdefault(split, []).extend(unlisted)
+
+    if not listed:
+        _note_unlabelled_images(tree, files, layout)
+    for split, entries in splits.items():
+        layout.readers[split] = partial(read_voc, tree, split, entries)
+    return layout
+
+
+def _listed(tree: Tree) -> dict[str, list[Path | Unlabelled]]:
+    """The entries of the lists under ImageSets/. A VOCdevkit's years are joined."""
+    finder = Finder(tree, {".xml"})
+    splits: dict[str, list[Path | Unlabelled]] = {}
+    for folder in tree.folders():
+        if folder.name.lower() != "imagesets":
+            continue
+        bases = tree.locate_folders(folder.parent, "Annotations", ".")
+        for split, names in _lists(tree, tree.locate_folders(folder, "Main", ".")[0]).items():
+            for name in names:
+                file = finder.find(name, bases) or finder.search(name, split)
+                splits.setdefault(split, []).append(Path(file) if file else Unlabelled(name, folder.parent))
+    return splits
+
+
+def _lists(tree: Tree, folder: Path) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = defaultdict(list)
+    for file in tree.files({".txt"}, folder, depth=0):
+        # By whole name: train_val.txt is VOC's list for the class "train".
+        split = "all" if file.stem.lower() in ("trainval", "default") else split_called(file.stem)
+        if split:
+            names[split] += (line for _, line in read_lines(file, any_size=True))
+    everything = names.pop("all", [])
+    if not names["train"]:
+        validation = set(names["val"])
+        names["train"] = [name for name in everything if name not in validation]
+    return {split: list(dict.fromkeys(listed)) for split, listed in names.items() if listed}
+
+
+def _label_map(tree: Tree) -> tuple[str, ...] | None:
+    """CVAT's class list, whose rows are name:colour:parts:actions."""
+    file = tree.locate(tree.root, "labelmap.txt")
+    if file is None:
+        return None
+    names = [line.rsplit(":", 3)[0] for _, line in read_lines(file) if not line.startswith("#")]
+    return distinct_names(name for name in names if name.strip().lower() != "background")
+
+
+def _note_unlabelled_images(tree: Tree, files: list[Path], layout: Layout) -> None:
+    labelled = {stem_key(file.name) for file in files}
+    for image in tree.files(IMAGE_SUFFIXES):
+        if stem_key(image.name) not in labelled:
+            layout.notes.add("images with no XML file of their name, skipped unless one names them", image)

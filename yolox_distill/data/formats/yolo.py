@@ -5,12 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from yolox_distill.data.draft import Draft, DraftBuilder
-from yolox_distill.data.formats.finder import Finder
+from yolox_distill.data.draft import Draft, DraftBuilder, Notes
+from yolox_distill.data.formats.finder import Finder, Tree
 from yolox_distill.data.formats.text import parse_number, read_lines
-from yolox_distill.data.formats.tree import Tree
 from yolox_distill.data.limits import MAX_CLASSES
-from yolox_distill.data.notes import Notes
 from yolox_distill.errors import UserError
 
 CLASS_FILES = ("classes.txt", "classes.names", "obj.names", "labels.txt", "_darknet.labels")

@@ -1,4 +1,7 @@
-"""The built-in methods, by the names that `--distill` and `Exp.distill` use."""
+"""The built-in methods, and reading a choice of them as `--distill` and `Exp.distill` name it."""
+
+import math
+from collections.abc import Mapping, Sequence
 
 from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.methods.backbone import BackboneLoss
@@ -11,6 +14,7 @@ from yolox_distill.distill.methods.mgd import MaskedGenerativeLoss
 from yolox_distill.distill.methods.objectness import ObjectnessLoss
 from yolox_distill.distill.methods.pkd import PearsonLoss
 from yolox_distill.distill.methods.weighted_hint import WeightedHintLoss
+from yolox_distill.errors import UserError, suggestion
 
 METHODS: dict[str, type[DistillLoss]] = {
     "objectness": ObjectnessLoss,
@@ -24,3 +28,31 @@ METHODS: dict[str, type[DistillLoss]] = {
     "fgd": FocalGlobalLoss,
     "crosskd": CrossHeadLoss,
 }
+
+
+# Label assignment distillation (Nguyen et al. 2022) has no term: SimOTA runs on the teacher's predictions.
+LAD = "lad"
+
+
+def method_weights(recipe: Mapping[str, float] | Sequence[str]) -> dict[str, float]:
+    """Each method's weight, from a mapping or from entries such as "cwd" and "cwd=4"."""
+    entries = [f"{name}={weight}" for name, weight in recipe.items()] if isinstance(recipe, Mapping) else recipe
+    weights = {}
+    for entry in (part for text in entries for part in text.split(",")):
+        name, has_weight, weight = (part.strip() for part in entry.partition("="))
+        if name not in METHODS and name != LAD:
+            raise UserError(f"There is no distillation method {name!r}. {suggestion(name, [*METHODS, LAD])}")
+        if name in weights:
+            raise UserError(f"distill names {name!r} twice. Name it once, with a weight: {name}=2.")
+        default = METHODS[name].loss_weight if name in METHODS else 1.0
+        weights[name] = _weight(name, weight) if has_weight else default
+    return weights
+
+
+def _weight(name: str, text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise UserError(f"The weight of {name} must be a number from 0, as in {name}=2, not {text!r}.")

@@ -1,0 +1,50 @@
+"""Running commands in this process, and writing Exp files."""
+
+import json
+import textwrap
+
+import pytest
+
+from tests.support.scene import SCENE, TRAIN, VAL, draw_all, voc_text, write
+from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.run import assemble
+from yolox_distill.cli import main
+from yolox_distill.distributed import ALONE
+from yolox_distill.precision import Precision
+
+CPU = Precision.choose("cpu")
+
+
+def command(*words):
+    """The exit status."""
+    with pytest.raises(SystemExit) as stop:
+        main([str(word) for word in words])
+    return stop.value.code
+
+
+def scored(folder, *words):
+    """The JSON of `eval`."""
+    assert command("eval", "--device", "cpu", "--json", folder / "scores.json", *words) == 0
+    return json.loads((folder / "scores.json").read_text())
+
+
+def assembled(exp, *overrides, start=None, **options):
+    exp.merge([str(word) for word in overrides])
+    exp.check()
+    return assemble(exp, TrainOptions(**options), CPU, ALONE, start)
+
+
+def exp_file(path, body, head=""):
+    """`body` starts on line 3, or lower by the lines of `head`."""
+    text = f"from yolox.exp import Exp as Base\n{head}class Exp(Base):\n"
+    return write(path, text + textwrap.indent(textwrap.dedent(body).strip("\n"), "    ") + "\n")
+
+
+def write_devkit(folder, lists=("train", "val")):
+    project = folder / "VOCdevkit" / "VOC2007"
+    draw_all(project / "JPEGImages", SCENE)
+    for picture in SCENE:
+        write(project / "Annotations" / f"{picture.stem}.xml", voc_text(picture))
+    for name, pictures in zip(lists, (TRAIN, VAL), strict=True):
+        write(project / "ImageSets" / "Main" / f"{name}.txt", "\n".join(picture.stem for picture in pictures))
+    return project.parent

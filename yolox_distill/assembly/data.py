@@ -1,0 +1,133 @@
+"""The images of a run, labelled, unlabelled and scored, and the loader that makes batches of them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from loguru import logger
+
+from yolox_distill.assembly import parts
+from yolox_distill.assembly.datasets import open_data, overrides_loader_hooks, take_class_count
+from yolox_distill.assembly.teachers import TeacherSource, taught_classes
+from yolox_distill.compat.translation import HookedDataset, HookedSplit
+from yolox_distill.compat.user_data import OwnLoader
+from yolox_distill.data.classes import distinct_names
+from yolox_distill.data.dataset import Dataset
+from yolox_distill.data.loading.augment import Augmenter
+from yolox_distill.data.loading.batches import TrainBatches, UnlabeledMix, steps_per_epoch
+from yolox_distill.data.loading.loader import BatchLoader, TrainLoader
+from yolox_distill.data.loading.source import ImageSource
+from yolox_distill.data.splits import hold_out_unlabeled
+from yolox_distill.data.table import Annotations
+from yolox_distill.data.unlabeled import read_unlabeled
+from yolox_distill.distributed import World
+from yolox_distill.errors import UserError
+from yolox_distill.exp import Exp
+from yolox_distill.exp.base import default_data_folder
+from yolox_distill.training.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class RunData:
+    dataset: Dataset | None
+    unlabeled: Annotations | None
+    val: Annotations  # without a dataset, some of the unlabelled images
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.val.classes
+
+    @property
+    def labelled(self) -> Dataset | None:
+        """The dataset, unless it is only there to be scored on."""
+        only_scored = self.dataset and self.unlabeled and not can_train_on(self.dataset)
+        return None if only_scored else self.dataset
+
+    @property
+    def figure_name(self) -> str:
+        return "AP" if self.dataset else "agreement"
+
+
+def names_a_dataset(exp: Exp) -> bool:
+    """As a run without unlabelled images would find one, the generated sample aside."""
+    has_hooks = type(exp).get_data is not Exp.get_data or overrides_loader_hooks(exp, training=True)
+    in_default_place = not exp.use_sample_data and default_data_folder().is_dir()
+    return bool(has_hooks or exp.data_dir is not None or exp.train_ann or exp.val_ann or in_default_place)
+
+
+def open_run_data(exp: Exp, teachers: Sequence[TeacherSource]) -> RunData:
+    """Sets `exp.num_classes`."""
+    if exp.unlabeled_dir is None:
+        if teachers and exp.was_overridden("unlabeled_share"):
+            raise UserError("unlabeled_share is set, but no unlabelled images are named. Pass --unlabeled DIR.")
+        dataset = open_data(exp)
+        return RunData(dataset, None, dataset.for_evaluation())
+    if not teachers:
+        raise UserError("Only a teacher can supervise unlabelled images. Pass --teacher FILE, or drop --unlabeled.")
+
+    folder = Path(exp.unlabeled_dir)
+    if names_a_dataset(exp):
+        dataset = open_data(exp)
+        val = dataset.for_evaluation()
+        scored = [val, *(table for split, table in dataset.tables().items() if split != "train")]
+        return RunData(dataset, read_unlabeled(folder, dataset.classes, scored), val)
+
+    classes = distinct_names(exp.class_names) if exp.class_names else taught_classes(teachers)
+    take_class_count(exp, classes, "the teacher")
+    unlabeled, held_out = hold_out_unlabeled(read_unlabeled(folder, classes))
+    logger.info(
+        f"No dataset is named, so the teacher alone teaches, on {len(unlabeled)} images. {len(held_out)} more are held "
+        "out to measure agreement with it, which is not accuracy. A labelled val split in --data would give AP."
+    )
+    return RunData(None, unlabeled, held_out)
+
+
+def can_train_on(dataset: Dataset) -> bool:
+    return isinstance(dataset, HookedDataset) or "train" in dataset.split_names
+
+
+def training_augmenter(exp: Exp, dataset: Dataset) -> Augmenter:
+    train = dataset.for_training()[0]
+    source = (dataset.images if isinstance(dataset, HookedDataset) else ImageSource)(train, exp.input_size)
+    return Augmenter(source, parts.augmentation(exp))
+
+
+def build_loader(
+    exp: Exp, data: RunData, seed: int, device: torch.device, world: World
+) -> tuple[BatchLoader, Schedule]:
+    hooks = data.dataset.training if isinstance(data.dataset, HookedDataset) else HookedSplit()
+    sizes = parts.training_sizes(exp)
+    if hooks.own_loader is not None:
+        if data.unlabeled:
+            raise UserError(
+                "Unlabelled images cannot be mixed into the Exp's own loader. Return the labelled ones from get_data() "
+                "and remove get_data_loader(), or drop --unlabeled."
+            )
+        schedule = parts.schedule(exp, min(world.gather(len(hooks.own_loader))))
+        return OwnLoader(hooks.own_loader, len(data.classes), seed, sizes, schedule.mosaic_steps, device), schedule
+
+    raw = Augmenter(ImageSource(data.unlabeled, exp.input_size), parts.augmentation(exp)) if data.unlabeled else None
+    augmenter = training_augmenter(exp, data.labelled) if data.labelled else raw
+    assert augmenter
+    schedule = parts.schedule(exp, steps_per_epoch(len(augmenter.source), exp.batch_size))
+    mix = _mix(exp, raw, exp.unlabeled_share if data.labelled else 1.0, schedule) if raw else None
+    seed = seed if hooks.order_seed is None else hooks.order_seed
+    batches = TrainBatches(augmenter, exp.batch_size, seed, sizes, schedule.mosaic_steps, world.rank, world.size, mix)
+    loader = TrainLoader(batches, parts.loader_workers(exp), device, world)
+    if hooks.wants_cache:
+        loader.cache(None)
+    return loader, schedule
+
+
+def _mix(exp: Exp, augmenter: Augmenter, share: float, schedule: Schedule) -> UnlabeledMix:
+    steps, images = math.ceil(exp.distill_stop * schedule.steps), len(augmenter.source)
+    samples = int(steps * exp.batch_size * share)
+    logger.info(f"{images} unlabelled images make up {share:.0%} of each batch")
+    if samples < images:
+        logger.warning(
+            f"This run has room for only {samples} unlabelled samples, because the labelled images set an epoch's "
+            "length. Raise max_epoch to use more."
+        )
+    return UnlabeledMix(augmenter, share, steps)

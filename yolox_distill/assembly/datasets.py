@@ -1,0 +1,109 @@
+"""Opening the dataset that an Exp names: by `get_data`, through YOLOX's loader hooks, or the generated sample."""
+
+import warnings
+from pathlib import Path
+
+from loguru import logger
+
+from yolox_distill.compat.datasets import OPENING, Opening
+from yolox_distill.compat.helpers import get_world_size
+from yolox_distill.compat.translation import HookedDataset, HookedSplit, evaluation_split, training_split
+from yolox_distill.data.dataset import Dataset
+from yolox_distill.data.images import read_image
+from yolox_distill.data.synthetic import SAMPLE_SIDE, write_sample
+from yolox_distill.errors import UserError
+from yolox_distill.evaluators.evaluator import ReadImage
+from yolox_distill.exp.base import Exp, call_hook
+from yolox_distill.exp.review import refuse_unsupported_hooks
+from yolox_distill.text import listed
+from yolox_distill.user_code import naming_the_users_line
+
+SAMPLE_FOLDER = Path("datasets/sample")
+
+
+def open_data(exp: Exp) -> Dataset:
+    """The Exp's dataset, to train on. Sets `exp.num_classes` from it."""
+    dataset = find_data(exp, training=True)
+    take_class_count(exp, dataset.classes, str(dataset.root))
+    return dataset
+
+
+def take_class_count(exp: Exp, classes: tuple[str, ...], owner: str) -> None:
+    if exp.num_classes not in (None, len(classes)):
+        raise UserError(
+            f"num_classes is {exp.num_classes}, but {owner} has {len(classes)} classes: {listed(classes)}. "
+            "Remove num_classes, or list the classes in class_names."
+        )
+    exp.num_classes = len(classes)
+
+
+@naming_the_users_line()
+def find_data(exp: Exp, *, training: bool) -> Dataset:
+    """From `get_data`, or through YOLOX's loader hooks where the Exp overrides one."""
+    refuse_unsupported_hooks(exp)
+    if exp.data_dir is None and exp.use_sample_data and type(exp).get_data is Exp.get_data:
+        _use_sample(exp)
+    if overrides_loader_hooks(exp, training=training):
+        return open_through_hooks(exp, training=training)
+    dataset = exp.get_data()
+    if not isinstance(dataset, Dataset):
+        raise UserError(f"get_data() returned a {type(dataset).__name__}. Return Dataset.from_records(...).")
+    return dataset
+
+
+def image_reader(dataset: Dataset | None) -> ReadImage:
+    """How the images to score are read."""
+    return dataset.read if isinstance(dataset, HookedDataset) else read_image
+
+
+def _use_sample(exp: Exp) -> None:
+    if not SAMPLE_FOLDER.exists():
+        write_sample(SAMPLE_FOLDER)
+    exp.data_dir = str(SAMPLE_FOLDER)
+    small = {
+        "input_size": (SAMPLE_SIDE, SAMPLE_SIDE),
+        "test_size": None,
+        "multiscale_range": 0,
+        "random_size": None,
+    }
+    for key, value in small.items():
+        if not exp.was_overridden(key):
+            setattr(exp, key, value)
+    logger.info(
+        f"No dataset is named, so this runs on the generated sample in {SAMPLE_FOLDER}, at "
+        f"{exp.input_size[0]}x{exp.input_size[1]} px. Pass --data PATH for your own."
+    )
+
+
+_TRAINING_HOOKS = ("get_dataset", "get_data_loader")
+_EVALUATION_HOOKS = ("get_eval_dataset", "get_eval_loader", "get_evaluator")
+
+
+def overrides_loader_hooks(exp: Exp, *, training: bool) -> bool:
+    hooks = _EVALUATION_HOOKS + (_TRAINING_HOOKS if training else ())
+    return any(getattr(type(exp), name) is not getattr(Exp, name) for name in hooks)
+
+
+def open_through_hooks(exp: Exp, *, training: bool) -> HookedDataset:
+    """What was typed on the command line wins over what a hook has written into it."""
+    typed_folder = Path(exp.data_dir).resolve() if exp.data_dir and exp.was_overridden("data_dir") else None
+    opening, ranks = Opening(exp.class_names, typed_folder), get_world_size()
+    exp.test_size = exp.test_size or exp.input_size
+    token = OPENING.set(opening)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            train = HookedSplit()
+            if training:
+                loader = call_hook(exp.get_data_loader, exp.batch_size, ranks > 1, no_aug=False, cache_img=None)
+                train = training_split(loader, exp.batch_size // ranks)
+            val = evaluation_split(call_hook(exp.get_evaluator, exp.batch_size, ranks > 1, testdev=False, legacy=False))
+    finally:
+        OPENING.reset(token)
+    if train.wants_cache and getattr(train.dataset, "cache_type", "ram") != "ram":
+        raise UserError("A dataset's cache_type other than 'ram' is not supported. Pass --cache disk instead.")
+    for key, value in (train.settings | val.settings).items():
+        if not exp.was_overridden(key):
+            setattr(exp, key, value)
+    exp.check()
+    return HookedDataset(train, val, opening, exp.num_classes)

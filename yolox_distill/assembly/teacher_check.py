@@ -1,0 +1,89 @@
+"""Scoring a run's teachers on the user's data, before they teach."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from loguru import logger
+from numpy.typing import NDArray
+
+from yolox_distill.assembly.teachers import LoadedTeacher, Member
+from yolox_distill.data.classes import COCO_CLASSES
+from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.evaluators.matching import apparent_class_rows
+from yolox_distill.evaluators.scores import NEAR_ZERO_AP
+from yolox_distill.precision import Precision
+
+_BANNER = "!" * 80
+
+
+def check_teacher(loaded: LoadedTeacher, evaluator: Evaluator, precision: Precision, images: int) -> float | None:
+    """Scores each detector on at most `images` validation images. Returns the AP of what will teach, if it has one."""
+    if not images:
+        return None
+    truth = evaluator.annotations
+    truth = truth.select(np.unique(np.linspace(0, len(truth) - 1, images).round().astype(int)).tolist())
+    evaluator = replace(evaluator, annotations=truth, workers=0)
+    several = len(loaded.members) > 1
+    aps = [
+        _check_member(member, f"The teacher {member.name}" if several else "The teacher", evaluator, precision)
+        for member in loaded.members
+        if member.class_count
+    ]
+    if len(aps) > 1 and loaded.knows_every_class:
+        scores = evaluator.evaluate(loaded.teacher.predict, precision)
+        logger.info(f"The teachers averaged, on {len(truth)} validation images: {scores.headline}")
+        return scores.ap
+    return aps[0] if len(aps) == 1 else None
+
+
+def _check_member(member: Member, title: str, evaluator: Evaluator, precision: Precision) -> float | None:
+    truth = evaluator.annotations
+    # The bare network, in its own classes, so that a wrong order can be seen.
+    detections = evaluator.detect(member.teacher.network, precision)
+
+    ap = None
+    if member.class_rows:
+        scores = evaluator.score(_relabelled(detections, member.class_rows, member.class_count))
+        logger.info(f"{title} on {len(truth)} validation images: {scores.headline}\n{scores.class_table()}")
+        ap = scores.ap
+
+    apparent = apparent_class_rows(truth, detections, member.class_count)
+    other_ap = 0.0
+    if apparent and any(member.class_rows.get(label) != row for label, row in apparent.items()):
+        other_ap = evaluator.score(_relabelled(detections, apparent, member.class_count)).ap
+    if other_ap > max(1.2 * (ap or 0.0), NEAR_ZERO_AP):
+        _warn_loudly(
+            f"{title}'s classes seem to be in another order: it would score AP {100 * other_ap:.2f}. Set this "
+            f"in the Exp:\n    teacher_classes = {_names_for(apparent, truth.classes, member.class_count)!r}"
+        )
+    elif ap is not None and ap < NEAR_ZERO_AP and len(member.class_rows) == len(truth.classes):
+        _warn_loudly(
+            f"{title} scores only AP {100 * ap:.2f} on this data, so it is likely to harm the student. Check that "
+            "it was trained on these classes, near this input size, and with SiLU (else pass --teacher-exp). "
+            "Weights from before August 2021 need --legacy, and later ones must not have it."
+        )
+    return ap
+
+
+def _relabelled(detections: NDArray[Any], class_rows: Mapping[int, int], class_count: int) -> NDArray[Any]:
+    label_of_row = np.full(class_count, -1)
+    label_of_row[list(class_rows.values())] = list(class_rows)
+    labels = label_of_row[detections[:, 6].astype(int)]
+    return np.column_stack([detections[:, :6], labels])[labels >= 0]
+
+
+def _names_for(apparent: Mapping[int, int], classes: Sequence[str], class_count: int) -> str | tuple[str, ...]:
+    names = {row: classes[label] for label, row in apparent.items()}
+    if class_count == len(COCO_CLASSES) and all(COCO_CLASSES[row] == name for row, name in names.items()):
+        return "coco"
+    free_rows = [row for row in range(class_count) if row not in names]
+    unplaced = [name for label, name in enumerate(classes) if label not in apparent]
+    if len(free_rows) == len(unplaced) == 1:
+        names[free_rows[0]] = unplaced[0]
+    return tuple(names.get(row, f"unknown_{row}") for row in range(class_count))
+
+
+def _warn_loudly(message: str) -> None:
+    logger.warning(f"\n{_BANNER}\n{message}\n{_BANNER}")

@@ -1,0 +1,120 @@
+"""Training batches as a pure function of the seed and the step number."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from yolox_distill.data.images import UnreadableImage
+from yolox_distill.data.loading.augment import Augmenter
+from yolox_distill.data.loading.source import ImageSource, Sample, Size
+from yolox_distill.errors import UserError
+from yolox_distill.structures import Batch, Targets
+
+STEPS_PER_SIZE = 10
+_REPLACEMENTS = 50
+# Separate streams, so that no draw of one kind repeats a draw of another.
+_ORDER, _SIZE, _SAMPLE, _UNLABELED_ORDER, _UNLABELED_SLOTS = range(5)
+
+
+def steps_per_epoch(images: int, batch_size: int) -> int:
+    """The last batch of an epoch is filled up from its first images."""
+    return math.ceil(images / batch_size)
+
+
+@lru_cache(maxsize=4)
+def _epoch_order(seed: int, stream: int, epoch: int, images: int) -> NDArray[Any]:
+    return np.random.default_rng([seed, stream, epoch]).permutation(images)
+
+
+@dataclass(frozen=True)
+class UnlabeledMix:
+    """Unlabelled images, which take the place of a share of the samples. Mosaic and mixup never mix the two kinds."""
+
+    augmenter: Augmenter
+    share: float
+    steps: int  # later batches are all labelled, since no teacher is there to supervise
+
+    def images_at(self, step: int, batch_size: int, seed: int) -> dict[int, int]:
+        """The image for each slot of the whole batch that gets one. Each is shown once before any is repeated."""
+        if step >= self.steps:
+            return {}
+        shown = range(*(int(done * batch_size * self.share) for done in (step, step + 1)))
+        slots = np.random.default_rng([seed, _UNLABELED_SLOTS, step]).permutation(batch_size).tolist()
+        count = len(self.augmenter.source)
+        images = (_epoch_order(seed, _UNLABELED_ORDER, number // count, count)[number % count] for number in shown)
+        return dict(zip(slots, map(int, images), strict=False))
+
+
+@dataclass(frozen=True)
+class TrainBatches:
+    """One rank's share of each step's batch. No worker count, cache or restart changes a sample."""
+
+    augmenter: Augmenter
+    batch_size: int  # of all ranks together
+    seed: int
+    sizes: tuple[Size, ...]  # multi-scale training draws from these
+    mosaic_steps: int
+    rank: int = 0
+    ranks: int = 1
+    unlabeled: UnlabeledMix | None = None
+
+    @property
+    def sources(self) -> list[ImageSource]:
+        """In a run without labels, the unlabelled images also serve as `augmenter`, to set the epoch's length."""
+        return list(
+            dict.fromkeys([self.augmenter.source, *([self.unlabeled.augmenter.source] if self.unlabeled else [])])
+        )
+
+    def size_at(self, step: int) -> Size:
+        return self.sizes[np.random.default_rng([self.seed, _SIZE, step // STEPS_PER_SIZE]).integers(len(self.sizes))]
+
+    def __getitem__(self, step: int) -> tuple[Batch, list[str]]:
+        return self.build(step, self.size_at(step))
+
+    def build(self, step: int, size: Size) -> tuple[Batch, list[str]]:
+        """The batch, and a message for each unreadable image that had to be replaced."""
+        image_count = len(self.augmenter.source)
+        epoch, step_in_epoch = divmod(step, steps_per_epoch(image_count, self.batch_size))
+        order = _epoch_order(self.seed, _ORDER, epoch, image_count)
+        first = step_in_epoch * self.batch_size
+        positions = range(first + self.rank, first + self.batch_size, self.ranks)
+        unlabeled = self.unlabeled.images_at(step, self.batch_size, self.seed) if self.unlabeled else {}
+
+        images = _batch_memory((len(positions), *size, 3))
+        boxes, labels, faults = [], [], list[str]()
+        for image, position in zip(images.numpy(), positions, strict=True):
+            rng = np.random.default_rng([self.seed, _SAMPLE, epoch, position])
+            augmenter, index = self.augmenter, int(order[position % image_count])
+            if self.unlabeled and position - first in unlabeled:
+                augmenter, index = self.unlabeled.augmenter, unlabeled[position - first]
+            sample = _readable_sample(augmenter, index, rng, size, step < self.mosaic_steps, faults)
+            image[:] = sample.image
+            boxes.append(sample.boxes)
+            labels.append(sample.labels)
+        targets = Targets.padded(boxes, labels)
+        if self.unlabeled:
+            targets = replace(targets, labelled=torch.tensor([at - first not in unlabeled for at in positions]))
+        return Batch(images, targets), faults
+
+
+def _readable_sample(
+    augmenter: Augmenter, index: int, rng: np.random.Generator, size: Size, allow_mosaic: bool, faults: list[str]
+) -> Sample:
+    for _ in range(_REPLACEMENTS):
+        try:
+            return augmenter.sample(index, rng, size, allow_mosaic)
+        except UnreadableImage as error:
+            faults.append(str(error))
+            index = int(rng.integers(len(augmenter.source)))
+    raise UserError(f"{_REPLACEMENTS} training images in a row are unreadable. Is their disk there? {faults[-1]}")
+
+
+def _batch_memory(shape: tuple[int, ...]) -> torch.Tensor:
+    images = torch.empty(shape, dtype=torch.uint8)
+    # Sharing untouched pages is cheaper than letting the worker's queue copy the finished batch.
+    return images.share_memory_() if torch.utils.data.get_worker_info() else images

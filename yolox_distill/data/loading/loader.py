@@ -1,0 +1,155 @@
+"""Delivering whole batches on the device, from torch's worker processes."""
+
+import gc
+import shutil
+import signal
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Protocol
+
+import cv2
+import torch
+from loguru import logger
+from torch.utils.data import DataLoader
+
+from yolox_distill.data.loading.batches import TrainBatches
+from yolox_distill.data.loading.source import fingerprint
+from yolox_distill.distributed import ALONE, World
+from yolox_distill.errors import UserError
+from yolox_distill.structures import Batch
+
+_SHARED_MEMORY = Path("/dev/shm")
+_PREFETCHED = 2
+
+
+def load_in_order(dataset: Any, keys: Sequence[int], workers: int, pin_memory: bool) -> Generator[Any]:
+    """Yields `dataset[key]` for each key. Closing the generator ends the workers."""
+    loader = DataLoader(
+        _ErrorsAsItems(dataset),
+        batch_size=None,
+        sampler=keys,
+        num_workers=min(workers, len(keys)),
+        collate_fn=_unchanged,
+        pin_memory=pin_memory,
+        worker_init_fn=_prepare_worker,
+        # Its own generator, or starting the workers would use up the run's random numbers.
+        generator=torch.Generator(),
+    )
+    # The collector writes to every object it visits, which would copy the pages that forked workers share.
+    freezes = loader.num_workers and not gc.get_freeze_count()
+    if freezes:
+        gc.freeze()
+    items: Any = iter(loader)
+    try:
+        for item in items:
+            if isinstance(item, UserError):
+                raise item
+            yield item
+    finally:
+        # Not left to the garbage collector: a traceback keeps `items` alive, and at exit Python would then
+        # wait for ever on workers that ignore its SIGTERM.
+        if loader.num_workers:
+            items._shutdown_workers()
+            for worker in items._workers:
+                worker.kill()
+        if freezes:
+            gc.unfreeze()
+
+
+def check_shared_memory(workers: int, batch_bytes: int) -> None:
+    """Workers hand batches over through shared memory, and die of a bus error when it runs out."""
+    needed = (workers * _PREFETCHED + 2) * batch_bytes
+    if workers and _SHARED_MEMORY.is_dir() and (free := shutil.disk_usage(_SHARED_MEMORY).free) < needed:
+        raise UserError(
+            f"{workers} loader workers need {needed / 1e6:,.0f} MB of shared memory, and {_SHARED_MEMORY} has "
+            f"{free / 1e6:,.0f} MB free. In Docker, pass --shm-size=8g or --ipc=host; or lower data_num_workers."
+        )
+
+
+class _ErrorsAsItems(torch.utils.data.Dataset[Any]):
+    """torch would bury a worker's UserError in the text of a traceback."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, key: int) -> Any:
+        try:
+            return self.dataset[key]
+        except UserError as error:
+            return UserError(str(error))
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _prepare_worker(_: int) -> None:
+    # Terminals and schedulers signal every process of a job. The trainer still has a step to finish.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    cv2.setNumThreads(0)
+
+
+class BatchLoader(Protocol):
+    """Delivers the batches of any range of steps, on the device."""
+
+    def trial_batch(self) -> Batch:
+        """A batch for the check before the first step. It does not advance the data."""
+
+    def load(self, steps: range) -> Generator[Batch]: ...
+
+    def cache(self, file: Path | None) -> None:
+        """Decodes every image once, into memory or into files whose names start as `file`."""
+
+    def fingerprint(self) -> str:
+        """Changes when the training data does."""
+
+
+class TrainLoader:
+    """The `BatchLoader` of our own datasets."""
+
+    def __init__(self, batches: TrainBatches, workers: int, device: torch.device, world: World = ALONE) -> None:
+        self.batches = batches
+        self.workers = workers
+        self.device = device
+        self._world = world
+        self._reported: set[str] = set()
+        height, width = max(batches.sizes)
+        check_shared_memory(workers * world.local_size, batches.batch_size // world.size * height * width * 3)
+
+    def trial_batch(self) -> Batch:
+        """The first batch; on CUDA at the largest size, so that memory runs out at once or never."""
+        size = max(self.batches.sizes) if self.device.type == "cuda" else self.batches.size_at(0)
+        return self._deliver(*self.batches.build(0, size))
+
+    def cache(self, file: Path | None) -> None:
+        for number, source in enumerate(self.batches.sources):
+            source.cache(file and file.with_name(f"{file.name}_{number}"), copies=self._world.local_size)
+
+    def fingerprint(self) -> str:
+        return " and ".join(fingerprint(source.annotations) for source in self.batches.sources)
+
+    def load(self, steps: range) -> Generator[Batch]:
+        on_gpu = self.device.type == "cuda"
+        copies = torch.cuda.Stream(self.device) if on_gpu else None
+        with closing(load_in_order(self.batches, steps, self.workers, pin_memory=on_gpu)) as items:
+            for item in items:
+                if copies is None:
+                    yield self._deliver(*item)
+                    continue
+                # The host runs ahead of the GPU, so a copy on its own stream overlaps the previous step.
+                with torch.cuda.stream(copies):
+                    batch = self._deliver(*item)
+                compute = torch.cuda.current_stream(self.device)
+                compute.wait_stream(copies)
+                for tensor in batch.tensors():
+                    tensor.record_stream(compute)
+                yield batch
+
+    def _deliver(self, batch: Batch, faults: list[str]) -> Batch:
+        for fault in faults:
+            if fault not in self._reported:
+                self._reported.add(fault)
+                logger.bind(every_rank=True).warning(f"{fault} Training goes on with another image in its place.")
+        return batch.to(self.device)

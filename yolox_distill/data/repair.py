@@ -1,0 +1,202 @@
+"""The checks and repairs that turn any format's draft into the annotation table."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yolox_distill.data.classes import match_names
+from yolox_distill.data.draft import Draft
+from yolox_distill.data.images import Header, OversizedImage, UnreadableImage, read_header
+from yolox_distill.data.limits import MAX_BOXES, MAX_PIXELS
+from yolox_distill.data.table import Annotations, TextColumn
+from yolox_distill.errors import UserError, suggestion
+
+# Opening every file of a large split takes longer than parsing it, so the rest are opened only if
+# one of this many disagrees with its declared size.
+SPOT_CHECKS = 1000
+_NOMINAL_SIDE = 640
+
+Size = tuple[int, int]
+
+
+def settle_frames(draft: Draft) -> NDArray[np.int32]:
+    """Height and width for each image that was found."""
+    found = np.flatnonzero(draft.found)
+    declared = draft.found & (draft.sizes >= 1).all(axis=1)
+    too_large = declared & (draft.sizes.clip(0, MAX_PIXELS + 1).prod(axis=1) > MAX_PIXELS)
+    if too_large.any():
+        raise UserError(
+            f"{draft.origin} gives {draft.paths[too_large.argmax()]} more than {MAX_PIXELS:,} pixels. "
+            "Correct its size, or cut the image into tiles."
+        )
+    frames = np.where(declared[:, None], draft.sizes, 0).round().astype(np.int32)
+    reach = np.zeros((len(frames), 2))  # how far down and right an image's boxes go
+    np.maximum.at(reach[:, 0], draft.images, draft.boxes[:, 3])
+    np.maximum.at(reach[:, 1], draft.images, draft.boxes[:, 2])
+
+    first = draft.found & ~declared
+    first[found[:: -(-len(found) // SPOT_CHECKS)]] = True
+    if not _compare_with_files(draft, np.flatnonzero(first), frames, reach):
+        _compare_with_files(draft, np.flatnonzero(draft.found & ~first), frames, reach)
+    return frames
+
+
+def _compare_with_files(
+    draft: Draft, images: NDArray[np.intp], frames: NDArray[np.int32], reach: NDArray[np.float64]
+) -> bool:
+    """Corrects `frames` for these images, and says whether every declared size was the file's."""
+    agreed = True
+    failures = []
+    for image in images:
+        path, declared = draft.paths[image], (int(frames[image, 0]), int(frames[image, 1]))
+        try:
+            header = read_header(path)
+        except OversizedImage:
+            raise
+        except UnreadableImage as error:
+            failures.append(str(error))
+            draft.notes.add("unreadable images, replaced in training and missed in scoring", path)
+            if not all(declared):
+                frames[image] = reach[image].clip(_NOMINAL_SIDE, MAX_PIXELS**0.5)
+            continue
+        frames[image], remark = _choose_frame(declared, header, reach[image])
+        agreed &= not all(declared) or declared in (header.upright, header.stored)
+        if remark and not draft.fractional:
+            draft.notes.add(remark, path)
+    if 2 * len(failures) > len(images):
+        raise UserError(f"Most images of {draft.origin} are unreadable. {failures[0]}")
+    return agreed
+
+
+def _choose_frame(declared: Size, header: Header, reach: NDArray[np.float64]) -> tuple[Size, str | None]:
+    if not all(declared):
+        return header.upright, "images with no declared size, measured from the file"
+    if declared == header.upright:
+        return declared, None
+    if declared == header.stored:
+        return declared, "images labelled without their EXIF rotation, read unrotated"
+    height, width = header.upright
+    if declared == (width, height):
+        return header.upright, "images whose declared sides are swapped, measured from the file"
+    same_shape = abs(declared[0] * width - declared[1] * height) <= max(*declared, height, width)
+    if reach.any() and _holds(declared, reach) and (same_shape or not _holds(header.upright, reach)):
+        return declared, "images resized since they were labelled, scaled to fit their boxes"
+    return header.upright, "images with a wrong declared size, measured from the file"
+
+
+def _holds(size: Size, reach: NDArray[np.float64]) -> bool:
+    return bool(reach[0] <= size[0] + 1 and reach[1] <= size[1] + 1)
+
+
+_ROUNDING = 0.05  # pixels by which a box can pass the edge just through the digits it was written with
+
+
+class NoBoxes(UserError):
+    """A split without a single box."""
+
+
+def validate(draft: Draft, classes: tuple[str, ...]) -> Annotations:
+    """The table of a draft. Whatever is skipped or repaired is added to the draft's notes."""
+    _require_images(draft)
+    _require_boxes(draft)
+    labels = _match_labels(draft, classes)
+    frames = settle_frames(draft)
+    boxes, kept = _fit_boxes(draft, frames)
+
+    rows = np.flatnonzero(kept)
+    rows = rows[np.argsort(draft.images[rows], kind="stable")]
+    counts = np.bincount(draft.images[rows], minlength=len(draft.paths))[draft.found]
+    areas = np.where(draft.areas > 0, draft.areas, (boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
+    return Annotations(
+        classes=classes,
+        paths=TextColumn(path for path, found in zip(draft.paths, draft.found, strict=True) if found),
+        sizes=frames[draft.found],
+        offsets=np.concatenate([[0], np.cumsum(counts)]),
+        boxes=boxes[rows].astype(np.float32),
+        labels=labels[rows],
+        areas=areas[rows].clip(max=np.finfo(np.float32).max).astype(np.float32),
+        crowd=draft.crowd[rows],
+        difficult=draft.difficult[rows],
+    )
+
+
+def _require_boxes(draft: Draft) -> None:
+    if not len(draft.boxes):
+        findings = "".join(f"\n  {note}" for note in draft.notes)
+        raise NoBoxes(f"{draft.origin} has no boxes. Export the dataset with its labels.{findings}")
+    broken = ~np.isfinite(draft.boxes).all(axis=1)
+    if broken.any():
+        raise UserError(f"{draft.where(int(broken.argmax()))}: a box needs four finite numbers. Correct it.")
+    counts = np.bincount(draft.images)
+    if counts.max() > MAX_BOXES:
+        raise UserError(
+            f"{draft.origin} gives {draft.paths[counts.argmax()]} {counts.max():,} boxes, and the limit is "
+            f"{MAX_BOXES:,}. Cut the image into tiles."
+        )
+
+
+def _require_images(draft: Draft) -> None:
+    missing = np.flatnonzero(~draft.found)
+    if not len(missing):
+        return
+    first = draft.paths[missing[0]]
+    orphaned = ~draft.found[draft.images]
+    if 2 * len(missing) > len(draft.paths) or (orphaned.size and orphaned.all()):
+        raise UserError(
+            f"{len(missing):,} of the {len(draft.paths):,} images of {draft.origin} are missing, the first "
+            f"being {first}. Put the images, or a link to their folder, inside the dataset's folder."
+        )
+    draft.notes.add("missing images, skipped", first, len(missing))
+    _note_rows(draft, "boxes of missing images, skipped", orphaned)
+
+
+def _match_labels(draft: Draft, classes: tuple[str, ...]) -> NDArray[np.int32]:
+    matches = match_names(draft.names, classes)
+    labels = np.array(matches, dtype=np.int32)[draft.labels]
+    if (labels < 0).any():
+        row = int((labels < 0).argmax())
+        name = draft.names[draft.labels[row]]
+        raise UserError(
+            f"{draft.where(row)}: the label {name!r} is not in the class list. Correct it, or add it to the "
+            f"list. {suggestion(name, classes)}"
+        )
+    respelled = np.array([classes[match] != name for name, match in zip(draft.names, matches, strict=True)])
+    _note_rows(draft, "labels matched to a class in another letter case", respelled[draft.labels])
+    return labels
+
+
+def _fit_boxes(draft: Draft, frames: NDArray[np.int32]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """The boxes in pixels, clipped to their image, and which of them to keep."""
+    present = draft.found[draft.images]
+    edges = frames[draft.images][:, [1, 0, 1, 0]]
+    boxes = draft.boxes * edges if draft.fractional else draft.boxes.copy()
+    if not draft.fractional and np.abs(boxes).max() < 2 and (boxes % 1).any():
+        raise UserError(
+            f"{draft.where(0)}: every box lies within the first two pixels, so the coordinates seem to be "
+            "fractions of the image. Multiply them by its width and height."
+        )
+
+    backwards = (boxes[:, 2:] < boxes[:, :2]).any(axis=1)
+    boxes[backwards] = np.sort(boxes[backwards].reshape(-1, 2, 2), axis=1).reshape(-1, 4)
+    flat = (boxes[:, 2:] == boxes[:, :2]).any(axis=1)
+    overhanging = ((boxes < -_ROUNDING) | (boxes > edges + _ROUNDING)).any(axis=1)
+    np.clip(boxes, 0, edges, out=boxes)
+    outside = present & overhanging & ~flat & (boxes[:, 2:] == boxes[:, :2]).any(axis=1)
+    if 2 * outside.sum() > present.sum():
+        raise UserError(
+            f"{draft.where(int(outside.argmax()))}: this box, like most, lies outside its image. Check the "
+            "order and the unit of the coordinates, and that these are the images that were labelled."
+        )
+
+    kept = present & ~outside
+    _note_rows(draft, "boxes wholly outside their image, skipped", outside)
+    _note_rows(draft, "boxes partly outside their image, clipped", kept & overhanging)
+    _note_rows(draft, "boxes with swapped corners, put in order", kept & backwards)
+    _note_rows(draft, "boxes with no area, scored but not trained on", kept & flat)
+    _note_rows(draft, "crowd regions, neither trained on nor scored", kept & draft.crowd)
+    _note_rows(draft, "difficult boxes, trained on but not scored", kept & draft.difficult)
+    return boxes, kept
+
+
+def _note_rows(draft: Draft, what: str, rows: NDArray[np.bool_]) -> None:
+    if rows.any():
+        draft.notes.add(what, draft.where(int(rows.argmax())), int(rows.sum()))

@@ -1,0 +1,95 @@
+"""Several teachers as one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
+
+from yolox_distill.distill.base import DistillContext, DistillLoss, checked_terms
+from yolox_distill.distill.teachers.frozen import Teacher, TeacherOutput
+from yolox_distill.precision import float32_region
+from yolox_distill.structures import Predictions
+
+_NEVER = -1e4  # a log-probability; minus infinity would give NaN where it meets itself
+_EPSILON = 1e-7
+
+
+class Ensemble(Teacher):
+    """Averages the predictions of the members at `voters`, whose classes are the student's by now.
+
+    Each member keeps its own feature maps. Their layers' paths start with the member's place, from 0.
+    """
+
+    def __init__(self, members: Sequence[Teacher], voters: Sequence[int]) -> None:
+        self._members, self._voters = tuple(members), tuple(voters)
+        self.network = nn.ModuleList(member.network for member in members)
+        self.device, self.detects = members[0].device, bool(voters)
+        self._lead = voters[0] if voters else 0
+        self.spec = members[self._lead].spec
+        self._knows = torch.tensor([members[place].known_classes for place in voters], device=self.device)
+
+    @property
+    def members(self) -> Sequence[Teacher]:
+        return self._members
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor, *, with_head: bool = True) -> TeacherOutput:
+        outputs = [
+            member(images, with_head=with_head and place in self._voters) for place, member in enumerate(self._members)
+        ]
+        votes = [output.predictions for output in outputs if output.predictions]
+        if votes:
+            with float32_region():
+                mean = average_predictions(votes, self._knows)
+            for place, vote in zip(self._voters, votes, strict=True):
+                with_own_maps = replace(mean, features=vote.features, branch_features=vote.branch_features)
+                outputs[place] = outputs[place]._replace(predictions=with_own_maps)
+        return outputs[self._lead]._replace(members=tuple(outputs))
+
+
+def average_predictions(votes: Sequence[Predictions], knows: Tensor) -> Predictions:
+    """Predictions whose score for each class is the mean score of the teachers that know it.
+
+    `knows` is [teachers, classes]. A teacher's classes and boxes mean nothing where it sees no object, so each
+    counts by its objectness. Where all teachers know all classes, the objectness is their mean.
+    """
+    log_objectness = logsigmoid(torch.stack([vote.objectness for vote in votes]))[..., None]
+    classes = torch.stack([vote.classes for vote in votes])  # [teachers, images, anchors, classes]
+    log_part = torch.where(knows, -knows.sum(0).log(), _NEVER)[:, None, None]
+    log_scores = (log_part + log_objectness + logsigmoid(classes)).logsumexp(0)
+
+    # The teachers that know the likeliest class say whether there is an object, and where.
+    likeliest = log_scores.argmax(2, keepdim=True).expand(len(votes), -1, -1, -1)
+    log_say = log_part.expand_as(classes).gather(3, likeliest) + log_objectness
+    log_presence = log_say.logsumexp(0)
+    return replace(
+        votes[0],
+        raw_boxes=(log_say.softmax(0) * torch.stack([vote.raw_boxes for vote in votes])).sum(0),
+        objectness=_logit(log_presence.squeeze(2)),
+        classes=_logit(log_scores - log_presence),
+    )
+
+
+def _logit(log_probability: Tensor) -> Tensor:
+    return log_probability - (-log_probability.expm1()).clamp(min=_EPSILON).log()
+
+
+class ForEachTeacher(DistillLoss):
+    """The mean of one loss over the members of an ensemble, each with a copy, and so adapters, of its own."""
+
+    def __init__(self, name: str, copies: Mapping[int, DistillLoss]) -> None:
+        nn.Module.__init__(self)
+        self.name, self.by_place = name, dict(copies)
+        self.copies = nn.ModuleList(copies.values())
+        self.needs_predictions = any(copy.needs_predictions for copy in copies.values())
+        self.loss_weight = sum(copy.loss_weight for copy in copies.values()) / len(copies)
+        self._parts = [copy.loss_weight / self.loss_weight / len(copies) for copy in copies.values()]
+
+    def forward(self, context: DistillContext) -> dict[str, Tensor]:
+        mean: dict[str, Tensor] = {}
+        for (place, copy), part in zip(self.by_place.items(), self._parts, strict=True):
+            for term, value in checked_terms(self.name, copy, context.for_each_teacher[place]).items():
+                mean[term] = mean.get(term, 0) + part * value
+        return mean

@@ -1,0 +1,119 @@
+"""The frozen teacher."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
+
+from yolox_distill.distill.teachers.foreign import maps_at_strides, own_stages
+from yolox_distill.models.blocks import fold_batch_norm
+from yolox_distill.models.network import YOLOX, spec_of, to_channels_last
+from yolox_distill.precision.modes import half_region
+from yolox_distill.precision.pins import is_float32_island
+from yolox_distill.structures import NetworkSpec, Predictions
+
+_UNKNOWN_CLASS_LOGIT = -1e4
+
+
+class TeacherOutput(NamedTuple):
+    features: tuple[Tensor, ...]
+    predictions: Predictions | None
+    finish_head: Callable[[Sequence[Tensor]], Predictions]
+    stages: Mapping[int, Tensor]  # the backbone's maps by stride, in the type that they were computed in
+    members: tuple["TeacherOutput", ...] = ()  # of an ensemble
+
+
+class Teacher:
+    """Takes over a network and prepares it once for speed.
+
+    The network is a detector, which returns `Predictions`, or gives feature maps alone, which are then matched
+    to `strides`. This is not a module on purpose: no `.train()`, optimizer, EMA or checkpoint can reach it.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        device: torch.device,
+        input_size: tuple[int, int],
+        strides: tuple[int, ...] = (8, 16, 32),
+    ) -> None:
+        fold_batch_norm(network.float())
+        self.network = network.eval().requires_grad_(False)
+        to_channels_last(network.to(device))
+        self.device = device
+        output = network(torch.zeros(1, 3, *input_size, device=device))
+        self.detects = isinstance(output, Predictions)
+        if self.detects:
+            self.spec = spec_of(output)
+        else:
+            widths = tuple(level.shape[1] for level in maps_at_strides(output, input_size, strides))
+            stage_widths = {stride: stage.shape[1] for stride, stage in own_stages(output, input_size).items()}
+            self.spec = NetworkSpec(widths, strides, num_classes=0, stage_widths=stage_widths)
+        self.known_classes = [True] * self.spec.num_classes
+        self._class_rows: Tensor | None = None
+
+    @property
+    def members(self) -> Sequence["Teacher"]:
+        return (self,)
+
+    def select_classes(self, rows: Sequence[int]) -> None:
+        """Makes the teacher's class `rows[i]` the student's class `i`; -1 marks one that the teacher lacks."""
+        own_count = self.spec.num_classes
+        if list(rows) != list(range(own_count)):
+            self._class_rows = torch.tensor([row if row >= 0 else own_count for row in rows], device=self.device)
+            self.known_classes = [row >= 0 for row in rows]
+            self.spec = replace(self.spec, num_classes=len(rows))
+
+    def cast_weights(self, dtype: torch.dtype, paths: Iterable[str]) -> None:
+        """Autocast would cast the weights of these layers on every step, since they need no gradient."""
+        for layer in map(self.network.get_submodule, paths):
+            if type(layer) in (nn.Conv2d, nn.Linear) and not is_float32_island(layer):
+                layer.to(dtype)
+
+    # Not inference_mode: its tensors cannot be saved for a loss's backward pass.
+    @torch.no_grad()
+    def __call__(self, images: Tensor, *, with_head: bool = True) -> TeacherOutput:
+        """Float32 features and predictions. Call it inside the run's autocast."""
+        predictions = None
+        stages: Mapping[int, Tensor]
+        if not self.detects:
+            output, size = self.network(images), images.shape[2:]
+            features, stages = maps_at_strides(output, size, self.spec.strides), own_stages(output, size)
+        elif not with_head and self._head_is_separable():
+            neck, stages = cast(YOLOX, self.network).maps(images)
+            features = tuple(level.float() for level in neck)
+        else:
+            predictions = self._in_student_classes(self.network(images).float())
+            features, stages = predictions.features, predictions.stage_features
+        return TeacherOutput(features, predictions if with_head else None, partial(self._finish_head, features), stages)
+
+    def predict(self, images: Tensor) -> Predictions:
+        """In the student's classes. Only for a teacher that knows them."""
+        predictions = self(images).predictions
+        assert predictions is not None
+        return predictions
+
+    def _finish_head(self, features: Sequence[Tensor], midway: Sequence[Tensor]) -> Predictions:
+        head: Any = self.network.head
+        with half_region():
+            predictions = head.finish(features, midway)
+        return self._in_student_classes(predictions.float())
+
+    def _head_is_separable(self) -> bool:
+        return type(self.network).forward is YOLOX.forward and not is_float32_island(self.network)
+
+    def _in_student_classes(self, predictions: Predictions) -> Predictions:
+        if self._class_rows is None:
+            return predictions
+        own, objectness = predictions.classes, predictions.objectness
+        padded = own if all(self.known_classes) else nn.functional.pad(own, (0, 1), value=_UNKNOWN_CLASS_LOGIT)
+        classes = padded.index_select(2, self._class_rows)
+        if sum(self.known_classes) < own.shape[2]:
+            # An object of a class that the student lacks is background to the student.
+            log_kept = logsigmoid(classes.amax(2)) - logsigmoid(own.amax(2))
+            objectness = (logsigmoid(objectness) + log_kept).exp().logit(eps=1e-7)
+        return replace(predictions, classes=classes, objectness=objectness)

@@ -1,0 +1,1 @@
+"""Writing a network as a file to deploy, and verifying that file."""

@@ -1,0 +1,126 @@
+"""The module that is exported, a simplified network with one output tensor, and its capture by torch.export."""
+
+import contextlib
+import copy
+import io
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from yolox_distill.data.loading.source import Size
+from yolox_distill.errors import UserError
+from yolox_distill.inference.layouts import ExportInfo
+from yolox_distill.inference.preparing import fit_to_half
+from yolox_distill.models.blocks import fold_batch_norm
+from yolox_distill.precision import Precision
+from yolox_distill.precision.pins import float32_function, is_float32_island
+
+
+class Deployable(nn.Module):
+    """Maps float32 images to the raw layout, or else the decoded one, in float32."""
+
+    cells: Tensor
+    strides: Tensor
+
+    def __init__(self, network: nn.Module, info: ExportInfo) -> None:
+        super().__init__()
+        self.network = network
+        self.decodes = info.layout != "raw"
+        if self.decodes:
+            for name, values in zip(("cells", "strides"), info.grid(), strict=True):
+                self.register_buffer(name, values.clone())
+        self.eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        predictions = self.network(images)
+        boxes = predictions.raw_boxes.float()
+        if self.decodes:
+            boxes = torch.cat([boxes[..., :2] + self.cells, boxes[..., 2:].exp()], dim=2) * self.strides
+        logits = torch.cat([predictions.objectness[..., None].float(), predictions.classes.float()], dim=2)
+        return torch.cat([boxes, logits.sigmoid()], dim=2)
+
+
+def simplified(network: nn.Module, info: ExportInfo, images: Tensor) -> Deployable:
+    """A copy for export, in the precision that `info` names. `images` show which layers cannot be float16."""
+    network = copy.deepcopy(network).requires_grad_(False)
+    fold_batch_norm(network)
+    if info.precision == "float16":
+        fit_to_half(network, images, Precision(images.device, torch.float16))
+        _halve(network)
+    return Deployable(network, info)
+
+
+def _halve(module: nn.Module) -> None:
+    """What autocast would do, made permanent: convolutions and linear layers in float16, other weights in float32."""
+    if is_float32_island(module):
+        return
+    if type(module) in (nn.Conv2d, nn.ConvTranspose2d, nn.Linear):
+        module.half().register_forward_pre_hook(lambda _, inputs: (inputs[0].half(), *inputs[1:]))
+    elif any(tensor.is_floating_point() for tensor in _own_weights(module)):
+        float32_function(module)
+    else:
+        for child in module.children():
+            _halve(child)
+
+
+def _own_weights(module: nn.Module) -> list[Tensor]:
+    # The statistics of --legacy hang on the whole backbone, and are used before it starts.
+    buffers = (buffer for name, buffer in module.named_buffers(recurse=False) if name != "legacy_statistics")
+    return list(chain(module.parameters(recurse=False), buffers))
+
+
+METADATA_FILE = "metadata.json"
+_TRACED_BATCH = 2  # a size of 1 would be taken for a constant
+
+
+def trace(module: nn.Module, size: Size) -> ExportedProgram:
+    """The module's graph, for any number of images."""
+    with exporting("torch.export"), torch.no_grad():
+        example = torch.zeros(_TRACED_BATCH, 3, *size)
+        return torch.export.export(module, (example,), dynamic_shapes=({0: Dim.DYNAMIC},), strict=False)
+
+
+def write_program(module: nn.Module, info: ExportInfo, path: Path) -> Callable[[Tensor], Tensor]:
+    """Returns the program as read back from the file."""
+    program = trace(module, info.size)
+    # Neither the example, which outweighs a small network, nor this machine's paths belong in the file.
+    program.example_inputs = None
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    buffer = io.BytesIO()
+    with exporting("torch.export"):
+        torch.export.save(program, buffer, extra_files={METADATA_FILE: json.dumps(info.as_metadata())})
+    path.write_bytes(buffer.getvalue())
+    with exporting("torch.export"):
+        return torch.export.load(path).module()
+
+
+@contextlib.contextmanager
+def exporting(exporter: str) -> Iterator[None]:
+    """Silences torch's exporters, and cuts their pages of error down to the first cause."""
+    disabled, sink = logging.root.manager.disable, io.StringIO()
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(sink), contextlib.redirect_stderr(sink):
+            warnings.simplefilter("ignore")
+            yield
+    except (UserError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        reason = str(cause).strip().partition("\n")[0][:300].rstrip(".") or type(cause).__name__
+        raise UserError(
+            f"{exporter} cannot take this network: {reason}. A custom layer must use operators that it knows, and "
+            "must not branch on a tensor's values or on the batch size. Slim weights (.pth) have no such limits."
+        ) from error
+    finally:
+        logging.disable(disabled)

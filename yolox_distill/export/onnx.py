@@ -1,0 +1,128 @@
+"""Making ONNX models: the network's through torch's exporter, and NMS in ONNX's own operators."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from yolox_distill import __version__
+from yolox_distill.data.loading.source import Size
+from yolox_distill.errors import UserError, require
+from yolox_distill.export.graph import exporting, trace
+from yolox_distill.inference.layouts import INPUT_NAME, OUTPUT_NAME, ExportInfo, Suppression
+
+_OPSET = 18  # the oldest that the exporter writes without converting
+_IR_VERSION = 8  # the oldest that holds it; runtimes refuse any newer than they know
+_BATCH = "batch"
+_MAX_BYTES = 2**31 - 1
+
+# Each anchor competes only in its best class. The survivors are marked on the anchors, so that TopK has a fixed shape.
+_NMS = """
+<ir_version: {ir_version}, opset_import: ["" : {opset}]>
+nms (float[{batch}, {anchors}, {columns}] decoded) => (float[{batch}, {most}, 6] detections)
+<int64[4] parts = {{2, 2, 1, {classes}}}, int64[1] last = {{2}}, int64[1] most = {{{most}}},
+ int64[2] image_and_anchor = {{0, 2}}, int64[3] row_shape = {{1, 1, 6}}, int64[1, {classes}, 1] labels = {{{labels}}},
+ float half = {{0.5}}, float zero = {{0.0}}, float dropped = {{-1.0}}, float[6] filler = {{0, 0, 0, 0, 0, -1}},
+ float[1] iou = {{{iou:.9f}}}, float[1] confidence = {{{confidence:.9f}}}>
+{{
+    centres, sizes, objectness, probabilities = Split <axis = 2> (decoded, parts)
+    reach = Mul(sizes, half)
+    low = Sub(centres, reach)
+    high = Add(centres, reach)
+    boxes = Concat <axis = 2> (low, high)
+    best = ReduceMax(probabilities, last)
+    label = ArgMax <axis = 2> (probabilities)
+    score = Mul(objectness, best)
+
+    label_row = Transpose <perm = [0, 2, 1]> (label)
+    score_row = Transpose <perm = [0, 2, 1]> (score)
+    competes = Equal(label_row, labels)
+    by_class = Where(competes, score_row, dropped)
+    selected = NonMaxSuppression(boxes, by_class, most, iou, confidence)
+
+    places = Gather <axis = 1> (selected, image_and_anchor)
+    kept_scores = GatherND(score, places)
+    score_shape = Shape(score)
+    all_dropped = Expand(dropped, score_shape)
+    marked = ScatterND(all_dropped, places, kept_scores)
+    top_scores, top_anchors = TopK <axis = 1> (marked, most)
+
+    label_number = Cast <to = 1> (label)
+    rows = Concat <axis = 2> (boxes, score, label_number)
+    picks = Expand(top_anchors, row_shape)
+    top_rows = GatherElements <axis = 1> (rows, picks)
+    found = GreaterOrEqual(top_scores, zero)
+    detections = Where(found, top_rows, filler)
+}}
+"""
+
+
+def require_onnx() -> Any:
+    """The onnx package, once all three that an export needs are known to be there."""
+    return [require(name, "onnx", "Exporting to ONNX") for name in ("onnxruntime", "onnxscript", "onnx")][-1]
+
+
+def to_onnx(module: nn.Module, size: Size) -> Any:
+    program = trace(module, size)
+    with exporting("The ONNX exporter"):
+        exported = torch.onnx.export(
+            program,
+            input_names=[INPUT_NAME],
+            output_names=[OUTPUT_NAME],
+            opset_version=_OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+        assert exported
+        model = exported.model_proto
+    graph = model.graph
+    # The exporter's notes hold this machine's paths, and need a newer IR version.
+    del graph.value_info[:]
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        part.ClearField("metadata_props")
+    for value in (*graph.input, *graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = _BATCH
+    model.ir_version = _IR_VERSION
+    return model
+
+
+def nms_model(anchors: int, classes: int, nms: Suppression) -> Any:
+    """Maps the decoded layout to the nms layout."""
+    text = _NMS.format(
+        ir_version=_IR_VERSION,
+        opset=_OPSET,
+        batch=_BATCH,
+        anchors=anchors,
+        columns=5 + classes,
+        classes=classes,
+        labels=", ".join(map(str, range(classes))),
+        most=nms.max_detections,
+        iou=nms.iou,
+        confidence=nms.confidence,
+    )
+    return require_onnx().parser.parse_model(text)
+
+
+def with_nms(decoded: Any, nms: Suppression) -> Any:
+    compose = require_onnx().compose
+    _, anchors, columns = (side.dim_value for side in decoded.graph.output[0].type.tensor_type.shape.dim)
+    ending = compose.add_prefix(nms_model(anchors, columns - 5, nms), "nms/")
+    model = compose.merge_models(decoded, ending, io_map=[(OUTPUT_NAME, ending.graph.input[0].name)])
+    names = {OUTPUT_NAME: "decoded", model.graph.output[0].name: OUTPUT_NAME}
+    for node in model.graph.node:
+        for values in (node.input, node.output):
+            values[:] = [names.get(name, name) for name in values]
+    model.graph.output[0].name = OUTPUT_NAME
+    return model
+
+
+def write_onnx(model: Any, info: ExportInfo, path: Path) -> None:
+    onnx = require_onnx()
+    if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _MAX_BYTES:
+        raise UserError("The weights pass the 2 GB that one ONNX file can hold. Try --fp16, or export to .pt2.")
+    model.producer_name, model.producer_version = "yolox_distill", __version__
+    onnx.helper.set_model_props(model, info.as_metadata())
+    with exporting("ONNX's checker"):
+        onnx.checker.check_model(model, full_check=True)
+    path.write_bytes(model.SerializeToString())

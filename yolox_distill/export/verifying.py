@@ -1,0 +1,91 @@
+"""Comparing an exported file with the network that it came from."""
+
+import math
+from collections.abc import Callable
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from yolox_distill.data.loading.source import Size, letterbox
+from yolox_distill.errors import UserError
+from yolox_distill.inference.layouts import ExportInfo, Suppression
+from yolox_distill.inference.postprocess import select_detections
+from yolox_distill.structures import network_input
+
+Run = Callable[[Tensor], Tensor]
+
+BATCH_SIZES = (1, 3)  # neither is the traced one
+# The share of anchors that must agree, and how closely. float16 moves a few boxes far even where AP does not suffer.
+TOLERANCES = {"float32": (1.0, 5e-3), "float16": (0.9, 0.15)}
+_SHAPES = 12
+_SAME_ROW = 1e-3
+_UNMATCHED_SHARE = 0.02  # an overlap or a score on the very threshold may fall either way
+
+
+def drawn_images(size: Size) -> Tensor:
+    """Shapes on soft colours, padded as photographs are. Noise would drive a trained network far off its range."""
+    random, images = np.random.default_rng(0), []
+    for _ in range(max(BATCH_SIZES)):
+        height, width = (int(side * random.uniform(0.7, 1)) for side in size)
+        image = cv2.resize(random.integers(0, 256, (6, 6, 3), dtype=np.uint8), (width, height))
+        for _ in range(_SHAPES):
+            corners = random.uniform(0, 1, 2) + random.uniform(-0.2, 0.2, (5, 2))
+            outline = cv2.convexHull((corners * [width, height]).astype(np.int32))
+            cv2.fillConvexPoly(image, outline, random.integers(0, 256, 3).tolist())
+        images.append(letterbox(image, size))
+    return network_input(torch.from_numpy(np.stack(images))).contiguous()
+
+
+@torch.no_grad()
+def check_outputs(run: Run, expected: Tensor, images: Tensor, info: ExportInfo) -> float:
+    """The difference in the raw or decoded layout: in probability, or as a share of a box or its stride."""
+    if not expected.isfinite().all():
+        raise UserError("The network's own output is not finite: it has diverged. Export an earlier checkpoint.")
+    share, limit = TOLERANCES[info.precision]
+    scale = torch.ones_like(expected)
+    if info.layout != "raw":
+        scale[..., :4] = info.grid()[1]
+        scale[..., 2:4] += expected[..., 2:4]
+    differences = []
+    for count in BATCH_SIZES:
+        output = _run(run, images[:count], expected[:count].shape)
+        by_anchor = ((output - expected[:count]).abs() / scale[:count]).amax(dim=2)
+        differences.append(float(by_anchor.quantile(share, dim=1).max()) if output.isfinite().all() else math.inf)
+    worst = max(differences)
+    if worst > limit:
+        remedy = "Look for a custom layer that is random, or that depends on the batch size."
+        if info.precision == "float16":
+            remedy = "Leave --fp16 off, or keep the delicate layers in float32 with the setting fp32_modules."
+        raise UserError(f"The export differs from PyTorch by {worst:.2g}, and {limit:g} is allowed. {remedy}")
+    return worst
+
+
+def check_nms(run: Run, candidates: Tensor, images: Tensor, nms: Suppression) -> None:
+    """`candidates` come from the file's own network, since NMS makes much of small differences."""
+    expected = [rows[: nms.max_detections] for rows in select_detections(candidates, nms.confidence, nms.iou)]
+    for count in BATCH_SIZES:
+        output = _run(run, images[:count], (count, nms.max_detections, 6))
+        for rows, wanted in zip(output, expected, strict=False):
+            found = rows[rows[:, 5] >= 0]
+            if len(wanted) == nms.max_detections:
+                # Which of several equal scores makes the last place is open.
+                found, wanted = (some[some[:, 4] > wanted[-1, 4]] for some in (found, wanted))
+            same = torch.isclose(found[:, None], wanted, rtol=_SAME_ROW, atol=_SAME_ROW).all(dim=2)
+            unmatched = int((~same.any(dim=0)).sum() + (~same.any(dim=1)).sum())
+            if unmatched > _UNMATCHED_SHARE * (len(found) + len(wanted)):
+                raise UserError(
+                    f"The export's NMS and PyTorch's disagree on {unmatched} boxes. Upgrade onnxruntime, "
+                    "or export without it."
+                )
+
+
+def _run(run: Run, images: Tensor, shape: tuple[int, ...]) -> Tensor:
+    output = run(images)
+    if output.shape != shape:
+        raise UserError(
+            f"The export's output is {list(output.shape)} for {len(images)} images, not {list(shape)}. "
+            "Look for a custom layer that fixes the batch size."
+        )
+    return output

@@ -1,0 +1,181 @@
+"""What `predict` and `label` share: a detector's pass over many images, and saving what it found as COCO JSON."""
+
+import json
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from itertools import count, islice
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import numpy as np
+import rich.progress
+from loguru import logger
+from numpy.typing import NDArray
+
+from yolox_distill import __version__
+from yolox_distill.atomic import explaining_failure, replacing
+from yolox_distill.data.images import UnreadableImage, read_image
+from yolox_distill.errors import UserError
+from yolox_distill.inference.detector import Detections, Detector
+from yolox_distill.inference.hub_detector import HubDetector
+from yolox_distill.signals import StopRequest
+from yolox_distill.text import console, table
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What was detected in one image or frame."""
+
+    file_name: str
+    height: int
+    width: int
+    detections: Detections
+    more: Mapping[str, Any] = field(default_factory=dict)  # further keys for the image's entry
+
+
+def write_coco(file: BinaryIO, findings: Sequence[Finding], classes: Sequence[str], info: Mapping[str, Any]) -> None:
+    """All ids count from 1. `info` names the "model", and says whatever else is to be known about the run."""
+    now = datetime.now(timezone.utc)
+    heading = {
+        "description": f"Model-labelled by {info['model']}, with yolox-distill {__version__}",
+        "model_labelled": True,
+        "year": now.year,
+        "date_created": now.isoformat(timespec="seconds"),
+    }
+    lists: dict[str, Iterable[Entry]] = {
+        "licenses": [],
+        "categories": ({"id": at, "name": name, "supercategory": ""} for at, name in enumerate(classes, 1)),
+        "images": (
+            {"id": at, "file_name": one.file_name, "height": one.height, "width": one.width, **one.more}
+            for at, one in enumerate(findings, 1)
+        ),
+        "annotations": _annotations(findings),
+    }
+    # Entry by entry, since a long video's would fill the memory as one document. In ASCII, since many readers,
+    # pycocotools among them, assume the system's encoding.
+    file.write(f'{{"info": {json.dumps(heading | dict(info))}'.encode())
+    for key, entries in lists.items():
+        file.write(f',\n"{key}": ['.encode())
+        file.writelines(f"{',' if at else ''}\n{json.dumps(entry)}".encode() for at, entry in enumerate(entries))
+        file.write(b"\n]")
+    file.write(b"}\n")
+
+
+def _annotations(findings: Sequence[Finding]) -> Iterator[Entry]:
+    ids = count(1)
+    for image_id, finding in enumerate(findings, 1):
+        found = finding.detections
+        corners = found.boxes.astype(float).round(2).tolist()
+        for (x1, y1, x2, y2), score, label in zip(corners, found.scores.tolist(), found.labels.tolist(), strict=True):
+            width, height = round(x2 - x1, 2), round(y2 - y1, 2)
+            yield {
+                "id": next(ids),
+                "image_id": image_id,
+                "category_id": label + 1,
+                "bbox": [x1, y1, width, height],
+                "area": round(width * height, 2),
+                "iscrowd": 0,
+                "segmentation": [],  # empty, so that labelling tools make a rectangle
+                "score": round(score, 6),
+            }
+
+
+Key = TypeVar("Key")
+Pixels = NDArray[Any]
+# To be closed, since it holds the signal handlers and the progress bar until then.
+Results = Generator[tuple[Key, Pixels, Detections], None, None]
+_SECONDS_BETWEEN_LINES = 30
+_LISTED_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output: Path
+    findings: Sequence[Finding]
+    classes: Sequence[str]
+    unreadable: Sequence[Path]
+    signal_number: int  # of the signal that stopped the pass early, or 0
+
+    def summary(self, unit: str = "image") -> str:
+        labels = np.concatenate([finding.detections.labels for finding in self.findings])
+        counts = np.bincount(labels, minlength=len(self.classes))
+        order = [label for label in np.argsort(-counts, kind="stable") if counts[label]]
+        rows = [[self.classes[label], str(counts[label])] for label in order[:_LISTED_CLASSES]]
+        if rest := order[_LISTED_CLASSES:]:
+            rows.append([f"{len(rest)} more", str(counts[rest].sum())])
+        total = f"{_counted(len(labels), 'object')} in {_counted(len(self.findings), unit)}"
+        total += f"; {_counted(len(self.unreadable), 'unreadable file')} skipped" if self.unreadable else ""
+        return f"{table(['class', 'objects'], rows)}\n{total}" if rows else f"{total}. A lower --conf finds more."
+
+
+class DetectionPass:
+    """Passes over unreadable files with a warning. SIGINT and SIGTERM end it after the batch at hand."""
+
+    def __init__(self, detector: Detector | HubDetector, model: str) -> None:
+        self.detector, self.model = detector, model
+        self.unreadable: list[Path] = []
+        self.signal_number = 0
+
+    def over_files(self, files: Sequence[Path]) -> Results[Path]:
+        return self.over(self._readable(files), len(files))
+
+    def over(self, images: Iterable[tuple[Key, Pixels]], total: int | None) -> Results[Key]:
+        remaining, done, last_line = iter(images), 0, time.monotonic()
+        bar = rich.progress.Progress(console=console, transient=True, disable=not console.is_terminal)
+        task = bar.add_task("detecting", total=total)
+        with StopRequest(announce=False) as stop, bar:
+            while batch := list(islice(remaining, self.detector.batch_size)):
+                if done and stop.signal_number:
+                    self.signal_number = stop.signal_number
+                    return
+                keys, pixels = zip(*batch, strict=True)
+                yield from zip(keys, pixels, self.detector(list(pixels)), strict=True)
+                done += len(batch)
+                bar.update(task, completed=done + len(self.unreadable))
+                if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                    last_line = time.monotonic()
+                    logger.info(f"{done} of {total} done" if total else f"{done} done")
+
+    def save(self, findings: Sequence[Finding], path: Path) -> Outcome:
+        info = {
+            "model": self.model,
+            "confidence": self.detector.confidence,
+            "precision": self.detector.precision.name,
+            "complete": not self.signal_number,
+            "unreadable": [str(file) for file in self.unreadable],
+        }
+        with result_file(path) as temporary, temporary.open("wb") as file:
+            write_coco(file, findings, self.detector.classes, info)
+        return Outcome(path, findings, self.detector.classes, self.unreadable, self.signal_number)
+
+    def _readable(self, files: Sequence[Path]) -> Iterator[tuple[Path, Pixels]]:
+        for file in files:
+            try:
+                pixels = read_image(str(file))
+            except UnreadableImage as error:
+                if len(files) == 1:
+                    raise
+                logger.warning(str(error))
+                self.unreadable.append(file)
+            else:
+                yield file, pixels
+        if len(self.unreadable) == len(files):
+            raise UserError(f"None of the {len(files)} images can be read. Replace them.")
+
+
+@contextmanager
+def result_file(path: Path) -> Iterator[Path]:
+    """A draft to write `path` through. Waiting for the disk after each of many pictures would slow the pass."""
+    with explaining_failure(path, "Make room, or name another --output."):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, keep_suffix=True, sync=False) as draft:
+            yield draft
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
