@@ -14,7 +14,6 @@ from filelock import FileLock
 from loguru import logger
 from measuring import DEVICE, REPOSITORY, assets
 
-from yolox_distill.allocator import keep_freed_memory
 from yolox_distill.assembly.options import TrainOptions, is_hub_name
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.exp import Exp, get_exp
@@ -154,7 +153,6 @@ def main() -> None:
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(unknown)}")
     torch.set_num_threads(1)
-    keep_freed_memory()
     args.output.mkdir(parents=True, exist_ok=True)
     record = args.output / "results.jsonl"
     record.touch()
