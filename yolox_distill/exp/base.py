@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from yolox_distill.compat.datasets import RecognisedSplit, get_yolox_datadir
-from yolox_distill.compat.helpers import get_world_size, rate_schedule
+from yolox_distill.compat.helpers import get_world_size
 from yolox_distill.compat.loaders import COCOEvaluator, DataLoader, InfiniteSampler, MosaicDetection, YoloBatchSampler
 from yolox_distill.compat.transforms import TrainTransform, ValTransform
 from yolox_distill.data.dataset import Dataset, open_dataset
@@ -24,7 +24,7 @@ from yolox_distill.exp.settings import Settings
 from yolox_distill.models.network import Architecture
 from yolox_distill.structures import NetworkSpec
 from yolox_distill.training.optimizer import build_optimizer
-from yolox_distill.training.schedule import RateScheduler
+from yolox_distill.training.schedule import RateScheduler, rate_schedule
 
 
 class YoloxHooks(Settings):

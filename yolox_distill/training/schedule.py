@@ -1,8 +1,11 @@
-"""Rate, closing phase and distillation weight, as functions of the step number."""
+"""Learning rate, closing phase and distillation weight, as functions of the step number."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
+
+from yolox_distill.errors import UserError, suggestion
 
 RATE_SCHEDULES = ("yoloxwarmcos", "warmcos", "cos", "multistep")
 
@@ -13,7 +16,7 @@ def _falling_cosine(progress: float) -> float:
 
 class RateScheduler(Protocol):
     def update_lr(self, step: int) -> float:
-        """The rate of step number `step`, counted from 1."""
+        """Returns the learning rate of step number `step`, counted from 1."""
 
 
 @dataclass(frozen=True)
@@ -102,3 +105,35 @@ def fit_phases(epochs: int, warmup_epochs: float, closing_epochs: int) -> tuple[
     keeps_one = closing_epochs > 0 and epochs > 1
     closing = max(int(closing_epochs * shrink), keeps_one)
     return warmup_epochs * shrink, int(closing)
+
+
+def rate_schedule(
+    name: str,
+    lr: float,
+    iters_per_epoch: int,
+    total_epochs: int,
+    *,
+    warmup_epochs: float = 0.0,
+    warmup_lr_start: float = 0.0,
+    no_aug_epochs: int = 0,
+    min_lr_ratio: float = 0.2,
+    milestones: Sequence[int] = (),
+    gamma: float = 0.1,
+) -> RateSchedule:
+    """Returns a learning-rate schedule from the arguments of YOLOX's `LRScheduler`, which count in epochs."""
+    if name not in RATE_SCHEDULES:
+        raise UserError(f"There is no scheduler {name!r}. {suggestion(name, RATE_SCHEDULES)}")
+    if name == "multistep" and not milestones:
+        raise UserError("The scheduler 'multistep' needs milestones: the epochs at which the learning rate drops.")
+    warmup_epochs, closing_epochs = fit_phases(total_epochs, warmup_epochs, no_aug_epochs)
+    return RateSchedule(
+        name,
+        peak=lr,
+        steps=total_epochs * iters_per_epoch,
+        warmup_steps=round(warmup_epochs * iters_per_epoch),
+        warmup_start=warmup_lr_start,
+        closing_steps=closing_epochs * iters_per_epoch,
+        floor_ratio=min_lr_ratio,
+        milestones=tuple(epoch * iters_per_epoch for epoch in milestones),
+        gamma=gamma,
+    )
