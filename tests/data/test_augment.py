@@ -95,6 +95,7 @@ def boxes_by_the_recipe(source, rng):
             yield (width - x2, y1, width - x1, y2) if flip else (x1, y1, x2, y2)
 
 
+@pytest.mark.slow
 def test_box_statistics_are_those_of_the_plain_recipe(source):
     count, rng = 1500, np.random.default_rng(1)
     ours = np.concatenate([sample.boxes for sample in samples(source, Augmentation(mixup_prob=0, **NO_COLOUR), count)])

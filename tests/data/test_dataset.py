@@ -20,9 +20,9 @@ from tests.support.scene import (
     write,
 )
 from yolox_distill.data import repair
-from yolox_distill.data.check import check_dataset
 from yolox_distill.data.dataset import Dataset, open_dataset
 from yolox_distill.errors import UserError
+from yolox_distill.workflows.check_data import check_dataset
 
 BOX = [10, 5, 30, 25]
 

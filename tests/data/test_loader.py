@@ -1,3 +1,4 @@
+import multiprocessing
 import shutil
 from collections import namedtuple
 
@@ -9,7 +10,7 @@ from yolox_distill.data.dataset import open_dataset
 from yolox_distill.data.loading import source as source_module
 from yolox_distill.data.loading.augment import Augmentation, Augmenter
 from yolox_distill.data.loading.batches import TrainBatches
-from yolox_distill.data.loading.loader import TrainLoader
+from yolox_distill.data.loading.loader import TrainLoader, load_in_order
 from yolox_distill.data.loading.source import ImageSource
 from yolox_distill.errors import UserError
 
@@ -81,3 +82,20 @@ def test_a_small_dev_shm_is_refused_with_the_remedy(tiny_data, monkeypatch, tmp_
     assert loader_of(tiny_data, workers=4).workers == 4
     with pytest.raises(UserError, match="--shm-size"):
         loader_of(tiny_data, workers=4, batch_size=64, sizes=((640, 640),))
+
+
+class Failing:
+    def __getitem__(self, key):
+        return 1 // (3 - key)
+
+
+def test_no_worker_outlives_its_loader_even_while_a_traceback_is_held():
+    before = set(multiprocessing.active_children())
+    items = load_in_order(Failing(), range(9), 2, pin_memory=False)
+    assert next(items) == 0
+    assert len(set(multiprocessing.active_children()) - before) == 2
+    items.close()
+    assert set(multiprocessing.active_children()) == before
+    with pytest.raises(ZeroDivisionError) as held:
+        list(load_in_order(Failing(), range(9), 2, pin_memory=False))
+    assert held.tb and set(multiprocessing.active_children()) == before

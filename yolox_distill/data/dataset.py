@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 from loguru import logger
 
+from yolox_distill import text
 from yolox_distill.data.classes import alphabetical, class_name, distinct_names, lookalikes
 from yolox_distill.data.draft import Draft, DraftBuilder, Layout, Note, Notes
 from yolox_distill.data.formats.recognition import recognise
 from yolox_distill.data.limits import MAX_CLASSES
 from yolox_distill.data.repair import NoBoxes, validate
 from yolox_distill.data.splits import SPLITS, hold_out, photo_of, split_called
-from yolox_distill.data.table import Annotations, boxes_per_class, count_lines, plain_text
+from yolox_distill.data.table import Annotations, boxes_per_class
 from yolox_distill.errors import UserError, suggestion
+
+Record = tuple[str | PathLike[str], Any, Sequence[str]]  # an image's path, [n, 4] corners, and n class names
 
 
 def open_dataset(
@@ -32,11 +35,8 @@ def open_dataset(
     return Dataset(recognise(Path(path), fixed, files), fixed)
 
 
-Record = tuple[str | PathLike[str], Any, Sequence[str]]
-
-
 class Dataset:
-    """Each split is read and checked when it is first asked for."""
+    """A dataset's classes and splits. Each split is read and checked when it is first asked for."""
 
     def __init__(self, layout: Layout, classes: tuple[str, ...] | None = None) -> None:
         self.format = layout.format
@@ -82,7 +82,7 @@ class Dataset:
         return self._tables[split]
 
     def for_training(self) -> tuple[Annotations, Annotations]:
-        """(train, val). Without a val split, test serves; without either, a share of train is held out."""
+        """The train and val tables. Without a val split, test serves; without either, a share is held out."""
         if "train" not in self.split_names:
             raise UserError(f"{self.root} has no train split to train on. {self._splits_present()}")
         train = self.split("train") if self._validation_split else self._held_out[0]
@@ -112,14 +112,13 @@ class Dataset:
         return [(scope, note) for scope, notes in groups for note in notes]
 
     def summary(self) -> str:
-        """Images and boxes by split and class, then the notes. Reads every split."""
-        return plain_text(
-            [
-                f"Dataset {self.root}: {self.format} format, {len(self.classes)} classes",
-                *count_lines(self.classes, self.tables()),
-                *(f"{scope}: {note}" for scope, note in self.notes()),
-            ]
-        )
+        """A table of images and boxes by split and class, then the notes. It reads every split."""
+        tables = self.tables()
+        titles = ["images", "  without boxes", "boxes", *(f"  {name}" for name in self.classes)]
+        columns = [[f"{count:,}" for count in _counts(table)] for table in tables.values()]
+        heading = f"Dataset {self.root}: {self.format} format, {len(self.classes)} classes"
+        counts = text.table(["", *tables], list(zip(titles, *columns, strict=True)))
+        return "\n".join([one_line(heading), counts, *(one_line(f"{scope}: {note}") for scope, note in self.notes())])
 
     @cached_property
     def _validation_split(self) -> str | None:
@@ -155,17 +154,26 @@ class Dataset:
         return f"Its splits are: {', '.join(self.split_names) or 'none'}.{findings}"
 
 
+def one_line(line: str) -> str:
+    """The line with control characters spelled out, so that a file's name cannot forge a line of the log."""
+    return text.printable(line).replace("\n", "\\n")
+
+
+def _counts(table: Annotations) -> list[int]:
+    return [len(table), int((np.diff(table.offsets) == 0).sum()), len(table.boxes), *boxes_per_class(table)]
+
+
 def _compare_splits(tables: Mapping[str, Annotations]) -> Notes:
     notes = Notes()
     if "train" not in tables:
         return notes
     train = tables["train"]
-    paths = {train.paths[image] for image in range(len(train))}
+    paths = set(train.paths)
     photos = {photo_of(path) for path in paths if ".rf." in path}
     for split, table in tables.items():
         if split == "train":
             continue
-        for path in (table.paths[image] for image in range(len(table))):
+        for path in table.paths:
             if path in paths:
                 notes.add(f"{split} images that are also in train, which inflates scores", path)
             elif photos and photo_of(path) in photos:
@@ -189,11 +197,8 @@ def _class_list(classes: Sequence[str] | None) -> tuple[str, ...] | None:
     return None if classes is None else distinct_names(classes)
 
 
-# An image's path, its boxes as [n, 4] corners in pixels, and their n class names.
-
-
 def read_records(records: Iterable[Record], split: str, root: Path) -> Draft:
-    """Several records may name one image, as the rows of a CSV file do."""
+    """The draft of a split's records. Several may name one image, as the rows of a CSV file do."""
     origin = f"the {split} split"
     by_image: dict[Path, list[tuple[list[float], str, int]]] = {}
     for number, record in enumerate(records, start=1):

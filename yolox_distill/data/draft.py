@@ -67,33 +67,29 @@ class DraftBuilder:
         self.notes = Notes()
         self._origin = str(origin)
         self._fractional = fractional
-        self._paths: list[str] = []
-        self._found: list[bool] = []
+        self._images: list[tuple[str, bool, tuple[float, float]]] = []  # path, found, declared size
         self._sources: list[str] = []
-        self._sizes: list[tuple[float, float]] = []
         self._names: dict[str, int] = {}
         self._corners = array("d")
         self._rows = array("q")  # image, label, line, difficult
 
     def add_image(self, path: str, *, found: bool, source: str, size: tuple[float, float] = (0, 0)) -> None:
-        """`source` and a box's `line`, joined by a space, say where that box is written."""
-        self._paths.append(path)
-        self._found.append(found)
+        """Starts an image. `source` and a box's `line`, joined by a space, say where that box is written."""
+        self._images.append((path, found, size))
         self._sources.append(source)
-        self._sizes.append(size)
 
     def add_box(self, corners: Sequence[float], name: str, line: int, *, difficult: bool = False) -> None:
         label = self._names.setdefault(name, len(self._names))
         self._corners.extend(corners)
-        self._rows.extend((len(self._paths) - 1, label, line, difficult))
+        self._rows.extend((len(self._images) - 1, label, line, difficult))
 
     def finish(self) -> Draft:
         images, labels, lines, difficult = np.array(self._rows, dtype=np.int64).reshape(-1, 4).T
         return Draft(
             origin=self._origin,
-            paths=self._paths,
-            found=np.array(self._found, dtype=bool),
-            sizes=np.array(self._sizes, dtype=np.float64).reshape(-1, 2),
+            paths=[path for path, _, _ in self._images],
+            found=np.array([found for _, found, _ in self._images], dtype=bool),
+            sizes=np.array([size for _, _, size in self._images], dtype=np.float64).reshape(-1, 2),
             images=images,
             boxes=np.array(self._corners).reshape(-1, 4),
             names=list(self._names),

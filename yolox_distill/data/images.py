@@ -1,9 +1,7 @@
 """Image files to BGR pixels."""
 
-import io
-import struct
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import cv2
 import numpy as np
@@ -13,8 +11,9 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from yolox_distill.data.limits import MAX_PIXELS
 from yolox_distill.errors import UserError
 
+Size = tuple[int, int]  # height, width
+
 _REDUCTIONS = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
-_JPEG_FRAME_MARKERS = (0xFFC0, 0xFFC1, 0xFFC2)  # baseline, extended and progressive
 # By EXIF orientation: cv2.flip's code, applied after the transposition that 5 to 8 call for.
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
@@ -28,46 +27,46 @@ class OversizedImage(UnreadableImage):
 
 
 class Header(NamedTuple):
-    stored: tuple[int, int]  # height and width before any EXIF rotation
+    stored: Size  # before any EXIF rotation
     orientation: int
     is_jpeg: bool
 
     @property
-    def upright(self) -> tuple[int, int]:
+    def upright(self) -> Size:
         return (self.stored[1], self.stored[0]) if self.orientation >= 5 else self.stored
 
 
 def read_header(path: str) -> Header:
     """An image's size and orientation, without decoding it."""
     try:
-        with Path(path).open("rb") as file:
-            return _parse_header(file, path)
-    except OSError as error:
-        raise _unreadable(path, error.strerror) from error
+        with Image.open(path) as image:
+            if image.height * image.width > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            return Header((image.height, image.width), _orientation(image), image.format in ("JPEG", "MPO"))
+    except Image.DecompressionBombError as error:
+        raise OversizedImage(f"{path} has more than {MAX_PIXELS:,} pixels. Scale it down or tile it.") from error
+    except UnidentifiedImageError as error:
+        raise _unreadable(path, "it is empty, damaged or not an image") from error
+    except Exception as error:  # Pillow's plugins raise many types on damaged headers
+        raise _unreadable(path, getattr(error, "strerror", None) or f"its header is damaged ({error})") from error
 
 
-def read_image(
-    path: str, size: tuple[int, int] | None = None, *, at_least: tuple[int, int] | None = None
-) -> NDArray[np.uint8]:
+def read_image(path: str, size: Size | None = None, *, at_least: Size | None = None) -> NDArray[np.uint8]:
     """The image as [height, width, 3] BGR.
 
     `size` is the (height, width) of the frame that the boxes were drawn in. EXIF rotation is applied unless
     that frame is the unrotated one, and a file of another size is resized to it. With `at_least`, the caller
     resizes: the result covers the same frame, and a JPEG is decoded at the smallest scale that is that large.
     """
-    try:
-        data = Path(path).read_bytes()
-    except OSError as error:
-        raise _unreadable(path, error.strerror) from error
-    header = _plain_jpeg_header(data) or _parse_header(io.BytesIO(data), path)
+    header = read_header(path)
     if size is not None and header.orientation >= 5 and _lies_as_stored(size, header):
         header = header._replace(orientation=1)
 
     flags = _reduction(header.upright, at_least) if at_least and header.is_jpeg else cv2.IMREAD_COLOR
-    image = _decode(data, flags)
+    image = _decode(path, flags)
     if image is None and header.is_jpeg:
         # Some cameras leave out just the end marker. Where pixels are missing too, the decoder paints grey.
-        image = _decode(data + b"\xff\xd9", flags)
+        image = _decode(path, flags, ending=b"\xff\xd9")
         image = None if image is None or (image[-1, -1] == 128).all() else image
     if image is None:
         raise _unreadable(path, "it is cut short, damaged or of a kind that OpenCV cannot decode")
@@ -81,52 +80,24 @@ def read_image(
     return cast("NDArray[np.uint8]", image)
 
 
-def _decode(data: bytes, flags: int) -> cv2.typing.MatLike | None:
+def _decode(path: str, flags: int, ending: bytes = b"") -> cv2.typing.MatLike | None:
     try:
-        return cv2.imdecode(np.frombuffer(data, np.uint8), flags | cv2.IMREAD_IGNORE_ORIENTATION)
-    except cv2.error:
+        data = np.frombuffer(Path(path).read_bytes() + ending, np.uint8)
+        return cv2.imdecode(data, flags | cv2.IMREAD_IGNORE_ORIENTATION)
+    except (cv2.error, OSError):
         return None
 
 
-def _lies_as_stored(size: tuple[int, int], header: Header) -> bool:
+def _lies_as_stored(size: Size, header: Header) -> bool:
     """Whether both are landscape or both portrait, which holds for a resized file too."""
     return (int(size[0]) - int(size[1])) * (header.stored[0] - header.stored[1]) > 0
 
 
-def _reduction(size: tuple[int, int], at_least: tuple[int, int]) -> int:
+def _reduction(size: Size, at_least: Size) -> int:
     for factor, flags in _REDUCTIONS.items():
         if size[0] // factor >= at_least[0] and size[1] // factor >= at_least[1]:
             return flags
     return cv2.IMREAD_COLOR
-
-
-def _plain_jpeg_header(data: bytes) -> Header | None:
-    """The header of a JPEG without EXIF data, for which Pillow would add a tenth to the decoding time."""
-    if not data.startswith(b"\xff\xd8"):
-        return None
-    at = 2
-    while at + 10 <= len(data):
-        marker, length, _, height, width = struct.unpack_from(">HHBHH", data, at)
-        if marker in _JPEG_FRAME_MARKERS:
-            return Header((height, width), 1, True) if height * width <= MAX_PIXELS else None
-        if marker >> 8 != 0xFF or data.startswith(b"Exif", at + 4):
-            break
-        at += 2 + length
-    return None
-
-
-def _parse_header(file: BinaryIO, path: str) -> Header:
-    try:
-        image = Image.open(file)
-    except Image.DecompressionBombError as error:
-        raise _oversized(path) from error
-    except UnidentifiedImageError as error:
-        raise _unreadable(path, "it is empty, damaged or not an image") from error
-    except Exception as error:  # Pillow's plugins raise many types on damaged headers
-        raise _unreadable(path, f"its header is damaged ({error})") from error
-    if image.height * image.width > MAX_PIXELS:
-        raise _oversized(path)
-    return Header((image.height, image.width), _orientation(image), image.format in ("JPEG", "MPO"))
 
 
 def _orientation(image: Image.Image) -> int:
@@ -144,7 +115,3 @@ def _orientation(image: Image.Image) -> int:
 
 def _unreadable(path: str, reason: str | None) -> UnreadableImage:
     return UnreadableImage(f"Cannot read the image {path}: {reason}. Replace or remove it.")
-
-
-def _oversized(path: str) -> OversizedImage:
-    return OversizedImage(f"{path} has more than {MAX_PIXELS:,} pixels. Scale it down or cut it into tiles.")

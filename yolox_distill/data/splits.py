@@ -17,6 +17,10 @@ _ALIASES = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# What is held out where there is no val split.
+SHARE = 0.15
+MAX_IMAGES = 5000
+MAX_UNLABELED_IMAGES = 500
 
 
 def split_called(name: str) -> str | None:
@@ -35,11 +39,6 @@ def without_split(name: str) -> str:
     return _WORD.sub(lambda word: "" if split_called(word[0]) else word[0], name)
 
 
-SHARE = 0.15
-MAX_IMAGES = 5000
-MAX_UNLABELED_IMAGES = 500
-
-
 def photo_of(path: str) -> str:
     """The same text for the augmented copies that Roboflow makes of one photo, and else the path."""
     photo, marker, _ = PurePath(path).name.partition(".rf.")
@@ -47,7 +46,7 @@ def photo_of(path: str) -> str:
 
 
 def hold_out(table: Annotations) -> tuple[Annotations, Annotations]:
-    """(train, val). The choice depends on file names and labels, not on a seed or the dataset's place."""
+    """The table parted into train and val, by file names and labels: not by a seed or the dataset's location."""
     groups = _photos_in_drawn_order(table)
     labels = [np.concatenate([table.labels[table.rows(image)] for image in group]) for group in groups]
     labelled = [index for index, group_labels in enumerate(labels) if len(group_labels)]
@@ -74,7 +73,7 @@ def hold_out(table: Annotations) -> tuple[Annotations, Annotations]:
 
 
 def hold_out_unlabeled(table: Annotations) -> tuple[Annotations, Annotations]:
-    """(train, val) for images without boxes, chosen as by `hold_out`."""
+    """A table without boxes parted into train and val, chosen as by `hold_out`."""
     groups, held = _photos_in_drawn_order(table), list[int]()
     if len(groups) < 2:
         raise UserError(f"{table.paths[0]} is the only photo, and one must be held out for validation. Add more.")

@@ -1,6 +1,6 @@
-"""The one annotation table that every format is read into, and its counts as plain text."""
+"""The one annotation table that every format is read into."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,9 @@ class TextColumn:
     def __getitem__(self, index: int) -> str:
         start, stop = self._offsets[index], self._offsets[index + 1]
         return self._bytes[start:stop].tobytes().decode("utf-8", "surrogatepass")
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,41 +75,10 @@ class Annotations:
         counts = np.diff(self.offsets)[chosen]
         offsets = np.concatenate([[0], np.cumsum(counts)])
         rows = np.repeat(self.offsets[chosen] - offsets[:-1], counts) + np.arange(offsets[-1])
-        return replace(
-            self,
-            paths=TextColumn(self.paths[image] for image in images),
-            sizes=self.sizes[chosen],
-            offsets=offsets,
-            boxes=self.boxes[rows],
-            labels=self.labels[rows],
-            areas=self.areas[rows],
-            crowd=self.crowd[rows],
-            difficult=self.difficult[rows],
-        )
+        columns = {name: getattr(self, name)[rows] for name in ("boxes", "labels", "areas", "crowd", "difficult")}
+        paths = TextColumn(self.paths[image] for image in images)
+        return replace(self, paths=paths, sizes=self.sizes[chosen], offsets=offsets, **columns)
 
 
 def boxes_per_class(table: Annotations) -> list[int]:
     return np.bincount(table.labels, minlength=len(table.classes)).tolist()
-
-
-def count_lines(classes: Sequence[str], tables: Mapping[str, Annotations]) -> list[str]:
-    """A table with a column for each split and a row for each class."""
-    columns = [
-        [len(table), int((np.diff(table.offsets) == 0).sum()), len(table.boxes), *boxes_per_class(table)]
-        for table in tables.values()
-    ]
-    titles = ["images", "  without boxes", "boxes", *(f"  {_printable(name)}" for name in classes)]
-    width = min(max(map(len, titles)), 40)
-    lines = [" " * width + "".join(f"{split:>11}" for split in tables)]
-    for title, *counts in zip(titles, *columns, strict=True):
-        lines.append(title.ljust(width) + "".join(f"{count:>11,}" for count in counts))
-    return lines
-
-
-def plain_text(lines: Iterable[str]) -> str:
-    return "\n".join(map(_printable, lines))
-
-
-def _printable(text: str) -> str:
-    """Spells out control characters, so that a name cannot steer a terminal or forge a line of the log."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -35,7 +35,8 @@ def image_files(folder: Path) -> list[Path]:
 def read_unlabeled(folder: Path, classes: Sequence[str], scored: Iterable[Annotations] = ()) -> Annotations:
     """The readable images under `folder`, but for those in the `scored` splits, whose scores they would inflate."""
     found = image_files(folder.expanduser().absolute())
-    paths = _without(found, [Path(table.paths[image]) for table in scored for image in range(len(table))])
+    taken = {_file_identity(Path(path)) for table in scored for path in table.paths} - {None}
+    paths = [path for path in found if not taken or _file_identity(path) not in taken]
     if not paths:
         raise UserError(f"Every image in {folder} is a validation or test image. Name a folder of other images.")
     if len(paths) < len(found):
@@ -52,13 +53,8 @@ def read_unlabeled(folder: Path, classes: Sequence[str], scored: Iterable[Annota
     return Annotations.without_boxes(tuple(classes), TextColumn(map(str, sizes)), np.array(list(sizes.values())))
 
 
-def _without(paths: Sequence[Path], others: Sequence[Path]) -> list[Path]:
-    taken = {_file_identity(path) for path in others} - {None}
-    return [path for path in paths if not taken or _file_identity(path) not in taken]
-
-
 def _file_identity(path: Path) -> object:
-    """The same through any link. Some network drives number no files."""
+    """A key for the file that is the same through any link. Some network drives number no files."""
     try:
         status = path.stat()
     except OSError:

@@ -1,21 +1,25 @@
 """Checking a dataset without training: its report, and two sheets to look at."""
 
+import hashlib
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from yolox_distill.assembly import parts
 from yolox_distill.assembly.datasets import find_data, overrides_loader_hooks
-from yolox_distill.data.check import DataReport, check_dataset
+from yolox_distill.data.dataset import Dataset, one_line
 from yolox_distill.data.images import UnreadableImage, read_image
 from yolox_distill.data.loading.augment import Augmenter
 from yolox_distill.data.loading.batches import TrainBatches
 from yolox_distill.data.loading.source import ImageSource, Sample
-from yolox_distill.data.table import Annotations
+from yolox_distill.data.table import Annotations, boxes_per_class
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
@@ -24,10 +28,40 @@ from yolox_distill.text import printable
 
 _COLUMNS, _ROWS = 4, 3
 _SIDE = 400
+_EXAMPLES = 10
+_THREADS = 4  # each holds one decoded image
+
+
+@dataclass(frozen=True)
+class DataReport:
+    dataset: Dataset
+    unreadable: dict[str, str]  # the message, by path
+    duplicates: list[dict[str, str]]  # paths with the same pixels, under "train" and under "val" or "test"
+
+    def text(self) -> str:
+        """The dataset's summary, and what decoding found."""
+        pairs = [" = ".join(pair.values()) for pair in self.duplicates]
+        lines = [
+            *_listed("Images that cannot be decoded", list(self.unreadable.values())),
+            *_listed("Images of val or test that are also in train", pairs),
+        ]
+        return "\n".join([self.dataset.summary(), *map(one_line, lines)])
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain types, ready for `json.dump`."""
+        return {
+            "format": self.dataset.format,
+            "root": str(self.dataset.root),
+            "classes": list(self.dataset.classes),
+            "splits": {split: _counts(table) for split, table in self.dataset.tables().items()},
+            "notes": [{"scope": scope, **asdict(note)} for scope, note in self.dataset.notes()],
+            "unreadable": list(self.unreadable),
+            "duplicates": self.duplicates,
+        }
 
 
 def check_data(exp: Exp, folder: Path | None = None) -> tuple[DataReport, list[Path]]:
-    """The report, and the files of the sheets."""
+    """Checks the Exp's dataset, and returns the report and the files of the two sheets, drawn into `folder`."""
     exp = checked_copy(exp)
     if overrides_loader_hooks(exp, training=True):
         raise UserError("check-data does not run YOLOX's loader hooks. Give it the dataset's path, without -f.")
@@ -41,6 +75,48 @@ def check_data(exp: Exp, folder: Path | None = None) -> tuple[DataReport, list[P
     for file, picture in sheets.items():
         picture.save(file, quality=90)
     return report, list(sheets)
+
+
+def check_dataset(dataset: Dataset) -> DataReport:
+    """Decodes every image. Without a val split, the share that training would hold out is compared with the rest."""
+    tables = dataset.tables()
+    if list(tables) == ["train"]:
+        with suppress(UserError):  # too small to hold anything out, which need not stop a check
+            tables["train"], tables["val"] = dataset.for_training()
+    unreadable = {}
+    duplicates = []
+    in_train: dict[bytes, str] = {}
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for split, table in tables.items():  # train comes first
+            for path, result in zip(table.paths, pool.map(_fingerprint, table.paths), strict=True):
+                if isinstance(result, str):
+                    unreadable[path] = result
+                elif split == "train":
+                    in_train.setdefault(result, path)
+                elif result in in_train:
+                    duplicates.append({"train": in_train[result], split: path})
+    return DataReport(dataset, unreadable, duplicates)
+
+
+def _fingerprint(path: str) -> bytes | str:
+    """A hash of the pixels, or why there are none."""
+    try:
+        pixels = read_image(path)
+    except UnreadableImage as error:
+        return str(error)
+    digest = hashlib.sha256(str(pixels.shape).encode())
+    digest.update(pixels.data)
+    return digest.digest()
+
+
+def _counts(table: Annotations) -> dict[str, Any]:
+    by_class = dict(zip(table.classes, boxes_per_class(table), strict=True))
+    return {"images": len(table), "boxes": len(table.boxes), "boxes_per_class": by_class}
+
+
+def _listed(title: str, findings: list[str]) -> list[str]:
+    rest = [f"  and {len(findings) - _EXAMPLES:,} more"] if len(findings) > _EXAMPLES else []
+    return [f"{title}: {len(findings):,}", *(f"  {finding}" for finding in findings[:_EXAMPLES]), *rest]
 
 
 def _outside(root: Path, named: Path | None, default: Path) -> Path:

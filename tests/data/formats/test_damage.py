@@ -8,47 +8,20 @@ import pytest
 
 from tests.data.formats.forms import FORMS
 from tests.support.scene import SCENE, coco_document, draw_all, write
-from yolox_distill.data.check import check_dataset
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
+from yolox_distill.workflows.check_data import check_dataset
 
 ROUNDS = 20
-TOKENS = [
-    b"",
-    b"-1",
-    b"1e308",
-    b"nan",
-    b"9" * 400,
-    b"null",
-    b"[]",
-    b"{}",
-    b"\0",
-    b"\xff",
-    b"\n",
-    b",",
-    b"../",
-    b"*a",
-]
-VALUES = [
-    None,
-    True,
-    -1,
-    0.5,
-    1e308,
-    -1e308,
-    10**400,
-    float("nan"),
-    "",
-    "x",
-    "\0",
-    "\ud800",
-    "/" + "x" * 5000,
-    [],
-    [[]],
-    {},
-]
+TOKENS = [b"", b"9" * 400, b"\0", b"\xff", b"\n", *b"-1 1e308 nan null [] {} , ../ *a".split()]
+NUMBERS = [-1, 0.5, 1e308, -1e308, 10**400, float("nan")]
+VALUES = [*NUMBERS, None, True, "", "x", "\0", "\ud800", "/" + "x" * 5000, [], [[]], {}]
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def is_image(file):
+    return file.suffix.lower() in (".jpg", ".png", ".webp")
 
 
 def read_or_refuse(path, decode=False):
@@ -72,15 +45,19 @@ def read_or_refuse(path, decode=False):
 def test_damaged_bytes(name, tmp_path):
     path = FORMS[name].write(tmp_path)
     files = [path] if path.suffix == ".zip" else sorted(file for file in tmp_path.rglob("*") if file.is_file())
-    chance = random.Random(name)
+    chance, outcomes = random.Random(name), []
     for _ in range(ROUNDS):
         file = chance.choice(files)
         original = file.read_bytes()
         start = chance.randint(0, len(original))
         stop = chance.choice([start, start + 1, start + 5, len(original)])
         file.write_bytes(original[:start] + chance.choice(TOKENS) + original[stop:])
-        read_or_refuse(path, decode=file.suffix.lower() in (".jpg", ".png", ".webp"))
+        outcome = read_or_refuse(path, decode=is_image(file))
+        outcomes.append(outcome)
+        assert outcome == "read" or not is_image(file), f"one damaged image, {file}, stopped the run"
         file.write_bytes(original)
+    assert "read" in outcomes or path.suffix == ".zip"
+    assert read_or_refuse(path, decode=True) == "read"
 
 
 def slots(node):

@@ -34,6 +34,12 @@ def test_a_declared_encoding_is_honoured(tmp_path):
     assert opened(tmp_path, text.encode("gbk")).classes == ("dog", "猫")
 
 
+@pytest.mark.parametrize("declared", ["utf-16", "ISO-8859-1", "UTF-8"])
+def test_a_file_saved_as_utf8_is_read_whatever_it_still_declares(tmp_path, declared):
+    text = f'\n<?xml version="1.0" encoding="{declared}"?>\n' + TEXT.replace("cat", "señal")
+    assert opened(tmp_path, text).classes == ("dog", "señal")
+
+
 def test_classes_are_alphabetical_and_lookalikes_are_reported(tmp_path):
     dataset = opened(tmp_path, TEXT.replace("cat", "Zebra"))
     assert dataset.classes == ("dog", "Zebra")
@@ -75,17 +81,21 @@ def test_files_that_are_left_out_are_reported(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("\n\n" + TEXT.replace("</size>", ""), r"a.xml, line 9: this is not valid XML \(mismatched tag\)"),
+        (
+            "\n\n" + TEXT.replace("</size>", ""),
+            r"a.xml, line 9: this is not valid XML .*tag mismatch",
+        ),
         (TEXT.replace("<ymax>25</ymax>", ""), "line 5: this <bndbox> has no <ymax>"),
         (TEXT.replace(">25<", ">nan<"), "line 5: 'nan' is not a number"),
         (TEXT.replace(">25<", ">1,025<"), "line 5: the comma in '1,025' could mark decimals or thousands"),
         (TEXT.replace("cat", ""), "line 5: this <object> has no <name>"),
-        (TEXT.replace("cat", "señal").encode("cp1252"), "line 5: this is not UTF-8 text"),
-        ('<!DOCTYPE a [<!ENTITY x "y">]>' + TEXT, "line 1: XML entities are not accepted"),
-        ("<annotation>" * 10_000, "nest over 64 deep"),
+        (TEXT.replace("cat", "señal").encode("cp1252"), "line 5: this is not valid XML.*save it as UTF-8"),
+        ('<!DOCTYPE a [<!ENTITY x "y">]>' + TEXT, "a.xml: XML entities are not accepted"),
+        ("<annotation>" * 10_000, "Excessive depth"),
+        ('<!DOCTYPE a SYSTEM "a.dtd">' + TEXT.replace("cat", "&x;"), "XML entities are not accepted"),
         ("<annotations><image/></annotations>", "(?s)has no boxes.*start with <annotations>"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_fault_is_refused_with_its_place(tmp_path, text, message):
     with pytest.raises(UserError, match=message):

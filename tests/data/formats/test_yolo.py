@@ -39,6 +39,13 @@ def test_a_python_tag_is_not_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_aliases_are_not_expanded(tmp_path):
+    levels = "".join(f"k{level + 1}: &k{level + 1} [{f'*k{level}, ' * 9}]\n" for level in range(30))
+    assert opened(tmp_path, settings=f"names: &k0 [cat, dog]\n{levels}").classes == ("cat", "dog")
+    with pytest.raises(UserError, match="'names' has to be a list of names"):
+        opened(tmp_path, settings=f"k0: &k0 [cat]\n{levels}names: *k30")
+
+
 def test_without_names_classes_are_numbered_or_taken_as_given(tmp_path):
     assert opened(tmp_path, settings=None).classes == ("0", "1")
     assert opened(tmp_path, settings=None, classes=["x", "y", "z"]).split("train").labels.tolist() == [1]
@@ -125,10 +132,9 @@ def test_a_faulty_row_is_refused_with_its_line(tmp_path, row, message):
         ("names: [cat, dog]\n\tval: x", "data.yaml, line 3: this is not valid YAML"),
         ("names:\n  0: cat\n  0: dog\n  1: bird", "line 4: .*the key '0' is repeated"),
         ("names: [[cat]]", "'names' has to be a list of names"),
-        ("names: &a [cat]\nmore: [" + "*a, " * 101 + "]", "over 100 aliases"),
-        ("names: " + "[" * 5000, "nests over 64 deep"),
+        ("names: " + "[" * 5000, "nests too deeply"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_a_faulty_description_is_refused(tmp_path, settings, message):
     with pytest.raises(UserError, match=message):

@@ -51,7 +51,7 @@ def parse_document(text: str, path: Path) -> Entry:
 
 
 def _without_mask(entry: Entry) -> Entry:
-    """Masks are most of a real file. Dropping each as it is parsed keeps them from piling up in memory."""
+    """The entry without its mask. Masks are most of a real file, and would pile up in memory."""
     if "segmentation" in entry and entry.get("bbox"):
         del entry["segmentation"]
     return entry
@@ -92,7 +92,7 @@ def names_by_id(document: Entry, path: Path) -> dict[Id, str]:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """JSON has no cycles, and searching its millions of objects for some would add a third to the time."""
+    """Pauses the garbage collector, whose search of millions of objects for cycles would add a third to the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -126,6 +126,7 @@ def read_coco(path: Path, finder: Finder, bases: Sequence[Path], split: str) -> 
         _numbers([image.get(side) for image in images], lambda row: f"{path}, the size of {written[row]}")
         for side in ("height", "width")
     ]
+    crowd_flags = [entry.get("iscrowd") for entry in entries]
     return Draft(
         origin=str(path),
         paths=[found or name for found, name in zip(paths, written, strict=True)],
@@ -136,7 +137,7 @@ def read_coco(path: Path, finder: Finder, bases: Sequence[Path], split: str) -> 
         names=list(categories.values()),
         labels=_labels(entries, list(categories), where),
         areas=_numbers([entry.get("area") for entry in entries], where),
-        crowd=_flags(entries, "iscrowd", where),
+        crowd=np.array([bool(flag) and parse_flag(flag, where(row)) for row, flag in enumerate(crowd_flags)], bool),
         difficult=np.zeros(len(entries), dtype=bool),
         where=where,
         notes=notes,
@@ -221,10 +222,3 @@ def _numbers(values: list[Any], where: Callable[[int], str]) -> NDArray[np.float
         return np.array(
             [np.nan if value in (None, "") else parse_number(str(value), where(at)) for at, value in enumerate(values)]
         )
-
-
-def _flags(entries: list[Entry], key: str, where: Callable[[int], str]) -> NDArray[np.bool_]:
-    flags = np.zeros(len(entries), dtype=bool)
-    for row in [at for at, entry in enumerate(entries) if entry.get(key)]:
-        flags[row] = parse_flag(entries[row][key], where(row))
-    return flags

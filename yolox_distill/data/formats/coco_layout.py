@@ -15,22 +15,19 @@ from yolox_distill.data.splits import SPLITS, split_called, split_mentioned, wit
 from yolox_distill.errors import UserError, suggestion
 
 _USUAL_NAME = re.compile(r"instances_.*|.*\.coco", re.IGNORECASE)
+_OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
 
 
 def find_coco_files(tree: Tree) -> list[Path]:
+    """The COCO files of a dataset, without the captions, keypoints and image lists that COCO keeps beside them."""
     files = tree.files({".json"})
-    # COCO keeps captions, keypoints and image lists beside its instances.
-    official = {file.parent for file in files if _is_instances(file)}
-    others = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
-    return [
-        file
-        for file in files
-        if not (file.parent in official and file.name.lower().startswith(others)) and _is_coco(file)
-    ]
+    official = {file.parent for file in files if file.name.lower().startswith("instances_")}
+    files = [file for file in files if not (file.parent in official and file.name.lower().startswith(_OTHER_TASKS))]
+    return list(filter(_is_coco, files))
 
 
 def coco_folder(tree: Tree, files: list[Path], named: Mapping[str, str]) -> Layout:
-    """`named` gives the files that the user chose for some of the splits."""
+    """The layout of a dataset of these COCO files. `named` gives those that the user chose, by split."""
     chosen = {split: _named_file(tree, split, name) for split, name in named.items()}
     by_split = defaultdict(list)
     for file in files:
@@ -48,7 +45,7 @@ def coco_folder(tree: Tree, files: list[Path], named: Mapping[str, str]) -> Layo
 
 
 def coco_file(file: Path, named: Mapping[str, str]) -> Layout:
-    """A train file brings the other splits of its export with it. Any other file stands alone."""
+    """The layout of one COCO file. A train file brings the other splits of its export with it."""
     root = file.parent
     while root.name.lower() == "annotations" or exported_split(root):
         root = root.parent
@@ -110,12 +107,8 @@ def _split_of(tree: Tree, file: Path) -> str | None:
     return folder or split_mentioned(file.stem) or tree.split_of(file.parent)
 
 
-def _is_instances(file: Path) -> bool:
-    return file.name.lower().startswith("instances_")
-
-
 def _is_coco(file: Path) -> bool:
-    """True for a damaged COCO file too, which has to be reported and not passed over."""
+    """Whether this is a COCO file, even a damaged one, which has to be reported and not passed over."""
     if _USUAL_NAME.fullmatch(file.stem):
         return True
     text = skim_text(file)

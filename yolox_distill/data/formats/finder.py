@@ -4,7 +4,7 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,12 @@ from yolox_distill.data.draft import Notes
 from yolox_distill.data.splits import split_called, split_mentioned
 from yolox_distill.errors import UserError
 
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm"}
+)
+_LABEL_SUFFIXES = (".xml", ".txt")
+# Their files have the names of the photos, and must not stand in for missing ones.
+_MASK_FOLDERS = ("segmentationclass", "segmentationobject", "masks")
 _MAX_DEPTH = 32
 
 
@@ -26,6 +32,16 @@ def suffix_of(name: str) -> str:
     return name[name.rfind(".") :].lower() if "." in name else ""
 
 
+def file_name(written: str) -> str:
+    return written.replace("\\", "/").rpartition("/")[2]
+
+
+def stem_key(name: str) -> str:
+    """What an image, its annotation file and its line in a list have in common."""
+    known = suffix_of(name) in IMAGE_SUFFIXES or suffix_of(name) in _LABEL_SUFFIXES
+    return fold(name.rpartition(".")[0] if known else name)
+
+
 def exported_split(folder: Path) -> str | None:
     """The split, if the folder is one of an export's and does not merely happen to be called "test"."""
     split = split_called(folder.name)
@@ -34,11 +50,11 @@ def exported_split(folder: Path) -> str | None:
 
 class Listing(NamedTuple):
     folders: list[str]
-    files: list[str]
+    files: dict[str, None]  # in order, and quick to look up
 
 
 class Tree:
-    """Links are followed but never resolved, so that a linked `images/` keeps its `labels/` beside it."""
+    """The folders below `root`. Links are followed but not resolved, so a linked `images/` keeps its `labels/`."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -46,17 +62,8 @@ class Tree:
         self._own_split = exported_split(root)
 
     def listing(self, folder: Path) -> Listing:
-        """A folder's entries in order, without hidden files and those that macOS adds."""
         if folder not in self._listings:
-            listing = self._listings[folder] = Listing([], [])
-            try:
-                with os.scandir(folder) as entries:
-                    for entry in entries:
-                        _enter(entry, listing)
-            except OSError as error:
-                logger.warning("Cannot list the folder {!r}: {}.", str(folder), error.strerror)
-            listing.folders.sort()
-            listing.files.sort()
+            self._listings[folder] = _list_folder(folder)
         return self._listings[folder]
 
     def folders(self, top: Path | None = None, depth: int = _MAX_DEPTH) -> Iterator[Path]:
@@ -100,6 +107,19 @@ class Tree:
                 return split
         return self._own_split
 
+    def by_split(self, files: Iterable[Path]) -> dict[str | None, list[Path]]:
+        """The files by the split of their folder. Those of no split are train, unless others are."""
+        groups, split_of = defaultdict(list), cache(self.split_of)
+        for file in files:
+            groups[split_of(file.parent)].append(file)
+        return {split or (None if "train" in groups else "train"): group for split, group in groups.items()}
+
+    def twins(self, folder: Path, ours: tuple[str, ...], theirs: tuple[str, ...]) -> list[Path]:
+        """The folders whose path has one of `theirs` for one of `ours`: labels/train for images/train."""
+        above = [above for above in (folder, *folder.parents) if above.name.lower() in ours]
+        places = [(top.parent, f"{name}/{folder.relative_to(top)}") for top in above for name in theirs]
+        return [twin for base, written in places for twin in self.locate_folders(base, written)]
+
     def _descend(self, folder: Path, depth: int, above: tuple[Path, ...]) -> Iterator[Path]:
         real = folder.resolve()
         if any(ancestor.is_relative_to(real) for ancestor in above):  # a link back up the tree
@@ -110,48 +130,23 @@ class Tree:
                 yield from self._descend(folder / name, depth - 1, (*above, real))
 
 
-def _enter(entry: os.DirEntry[str], listing: Listing) -> None:
-    if entry.name.startswith(".") or entry.name == "__MACOSX":
-        return
+def _list_folder(folder: Path) -> Listing:
+    """A folder's entries in order, without hidden files and those that macOS adds."""
+    listing = Listing([], {})
     try:
-        if entry.is_file():
-            listing.files.append(entry.name)
-        elif entry.is_dir():
-            listing.folders.append(entry.name)
-    except OSError as error:  # a link that leads to itself
-        logger.warning("Cannot open {!r}: {}.", entry.path, error.strerror)
-
-
-IMAGE_SUFFIXES = frozenset(
-    {
-        ".jpg",
-        ".jpeg",
-        ".jpe",
-        ".jfif",
-        ".png",
-        ".bmp",
-        ".webp",
-        ".tif",
-        ".tiff",
-        ".gif",
-        ".avif",
-        ".ppm",
-        ".pgm",
-    }
-)
-_LABEL_SUFFIXES = (".xml", ".txt")
-# Their files have the names of the photos, and must not stand in for missing ones.
-_MASK_FOLDERS = ("segmentationclass", "segmentationobject", "masks")
-
-
-def file_name(written: str) -> str:
-    return written.replace("\\", "/").rpartition("/")[2]
-
-
-def stem_key(name: str) -> str:
-    """What an image, its annotation file and its line in a list have in common."""
-    known = suffix_of(name) in IMAGE_SUFFIXES or suffix_of(name) in _LABEL_SUFFIXES
-    return fold(name.rpartition(".")[0] if known else name)
+        entries = [entry for entry in os.scandir(folder) if entry.name[0] != "." and entry.name != "__MACOSX"]
+    except OSError as error:
+        logger.warning("Cannot list the folder {!r}: {}.", str(folder), error.strerror)
+        return listing
+    for entry in sorted(entries, key=lambda entry: entry.name):
+        try:
+            if entry.is_file():
+                listing.files[entry.name] = None
+            elif entry.is_dir():
+                listing.folders.append(entry.name)
+        except OSError as error:  # a link that leads to itself
+            logger.warning("Cannot open {!r}: {}.", entry.path, error.strerror)
+    return listing
 
 
 class Finder:
@@ -160,19 +155,17 @@ class Finder:
     def __init__(self, tree: Tree, suffixes: Collection[str] = IMAGE_SUFFIXES) -> None:
         self._tree = tree
         self._suffixes = suffixes
-        self._folders: dict[tuple[Path, str], _Folder | None] = {}
+        self._folders = cache(tree.locate_folders)
+        self._by_stem = cache(self._index)
 
     def find(self, written: str, bases: Iterable[Path]) -> str | None:
         """The file at this path from the first base that has it, in any letter case or with any suffix."""
         parent, slash, name = written.replace("\\", "/").rpartition("/")
-        for base in bases:
-            folder = self._folder(base, parent + slash)
-            if folder is None:
-                continue
-            if name in folder.names and self._is_our_kind(name):
-                return folder.prefix + name
-            if matches := folder.by_stem.get(stem_key(name)):
-                return _only(written, _same_name(name, [folder.prefix + match for match in matches]))
+        for folder in (folder for base in bases for folder in self._folders(base, parent + slash)):
+            if name in self._tree.listing(folder).files and self._is_our_kind(name):
+                return f"{folder}{os.sep}{name}"
+            if matches := self._by_stem(folder).get(stem_key(name)):
+                return _only(written, _same_name(name, matches))
         return None
 
     def search(self, written: str, split: str, *, in_other_splits: bool = False) -> str | None:
@@ -208,7 +201,7 @@ class Finder:
         return stem_key(name) in self._everywhere
 
     def _is_our_kind(self, name: str) -> bool:
-        """An image that is named in full may have any suffix, or none."""
+        """Whether a file of this name will do. An image that is named in full may have any suffix, or none."""
         suffix = suffix_of(name)
         return suffix in self._suffixes or (self._suffixes is IMAGE_SUFFIXES and suffix not in _LABEL_SUFFIXES)
 
@@ -218,42 +211,21 @@ class Finder:
         tails = ("/".join(parts[start:]) for start in range(1, len(parts) - 1))
         return next(filter(None, (self.find(tail, bases) for tail in tails)), None)
 
-    def _folder(self, base: Path, written: str) -> "_Folder | None":
-        key = base, written
-        if key not in self._folders:
-            found = self._tree.locate_folders(base, written)
-            self._folders[key] = _Folder(self._tree, found[0], self._suffixes) if found else None
-        return self._folders[key]
-
-    @cached_property
-    def _everywhere(self) -> dict[str, list[str]]:
+    def _index(self, *folders: Path) -> dict[str, list[str]]:
         by_stem = defaultdict(list)
-        for folder in self._tree.folders():
-            if folder.name.lower() in _MASK_FOLDERS:
-                continue
+        for folder in folders:
             for name in self._tree.listing(folder).files:
                 if suffix_of(name) in self._suffixes:
                     by_stem[stem_key(name)].append(f"{folder}{os.sep}{name}")
         return by_stem
 
-
-class _Folder:
-    def __init__(self, tree: Tree, path: Path, suffixes: Collection[str]) -> None:
-        self.prefix = f"{path}{os.sep}"
-        self.names = frozenset(tree.listing(path).files)
-        self._suffixes = suffixes
-
     @cached_property
-    def by_stem(self) -> dict[str, list[str]]:
-        by_stem = defaultdict(list)
-        for name in self.names:
-            if suffix_of(name) in self._suffixes:
-                by_stem[stem_key(name)].append(name)
-        return by_stem
+    def _everywhere(self) -> dict[str, list[str]]:
+        return self._index(*(folder for folder in self._tree.folders() if folder.name.lower() not in _MASK_FOLDERS))
 
 
 def _same_name(name: str, paths: list[str]) -> list[str]:
-    """Those that agree in the suffix too, if any do."""
+    """The paths that agree in the suffix too, if any do."""
     return [path for path in paths if fold(file_name(path)) == fold(name)] or paths
 
 

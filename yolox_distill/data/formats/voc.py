@@ -1,75 +1,26 @@
 """Pascal VOC: its XML files, and which of them belong to which split."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
-from xml.parsers import expat
+
+from lxml import etree
+from lxml.etree import _Element as Element
 
 from yolox_distill.data.classes import class_name, distinct_names
 from yolox_distill.data.draft import Draft, DraftBuilder, Layout
 from yolox_distill.data.formats.finder import IMAGE_SUFFIXES, Finder, Tree, file_name, stem_key
-from yolox_distill.data.formats.text import parse_flag, parse_number, read_lines, read_text
-from yolox_distill.data.limits import MAX_NESTING
+from yolox_distill.data.formats.text import parse_flag, parse_number, read_bytes, read_lines
 from yolox_distill.data.splits import split_called
 from yolox_distill.errors import UserError
 
-
-@dataclass(slots=True)
-class Element:
-    tag: str  # in lower case, without a namespace prefix
-    line: int
-    pieces: list[str] = field(default_factory=list)
-    children: list["Element"] = field(default_factory=list)
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces).strip()
-
-    def child(self, tag: str) -> "Element | None":
-        return next((child for child in self.children if child.tag == tag), None)
-
-    def text_of(self, tag: str) -> str:
-        child = self.child(tag)
-        return child.text if child else ""
-
-
-def read_xml(path: Path) -> Element:
-    """The root element. Entities are refused, so nothing is expanded or fetched."""
-    text = read_text(path)
-    body = text.lstrip()
-    skipped = text.count("\n", 0, len(text) - len(body))
-    parser = expat.ParserCreate()
-    open_elements = [Element("", 0)]
-
-    def start(tag: str, _attributes: object) -> None:
-        element = Element(tag.rpartition(":")[2].lower(), parser.CurrentLineNumber + skipped)
-        if len(open_elements) > MAX_NESTING:
-            raise UserError(f"{path}, line {element.line}: elements nest over {MAX_NESTING} deep. Is it VOC XML?")
-        open_elements[-1].children.append(element)
-        open_elements.append(element)
-
-    def refuse_entity(*_declaration: object) -> None:
-        line = parser.CurrentLineNumber + skipped
-        raise UserError(f"{path}, line {line}: XML entities are not accepted. Write their text in place.")
-
-    parser.buffer_text = True
-    parser.StartElementHandler = start
-    parser.EndElementHandler = lambda _tag: open_elements.pop()
-    parser.CharacterDataHandler = lambda piece: open_elements[-1].pieces.append(piece)
-    parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse_entity
-    try:
-        parser.Parse(body, True)
-    except expat.ExpatError as error:
-        where, problem = f"{path}, line {error.lineno + skipped}", expat.ErrorString(error.code)
-        raise UserError(f"{where}: this is not valid XML ({problem}). Correct it, or export it again.") from error
-    return open_elements[0].children[0]
-
-
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _XML_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls")
+# Not one of an East Asian encoding, whose text can pass for UTF-8 by chance.
+_DECLARATION = re.compile(rb"<\?xml\s(?![^>]*(gb|big5|euc|shift|sjis|cp9))[^>]*>", re.IGNORECASE)
 
 
 class Unlabelled(NamedTuple):
@@ -79,7 +30,27 @@ class Unlabelled(NamedTuple):
     project: Path
 
 
+def read_xml(path: Path) -> Element:
+    """The root element, with tags in lower case and without namespaces. Nothing is expanded or fetched."""
+    data = read_bytes(path)
+    if data.decode(errors="ignore").encode() == data:  # editors save as UTF-8 and leave the old declaration
+        data = _DECLARATION.sub(b"", data, count=1)
+    parser = etree.XMLParser(resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True)
+    try:
+        root = etree.fromstring(data, parser)
+    except etree.XMLSyntaxError as error:
+        problem = f"this is not valid XML ({parser.error_log[0].message.strip()})"
+        raise UserError(f"{path}, line {error.lineno}: {problem}. Correct it, and save it as UTF-8.") from error
+    doctype = root.getroottree().docinfo.internalDTD
+    if doctype is not None and [*doctype.entities(), *root.iter(etree.Entity)]:
+        raise UserError(f"{path}: XML entities are not accepted. Write their text in place.")
+    for element in root.iter():
+        element.tag = str(element.tag).rpartition("}")[2].lower()
+    return root
+
+
 def read_voc(tree: Tree, split: str, entries: Sequence[Path | Unlabelled]) -> Draft:
+    """The draft of these XML files and background images."""
     builder = DraftBuilder(f"the {split} split of {tree.root}")
     images = _Images(tree, split)
     for entry in entries:
@@ -91,54 +62,47 @@ def read_voc(tree: Tree, split: str, entries: Sequence[Path | Unlabelled]) -> Dr
             continue
         root = read_xml(entry)
         if root.tag != "annotation":
-            builder.notes.add(f"XML files that start with <{root.tag}>, not VOC's <annotation>, skipped", entry)
+            builder.notes.add(f"XML files that start with <{root.tag!s}>, not VOC's <annotation>, skipped", entry)
             continue
-        image = images.of_xml(entry, root.text_of("filename"))
-        shown = image or f"the image of {entry}"
-        builder.add_image(shown, found=image is not None, source=f"{entry}, line", size=_size(root, entry))
-        _add_objects(root, entry, builder)
+        image = images.of_xml(entry, root.findtext("filename", "").strip())
+        size = _side(root, "height", entry), _side(root, "width", entry)
+        builder.add_image(image or f"the image of {entry}", found=bool(image), source=f"{entry}, line", size=size)
+        # Direct children only: a <part> and an <attribute> have names and boxes of their own.
+        for element in root.iterchildren("object"):
+            _add_object(element, entry, builder)
     return builder.finish()
 
 
-def _size(root: Element, file: Path) -> tuple[float, float]:
-    size = root.child("size")
-    if size is None:
-        return 0, 0
-    where = f"{file}, line {size.line}"
-    return parse_number(size.text_of("height") or "0", where), parse_number(size.text_of("width") or "0", where)
+def _side(root: Element, tag: str, file: Path) -> float:
+    return parse_number(root.findtext(f"size/{tag}", "").strip() or "0", f"{file}, <{tag}>")
 
 
-def _add_objects(root: Element, file: Path, builder: DraftBuilder) -> None:
-    # Direct children only: a <part> and an <attribute> have names and boxes of their own.
-    for element in root.children:
-        if element.tag != "object":
-            continue
-        where = f"{file}, line {element.line}"
-        name, box = element.child("name"), element.child("bndbox")
-        if name is None or not name.text:
-            raise UserError(f"{where}: this <object> has no <name>. Add its class.")
-        if box is None:
-            builder.notes.add("objects with no <bndbox>, skipped", where)
-            continue
-        corners = []
-        for tag in _CORNERS:
-            corner = box.child(tag)
-            if corner is None:
-                raise UserError(f"{file}, line {box.line}: this <bndbox> has no <{tag}>. Add it.")
-            corners.append(parse_number(corner.text, f"{file}, line {corner.line}"))
-        difficult = parse_flag(element.text_of("difficult"), f"{where}, <difficult>")
-        builder.add_box(corners, class_name(name.text), name.line, difficult=difficult)
+def _add_object(element: Element, file: Path, builder: DraftBuilder) -> None:
+    where = f"{file}, line {element.sourceline}"
+    name, box = class_name(element.findtext("name", "")), element.find("bndbox")
+    if not name:
+        raise UserError(f"{where}: this <object> has no <name>. Add its class.")
+    if box is None:
+        builder.notes.add("objects with no <bndbox>, skipped", where)
+        return
+    corners = []
+    for tag in _CORNERS:
+        if (corner := box.find(tag)) is None:
+            raise UserError(f"{file}, line {box.sourceline}: this <bndbox> has no <{tag}>. Add it.")
+        corners.append(parse_number(corner.text or "", f"{file}, line {corner.sourceline}"))
+    difficult = parse_flag(element.findtext("difficult"), f"{where}, <difficult>")
+    builder.add_box(corners, name, element.sourceline or 0, difficult=difficult)
 
 
 class _Images:
-    """An XML file belongs to the image of its own name. <filename> and <path> go stale on renaming."""
+    """Finds the image of an XML file: the one of its own name, since <filename> and <path> go stale on renaming."""
 
     def __init__(self, tree: Tree, split: str) -> None:
         self._tree = tree
         self._split = split
         self._images = Finder(tree)
         self._xml_files = Finder(tree, {".xml"})
-        self._bases: dict[Path, list[Path]] = {}
+        self._twins = cache(tree.twins)
 
     def of_xml(self, file: Path, written: str) -> str | None:
         name = file_name(written)
@@ -148,7 +112,7 @@ class _Images:
             names = [file.name, name]
         else:
             names = [file.name]
-        bases = self._folders_for(file.parent)
+        bases = [file.parent, *self._twins(file.parent, _XML_FOLDERS, ("JPEGImages", "images"))]
         found = next(filter(None, (self._images.find(name, bases) for name in names)), None)
         if found:
             return found
@@ -161,37 +125,22 @@ class _Images:
         bases = self._tree.locate_folders(entry.project, "JPEGImages", "images", ".")
         return self._images.find(entry.name, bases) or self._images.search(entry.name, self._split)
 
-    def _folders_for(self, folder: Path) -> list[Path]:
-        if folder not in self._bases:
-            bases = self._bases[folder] = [folder]
-            for above in (folder, *folder.parents):
-                if above.name.lower() in _XML_FOLDERS and above.parent.is_relative_to(self._tree.root):
-                    below = folder.relative_to(above)
-                    bases += self._tree.locate_folders(above.parent, f"JPEGImages/{below}", f"images/{below}")
-        return self._bases[folder]
-
 
 def voc_folder(tree: Tree, files: list[Path]) -> Layout:
+    """The layout of a dataset of these XML files. Lists decide their splits, and else the names of folders."""
     layout = Layout("voc", tree.root, {}, _label_map(tree))
     splits = _listed(tree)
     listed = {entry for entries in splits.values() for entry in entries}
-    by_folder = defaultdict(list)
-    for file in files:
-        if file not in listed:
-            by_folder[file.parent].append(file)
-
-    settled = set(splits)
-    named = {folder: tree.split_of(folder) for folder in by_folder}
-    spare = None if "train" in named.values() else "train"
-    for folder, unlisted in by_folder.items():
-        split = named[folder] or spare
-        if split is None or split in settled:
+    for split, unlisted in tree.by_split(file for file in files if file not in listed).items():
+        if split is None or split in splits:
             layout.notes.add("XML files that belong to no split, not read", unlisted[0], len(unlisted))
         else:
-            splits.setdefault(split, []).extend(unlisted)
-
+            splits[split] = [*unlisted]
     if not listed:
-        _note_unlabelled_images(tree, files, layout)
+        labelled = {stem_key(file.name) for file in files}
+        for image in tree.files(IMAGE_SUFFIXES):
+            if stem_key(image.name) not in labelled:
+                layout.notes.add("images with no XML file of their name, skipped unless one names them", image)
     for split, entries in splits.items():
         layout.readers[split] = partial(read_voc, tree, split, entries)
     return layout
@@ -233,10 +182,3 @@ def _label_map(tree: Tree) -> tuple[str, ...] | None:
         return None
     names = [line.rsplit(":", 3)[0] for _, line in read_lines(file) if not line.startswith("#")]
     return distinct_names(name for name in names if name.strip().lower() != "background")
-
-
-def _note_unlabelled_images(tree: Tree, files: list[Path], layout: Layout) -> None:
-    labelled = {stem_key(file.name) for file in files}
-    for image in tree.files(IMAGE_SUFFIXES):
-        if stem_key(image.name) not in labelled:
-            layout.notes.add("images with no XML file of their name, skipped unless one names them", image)

@@ -1,8 +1,9 @@
-"""YOLO label files."""
+"""YOLO label files, which hold a row for each box of one image."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 from yolox_distill.data.draft import Draft, DraftBuilder, Notes
@@ -19,16 +20,16 @@ _LARGEST_FRACTION = 2  # a box may overhang its image, but past this the numbers
 @dataclass(frozen=True)
 class YoloSplit:
     name: str
-    images: Sequence[str]
-    lists: Sequence[Path]  # files that name further images
+    sources: Sequence[Path]  # images, and text files that list further ones
     names: Mapping[int, str] | None  # without them, a class is called by its number
     keypoints: bool = False
 
 
 def read_yolo(tree: Tree, split: YoloSplit) -> Draft:
     builder = DraftBuilder(f"the {split.name} split of {tree.root}", fractional=True)
-    listed = [image for file in split.lists for image in _listed_images(tree, file, split.name, builder)]
-    images = list(dict.fromkeys([*split.images, *listed]))
+    lists = [path for path in split.sources if path.suffix.lower() == ".txt"]
+    listed = [image for file in lists for image in _listed_images(tree, file, split.name, builder)]
+    images = list(dict.fromkeys([*(str(path) for path in split.sources if path not in lists), *listed]))
     labels = _label_files(tree, images, split.name)
     for image, file in zip(images, labels, strict=True):
         builder.add_image(image, found=True, source=f"{file}, line")
@@ -39,20 +40,20 @@ def read_yolo(tree: Tree, split: YoloSplit) -> Draft:
             if not line.startswith("#"):
                 name, corners = _parse_row(line, split, f"{file}, line {number}", builder.notes)
                 builder.add_box(corners, name, number)
-    if not split.lists:  # a list may well choose among a folder's labels
+    if not lists:  # a list may well choose among a folder's labels
         _note_unused_labels(tree, labels, builder.notes)
     return builder.finish()
 
 
 def is_label_name(name: str) -> bool:
-    """False for the other text files of a dataset."""
+    """Whether a file of this name may hold labels, and is not another of a dataset's text files."""
     name = name.lower()
     other = name in CLASS_FILES or name in _LIST_FILES or name.startswith(("readme", "license"))
     return name.endswith(".txt") and not other
 
 
 def _listed_images(tree: Tree, file: Path, split: str, builder: DraftBuilder) -> list[str]:
-    """Those that exist. The others are entered as missing."""
+    """The images of a list file that exist. The others are entered as missing."""
     written = [line for _, line in read_lines(file, any_size=True) if not line.startswith("#")]
     paths = Finder(tree).find_all(written, [file.parent, tree.root], split, builder.notes)
     for name, path in zip(written, paths, strict=True):
@@ -63,12 +64,9 @@ def _listed_images(tree: Tree, file: Path, split: str, builder: DraftBuilder) ->
 
 def _label_files(tree: Tree, images: list[str], split: str) -> list[str | None]:
     finder = Finder(tree, {".txt"})
-    bases: dict[Path, list[Path]] = {}
-    labels = []
+    labels, folders_for = [], cache(partial(_label_folders, tree))
     for image in map(Path, images):
-        if image.parent not in bases:
-            bases[image.parent] = _label_folders(tree, image.parent)
-        folders = bases[image.parent]
+        folders = folders_for(image.parent)
         labels.append(finder.find(f"{image.stem}.txt", folders) or finder.find(f"{image.name}.txt", folders))
     if any(labels):
         return labels
@@ -76,10 +74,8 @@ def _label_files(tree: Tree, images: list[str], split: str) -> list[str | None]:
 
 
 def _label_folders(tree: Tree, folder: Path) -> list[Path]:
-    for above in (folder, *folder.parents):
-        if above.name.lower() in ("images", "jpegimages"):
-            return [*tree.locate_folders(above.parent, f"labels/{folder.relative_to(above)}"), folder]
-    return tree.locate_folders(folder, ".", "labels")
+    twins = tree.twins(folder, ("images", "jpegimages"), ("labels",))
+    return [*twins[:1], *tree.locate_folders(folder, ".", "labels")]
 
 
 def _note_unused_labels(tree: Tree, labels: list[str | None], notes: Notes) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,18 +15,19 @@ from yolox_distill.data.draft import Layout, Notes
 from yolox_distill.data.formats.finder import IMAGE_SUFFIXES, Finder, Tree, file_name, suffix_of
 from yolox_distill.data.formats.text import read_lines, read_text, skim_text
 from yolox_distill.data.formats.yolo import CLASS_FILES, YoloSplit, is_label_name, read_yolo
-from yolox_distill.data.limits import MAX_CLASSES, MAX_NESTING, MAX_YAML_ALIASES
+from yolox_distill.data.limits import MAX_CLASSES
 from yolox_distill.data.splits import SPLITS, split_called, split_mentioned
 from yolox_distill.errors import UserError
 
 _DATASET_KEY = re.compile(r"""(?:^|[{,\r])\s{0,8}["']?(?:names|nc)["']?\s*:""", re.MULTILINE | re.IGNORECASE)
 _SPLIT_KEY = re.compile(r"""(?:^|[{,\r])\s{0,8}["']?(?:train|val|valid|names)["']?\s*:""", re.MULTILINE | re.IGNORECASE)
+_INDEX = re.compile(r"\d{1,9}")
 _NULL = ("", "~", "null", "Null", "NULL", "None")
 
 
 @dataclass(frozen=True)
 class Description:
-    file: Path
+    file: Path = field(compare=False)
     path: str  # where the entries of the splits start
     splits: dict[str, list[str]]  # folders and list files, as written
     names: dict[int, str] | None
@@ -67,7 +68,7 @@ def read_names(file: Path) -> dict[int, str]:
 
 
 class _Loader(yaml.BaseLoader):
-    """Builds only strings, lists and maps: no tag runs code, and the class "no" stays text."""
+    """Builds only strings, lists and maps: no tag runs code, no alias is copied, and the class "no" stays text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
@@ -80,10 +81,10 @@ class _Loader(yaml.BaseLoader):
 
 
 def _load(file: Path) -> dict[str, Any]:
-    text = read_text(file)
     try:
-        _check_limits(text, file)
-        settings = yaml.load(text, Loader=_Loader)
+        settings = yaml.load(read_text(file), Loader=_Loader)
+    except RecursionError as error:
+        raise UserError(f"{file} nests too deeply. Write the names and paths out plainly.") from error
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{file}, line {mark.line + 1}" if mark else str(file)
@@ -94,23 +95,11 @@ def _load(file: Path) -> dict[str, Any]:
     return {key.lower(): value for key, value in settings.items()}
 
 
-def _check_limits(text: str, file: Path) -> None:
-    aliases = depth = 0
-    for event in yaml.parse(text, Loader=yaml.BaseLoader):
-        aliases += isinstance(event, yaml.AliasEvent)
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if aliases > MAX_YAML_ALIASES or depth > MAX_NESTING:
-            raise UserError(
-                f"{file} has over {MAX_YAML_ALIASES} aliases or nests over {MAX_NESTING} deep. Write the "
-                "names and paths out plainly."
-            )
-
-
 def _count(settings: dict[str, Any], file: Path) -> int | None:
     count = settings.get("nc", "")
     if count in _NULL:
         return None
-    if not _is_index(count) or int(count) > MAX_CLASSES:
+    if not _INDEX.fullmatch(str(count)) or int(count) > MAX_CLASSES:
         raise UserError(f"{file}: 'nc' has to be the number of classes, at most {MAX_CLASSES:,}. Correct it.")
     return int(count)
 
@@ -122,17 +111,13 @@ def _names(settings: dict[str, Any], count: int | None, file: Path) -> dict[int,
     if isinstance(names, list):
         names = {str(index): name for index, name in enumerate(names)}
     if not isinstance(names, dict) or not all(
-        _is_index(key) and isinstance(name, str) and name.strip() for key, name in names.items()
+        _INDEX.fullmatch(key) and isinstance(name, str) and name.strip() for key, name in names.items()
     ):
         raise UserError(f"{file}: 'names' has to be a list of names, or a map from numbers to names. Correct it.")
     if count not in (None, len(names)):
         raise UserError(f"{file}: 'nc' is {count}, but 'names' has {len(names)} classes. Correct one of them.")
     keys = sorted(names, key=int)
     return dict(zip(map(int, keys), distinct_names(names[key] for key in keys), strict=True))
-
-
-def _is_index(value: object) -> bool:
-    return isinstance(value, str) and value.isdecimal() and len(value) < 10
 
 
 def has_yolo_labels(tree: Tree) -> bool:
@@ -144,11 +129,9 @@ def find_description(tree: Tree) -> Path | None:
     """The dataset's YAML file, of any name, in the highest folder that has one."""
     for depth in range(3):
         files = [file for file in tree.files({".yaml", ".yml"}, depth=depth) if is_description(file)]
-        if len(files) > 1:
-            first, *others = (replace(read_description(file), file=file.parent) for file in files)
-            for file, other in zip(files[1:], others, strict=True):
-                if other != first:
-                    raise UserError(f"Both {files[0]} and {file} describe a dataset. Give the one you mean.")
+        for file in files[1:]:
+            if file.parent != files[0].parent or read_description(file) != read_description(files[0]):
+                raise UserError(f"Both {files[0]} and {file} describe a dataset. Give the one you mean.")
         if files:
             return files[0]
     return None
@@ -179,10 +162,8 @@ def yolo_folder(tree: Tree, classes: Sequence[str] | None, description: Descript
         names = {None: dict(enumerate(classes))}
     for split in (split for split in SPLITS if split in sources):
         own = names.get(split) or names.get(None) or next(iter(names.values()), None)
-        lists = [path for path in sources[split] if suffix_of(path.name) == ".txt"]
-        images = [str(path) for path in sources[split] if suffix_of(path.name) != ".txt"]
         keypoints = bool(description and description.keypoints)
-        layout.readers[split] = partial(read_yolo, tree, YoloSplit(split, images, lists, own, keypoints))
+        layout.readers[split] = partial(read_yolo, tree, YoloSplit(split, sources[split], own, keypoints))
     if names:
         layout.classes = merged_names(names[key].values() for key in (None, *SPLITS) if key in names)
     else:
@@ -240,14 +221,10 @@ def _list_files(tree: Tree) -> dict[str, list[Path]]:
 
 
 def _images_by_folder(tree: Tree, notes: Notes) -> dict[str, list[Path]]:
-    images: dict[str | None, list[Path]] = defaultdict(list)
-    for folder in tree.folders():
-        images[tree.split_of(folder)] += tree.files(IMAGE_SUFFIXES, folder, depth=0)
-    if not images["train"]:
-        images["train"] = images.pop(None, [])
-    for image in images[None]:
+    images = tree.by_split(tree.files(IMAGE_SUFFIXES))
+    for image in images.get(None, []):
         notes.add("images that belong to no split, skipped", image)
-    return {split: images[split] for split in SPLITS if images[split]}
+    return {split: images[split] for split in SPLITS if split in images}
 
 
 def _class_files(tree: Tree) -> Mapping[str | None, dict[int, str]]:

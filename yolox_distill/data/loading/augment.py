@@ -12,6 +12,10 @@ from numpy.typing import NDArray
 from yolox_distill.data.loading.source import PADDING, Image, ImageSource, Sample, Size, padded, resized
 
 Matrix = NDArray[Any]  # 3×3, on coordinates in which pixel (0, 0) spans 0 to 1
+Range = tuple[float, float]
+_HSV_SHIFTS = (5, 30, 30)
+_HUES = 180
+_MIN_SIDE = 1.0
 
 
 def scaling(x: float, y: float) -> Matrix:
@@ -96,12 +100,6 @@ def mixup(sample: Sample, source: ImageSource, partner: int, matrix: Matrix) -> 
 def _whole_pixels(extent: Size, matrix: Matrix, size: Size) -> list[int]:
     """The corners of the part of the output that an image of `extent` covers."""
     return [round(edge) for edge in warp_boxes(np.array([[0, 0, extent[1], extent[0]]]), matrix, size)[0].tolist()]
-
-
-Range = tuple[float, float]
-_HSV_SHIFTS = (5, 30, 30)
-_HUES = 180
-_MIN_SIDE = 1.0
 
 
 @dataclass(frozen=True)

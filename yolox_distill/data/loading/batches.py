@@ -22,7 +22,7 @@ _ORDER, _SIZE, _SAMPLE, _UNLABELED_ORDER, _UNLABELED_SLOTS = range(5)
 
 
 def steps_per_epoch(images: int, batch_size: int) -> int:
-    """The last batch of an epoch is filled up from its first images."""
+    """The number of batches in an epoch. The last is filled up from the epoch's first images."""
     return math.ceil(images / batch_size)
 
 
@@ -65,10 +65,9 @@ class TrainBatches:
 
     @property
     def sources(self) -> list[ImageSource]:
-        """In a run without labels, the unlabelled images also serve as `augmenter`, to set the epoch's length."""
-        return list(
-            dict.fromkeys([self.augmenter.source, *([self.unlabeled.augmenter.source] if self.unlabeled else [])])
-        )
+        """Each source of images once: in a run without labels, both augmenters have the same."""
+        mixed_in = [self.unlabeled.augmenter.source] if self.unlabeled else []
+        return list(dict.fromkeys([self.augmenter.source, *mixed_in]))
 
     def size_at(self, step: int) -> Size:
         return self.sizes[np.random.default_rng([self.seed, _SIZE, step // STEPS_PER_SIZE]).integers(len(self.sizes))]

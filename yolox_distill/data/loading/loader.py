@@ -5,7 +5,9 @@ import shutil
 import signal
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from multiprocessing import active_children
 from pathlib import Path
+from traceback import clear_frames
 from typing import Any, Protocol
 
 import cv2
@@ -40,25 +42,28 @@ def load_in_order(dataset: Any, keys: Sequence[int], workers: int, pin_memory: b
     freezes = loader.num_workers and not gc.get_freeze_count()
     if freezes:
         gc.freeze()
-    items: Any = iter(loader)
+    others = set(active_children())
+    items = iter(loader)
+    processes = set(active_children()) - others
     try:
         for item in items:
             if isinstance(item, UserError):
                 raise item
             yield item
+    except BaseException as error:
+        clear_frames(error.__traceback__)  # torch's frames would keep `items` alive
+        raise
     finally:
-        # Not left to the garbage collector: a traceback keeps `items` alive, and at exit Python would then
-        # wait for ever on workers that ignore its SIGTERM.
-        if loader.num_workers:
-            items._shutdown_workers()
-            for worker in items._workers:
-                worker.kill()
+        # Dropping the iterator stops its workers. At exit, Python would wait for ever on any that ignores SIGTERM.
+        del items
+        for process in processes:
+            process.kill()
         if freezes:
             gc.unfreeze()
 
 
 def check_shared_memory(workers: int, batch_bytes: int) -> None:
-    """Workers hand batches over through shared memory, and die of a bus error when it runs out."""
+    """Refuses too little shared memory, for lack of which workers would die of a bus error."""
     needed = (workers * _PREFETCHED + 2) * batch_bytes
     if workers and _SHARED_MEMORY.is_dir() and (free := shutil.disk_usage(_SHARED_MEMORY).free) < needed:
         raise UserError(
@@ -68,7 +73,7 @@ def check_shared_memory(workers: int, batch_bytes: int) -> None:
 
 
 class _ErrorsAsItems(torch.utils.data.Dataset[Any]):
-    """torch would bury a worker's UserError in the text of a traceback."""
+    """Returns a UserError as the item, since torch would bury it in the text of a worker's traceback."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -103,7 +108,7 @@ class BatchLoader(Protocol):
         """Decodes every image once, into memory or into files whose names start as `file`."""
 
     def fingerprint(self) -> str:
-        """Changes when the training data does."""
+        """A text that changes when the training data does."""
 
 
 class TrainLoader:

@@ -14,12 +14,11 @@ import torch
 from loguru import logger
 from numpy.typing import NDArray
 
-from yolox_distill.data.images import UnreadableImage, read_image
+from yolox_distill.data.images import Size, UnreadableImage, read_image
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 
 Image = NDArray[Any]  # [height, width, 3]: BGR in uint8
-Size = tuple[int, int]  # height, width
 PADDING = 114
 
 
@@ -54,7 +53,7 @@ def letterbox(image: Image, size: Size) -> Image:
 
 
 def fingerprint(table: Annotations) -> str:
-    """Survives moving the dataset, but not a change to its labels."""
+    """A text that identifies the table. It survives moving the dataset, but not a change to its labels."""
     digest = hashlib.sha256(repr(table.classes).encode())
     for array in (table.sizes, table.offsets, table.boxes, table.labels):
         digest.update(array.tobytes())
@@ -84,7 +83,7 @@ class ImageSource:
         return boxes * fit_scale((height, width), self.input_size), table.labels[rows][trained]
 
     def image(self, index: int) -> Image:
-        """The same pixels with or without the cache. Callers must not write to them."""
+        """The scaled pixels, the same with or without the cache. Callers must not write to them."""
         cached = self._cache.get(index) if self._cache else None
         if cached is not None:
             return cached
