@@ -12,14 +12,12 @@ import speed_training
 from loguru import logger
 from measuring import fresh_process, hardware
 
-from yolox_distill.allocator import keep_freed_memory
 from yolox_distill.data.loading.augment import Augmentation
 from yolox_distill.text import table
 
 
 def _measure(stage: Callable[[], speed_data.Figures]) -> speed_data.Figures:
     peer.install()
-    keep_freed_memory()  # as the command line does
     logger.remove()
     return stage()
 

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +25,7 @@ from yolox_distill.losses import detection_loss, simota
 from yolox_distill.models.network import Architecture, describe, to_channels_last
 from yolox_distill.precision import Precision
 from yolox_distill.structures import Batch, Targets, network_input
-from yolox_distill.training.compiling import compile_network
+from yolox_distill.training.compiling import compiled
 from yolox_distill.training.ema import Ema
 from yolox_distill.training.model import TrainingModel
 from yolox_distill.training.monitor import StepMeter
@@ -36,7 +37,8 @@ from yolox_distill.training.trainer import Trainer
 Figures = dict[str, Any]
 Weights = tuple[Architecture, dict[str, Tensor]]
 # Low, so that both sides time the same weights all along; the peer does not clip.
-_PLAN = StepPlan(rate=1e-5)
+_LEARNING_RATE = 1e-5
+_PLAN = StepPlan(_LEARNING_RATE)
 _PLAIN = Augmentation(mosaic_prob=0, hsv_prob=0, flip_prob=0)
 
 
@@ -79,13 +81,13 @@ def _trainer(
     model = TrainingModel(network, losses).to(DEVICE)
     to_channels_last(model)
     scale = preflight(model, frozen, batch, precision).loss_scale if precision.is_half else 1.0
-    optimizer, ema = build_optimizer("sgd", model, _PLAN.rate, 0.9, 5e-4), Ema(network, 0.9998, 2000)
+    optimizer, ema = build_optimizer("sgd", model, _LEARNING_RATE, 0.9, 5e-4), Ema(network, 0.9998, 2000)
     return Trainer(model, frozen, optimizer, precision, ema=ema, max_grad_norm=10.0, loss_scale=scale, **options)
 
 
 def _peer_parts(student: Weights, teacher: Weights, ours: Trainer) -> tuple[Any, ...]:
     losses = {name: copy.deepcopy(loss).cpu() for name, loss in ours.model.losses.items()}
-    return student, teacher, losses, _PLAN.rate
+    return student, teacher, losses, _LEARNING_RATE
 
 
 def _same(ours: Tensor, theirs: Tensor) -> float:
@@ -155,20 +157,21 @@ def step(with_compile: bool) -> Figures:
     images, rows = network_input(batch.images).contiguous(), peer.labels(batch.targets)
     first_loss = ours.step(batch, _PLAN).terms["total"]
     figures["loss"] = _same(first_loss, peers["peer"](images, rows))
+    compile_flags = ExitStack()
     if with_compile:
-        compiled = trainers["ours_compiled"] = _trainer(student, teacher, batch)
-        for network in (compiled.model.student, compiled.teacher.network):
-            compile_network(network, multi_scale=False)
-        figures["compile_seconds"] = seconds(lambda: _same(compiled.step(batch, _PLAN).terms["total"], first_loss))
+        fast = trainers["ours_compiled"] = _trainer(student, teacher, batch)
+        compile_flags.enter_context(compiled([fast.model.student, fast.teacher.network], multi_scale=False))
+        figures["compile_seconds"] = seconds(lambda: _same(fast.step(batch, _PLAN).terms["total"], first_loss))
 
     jobs = {name: lambda trainer=trainer: trainer.step(batch, _PLAN) for name, trainer in trainers.items()}
     jobs |= {name: lambda step=step: step(images, rows) for name, step in peers.items()}
     as_shipped = Elsewhere(peer.step_job, _peer_parts(student, teacher, ours), images.cpu(), rows.cpu())
-    figures["seconds"] = in_turns(jobs | {"peer": as_shipped}, rounds=9)
+    with compile_flags:
+        figures["seconds"] = in_turns(jobs | {"peer": as_shipped}, rounds=9)
     figures["extra_megabytes"] = {name: extra_megabytes(jobs[name]) for name in ("ours", "ours_accumulate_4")}
 
     def update(trainer: Trainer) -> None:
-        trainer.ema.update(trainer._update(_PLAN.rate, yes)[1])
+        trainer.ema.update(trainer._update(_LEARNING_RATE, yes)[1])
 
     meter, yes = StepMeter(DEVICE, ours.world), torch.ones((), dtype=torch.bool, device=DEVICE)
     figures["operators"] = {

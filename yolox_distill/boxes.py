@@ -17,13 +17,13 @@ def corners(centres: Tensor, sizes: Tensor) -> Tensor:
 
 
 def iou(first: Tensor, second: Tensor) -> Tensor:
-    """Intersection over union, within [0, 1]. The leading dimensions broadcast."""
+    """Returns the intersection over union, within [0, 1]. The leading dimensions broadcast."""
     overlap, union = _overlap_and_union(first, second)
     return (overlap / union).clamp(max=1)
 
 
 def generalised_iou(first: Tensor, second: Tensor) -> Tensor:
-    """IoU less the share of the enclosing box that neither covers (Rezatofighi et al. 2019)."""
+    """Returns the IoU less the share of the enclosing box that neither covers (Rezatofighi et al. 2019)."""
     overlap, union = _overlap_and_union(first, second)
     sides = torch.maximum(first[..., 2:], second[..., 2:]) - torch.minimum(first[..., :2], second[..., :2])
     enclosing = sides[..., 0] * sides[..., 1] + _EMPTY_UNION

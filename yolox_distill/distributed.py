@@ -34,14 +34,14 @@ class World:
             tensor.copy_(packed)
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, on every rank. Tensors in it must be on the CPU."""
+        """Returns every rank's value, on every rank. Tensors in it must be on the CPU."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.hosts)
         return values
 
     def highest(self, *numbers: int) -> list[int]:
-        """Each number's maximum over the ranks; cheap enough for every step."""
+        """Returns each number's maximum over the ranks; cheap enough for every step."""
         if self.size == 1:
             return list(numbers)
         tensor = torch.tensor(numbers)

@@ -9,7 +9,7 @@ __all__ = ["Interrupted", "UserError"]
 
 
 class UserError(Exception):
-    """Something the user can mend. The message names the cause and the remedy, and needs no traceback."""
+    """Something the user can fix. The message names the cause and the remedy, and needs no traceback."""
 
 
 class Interrupted(Exception):
@@ -32,14 +32,14 @@ class ReportedElsewhere(Exception):
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that answers an unknown name with the closest known one, or else with all of them."""
+    """Returns a sentence that answers an unknown name with the closest known one, or else with all of them."""
     choices = sorted(known)
     close = get_close_matches(name, choices, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(choices)}."
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:
-    """The module, or an error that says how to install it. `purpose` starts the sentence."""
+    """Imports `module`, or raises an error that says how to install it. `purpose` starts the sentence."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -12,7 +12,7 @@ USER_MODULE_PREFIX = "yolox_distill.exp.user_"
 
 
 class _Located(UserError):
-    """Already names its line."""
+    """An error whose message already names the user's line."""
 
 
 @contextmanager
@@ -23,17 +23,17 @@ def naming_the_users_line() -> Iterator[None]:
     except (_Located, MemoryError):
         raise
     except Exception as error:
-        places = [
+        lines = [
             (frame.f_code.co_filename, line)
             for frame, line in traceback.walk_tb(error.__traceback__)
             if frame.f_globals.get("__name__", "").startswith(USER_MODULE_PREFIX)
         ]
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         if isinstance(error, SyntaxError) and error.filename and error.lineno and error.filename.endswith(".py"):
-            places, cause = [(error.filename, error.lineno)], f"{type(error).__name__}: {error.msg}"
+            lines, cause = [(error.filename, error.lineno)], f"{type(error).__name__}: {error.msg}"
         # Running out of memory is no line's fault, and has a remedy of its own.
-        if not places or "out of memory" in cause:
+        if not lines or "out of memory" in cause:
             raise
-        file, line = places[-1]
+        file, line = lines[-1]
         linecache.checkcache(file)
         raise _Located(f"{file}, line {line}: {cause}\n    {linecache.getline(file, line).strip()}") from error

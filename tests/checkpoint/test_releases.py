@@ -73,7 +73,7 @@ def test_a_release_is_downloaded_once_with_progress(server, cache, release_bytes
     assert (cache / "yolox_s.pth").read_bytes() == release_bytes
     assert server.requests == ["/yolox_s.pth", "/stored/yolox_s.pth"]
     assert kept(cache) == ["yolox_s.pth"]
-    assert "0:00:00" in capsys.readouterr().err
+    assert "100%" in capsys.readouterr().err
 
 
 def test_ranks_that_ask_together_share_one_download(server, release_bytes):
@@ -86,11 +86,11 @@ def test_ranks_that_ask_together_share_one_download(server, release_bytes):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        (lambda whole: {"body": whole[:1000]}, "ended after 1,000 of"),
+        (lambda whole: {"body": whole[:1000]}, "not a whole checkpoint"),
         (lambda whole: {"body": whole[:-1000], "announced": None}, "not a whole checkpoint"),
         (lambda _: {"body": b"<html>Sign in</html>", "announced": 20}, "not a whole checkpoint"),
         (lambda _: {"body": b"", "announced": None}, "not a whole checkpoint"),
-        (lambda _: {"body": b"", "announced": None, "status": 404}, "404 Not Found"),
+        (lambda _: {"body": b"", "announced": None, "status": 404}, "404: Not Found"),
     ],
 )
 def test_a_bad_answer_is_not_kept(server, cache, release_bytes, fault, reason):
@@ -126,7 +126,7 @@ def test_a_cache_that_cannot_be_made_is_named(tmp_path):
 def test_a_release_knows_its_classes_and_size():
     info = load_checkpoint("yolox-tiny").info
     assert (info.classes[0], info.classes[79], info.test_size) == ("person", "toothbrush", (416, 416))
-    assert {name: (release.side,) * 2 for name, release in RELEASES.items()} == {
+    assert {name: (side, side) for name, side in RELEASES.items()} == {
         name: preset.test_size for name, preset in PRESETS.items()
     }
 

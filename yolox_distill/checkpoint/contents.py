@@ -1,28 +1,25 @@
 """What a checkpoint holds, ours or YOLOX's. docs/checkpoints.md states the format."""
 
-import io
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 
+from yolox_distill.atomic import explaining_failure, replacing
 from yolox_distill.checkpoint import mmdetection
-from yolox_distill.checkpoint.files import read_file, write_file
+from yolox_distill.checkpoint.files import DESCRIPTION_KEY, read_file, write_file
 from yolox_distill.checkpoint.releases import local_weights
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import Architecture
-from yolox_distill.release_names import named_release
+from yolox_distill.release_names import RELEASES, named_release
 
 FORMAT_VERSION = 1
 CLASS_OUTPUTS = "head.cls_preds."
-DESCRIPTION_KEY = "yolox_distill"  # in the metadata of a safetensors file
 _GRAPH_FILES = {
     ".onnx": "an ONNX file, which only eval and predict take",
     ".pt2": "a torch.export program, which is never opened here, since that can run code",
@@ -52,7 +49,7 @@ class Checkpoint:
 
     @property
     def class_count(self) -> int | None:
-        """None for a head of another kind."""
+        """The number of class outputs, or None for a head of another kind."""
         weight = self.weights.get(f"{CLASS_OUTPUTS}0.weight")
         return None if weight is None else len(weight)
 
@@ -65,10 +62,10 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         return checkpoint
     if checkpoint.class_count != len(COCO_CLASSES):
         raise UserError(
-            f"{checkpoint.path} is not Megvii's {release.name}, which has COCO's {len(COCO_CLASSES)} classes. "
+            f"{checkpoint.path} is not Megvii's {release}, which has COCO's {len(COCO_CLASSES)} classes. "
             "Move it away, and the release will be downloaded."
         )
-    size = (release.side, release.side)
+    size = (RELEASES[release], RELEASES[release])
     return replace(checkpoint, info=ModelInfo(classes=COCO_CLASSES, input_size=size, test_size=size))
 
 
@@ -76,77 +73,23 @@ def _read_checkpoint(path: Path) -> Checkpoint:
     if graph := _GRAPH_FILES.get(path.suffix.lower()):
         raise UserError(f"{path} is {graph}. Pass the checkpoint that it was exported from.")
     contents = read_file(path)
-    if described := _safetensors_description(path):
-        contents = {**described, "model": contents}
     weights = contents.get("model", contents.get("state_dict", contents)) if isinstance(contents, Mapping) else None
-    if not (isinstance(weights, Mapping) and weights and all(map(_is_named_tensor, weights.items()))):
+    entries = weights.items() if isinstance(weights, Mapping) else ()
+    if not (entries and all(isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in entries)):
         raise UserError(
             f"{path} holds no network weights: expected a state dict, alone or under 'model'. "
             "Pass a checkpoint saved by YOLOX or by this trainer."
         )
     weights = {
         name.removeprefix("module."): tensor.float() if tensor.is_floating_point() else tensor
-        for name, tensor in weights.items()
+        for name, tensor in entries
     }
-    broken = first_non_finite(weights)
-    if broken:
+    if broken := first_non_finite(weights):
         raise UserError(f"{path}: {broken} holds NaN or infinity; its run diverged. Use an earlier checkpoint.")
     if mmdetection.is_mmdetection(weights):
-        checkpoint = Checkpoint(path, mmdetection.with_yolox_names(weights), contents=contents)
-        return replace(
-            checkpoint, info=ModelInfo(classes=mmdetection.recorded_classes(contents, checkpoint.class_count))
-        )
+        info = ModelInfo(classes=mmdetection.recorded_classes(contents, weights))
+        return Checkpoint(path, mmdetection.with_yolox_names(weights), info, contents)
     return Checkpoint(path, weights, _read_info(contents, path), contents)
-
-
-def _safetensors_description(path: Path) -> dict[str, Any] | None:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            text = (file.metadata() or {}).get(DESCRIPTION_KEY)
-    except safetensors.SafetensorError:
-        return None  # a file of another kind
-    try:
-        return dict(json.loads(text)) if text else None
-    except (TypeError, ValueError) as error:
-        raise UserError(f"The description in {path} is damaged ({error}). Use an unedited copy.") from error
-
-
-def description(info: ModelInfo) -> dict[str, Any]:
-    """`info` in plain types, as files hold it."""
-    return {
-        "format_version": FORMAT_VERSION,
-        "architecture": asdict(info.architecture) if info.architecture else None,
-        "class_names": list(info.classes) if info.classes else None,
-        "input_size": list(info.input_size) if info.input_size else None,
-        "test_size": list(info.test_size) if info.test_size else None,
-    }
-
-
-def save_checkpoint(path: Path, network: nn.Module, info: ModelInfo, **extra: Any) -> None:
-    """Writes `network` under "model", where YOLOX's own tools look for it."""
-    weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
-    contents = {**description(info), "model": weights, **extra}
-    broken = first_non_finite(contents)
-    if broken:
-        raise UserError(
-            f"Training diverged: {broken} holds NaN or infinity, so {path} was left as it was. "
-            "Lower basic_lr_per_img, or set max_grad_norm."
-        )
-    write_file(contents, path)
-
-
-def first_non_finite(value: Any, name: str = "") -> str | None:
-    """The name of the first tensor with a NaN or an infinity, in nested dicts."""
-    if isinstance(value, Tensor):
-        return None if bool(torch.isfinite(value).all()) else name
-    if isinstance(value, Mapping):
-        found = (first_non_finite(item, f"{name}.{key}" if name else str(key)) for key, item in value.items())
-        return next(filter(None, found), None)
-    return None
-
-
-def _is_named_tensor(item: tuple[Any, Any]) -> bool:
-    return isinstance(item[0], str) and isinstance(item[1], Tensor)
 
 
 def _read_info(contents: Mapping[str, Any], path: Path) -> ModelInfo:
@@ -168,17 +111,49 @@ def _read_info(contents: Mapping[str, Any], path: Path) -> ModelInfo:
         raise UserError(f"{path} has lost part of its description ({error}). Use an unedited copy.") from error
 
 
+def first_non_finite(value: Any, name: str = "") -> str | None:
+    """Returns the name of the first tensor with a NaN or an infinity, in nested dicts."""
+    if isinstance(value, Tensor):
+        return None if bool(torch.isfinite(value).all()) else name
+    if isinstance(value, Mapping):
+        found = (first_non_finite(item, f"{name}.{key}" if name else str(key)) for key, item in value.items())
+        return next(filter(None, found), None)
+    return None
+
+
+def description(info: ModelInfo) -> dict[str, Any]:
+    """Returns `info` in plain types, as files hold it."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "architecture": asdict(info.architecture) if info.architecture else None,
+        "class_names": list(info.classes) if info.classes else None,
+        "input_size": list(info.input_size) if info.input_size else None,
+        "test_size": list(info.test_size) if info.test_size else None,
+    }
+
+
+def save_checkpoint(path: Path, network: nn.Module, info: ModelInfo, **extra: Any) -> None:
+    """Writes `network` under "model", where YOLOX's own tools look for it. `path` is replaced in one step."""
+    weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
+    contents = {**description(info), "model": weights, **extra}
+    if broken := first_non_finite(contents):
+        raise UserError(
+            f"Training diverged: {broken} holds NaN or infinity, so {path} was left as it was. "
+            "Lower basic_lr_per_img, or set max_grad_norm."
+        )
+    remedy = "Any earlier checkpoint there is intact. Make room or fix the folder, then continue with --resume."
+    with explaining_failure(path, remedy), replacing(path) as draft:
+        write_file(contents, draft)
+
+
 def write_slim(path: Path, network: nn.Module, info: ModelInfo, *, fp16: bool = False) -> None:
-    """`load_checkpoint` reads either form, and makes float16 float32 again."""
+    """Writes the weights and their description alone, in the format that the ending of `path` names."""
     weights = {name: _stored(tensor, fp16) for name, tensor in network.state_dict().items()}
     if path.suffix.lower() == ".safetensors":
         metadata = {"format": "pt", DESCRIPTION_KEY: json.dumps(description(info))}
         path.write_bytes(safetensors.torch.save(weights, metadata))
     else:
-        # Through memory, since torch's writer hides a full disk behind an error of its own.
-        buffer = io.BytesIO()
-        torch.save({"model": weights, **description(info)}, buffer)
-        path.write_bytes(buffer.getvalue())
+        write_file({"model": weights, **description(info)}, path)
 
 
 def _stored(tensor: Tensor, fp16: bool) -> Tensor:

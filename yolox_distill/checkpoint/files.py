@@ -1,6 +1,7 @@
-"""Checkpoint files on disk: read without running code, written without a moment in which they are broken."""
+"""Reading checkpoint files without running code, and writing them."""
 
 import hashlib
+import json
 import pickle
 import re
 import warnings
@@ -11,15 +12,17 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from yolox_distill.atomic import explaining_failure, replacing
 from yolox_distill.errors import UserError
 
-
-def _numpy_scalar_types() -> list[Any]:
-    """YOLOX saves its best AP as a NumPy scalar, under either name that NumPy's core has had."""
-    rebuild = np.float64(0).__reduce__()[0]
-    dtypes = {type(np.dtype(code)) for code in np.typecodes["AllInteger"] + np.typecodes["Float"] + "?"}
-    return [(rebuild, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")] + [np.dtype, *dtypes]
+DESCRIPTION_KEY = "yolox_distill"  # in the metadata of a safetensors file
+# MMDetection 3 saves its logger's history beside the weights.
+_SKIPPED_NAMES = (
+    "mmengine.logging.history_buffer.HistoryBuffer",
+    "builtins.getattr",
+    "numpy.ndarray",
+    "numpy.core.multiarray._reconstruct",
+    "numpy._core.multiarray._reconstruct",
+)
 
 
 class _Skipped:
@@ -32,25 +35,20 @@ class _Skipped:
         pass
 
 
-# MMDetection 3 saves its logger's history beside the weights.
-_SKIPPED_NAMES = (
-    "mmengine.logging.history_buffer.HistoryBuffer",
-    "builtins.getattr",
-    "numpy.ndarray",
-    "numpy.core.multiarray._reconstruct",
-    "numpy._core.multiarray._reconstruct",
-)
+def _numpy_scalar_types() -> list[Any]:
+    """Returns what unpickles a NumPy scalar, such as YOLOX's best AP, under both names of NumPy's core."""
+    rebuild = np.float64(0).__reduce__()[0]
+    dtypes = {type(np.dtype(code)) for code in np.typecodes["AllInteger"] + np.typecodes["Float"] + "?"}
+    return [(rebuild, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")] + [np.dtype, *dtypes]
 
 
 def read_file(path: Path) -> Any:
-    """The file's contents, with every tensor on the CPU."""
-    if not path.is_file():
-        raise UserError(f"There is no checkpoint file at {path}. Check the path.")
+    """Returns the contents of a PyTorch or safetensors file, with every tensor on the CPU."""
     try:
         with path.open("rb") as file:
             # After eight bytes of length, such a file starts with a JSON header.
             if file.read(10)[8:] == b'{"':
-                return safetensors.torch.load_file(path)
+                return _read_safetensors(path)
         allowed = [*_numpy_scalar_types(), *((_Skipped, name) for name in _SKIPPED_NAMES)]
         with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -70,22 +68,22 @@ def read_file(path: Path) -> Any:
         ) from error
 
 
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    with safetensors.safe_open(path, "pt") as file:
+        description = json.loads((file.metadata() or {}).get(DESCRIPTION_KEY, "{}"))
+    return {**description, "model": safetensors.torch.load_file(path)}
+
+
 def write_file(contents: dict[str, Any], path: Path) -> None:
-    """Replaces `path` in one step, once the new contents are safely on disk."""
-    remedy = "Any earlier checkpoint there is intact. Make room or mend the folder, then continue with --resume."
-    with explaining_failure(path, remedy), replacing(path) as draft, draft.open("wb") as file:
+    """Writes a PyTorch file. A failed write raises its OSError, which torch hides behind a RuntimeError."""
+    with path.open("wb") as file:
         try:
             torch.save(contents, file)
         except RuntimeError as error:
-            # torch's writer reports a failed write as a RuntimeError of its own, raised over the OSError.
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
             raise
 
 
 def file_hash(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+    return hashlib.sha256(path.read_bytes()).hexdigest()

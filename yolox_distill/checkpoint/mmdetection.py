@@ -38,7 +38,7 @@ def is_mmdetection(weights: Mapping[str, Tensor]) -> bool:
 
 
 def with_yolox_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Leaves out the second copy of the weights that its EMA hook keeps under `ema_` names."""
+    """Returns the weights under YOLOX's names, without the second copy that its EMA hook keeps under `ema_` names."""
 
     def renamed(name: str) -> str:
         return ".".join(_LAYERS.get(word, word) for word in _PART.sub(lambda part: _PARTS[part[0]], name).split("."))
@@ -46,11 +46,12 @@ def with_yolox_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {renamed(name): tensor for name, tensor in weights.items() if not name.startswith("ema_")}
 
 
-def recorded_classes(contents: Mapping[str, Any], count: int | None) -> tuple[str, ...] | None:
-    """Version 2 and version 3 keep the names in different places. Either may hold a stale list."""
+def recorded_classes(contents: Mapping[str, Any], weights: Mapping[str, Tensor]) -> tuple[str, ...] | None:
+    """Returns the class names where version 2 or 3 keeps them, unless the list is stale and does not fit the head."""
     meta = contents.get("meta")
     if not isinstance(meta, Mapping):
         return None
     dataset = meta.get("dataset_meta")
     names = dataset.get("classes") if isinstance(dataset, Mapping) else meta.get("CLASSES")
+    count = len(weights.get("bbox_head.multi_level_conv_cls.0.weight", ()))
     return tuple(map(str, names)) if isinstance(names, tuple | list) and len(names) == count else None

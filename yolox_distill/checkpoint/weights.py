@@ -21,7 +21,7 @@ _BATCH_NORM_EPS = 1e-3
 
 
 def can_be_legacy(checkpoint: Checkpoint) -> bool:
-    """One flag serves the teacher and -c, and only one of them may be old."""
+    """Returns whether --legacy applies. The one flag serves the teacher and -c, of which only one may be old."""
     if checkpoint.is_ours:
         logger.info(f"--legacy does not apply to {checkpoint.path}, which this trainer saved")
     return not checkpoint.is_ours
@@ -62,7 +62,7 @@ def _normalised(entry: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
 
 
 def read_architecture(checkpoint: Checkpoint, exp_flag: str) -> Architecture:
-    """The architecture as recorded, or else as the tensors' shapes imply it, with YOLOX's default activation."""
+    """Returns the architecture as recorded, or else as the tensors' shapes imply it, with YOLOX's default activation."""
     if checkpoint.info.architecture:
         return checkpoint.info.architecture
     weights, num_classes = checkpoint.weights, checkpoint.class_count

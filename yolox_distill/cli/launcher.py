@@ -1,4 +1,8 @@
-"""Starting this machine's ranks, and seeing to it that they end together."""
+"""Starting this machine's ranks, and seeing to it that they end together.
+
+torchrun's `elastic_launch` would kill a rank that takes 30 s to finish its step and save, and does not pass on a
+second Ctrl-C.
+"""
 
 import os
 import signal
@@ -18,7 +22,7 @@ _GRACE_SECONDS = 8.0
 
 
 def is_rank() -> bool:
-    """Whether torchrun, or `launch`, started this process as one of several."""
+    """Returns whether torchrun, or `launch`, started this process as one of several."""
     return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
@@ -27,7 +31,9 @@ def launch(argv: Sequence[str], devices: int, machines: int, machine_rank: int, 
     if not 0 <= machine_rank < machines:
         raise UserError(f"--machine_rank must be from 0 to {machines - 1} for --num_machines {machines}.")
     if machines > 1 and url in (None, "auto"):
-        raise UserError("Several machines need a place to meet. Pass --dist-url tcp://HOST:PORT, naming machine 0.")
+        raise UserError(
+            "Several machines need an address to meet at. Pass --dist-url tcp://HOST:PORT, naming machine 0."
+        )
     with tempfile.TemporaryDirectory() as scratch:
         shared = {
             URL_VARIABLE: (Path(scratch) / "store").as_uri() if url in (None, "auto") else str(url),
@@ -57,7 +63,7 @@ def launch(argv: Sequence[str], devices: int, machines: int, machine_rank: int, 
 
 
 def end_with_launcher() -> None:
-    """In a rank: its standard input closes when the launcher dies, even of SIGKILL."""
+    """Makes this rank end when the launcher dies, even of SIGKILL, which closes its standard input."""
 
     def wait() -> None:
         os.read(0, 1)
@@ -96,7 +102,7 @@ def _supervise(ranks: list[subprocess.Popen[bytes]], first_rank: int) -> None:
 
 
 def _kill_group(leader: int) -> None:
-    """Takes the loader's workers too."""
+    """Kills a rank together with its loader's workers."""
     with suppress(OSError):
         if sys.platform == "win32":
             os.kill(leader, signal.SIGTERM)

@@ -19,7 +19,7 @@ _FAREWELL_SECONDS = 5.0
 
 
 def rank_device(requested: str | None) -> str:
-    """The device of this rank: the GPU of its number on this machine, or the CPU."""
+    """Returns the device of this rank: the GPU of its number on this machine, or the CPU."""
     if requested not in (None, "cpu", "cuda"):
         raise UserError(
             f"--device {requested} names one device for several ranks. Choose GPUs with CUDA_VISIBLE_DEVICES."
@@ -36,7 +36,7 @@ def rank_device(requested: str | None) -> str:
 def joined(
     url: str, backend: str | None, device: str | None, describe: Callable[[Exception], str | None]
 ) -> Iterator[World]:
-    """The world that torchrun's variables describe. The first rank to fail gives every machine its error."""
+    """Joins the ranks that torchrun's variables describe. The first rank to fail gives every machine its error."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     try:
         store, _, _ = next(dist.rendezvous(url, rank, size))
@@ -74,7 +74,7 @@ def _start_groups(store: dist.Store, rank: int, size: int, backend: str | None, 
 
 
 def _agree_on_failure(store: dist.Store, rank: int, size: int, message: str) -> tuple[int, str]:
-    """The first failure of the run. Leaving breaks the others' next exchange, and they then come here too."""
+    """Returns the run's first failure. Leaving breaks the others' next exchange, and they then come here too."""
     first = (rank, message)
     # Where the store went down with rank 0, each rank has only its own error to tell.
     with suppress(dist.DistError):

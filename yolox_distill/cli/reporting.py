@@ -17,7 +17,16 @@ from yolox_distill.text import console, printable
 
 _STYLES = {"WARNING": "yellow", "ERROR": "bold red", "SUCCESS": "green"}
 _LABELS = {"WARNING": "warning: ", "ERROR": "error: "}
-_CHECKPOINT_IS_SAFE = "Any checkpoint already saved is intact, and --resume continues from it."
+# The advice names only flags that the command has.
+_FOR_LESS_MEMORY = {
+    **dict.fromkeys(("train", "doctor", "compare"), "Split the batch with --accumulate N, or lower -b or input_size."),
+    **dict.fromkeys(("eval", "predict", "label", "side-by-side"), "Lower -b or --tsize."),
+    "export": "Lower --tsize.",
+}
+_TO_CONTINUE = {
+    "train": " Any checkpoint already saved is intact, and --resume continues from it.",
+    "compare": " Any checkpoint already saved is intact, and the same command continues from it.",
+}
 
 
 def set_up_console() -> None:
@@ -31,10 +40,10 @@ def set_up_console() -> None:
     logger.add(_print, level="INFO", filter=shown)
 
 
-def run_reporting_errors(command: Callable[[], object]) -> int:
-    """The exit status. An exception that no user could have caused keeps its traceback."""
+def run_reporting_errors(job: Callable[[], object], command: str = "train") -> int:
+    """Runs `job` for `command`, and returns the exit status. An unexplained exception keeps its traceback."""
     try:
-        command()
+        job()
     except Interrupted as stop:
         logger.warning(f"{stop} To continue:\n    {_resume_command()}")
         return 128 + stop.signal_number
@@ -45,7 +54,7 @@ def run_reporting_errors(command: Callable[[], object]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + 13
     except Exception as error:
-        message = explain(error)
+        message = explain(error, command)
         if message is None:
             raise
         logger.error(message)
@@ -53,27 +62,25 @@ def run_reporting_errors(command: Callable[[], object]) -> int:
     return 0
 
 
-def explain(error: BaseException) -> str | None:
-    """The cause and the remedy, for a mistake of the user's or a fault of the machine."""
+def explain(error: BaseException, command: str = "train") -> str | None:
+    """Returns the cause and the remedy, for a mistake of the user's or a fault of the machine."""
     if isinstance(error, UserError):
         # A user's line may be where memory ran out, but it is not the cause.
         cause = error.__cause__
-        return (isinstance(cause, RuntimeError | MemoryError) and explain(cause)) or str(error)
-    text = str(error)
+        return (isinstance(cause, RuntimeError | MemoryError) and explain(cause, command)) or str(error)
+    text, to_continue = str(error), _TO_CONTINUE.get(command, "")
     if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory", text):
-        return (
-            f"Memory ran out on the {'GPU' if 'CUDA' in text else 'host'}. Split the batch with --accumulate N, "
-            f"or lower -b or input_size. {_CHECKPOINT_IS_SAFE}"
-        )
+        remedy = _FOR_LESS_MEMORY.get(command, "Close other programs.")
+        return f"Memory ran out on the {'GPU' if 'CUDA' in text else 'host'}. {remedy}{to_continue}"
     if worker := re.search(r"DataLoader worker \(pid.*?(is killed by signal: [^.]*|exited unexpectedly)", text):
         return (
             f"A loader worker {worker[1]}. Most often memory or /dev/shm ran out: lower data_num_workers, or in "
-            f"Docker pass --shm-size=8g. {_CHECKPOINT_IS_SAFE}"
+            f"Docker pass --shm-size=8g.{to_continue}"
         )
     if re.search(r"Connection (closed|reset) by peer|NCCL.*(remote process|aborted)", text):
-        return f"Another rank died; its own output says why. {_CHECKPOINT_IS_SAFE}"
+        return f"Another rank died; its own output says why.{to_continue}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"The disk is full ({error.strerror}). Make room. {_CHECKPOINT_IS_SAFE}"
+        return f"The disk is full ({error.strerror}). Make room.{to_continue}"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
     return None

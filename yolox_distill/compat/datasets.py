@@ -28,6 +28,9 @@ from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.matching import in_classes
 
+_READING = ("pull_item", "load_anno", "read_img", "load_resized_img", "load_image")
+_NEVER_CALLED = ("load_anno_from_ids", "_load_coco_annotations")
+
 
 class Dataset(torch.utils.data.Dataset[Any]):
     def __init__(self, input_dimension: Size, mosaic: bool = True) -> None:
@@ -50,7 +53,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
 
 class CacheDataset(Dataset):
-    """The run does the caching, so the arguments that locate YOLOX's cache files have no use."""
+    """A dataset that may ask for a cache. The run keeps it, so the arguments that locate YOLOX's files are unused."""
 
     def __init__(
         self,
@@ -75,10 +78,6 @@ def cache_read_img(use_cache: bool = True) -> Callable[[Callable[..., Any]], Cal
         return uncached
 
     return decorate
-
-
-_READING = ("pull_item", "load_anno", "read_img", "load_resized_img", "load_image")
-_NEVER_CALLED = ("load_anno_from_ids", "_load_coco_annotations")
 
 
 def get_yolox_datadir() -> str:
@@ -136,7 +135,7 @@ class StockDataset(CacheDataset):
         return len(self.table) if "table" in vars(self) else int(self._draft.found.sum())
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker needs the table, and a draft cannot be pickled."""
+        """Returns the state for a worker: the table, without the draft, which cannot be pickled."""
         return vars(self) | {"table": self.table, "_draft": None, "_opening": None}
 
     def load_image(self, index: int) -> Image:
@@ -215,7 +214,7 @@ class VOCDetection(StockDataset):
         self.names = alphabetical(self._draft.names)
 
     def _entries(self, listing: str | tuple[str, str]) -> list[Path | Unlabelled]:
-        """Many users have edited the years out of YOLOX, and keep ImageSets/ directly in the folder."""
+        """Returns the files of one list. Many users leave out the years, and keep ImageSets/ directly in the folder."""
         year, name = ("", listing) if isinstance(listing, str) else listing
         project = self.root if (self.root / "ImageSets").is_dir() else self.root / f"VOC{year}"
         file = project / "ImageSets" / "Main" / f"{name}.txt"

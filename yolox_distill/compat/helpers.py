@@ -13,15 +13,15 @@ from yolox_distill.training.schedule import RATE_SCHEDULES, RateSchedule, fit_ph
 
 
 def get_rank() -> int:
-    return dist.get_rank() if _is_distributed() else 0
+    return dist.get_rank() if dist.is_initialized() else 0
 
 
 def get_local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0)) if _is_distributed() else 0
+    return int(os.environ.get("LOCAL_RANK", 0)) if dist.is_initialized() else 0
 
 
 def get_world_size() -> int:
-    return dist.get_world_size() if _is_distributed() else 1
+    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def is_main_process() -> bool:
@@ -30,17 +30,17 @@ def is_main_process() -> bool:
 
 @contextmanager
 def wait_for_the_master(local_rank: int | None = None) -> Iterator[None]:
-    """Each machine's first rank runs the block before the others do."""
+    """Lets each machine's first rank run the block before the others do."""
     first = (get_local_rank() if local_rank is None else local_rank) == 0
-    if _is_distributed() and not first:
+    if dist.is_initialized() and not first:
         dist.barrier()
     yield
-    if _is_distributed() and first:
+    if dist.is_initialized() and first:
         dist.barrier()
 
 
 def freeze_module(module: nn.Module, name: str | None = None) -> nn.Module:
-    """Stops the weights and statistics whose path contains `name`, or all of them. No `.train()` undoes it."""
+    """Freezes the weights and statistics whose path contains `name`, or all of them. No `.train()` undoes it."""
     for path, parameter in module.named_parameters():
         if name is None or name in path:
             parameter.requires_grad = False
@@ -85,7 +85,3 @@ def rate_schedule(
 
 def _stay_in_eval_mode(module: nn.Module, mode: bool = True) -> nn.Module:
     return type(module).train(module, False)
-
-
-def _is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()

@@ -14,7 +14,7 @@ import torch
 from yolox_distill.compat.datasets import Dataset, StockDataset
 from yolox_distill.compat.helpers import get_rank, get_world_size
 from yolox_distill.compat.transforms import fresh_generator
-from yolox_distill.compat.user_data import PulledImages, training_table
+from yolox_distill.compat.user_data import OwnImages, training_table
 from yolox_distill.data.limits import MAX_CLASSES
 from yolox_distill.data.loading.augment import Augmentation, Augmenter, Range
 from yolox_distill.data.loading.source import ImageSource, Size
@@ -69,13 +69,13 @@ class MosaicDetection(Dataset):
         return image, labels, self.input_dim, np.array([index])
 
     def _build_augmenter(self) -> Augmenter:
-        """Colour and flip are left to `preproc`, and the classes' range to the loader's adapter."""
+        """Returns the geometric augmentation. `preproc` does colour and flip, and `OwnLoader` checks the classes."""
         dataset = self._dataset
         if isinstance(dataset, StockDataset) and dataset.reads_as_usual:
             source = ImageSource(dataset.table, self.input_dim)
         else:
-            source = PulledImages(dataset, training_table(dataset, ("",) * MAX_CLASSES), self.input_dim)
-        recipe = Augmentation(
+            source = OwnImages(dataset, training_table(dataset, ("",) * MAX_CLASSES), self.input_dim)
+        augmentation = Augmentation(
             mosaic_prob=self.mosaic_prob,
             mixup_prob=self.mixup_prob if self.enable_mixup else 0.0,
             hsv_prob=0.0,
@@ -84,7 +84,7 @@ class MosaicDetection(Dataset):
             mixup_scale=self.mixup_scale,
             **{name: around_zero(getattr(self, name)) for name in ("degrees", "translate", "shear")},
         )
-        return Augmenter(source, recipe)
+        return Augmenter(source, augmentation)
 
 
 class InfiniteSampler(torch.utils.data.Sampler[int]):
@@ -117,7 +117,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
 
 def worker_init_reset_seed(worker_id: int) -> None:
-    """torch has given each worker a seed of its own."""
+    """Seeds NumPy from the seed that torch has given this worker."""
     np.random.seed(torch.initial_seed() % 2**32)
 
 
@@ -131,14 +131,9 @@ class VOCEvaluator:
 
 
 @dataclass
-class COCOEvaluator:
-    """The table by class is always shown."""
+class COCOEvaluator(VOCEvaluator):
+    """Carries the same settings for COCO's metric. The table by class is always shown."""
 
-    dataloader: Any
-    img_size: Size
-    confthre: float
-    nmsthre: float
-    num_classes: int | None
     testdev: bool = False
     per_class_AP: bool = True
     per_class_AR: bool = True

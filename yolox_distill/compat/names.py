@@ -21,7 +21,7 @@ _REMEDIES = {
 
 
 class _Package(ModuleType):
-    """YOLOX's modules within a package are all the package itself here."""
+    """One of YOLOX's packages. Each of its `modules` is the package itself under another name."""
 
     def __init__(self, name: str, contents: Mapping[str, Any], modules: str = "") -> None:
         super().__init__(name)

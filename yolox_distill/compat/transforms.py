@@ -29,7 +29,7 @@ class TrainTransform:
         self.max_labels, self.flip_prob, self.hsv_prob = max_labels, flip_prob, hsv_prob
 
     def __call__(self, image: Image, targets: NDArray[Any], input_dim: Size) -> tuple[NDArray[Any], NDArray[Any]]:
-        """`targets` is [n, 5]: corners and class."""
+        """Recolours, flips and letterboxes `image`. `targets` is [n, 5]: corners and class."""
         rng = fresh_generator()
         rows = np.array(targets, dtype=np.float32).reshape(-1, 5)
         image = recoloured(np.ascontiguousarray(image, dtype=np.uint8), self.hsv_prob, rng)
@@ -37,7 +37,7 @@ class TrainTransform:
             image = np.ascontiguousarray(image[:, ::-1])
             rows[:, [0, 2]] = image.shape[1] - rows[:, [2, 0]]
         boxes = rows[:, :4] * fit_scale((image.shape[0], image.shape[1]), input_dim)
-        return as_item(Sample(letterbox(image, input_dim), boxes, rows[:, 4]), self.max_labels)
+        return _as_item(Sample(letterbox(image, input_dim), boxes, rows[:, 4]), self.max_labels)
 
 
 class ValTransform:
@@ -45,11 +45,11 @@ class ValTransform:
         _refuse_normalising("ValTransform", legacy=legacy or None, rgb_means=rgb_means, std=std)
 
     def __call__(self, image: Image, _: object, input_size: Size) -> tuple[NDArray[Any], NDArray[Any]]:
-        return as_item(Sample(letterbox(image, input_size), np.zeros((0, 4)), np.zeros(0)), 1)
+        return _as_item(Sample(letterbox(image, input_size), np.zeros((0, 4)), np.zeros(0)), 1)
 
 
-def as_item(sample: Sample, max_labels: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """[3, height, width] pixels, and [max_labels, 5] rows of class, centre and size, padded with zeros."""
+def _as_item(sample: Sample, max_labels: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Returns [3, height, width] pixels, and [max_labels, 5] rows of class, centre and size, padded with zeros."""
     low, high = sample.boxes[:, :2], sample.boxes[:, 2:]
     rows = np.column_stack([sample.labels, (low + high) / 2, high - low])[(high - low).min(axis=1) > 1]
     if len(rows) > max_labels:
@@ -63,7 +63,7 @@ def as_item(sample: Sample, max_labels: int) -> tuple[NDArray[Any], NDArray[Any]
 
 
 def fresh_generator() -> np.random.Generator:
-    """Drawn from NumPy's global state, which is what YOLOX's loaders and their users seed."""
+    """Returns a generator drawn from NumPy's global state, which is what YOLOX's loaders and their users seed."""
     return np.random.default_rng(np.random.randint(2**31))
 
 

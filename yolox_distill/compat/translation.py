@@ -17,7 +17,7 @@ from yolox_distill.compat.loaders import (
     worker_init_reset_seed,
 )
 from yolox_distill.compat.transforms import TrainTransform, ValTransform
-from yolox_distill.compat.user_data import PulledImages, PulledReader, scoring_table, training_table
+from yolox_distill.compat.user_data import OwnImageReader, OwnImages, scoring_table, training_table
 from yolox_distill.data.classes import distinct_names
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.draft import Layout, Note
@@ -33,7 +33,7 @@ _FIRST_ALL_POINTS_YEAR = "2010"
 
 @dataclass(frozen=True)
 class HookedSplit:
-    """What the hooks of training, or those of evaluation, come to."""
+    """The dataset and the settings that the training hooks, or the evaluation hooks, returned."""
 
     dataset: Any = None
     settings: dict[str, Any] = field(default_factory=dict)
@@ -88,7 +88,7 @@ def evaluation_split(evaluator: Any) -> HookedSplit:
         if part is not None and type(part) not in usual:
             raise UserError(f"{type(part).__name__} is not supported in evaluation. Use {usual[0].__name__}.")
     settings = {"test_size": evaluator.img_size, "test_conf": evaluator.confthre, "nmsthre": evaluator.nmsthre}
-    if isinstance(evaluator, VOCEvaluator):
+    if type(evaluator) is VOCEvaluator:
         year = str(dataset.image_set[-1][0]) if isinstance(dataset, VOCDetection) else ""
         settings["metric"] = "voc07" if year.isdigit() and year < _FIRST_ALL_POINTS_YEAR else "voc"
     return HookedSplit(dataset, settings)
@@ -107,23 +107,23 @@ class HookedDataset(Dataset):
         self._opened = opening.datasets
         self._stock = {split: dataset for split, dataset in datasets.items() if _is_stock(dataset)}
         for split, dataset in datasets.items():
-            pull = training_table if split == "train" else scoring_table
-            self._tables[split] = dataset.table if split in self._stock else pull(dataset, classes)
+            build = training_table if split == "train" else scoring_table
+            self._tables[split] = dataset.table if split in self._stock else build(dataset, classes)
         self.read: ReadImage = read_image
         if "val" not in self._stock:
-            self.read = PulledReader(val.dataset, len(classes))
+            self.read = OwnImageReader(val.dataset, len(classes))
 
     def notes(self) -> list[tuple[str, Note]]:
-        """Of every stock dataset, also those inside a wrapper or a loader of the user's own."""
+        """Returns the notes of every stock dataset, also of those inside a wrapper or a loader of the user's own."""
         val = self._stock.get("val")
         return [("val" if opened is val else "train", note) for opened in self._opened for note in opened.notes()]
 
     def images(self, train: Annotations, size: Size) -> ImageSource:
-        return ImageSource(train, size) if "train" in self._stock else PulledImages(self.training.dataset, train, size)
+        return ImageSource(train, size) if "train" in self._stock else OwnImages(self.training.dataset, train, size)
 
 
 def _classes(datasets: list[Any], opening: Opening, class_count: int | None) -> tuple[str, ...]:
-    """The Exp's names, else those of a user's dataset, else the files', else numbers."""
+    """Returns the class names: the Exp's, else those of a user's dataset, else the files', else numbers."""
     declared = (getattr(dataset, key, None) for dataset in datasets for key in ("class_names", "classes", "_classes"))
     names = next((names for names in declared if isinstance(names, tuple | list) and names), ())
     opening.classes = opening.classes or distinct_names(names)

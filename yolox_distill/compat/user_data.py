@@ -22,6 +22,8 @@ from yolox_distill.errors import UserError
 from yolox_distill.structures import Batch, Targets
 from yolox_distill.user_code import naming_the_users_line
 
+_FORM = "(images [n, 3, height, width], labels [n, boxes, 5] of class, centre and size, ...)"
+
 
 class _Item(NamedTuple):
     image: Image
@@ -33,8 +35,8 @@ class _Item(NamedTuple):
         return self.image.shape[0], self.image.shape[1]
 
 
-class PulledImages(ImageSource):
-    """Takes pixels and boxes from the same call of `pull_item`, which may draw at random."""
+class OwnImages(ImageSource):
+    """The images of a user's dataset. Pixels and boxes come from one call of `pull_item`, which may draw at random."""
 
     def __init__(self, dataset: Any, annotations: Annotations, input_size: Size) -> None:
         super().__init__(annotations, input_size)
@@ -57,35 +59,35 @@ class PulledImages(ImageSource):
 
     def _item(self, index: int) -> _Item:
         if index not in self._last:
-            self._last = {index: _pull(self.dataset, index, len(self.annotations.classes))}
+            self._last = {index: _read_item(self.dataset, index, len(self.annotations.classes))}
         return self._last[index]
 
 
 @dataclass(frozen=True)
-class PulledReader:
+class OwnImageReader:
     """Stands in for `read_image`, on the paths of `scoring_table`."""
 
     dataset: Any
     class_count: int
 
     def __call__(self, path: str, size: Size) -> Image:
-        return resized(_pull(self.dataset, int(path.rpartition(" ")[2]), self.class_count).image, size)
+        return resized(_read_item(self.dataset, int(path.rpartition(" ")[2]), self.class_count).image, size)
 
 
 def training_table(dataset: Any, classes: tuple[str, ...]) -> Annotations:
-    """For counting boxes and choosing mixup partners. Its image sizes are unknown, since that would decode them all."""
+    """Returns the boxes, for counting and for choosing mixup partners. Image sizes would need decoding, and are 0."""
     if hasattr(dataset, "load_anno"):
         where = f"{type(dataset).__name__}.load_anno"
         rows = [_checked(dataset.load_anno(index), f"{where}({index})", len(classes)) for index in range(len(dataset))]
     else:
-        rows = [_pull(dataset, index, len(classes)).rows for index in range(len(dataset))]
+        rows = [_read_item(dataset, index, len(classes)).rows for index in range(len(dataset))]
     return _table(dataset, "train", classes, rows, np.zeros((len(rows), 2)), np.ones(len(rows)))
 
 
 def scoring_table(dataset: Any, classes: tuple[str, ...]) -> Annotations:
     rows, sizes, zooms = [], [], []
     for index in range(len(dataset)):
-        item = _pull(dataset, index, len(classes))
+        item = _read_item(dataset, index, len(classes))
         rows.append(item.rows)
         sizes.append(item.size)
         zooms.append(item.original_height / item.size[0])
@@ -118,7 +120,7 @@ def _table(
     )
 
 
-def _pull(dataset: Any, index: int, class_count: int) -> _Item:
+def _read_item(dataset: Any, index: int, class_count: int) -> _Item:
     where = f"{type(dataset).__name__}.pull_item({index})"
     with naming_the_users_line():
         try:
@@ -146,9 +148,6 @@ def _checked(given: Any, where: str, class_count: int) -> NDArray[Any]:
     if len(strays):
         raise UserError(f"{where} gives the class {strays[0]:g}, outside 0 to {class_count - 1}. Check num_classes.")
     return rows
-
-
-_FORM = "(images [n, 3, height, width], labels [n, boxes, 5] of class, centre and size, ...)"
 
 
 class OwnLoader:

@@ -1,4 +1,4 @@
-"""YOLOX's six published recipes, for 300 epochs of COCO."""
+"""YOLOX's six published configurations, for 300 epochs of COCO."""
 
 from yolox_distill.exp.base import Exp
 

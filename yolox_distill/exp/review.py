@@ -57,7 +57,7 @@ def refuse_unsupported_hooks(exp: Settings) -> None:
 
 
 def refuse_own_loss(network: nn.Module) -> None:
-    """YOLOX's head computes the loss. Ours does not, so changes to that part of it would have no effect."""
+    """Refuses changes to the loss code in YOLOX's head. Ours computes no loss, so they would have no effect."""
     for module in (network, getattr(network, "head", None)):
         for name in _LOSS_PARTS:
             if getattr(module, name, False) is not False:

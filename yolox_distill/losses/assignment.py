@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from yolox_distill.boxes import centres_and_sizes, iou
-from yolox_distill.losses.indexing import pack, take
 from yolox_distill.precision import float32_region
 from yolox_distill.structures import Assignment, Predictions, Targets, decode_boxes
 
@@ -40,15 +39,15 @@ def simota(predictions: Predictions, targets: Targets) -> Assignment:
         taken = torch.zeros_like(usable).scatter_(2, cheapest, within_k) & usable
         box, overlap = _settle_conflicts(slots.flatten(1), taken.flatten(1), cost, overlaps.flatten(1), pool.shape[1])
         # One spare anchor takes the writes of the empty slots.
-        places, shape = torch.where(filled, pool, anchors), (len(pool), anchors + 1)
+        indices, shape = torch.where(filled, pool, anchors), (len(pool), anchors + 1)
         return Assignment(
-            box.new_full(shape, -1).scatter_(1, places, box)[:, :anchors],
-            overlap.new_zeros(shape).scatter_(1, places, overlap)[:, :anchors],
+            box.new_full(shape, -1).scatter_(1, indices, box)[:, :anchors],
+            overlap.new_zeros(shape).scatter_(1, indices, overlap)[:, :anchors],
         )
 
 
 def _candidates(predictions: Predictions, targets: Targets) -> tuple[Tensor, Tensor]:
-    """The anchors around each box's centre, and which of them are on the map and near enough."""
+    """Returns the anchors around each box's centre, and which of them are on the map and near enough."""
     centres, _ = centres_and_sizes(targets.boxes)
     strides = predictions.level_strides
     position = torch.stack([centres / stride for stride in strides], dim=2)[..., None]
@@ -68,7 +67,7 @@ def _candidates(predictions: Predictions, targets: Targets) -> tuple[Tensor, Ten
 
 
 def _pool(candidates: Tensor, usable: Tensor, anchors: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Every anchor that is some box's candidate, once; which slots are filled; and each candidate's slot."""
+    """Returns every anchor that is some box's candidate, once; which slots are filled; and each candidate's slot."""
     wanted = torch.where(usable, candidates, anchors).flatten(1)
     pairs = torch.arange(wanted.shape[1], device=wanted.device).expand_as(wanted)
     # Of the pairs that want one anchor, whichever writes last stands for them all.
@@ -79,7 +78,7 @@ def _pool(candidates: Tensor, usable: Tensor, anchors: int) -> tuple[Tensor, Ten
 
 
 def _class_cost(predictions: Predictions, pool: Tensor, slots: Tensor, classes: Tensor) -> Tensor:
-    """The cross-entropy of each candidate's scores with its box's class, summed over classes.
+    """Returns the cross-entropy of each candidate's scores with its box's class, summed over classes.
 
     Written out, because torch's binary_cross_entropy asserts on NaN and a bad step must only be skipped.
     """
@@ -93,7 +92,7 @@ def _class_cost(predictions: Predictions, pool: Tensor, slots: Tensor, classes: 
 
 
 def _dynamic_k(boxes: Tensor, pool_boxes: Tensor) -> Tensor:
-    """[images, boxes, 1]: the sum of each box's ten best IoUs in the pool, rounded down, at least 1."""
+    """Returns [images, boxes, 1]: the sum of each box's ten best IoUs in the pool, rounded down, at least 1."""
     images, pool_size, _ = pool_boxes.shape
     # Planar coordinates let the inner loops run over contiguous memory.
     planar = pool_boxes.permute(2, 0, 1).contiguous().permute(1, 2, 0)[:, None]
@@ -105,7 +104,7 @@ def _dynamic_k(boxes: Tensor, pool_boxes: Tensor) -> Tensor:
 
 
 def _settle_conflicts(slot: Tensor, taken: Tensor, cost: Tensor, overlaps: Tensor, slots: int) -> tuple[Tensor, Tensor]:
-    """Each slot's box, or -1, and its IoU.
+    """Returns each slot's box, or -1, and its IoU.
 
     An anchor taken by several boxes goes to the cheapest box whose candidate it is; the first wins a tie.
     """
@@ -120,3 +119,26 @@ def _settle_conflicts(slot: Tensor, taken: Tensor, cost: Tensor, overlaps: Tenso
     positive = pair < pairs
     matched_iou = torch.where(positive, overlaps.gather(1, pair.clamp(max=pairs - 1)), 0)
     return torch.where(positive, pair // per_box, -1), matched_iou
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """Returns each image's rows of `values` [images, rows, channels] at `index` [images, ...]."""
+    images, rows, channels = values.shape
+    first_rows = torch.arange(0, images * rows, rows, device=index.device)
+    flat_index = (index.flatten(1) + first_rows[:, None]).flatten()
+    return values.reshape(-1, channels).index_select(0, flat_index).view(*index.shape, channels)
+
+
+def pack(mask: Tensor, slots: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Lists each image's True positions of `mask` [images, anchors], of which there are at most `slots`.
+
+    Returns the position in each slot, which slots are filled, and the slot of each True position. The shapes
+    are fixed, whereas boolean indexing would make the host wait for the device.
+    """
+    count = mask.cumsum(1)
+    slot = torch.where(mask, count - 1, slots)
+    positions = torch.arange(mask.shape[1], device=mask.device).expand_as(mask)
+    # The False positions all land in one spare slot.
+    packed = slot.new_zeros(len(mask), slots + 1).scatter_(1, slot, positions)[:, :slots]
+    filled = torch.arange(slots, device=mask.device) < count[:, -1:]
+    return packed, filled, slot

@@ -5,8 +5,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from yolox_distill.boxes import centres_and_sizes, iou
-from yolox_distill.losses.assignment import MAX_ANCHORS_PER_BOX
-from yolox_distill.losses.indexing import pack, take
+from yolox_distill.losses.assignment import MAX_ANCHORS_PER_BOX, pack, take
 from yolox_distill.precision import float32_region
 from yolox_distill.structures import Assignment, Predictions, Targets, decode_boxes
 
@@ -16,7 +15,7 @@ IOU_WEIGHT = 5.0
 def detection_loss(
     predictions: Predictions, targets: Targets, assignment: Assignment, *, use_l1: bool = False
 ) -> dict[str, Tensor]:
-    """The terms `iou`, `obj`, `cls` and `l1`: each a 0-d float32 tensor, in every phase and for empty batches."""
+    """Returns the terms `iou`, `obj`, `cls` and `l1` as 0-d float32 tensors; `l1` is zero without `use_l1`."""
     with float32_region():
         positive = assignment.positive
         # Only objectness covers all anchors; the rest is computed on the few that can be positive.

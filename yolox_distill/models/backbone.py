@@ -1,19 +1,14 @@
-"""The CSPDarknet backbone."""
+"""The CSPDarknet backbone, and the path-aggregation neck (Liu et al. 2018) that in YOLOX owns it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 
-from yolox_distill.models.blocks import (
-    CSPLayer,
-    Focus,
-    SpatialPyramidPooling,
-    conv3x3,
-    scaled_depth,
-    scaled_width,
-)
+from yolox_distill.models.blocks import BaseConv, CSPLayer, Focus, SPPBottleneck, conv3x3, scaled_depth, scaled_width
 
 NECK_INPUTS = ("dark3", "dark4", "dark5")
+NECK_CHANNELS = (256, 512, 1024)
 
 
 class CSPDarknet(nn.Module):
@@ -34,7 +29,7 @@ class CSPDarknet(nn.Module):
         def stage(channels: int, bottlenecks: int, last: bool = False) -> nn.Sequential:
             return nn.Sequential(
                 conv3x3(channels // 2, channels, 2, depthwise, act),
-                *([SpatialPyramidPooling(channels, act)] if last else []),
+                *([SPPBottleneck(channels, act)] if last else []),
                 CSPLayer(channels, channels, bottlenecks, shortcut=not last, depthwise=depthwise, act=act),
             )
 
@@ -51,3 +46,54 @@ class CSPDarknet(nn.Module):
             if name in self.out_features:
                 outputs[name] = x
         return outputs
+
+
+class YOLOPAFPN(nn.Module):
+    """Maps images to three feature maps, at strides 8, 16 and 32."""
+
+    def __init__(
+        self,
+        depth: float = 1.0,
+        width: float = 1.0,
+        in_features: Sequence[str] = NECK_INPUTS,
+        in_channels: Sequence[int] = NECK_CHANNELS,
+        depthwise: bool = False,
+        act: str = "silu",
+    ) -> None:
+        super().__init__()
+        self.in_features = tuple(in_features)
+        fine, middle, coarse = (scaled_width(channels, width) for channels in in_channels)
+
+        def join(inputs: int, outputs: int) -> CSPLayer:
+            return CSPLayer(inputs, outputs, scaled_depth(depth), shortcut=False, depthwise=depthwise, act=act)
+
+        self.backbone: nn.Module = CSPDarknet(depth, width, ("dark2", *in_features), depthwise, act)
+        self.upsample = nn.Upsample(scale_factor=2, mode="nearest")
+        self.lateral_conv0 = BaseConv(coarse, middle, 1, act=act)
+        self.C3_p4 = join(2 * middle, middle)
+        self.reduce_conv1 = BaseConv(middle, fine, 1, act=act)
+        self.C3_p3 = join(2 * fine, fine)
+        self.bu_conv2 = conv3x3(fine, fine, 2, depthwise, act)
+        self.C3_n3 = join(2 * fine, middle)
+        self.bu_conv1 = conv3x3(middle, middle, 2, depthwise, act)
+        self.C3_n4 = join(2 * middle, coarse)
+
+    def forward(self, images: Tensor, with_stages: bool = False) -> tuple[Tensor, ...]:
+        """Returns the three maps, finest first. `with_stages` appends the backbone's."""
+        stages = self.backbone(images)
+        fine, middle, coarse = (stages[name] for name in self.in_features)
+
+        coarse = self.lateral_conv0(coarse)
+        middle = self.reduce_conv1(self.C3_p4(self._top_down(coarse, middle)))
+        fine = self.C3_p3(self._top_down(middle, fine))
+
+        middle = self.C3_n3(torch.cat([self.bu_conv2(fine), middle], dim=1))
+        coarse = self.C3_n4(torch.cat([self.bu_conv1(middle), coarse], dim=1))
+        if not with_stages:
+            return fine, middle, coarse
+        # A user's own backbone may return a list, and more than maps.
+        outputs = stages.values() if isinstance(stages, Mapping) else stages
+        return fine, middle, coarse, *(output for output in outputs if isinstance(output, Tensor) and output.dim() == 4)
+
+    def _top_down(self, above: Tensor, beside: Tensor) -> Tensor:
+        return torch.cat([self.upsample(above), beside], dim=1)

@@ -11,7 +11,7 @@ from yolox_distill.errors import UserError, suggestion
 
 
 class SiLU(nn.SiLU):
-    """In place only without gradient: autograd needs the input, and would first copy it."""
+    """A SiLU that works in place only without gradient: autograd needs the input, and would first copy it."""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.silu(input, inplace=not input.requires_grad)
@@ -118,7 +118,7 @@ class CSPLayer(nn.Module):
         return self.conv3(torch.cat([self.m(self.conv1(x)), self.conv2(x)], dim=1))
 
 
-class SpatialPyramidPooling(nn.Module):
+class SPPBottleneck(nn.Module):
     """Joins a map with its maxima over windows of 5, 9 and 13 (He et al. 2015)."""
 
     def __init__(self, channels: int, act: str) -> None:
@@ -153,7 +153,7 @@ class Focus(nn.Module):
 
 
 def fold_batch_norm(network: nn.Module) -> None:
-    """Folds in place, in float32. Blocks that a user has changed keep their BatchNorm."""
+    """Folds each BatchNorm into its convolution, in place. Blocks that a user has changed keep theirs."""
     for block in list(network.modules()):
         if not (isinstance(block, BaseConv) and type(block).forward is BaseConv.forward):
             continue

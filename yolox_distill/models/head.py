@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from yolox_distill.models.backbone import NECK_CHANNELS
 from yolox_distill.models.blocks import BaseConv, conv3x3, scaled_width
-from yolox_distill.models.neck import NECK_CHANNELS
 from yolox_distill.structures import Predictions
 
 Layer = Callable[[Tensor], Tensor]
@@ -60,7 +60,7 @@ class YOLOXHead(nn.Module):
         return self.finish(features, midway)
 
     def finish(self, features: Sequence[Tensor], midway: Sequence[Tensor]) -> Predictions:
-        """The second half of the head, from maps laid out as `Predictions.branch_features`."""
+        """Runs the second half of the head, from maps laid out as `Predictions.branch_features`."""
         boxes, objectness, classes = [], [], []
         for level in range(len(features)):
             classes.append(self.cls_preds[level](_halves(self.cls_convs[level])[1](midway[2 * level])))
@@ -72,12 +72,12 @@ class YOLOXHead(nn.Module):
 
 
 def _halves(branch: nn.Module) -> tuple[Layer, Layer]:
-    """A branch that a user has replaced or pinned to a precision must be called whole."""
+    """Returns a branch's two layers. One that a user has replaced or pinned to a precision stays whole."""
     if type(branch) is nn.Sequential and len(branch) == 2 and "forward" not in branch.__dict__:
         return branch[0], branch[1]
     return (lambda features: features), branch
 
 
 def _by_anchor(levels: Sequence[Tensor]) -> Tensor:
-    """[images, channels, rows, columns] a level to [images, anchors, channels]."""
+    """Joins one [images, channels, rows, columns] a level into [images, anchors, channels]."""
     return torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], dim=1)

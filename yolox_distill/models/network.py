@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from yolox_distill.errors import UserError
+from yolox_distill.models.backbone import YOLOPAFPN
 from yolox_distill.models.head import YOLOXHead
-from yolox_distill.models.neck import YOLOPAFPN
 from yolox_distill.structures import NetworkSpec, Predictions
 
 
@@ -28,7 +28,7 @@ class YOLOX(nn.Module):
         return replace(output, stage_features=stages) if isinstance(output, Predictions) else output
 
     def maps(self, images: Tensor) -> tuple[Sequence[Tensor], dict[int, Tensor]]:
-        """The neck's maps, and the backbone's by stride."""
+        """Returns the neck's maps, and the backbone's by stride."""
         if type(self.backbone).forward is not YOLOPAFPN.forward or torch.compiler.is_exporting():
             return self.backbone(images), {}
         maps = self.backbone(images, with_stages=True)

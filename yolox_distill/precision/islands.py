@@ -17,9 +17,15 @@ from yolox_distill.errors import UserError
 from yolox_distill.precision.modes import Precision, active_autocasts
 from yolox_distill.precision.pins import float32_function, floats_in, is_float32_island
 
+_MAX_ROUNDS = 30
+# One batch is a small sample, so a layer this near the limit is taken to pass it on some other.
+_HEADROOM = 2.0
+
+Pass = Callable[[Precision], object]
+
 
 def largest_magnitude(tensors: Iterable[Tensor]) -> float:
-    """Infinite if any value is not finite."""
+    """Returns the largest absolute value, which is infinite if any value is not finite."""
     peaks = [float(tensor.detach().abs().max()) for tensor in tensors if tensor.numel()]
     return max((math.inf if math.isnan(peak) else peak for peak in peaks), default=0.0)
 
@@ -90,7 +96,7 @@ class LayerWatch:
 
 
 def new_graph_nodes(tensors: Iterable[torch.Tensor], seen: set[Any]) -> list[Any]:
-    """The autograd nodes behind `tensors` that are not in `seen`, to which they are added."""
+    """Returns the autograd nodes behind `tensors` that are not in `seen`, to which they are added."""
     found, pending = [], [tensor.grad_fn for tensor in tensors]
     while pending:
         node = pending.pop()
@@ -99,13 +105,6 @@ def new_graph_nodes(tensors: Iterable[torch.Tensor], seen: set[Any]) -> list[Any
             found.append(node)
             pending.extend(earlier for earlier, _ in node.next_functions)
     return found
-
-
-_MAX_ROUNDS = 30
-# One batch is a small sample, so a layer this near the limit is taken to pass it on some other.
-_HEADROOM = 2.0
-
-Pass = Callable[[Precision], object]
 
 
 @dataclass(frozen=True)
@@ -191,7 +190,7 @@ def make_islands(root: nn.Module, run: Pass, precision: Precision) -> IslandSear
 
 
 def _lineage(path: str) -> list[str]:
-    """`path` and its ancestors, nearest first, ending with the root's empty path."""
+    """Returns `path` and its ancestors, nearest first, ending with the root's empty path."""
     parts = path.split(".") if path else []
     return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
 
@@ -201,7 +200,7 @@ def _within_island(root: nn.Module, path: str) -> bool:
 
 
 def _next_island(root: nn.Module, culprit: str) -> str | None:
-    """The culprit; or, where it is an island already, the nearest module around it."""
+    """Returns the culprit; or, where it is an island already, the nearest module around it."""
     for path in _lineage(culprit):
         module = root.get_submodule(path)
         if not is_float32_island(module) and not isinstance(module, nn.ModuleList | nn.ModuleDict):
@@ -210,7 +209,7 @@ def _next_island(root: nn.Module, culprit: str) -> str | None:
 
 
 def _same_operator(root: nn.Module, culprit: str) -> list[str]:
-    """The other leaves of a class that lacks a half kernel, so that each need not cost a pass of its own."""
+    """Returns the other leaves of a class that lacks a half kernel, so that each need not cost a pass of its own."""
     module = root.get_submodule(culprit)
     if any(module.children()) or type(module).__module__.startswith("torch.nn"):
         return []

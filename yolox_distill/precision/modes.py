@@ -12,6 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from yolox_distill.errors import UserError
 
+GradScaler = torch.amp.GradScaler
+DEFAULT_LOSS_SCALE = 2.0**16
+_DEVICE_TYPES = ("cpu", "cuda")
 _PRODUCTS = {torch.conv1d, torch.conv2d, torch.conv3d, torch.conv_transpose2d, torch.nn.functional.linear}
 
 
@@ -37,11 +40,6 @@ class AccumulateInFloat32(TorchFunctionMode):
             return func(*map(rounded, args), **{key: rounded(value) for key, value in kwargs.items()}).to(half)
 
 
-GradScaler = torch.amp.GradScaler
-DEFAULT_LOSS_SCALE = 2.0**16
-_DEVICE_TYPES = ("cpu", "cuda")
-
-
 @dataclass(frozen=True)
 class Precision:
     """Where a run computes, and the type of its convolutions."""
@@ -51,7 +49,7 @@ class Precision:
 
     @classmethod
     def choose(cls, device: str | None = None, *, fp16: bool = False, bf16: bool = False) -> "Precision":
-        """The precision that the flags ask for; by default on one GPU if there is one, else on the CPU."""
+        """Returns the precision that the flags ask for. `device` is cpu, cuda or cuda:N; by default a GPU, if any."""
         if fp16 and bf16:
             raise UserError("--fp16 and --bf16 exclude each other. Pass one of them.")
         chosen = _choose_device(device)
@@ -82,7 +80,7 @@ class Precision:
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        """Enter it once a step: it keeps its casts of the weights until it is left."""
+        """Runs the block in mixed precision. Enter it once a step: it keeps its casts of the weights until it ends."""
         with ExitStack() as stack:
             if self.is_half:
                 stack.enter_context(torch.autocast(self.device.type, self.dtype))
@@ -91,7 +89,7 @@ class Precision:
             yield
 
     def scaler(self, loss_scale: float = DEFAULT_LOSS_SCALE) -> GradScaler:
-        """bfloat16 has float32's range, so only float16 scales its loss."""
+        """Returns a scaler that starts at `loss_scale`. It is off but for float16: bfloat16 has float32's range."""
         return GradScaler(self.device.type, init_scale=loss_scale, enabled=self.dtype == torch.float16)
 
 

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from yolox_distill.errors import UserError, suggestion
 from yolox_distill.precision.modes import float32_region, half_region
 
+Pinnable = TypeVar("Pinnable", bound=Callable[..., Any])
+
 
 def map_floats(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """`value` with each floating-point tensor changed, through tuples, lists, dicts and dataclasses."""
+    """Returns `value` with each floating-point tensor changed, through tuples, lists, dicts and dataclasses."""
     if isinstance(value, Tensor):
         return change(value) if value.is_floating_point() else value
     if isinstance(value, tuple | list):
@@ -41,9 +43,6 @@ def floats_in(value: Any) -> list[Tensor]:
 
     map_floats(note, value)
     return found
-
-
-Pinnable = TypeVar("Pinnable", bound=Callable[..., Any])
 
 
 def float32_function(target: Pinnable) -> Pinnable:
@@ -79,7 +78,7 @@ def pin_matching(root: nn.Module, patterns: Sequence[str], setting: str) -> None
 
 
 def _callable_parts(module: nn.Module) -> list[nn.Module]:
-    """A list or dict of modules is never called itself, so a pin must go on its members."""
+    """Returns the modules to pin. A list or dict of modules is never called itself, so its members are."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return [part for child in module.children() for part in _callable_parts(child)]
     return [module]
@@ -121,7 +120,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 @contextmanager
 def _half_parameters(module: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Autocast does not cast the weights of operators it does not know, so the module's own are cast here."""
+    """Casts the module's own weights for the block, which autocast does only for operators that it knows."""
     originals = dict(module._parameters)
     # Normalisation layers take half input with float32 weights and statistics.
     if not any(buffer.is_floating_point() for buffer in module.buffers(recurse=False)):
@@ -133,7 +132,7 @@ def _half_parameters(module: nn.Module, dtype: torch.dtype) -> Iterator[None]:
 
 
 class _PinnedForward:
-    """An object and not a closure, so that deepcopy and pickle bind it to the module's copy."""
+    """A module's pinned `forward`. It is no closure, so that deepcopy and pickle bind it to the module's copy."""
 
     def __init__(self, module: nn.Module, half: bool) -> None:
         self.module = module

@@ -24,6 +24,9 @@ from yolox_distill.training.schedule import Schedule
 from yolox_distill.training.trackers import Tracker
 from yolox_distill.training.trainer import StepResult
 
+# Trackers keep every picture that they are sent, so they get one for each such share of the run at most.
+_TRACKED_PICTURES = 50
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -51,7 +54,7 @@ class StepMeter:
         self._streak = (self._streak + 1) * bad
 
     def read(self, loss_scale: Tensor) -> Reading:
-        """The one host read; it starts a new window. Every rank must call it."""
+        """Returns the means since the last reading, in one host synchronisation. Every rank must call it."""
         totals: dict[str, float] = {}
         counts: dict[str, float] = {}
         sums = self._world.average_(torch.cat(list(self._sums.values())))
@@ -69,7 +72,7 @@ class StepMeter:
         return int(self._streak)
 
     def state_dict(self) -> dict[str, Any]:
-        """Every rank must call it."""
+        """Returns the sums of all ranks, so every rank must call it."""
         sums = [(list(names), values.tolist()) for names, values in self._sums.items()]
         return {"rank_sums": self._world.gather(sums), "skipped": int(self._skipped), "streak": self.streak()}
 
@@ -78,10 +81,6 @@ class StepMeter:
         self._sums = {tuple(names): torch.tensor(values, device=self._device) for names, values in sums}
         self._skipped.fill_(state["skipped"])
         self._streak.fill_(state["streak"])
-
-
-# Trackers keep every picture that they are sent, so they get one for each such share of the run at most.
-_TRACKED_PICTURES = 50
 
 
 class Monitor:
@@ -195,7 +194,7 @@ class Monitor:
             self._pictures = None
 
     def _named(self, figure: str) -> str:
-        """AP50 as agreement50, and AR10 as agreement_recall10."""
+        """Returns the figure's name in this run: without labels, AP50 is agreement50 and AR10 agreement_recall10."""
         name = self._figure_name
         return figure if name == "AP" else re.sub("^AR", f"{name}_recall", re.sub("^AP", name, figure))
 

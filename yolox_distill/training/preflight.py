@@ -26,7 +26,7 @@ from yolox_distill.training.trainer import compute_losses
 
 _LOSS_SCALES = [2.0**power for power in range(17, -7, -1)]
 _COMPARED_IMAGES = 4
-_EVERY_TERM = StepPlan(rate=0.0, use_l1=True, distill_scale=1.0)
+_EVERY_TERM = StepPlan(0.0, use_l1=True, distill_scale=1.0)
 _FLOAT16_LIMIT = torch.finfo(torch.float16).max
 _ISLAND_SETTINGS = {"teacher": "teacher_fp32_modules", "student": "fp32_modules"}
 
@@ -68,7 +68,7 @@ class _Trial:
         self.terms: dict[torch.dtype, dict[str, float]] = {}
 
     def __call__(self, precision: Precision) -> None:
-        # At the lowest scale, so that only an overflow that no scale can mend is blamed on a layer.
+        # At the lowest scale, so that only an overflow that no scale can fix is blamed on a layer.
         self.gradients_fit(self.total(precision), _LOSS_SCALES[-1])
 
     def losses(self, precision: Precision) -> dict[str, Terms]:
@@ -128,7 +128,7 @@ def preflight(model: TrainingModel, teacher: Teacher | None, batch: Batch, preci
 
 
 def diagnose(model: TrainingModel, teacher: Teacher | None, batch: Batch, plan: StepPlan, precision: Precision) -> str:
-    """Which term fails on `batch`, which layer first, and what to try."""
+    """Returns a message that says which term fails on `batch`, which layer first, and what to try."""
     trial = _Trial(model, teacher, batch, plan)
     with eagerly():
         watch, error = watch_pass(trial.root, trial, precision)

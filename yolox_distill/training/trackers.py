@@ -10,24 +10,27 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard import RecordWriter
 
 from yolox_distill.errors import UserError, require
 from yolox_distill.training.folder import RunFolder
+
+_PROJECT = "yolox_distill"
 
 
 class Tracker(Protocol):
     def log(self, step: int, values: Mapping[str, float]) -> None: ...
 
     def log_picture(self, step: int, file: Path) -> None:
-        """`file` is a JPEG, and its stem names the series."""
+        """Records the JPEG `file`, whose stem names the series."""
 
     def close(self, finished: bool) -> None: ...
 
 
 class JsonLinesTracker:
-    """One JSON object a line. On resuming, it drops the lines of the steps that will be run again."""
+    """Writes one JSON object a line. On resuming, it drops the lines of the steps that will be run again."""
 
     def __init__(self, path: Path, start: int) -> None:
         self._file = path.open("ab+")
@@ -52,31 +55,34 @@ class JsonLinesTracker:
 
 
 class TensorBoardTracker:
+    """Writes TensorBoard's events itself: SummaryWriter's thread would end in a traceback on a full disk."""
+
     def __init__(self, folder: Path, start: int) -> None:
-        self._writer = SummaryWriter(str(folder), purge_step=start + 1 if start else None)
+        folder.mkdir(exist_ok=True)
+        self._records = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
+        self._write(0, file_version="brain.Event:2")
+        # TensorBoard then drops what earlier files hold from this step on.
+        if start:
+            self._write(start + 1, session_log=SessionLog(status=SessionLog.START))
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            self._writer.add_scalar(name, value, step)
+        self._write(step, summary=Summary(value=[{"tag": tag, "simple_value": value} for tag, value in values.items()]))
 
     def log_picture(self, step: int, file: Path) -> None:
-        # Not add_image, whose PNG is many times the size.
         with Image.open(file) as picture:
-            image = Summary.Image(
-                height=picture.height, width=picture.width, colorspace=3, encoded_image_string=file.read_bytes()
-            )
-        summary = Summary(value=[Summary.Value(tag=f"pictures/{file.stem}", image=image)])
-        self._writer._get_file_writer().add_summary(summary, step)
+            image = {"height": picture.height, "width": picture.width, "encoded_image_string": file.read_bytes()}
+        self._write(step, summary=Summary(value=[{"tag": f"pictures/{file.stem}", "image": image}]))
 
     def close(self, finished: bool) -> None:
-        self._writer.close()
+        self._records.close()
 
-
-_PROJECT = "yolox_distill"
+    def _write(self, step: int, **content: Any) -> None:
+        self._records.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+        self._records.flush()
 
 
 class MlflowTracker:
-    """Without MLFLOW_TRACKING_URI, it writes to mlflow.db and mlruns/ beside the run folder."""
+    """Logs to the server in MLFLOW_TRACKING_URI, or else to mlflow.db and mlruns/ beside the run folder."""
 
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         import mlflow
@@ -158,7 +164,7 @@ def check_installed(name: str) -> None:
 
 @contextmanager
 def open_trackers(name: str, folder: RunFolder, start: int, settings: Mapping[str, Any]) -> Iterator[list[Tracker]]:
-    """The one that `name` chooses, beside metrics.jsonl. `start` counts the steps that are done."""
+    """Opens metrics.jsonl and the tracker that `name` chooses. `start` counts the steps that are done."""
     trackers: list[Tracker] = [JsonLinesTracker(folder.metrics, start)]
     if name in _REMOTE:
         trackers.append(_REMOTE[name](folder.path, settings))

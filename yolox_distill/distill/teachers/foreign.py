@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ class FeatureTeacher(nn.Module):
 
 
 def maps_at_strides(output: Any, size: Sequence[int], strides: Sequence[int]) -> tuple[Tensor, ...]:
-    """For each stride, the network's nearest map (the deepest of equals), on the student's grid and in float32."""
+    """Returns each stride's nearest map (the deepest of equals), on the student's grid and in float32."""
     maps = _as_maps(output, size)
     matched = []
     for stride in strides:
@@ -74,7 +74,7 @@ def maps_at_strides(output: Any, size: Sequence[int], strides: Sequence[int]) ->
 
 
 def own_stages(output: Any, size: Sequence[int]) -> dict[int, Tensor]:
-    """The network's maps at those strides of a backbone that they are fine enough for."""
+    """Returns the network's maps at those strides of a backbone that they are fine enough for."""
     finest = 2 ** round(math.log2(size[0] / max(level.shape[2] for level in _as_maps(output, size))))
     strides = [stride for stride in _STAGE_STRIDES if stride >= finest]
     return dict(zip(strides, maps_at_strides(output, size, strides), strict=True))
@@ -94,14 +94,14 @@ def _as_maps(output: Any, size: Sequence[int]) -> list[Tensor]:
 
 
 def _has_shape_of_image(level: Tensor, size: Sequence[int]) -> bool:
-    """Allows for padding and rounding, but not for channels that come last."""
+    """Returns whether the map has the image's proportions, padding and rounding aside. Channels-last maps do not."""
     return abs(level.shape[2] * size[1] - level.shape[3] * size[0]) <= 2 * max(size)
 
 
 def load_hub_teacher(name: str) -> FeatureTeacher:
-    """`name` is timm:MODEL or hf:OWNER/MODEL."""
+    """Returns the teacher that `name` names: timm:MODEL or hf:OWNER/MODEL."""
     library, _, model = name.partition(":")
-    return _LOADERS[library](name, model)
+    return {"timm": _from_timm, "hf": _from_transformers}[library](name, model)
 
 
 def _from_timm(name: str, model: str) -> FeatureTeacher:
@@ -169,6 +169,3 @@ class _TransformersMaps(nn.Module):
         # The class token and any registers come first.
         patches = output.last_hidden_state[:, -rows * columns :]
         return [patches.unflatten(1, (rows, columns)).permute(0, 3, 1, 2)]
-
-
-_LOADERS: dict[str, Callable[[str, str], FeatureTeacher]] = {"timm": _from_timm, "hf": _from_transformers}
