@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-_HOST_SYNCHRONISATIONS = ("_local_scalar_dense", "nonzero", "masked_select", "equal")
+_SYNCHRONISING = ("_local_scalar_dense", "nonzero", "masked_select", "equal")
 
 Job = Callable[[], object]
 
@@ -50,7 +50,7 @@ def _prepare_process(start_method: str) -> None:
 
 
 class Elsewhere:
-    """The job that `build` returns, in a process of its own, so that the two sides do not share a heap."""
+    """The job that `build` returns, in a process of its own, which starts with glibc's default allocator settings."""
 
     job: Job  # in that process
 
@@ -104,10 +104,8 @@ def operator_calls(job: Job) -> dict[str, int]:
     with _Counting() as counting:
         job()
     by_mask = counting.calls.pop("mask", 0)
-    return {
-        "calls": counting.calls.total(),
-        "host_reads": by_mask + sum(counting.calls[name] for name in _HOST_SYNCHRONISATIONS),
-    }
+    synchronisations = by_mask + sum(counting.calls[name] for name in _SYNCHRONISING)
+    return {"calls": counting.calls.total(), "host_synchronisations": synchronisations}
 
 
 def extra_megabytes(job: Job) -> float:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,9 +16,14 @@ from measuring import fresh_process, hardware
 from yolox_distill.data.loading.augment import Augmentation
 from yolox_distill.text import table
 
+# What docs/performance.md advises. glibc reads them when a process starts.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+
 
 def _measure(stage: Callable[[], speed_data.Figures]) -> speed_data.Figures:
     peer.install()
+    for name in _ALLOCATOR:
+        del os.environ[name]  # The peer's processes run as it ships.
     logger.remove()
     return stage()
 
@@ -41,6 +47,7 @@ def main() -> None:
     args = parser.parse_args()
     stages["step"] = partial(speed_training.step, args.compile)
 
+    os.environ.update(_ALLOCATOR)
     results = {"hardware": hardware(), "speedup": {}, "stages": {}}
     print(results["hardware"])
     for name in args.stages:

@@ -1,4 +1,4 @@
-"""The manual's commands and links."""
+"""The manual's commands, Python blocks and links."""
 
 import importlib
 import re
@@ -8,9 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchvision
 
+import yolox_distill
 from tests.support.builders import tiny_network
 from tests.support.commands import command
+from tests.test_released_interface import flags
 from yolox_distill.cli.arguments import Parser
 from yolox_distill.cli.entry import COMMANDS
 from yolox_distill.exp import Exp
@@ -29,9 +32,42 @@ def commands_in(page):
         yield [*([TOOLS[tool]] if tool else []), *shlex.split(rest.replace("...", ""), comments=True)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def python_in(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def links_in(page):
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+
+
+def pages_with(find):
+    return pytest.mark.parametrize("page", [page for page in PAGES if any(find(page))], ids=lambda page: page.stem)
+
+
+@pytest.fixture
+def readers_files(tiny_data, tiny_teacher, tmp_path, monkeypatch):
+    """A working folder with the files that the manual takes its reader to have."""
+    pytest.importorskip("onnxscript")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    Path("hub/checkpoints").mkdir(parents=True)
+    torch.save({"model": tiny_network(0.0625, num_classes=80).state_dict()}, "hub/checkpoints/yolox_s.pth")
+    Path("exps").symlink_to(REPOSITORY / "exps")
+    Path("PATH").symlink_to(tiny_data)
+    photo = next(tiny_data.rglob("*.jpg"))
+    for folder in ("DIR", "photos", "raw_images"):
+        shutil.copytree(photo.parent, folder)
+    for file in ("ckpt.pth", "other.pth", "teacher.pth"):
+        shutil.copy(tiny_teacher, file)
+    shutil.copy(photo, "photo.jpg")
+
+
+@pages_with(commands_in)
 def test_every_command_has_only_flags_and_settings_that_exist(page):
-    for name, *words in commands_in(page):
+    commands = list(commands_in(page))
+    lines = re.findall(r"^\s*(?:yolox-distill |(?:python|torchrun) .*tools/)", page.read_text(), re.M)
+    assert len(commands) == len(lines)
+    for name, *words in commands:
         parser = Parser(name, "")
         importlib.import_module(f"yolox_distill.cli.{COMMANDS[name][0]}").add_arguments(parser)
         for action in parser._actions:
@@ -40,6 +76,17 @@ def test_every_command_has_only_flags_and_settings_that_exist(page):
         Exp().merge(getattr(parser.parse_command(words), "overrides", []))
 
 
+def test_every_flag_in_the_text_exists():
+    benchmarks = "".join(file.read_text() for file in REPOSITORY.glob("benchmarks/*.py"))
+    known = {*re.findall(r'"(--[\w-]+)"', benchmarks), "--shm-size"}.union(*flags().values())
+    # That page also names YOLOX's flags.
+    texts = {page.name: page.read_text() for page in PAGES if page.name != "from-yolox.md"}
+    named = {(name, flag) for name, text in texts.items() for flag in re.findall(r"(?<=\s`)--[\w-]+", text)}
+    assert len(named) > 20
+    assert sorted((name, flag) for name, flag in named if flag not in known) == []
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "results"),
     [
@@ -48,29 +95,44 @@ def test_every_command_has_only_flags_and_settings_that_exist(page):
         ("docs/teachers.md", ["YOLOX_outputs/student.old2/pictures/validation.jpg"]),
     ],
 )
-def test_the_commands_of_a_walk_through_run_in_their_order(
-    page, results, tiny_data, tiny_teacher, tmp_path, monkeypatch
-):
-    pytest.importorskip("onnxscript")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    Path("hub/checkpoints").mkdir(parents=True)
-    torch.save({"model": tiny_network(0.0625, num_classes=80).state_dict()}, "hub/checkpoints/yolox_s.pth")
-    Path("exps").symlink_to(REPOSITORY / "exps")
-    Path("PATH").symlink_to(tiny_data)
-    for folder in ("DIR", "photos"):
-        shutil.copytree(next(tiny_data.rglob("*.jpg")).parent, folder)
-    for file in ("ckpt.pth", "other.pth"):
-        shutil.copy(tiny_teacher, file)
-
+def test_the_commands_of_a_walk_through_run_in_their_order(page, results, readers_files):
     for words in commands_in(REPOSITORY / page):
         assert command(*words, *SHORTENED.get(words[0], "").split()) == 0, words
     assert [file for file in results if not Path(file).is_file()] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.slow
+@pages_with(python_in)
+def test_the_python_blocks_run_and_so_do_the_hooks_that_they_define(page, readers_files, tiny_data, monkeypatch):
+    annotations = shutil.copytree(tiny_data, "my_data") / Path("annotations")
+    shutil.copytree("my_data/val2017", "my_data/test2017")
+    shutil.copy(annotations / "instances_val2017.json", annotations / "instances_test2017.json")
+    for name in "ab":
+        shutil.copy("photo.jpg", f"photos/{name}.jpg")
+    Path("boxes.csv").write_text("image,x1,y1,x2,y2,label\na.jpg,1,2,30,40,cat\nb.jpg,5,5,60,40,dog\n")
+    if '"student.onnx"' in "".join(python_in(page)):
+        yolox_distill.export("yolox-s", "student.onnx", test_size=64)
+    # No long runs, and no downloads.
+    train, resnet = yolox_distill.train, torchvision.models.resnet18
+    tiny = dict(zip(TINY.split()[:-2:2], TINY.split()[1::2], strict=False)) | {"test_size": 64}
+    monkeypatch.setitem(vars(yolox_distill), "train", lambda exp, **keywords: train(exp, **keywords | tiny))
+    monkeypatch.setattr(torchvision.models, "resnet18", lambda weights: resnet())
+
+    names = {"__name__": "__main__"}
+    for block in python_in(page):
+        exec(compile(block, page.name, "exec"), names)
+        if exp_class := names.pop("Exp", None):
+            exp = exp_class()
+            exp.merge(["num_classes", "2"])
+            exp.check()
+            for hook in sorted(vars(exp_class).keys() & {"get_data", "get_model", "get_teacher"}):
+                built = getattr(exp, hook)()
+                assert built.tables() if hook == "get_data" else built(torch.zeros(2, 3, 64, 64))
+
+
+@pages_with(links_in)
 def test_every_link_leads_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for file, anchor in links_in(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:

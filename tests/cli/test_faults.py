@@ -12,6 +12,8 @@ from tests.support.builders import differences, run_outcome
 from tests.support.processes import RESUME, Run
 from yolox_distill.checkpoint.contents import load_checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def arguments(tiny_overrides, tiny_teacher):

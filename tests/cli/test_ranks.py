@@ -9,6 +9,8 @@ from yolox_distill.exp import Exp
 from yolox_distill.precision import Precision
 from yolox_distill.workflows.evaluate import prepare_evaluation
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def arguments(tiny_overrides, tiny_teacher):

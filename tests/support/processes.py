@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 REPOSITORY = Path(__file__).parents[2]
-EXP_FILE = Path(__file__).with_name("faulty_exp.py")
+EXP_FILE = REPOSITORY / "tests/cli/faulty_exp.py"
 # The faults are settings of that Exp, and the resumed run has none.
 RESUME = ["--resume", "--allow-changes"]
 TIMEOUT = 240

@@ -20,6 +20,7 @@ def test_json_lines_past_the_resumed_step_are_dropped_with_any_half_line(tmp_pat
     assert path.read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3, "lr": 1}\n'
 
 
+@pytest.mark.slow
 def test_mlflow_gets_one_run_across_a_resume(tiny_exp, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
@@ -38,6 +39,7 @@ def test_mlflow_gets_one_run_across_a_resume(tiny_exp, tmp_path, monkeypatch):
     assert len(list(tmp_path.glob(f"runs/mlruns/{run.info.run_id}/artifacts/pictures/validation.jpg"))) == 1
 
 
+@pytest.mark.slow
 def test_wandb_records_offline(tmp_path, monkeypatch):
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)

@@ -62,7 +62,7 @@ def _normalised(entry: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
 
 
 def read_architecture(checkpoint: Checkpoint, exp_flag: str) -> Architecture:
-    """Returns the architecture as recorded, or else as the tensors' shapes imply it, with YOLOX's default activation."""
+    """Returns the architecture as recorded, or else as the shapes imply it, with YOLOX's default activation."""
     if checkpoint.info.architecture:
         return checkpoint.info.architecture
     weights, num_classes = checkpoint.weights, checkpoint.class_count

@@ -31,9 +31,7 @@ def launch(argv: Sequence[str], devices: int, machines: int, machine_rank: int, 
     if not 0 <= machine_rank < machines:
         raise UserError(f"--machine_rank must be from 0 to {machines - 1} for --num_machines {machines}.")
     if machines > 1 and url in (None, "auto"):
-        raise UserError(
-            "Several machines need an address to meet at. Pass --dist-url tcp://HOST:PORT, naming machine 0."
-        )
+        raise UserError("Several machines need a place to meet. Pass --dist-url tcp://HOST:PORT, naming machine 0.")
     with tempfile.TemporaryDirectory() as scratch:
         shared = {
             URL_VARIABLE: (Path(scratch) / "store").as_uri() if url in (None, "auto") else str(url),

@@ -1,15 +1,12 @@
 """What Exp files take from `yolox.utils`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch.distributed as dist
 from torch import nn
-
-from yolox_distill.errors import UserError, suggestion
-from yolox_distill.training.schedule import RATE_SCHEDULES, RateSchedule, fit_phases
 
 
 def get_rank() -> int:
@@ -49,38 +46,6 @@ def freeze_module(module: nn.Module, name: str | None = None) -> nn.Module:
             vars(part)["train"] = partial(_stay_in_eval_mode, part)
             part.eval()
     return module
-
-
-def rate_schedule(
-    name: str,
-    lr: float,
-    iters_per_epoch: int,
-    total_epochs: int,
-    *,
-    warmup_epochs: float = 0.0,
-    warmup_lr_start: float = 0.0,
-    no_aug_epochs: int = 0,
-    min_lr_ratio: float = 0.2,
-    milestones: Sequence[int] = (),
-    gamma: float = 0.1,
-) -> RateSchedule:
-    """Takes the arguments of YOLOX's `LRScheduler`, which count in epochs."""
-    if name not in RATE_SCHEDULES:
-        raise UserError(f"There is no scheduler {name!r}. {suggestion(name, RATE_SCHEDULES)}")
-    if name == "multistep" and not milestones:
-        raise UserError("The scheduler 'multistep' needs milestones: the epochs at which the rate drops.")
-    warmup_epochs, closing_epochs = fit_phases(total_epochs, warmup_epochs, no_aug_epochs)
-    return RateSchedule(
-        name,
-        peak=lr,
-        steps=total_epochs * iters_per_epoch,
-        warmup_steps=round(warmup_epochs * iters_per_epoch),
-        warmup_start=warmup_lr_start,
-        closing_steps=closing_epochs * iters_per_epoch,
-        floor_ratio=min_lr_ratio,
-        milestones=tuple(epoch * iters_per_epoch for epoch in milestones),
-        gamma=gamma,
-    )
 
 
 def _stay_in_eval_mode(module: nn.Module, mode: bool = True) -> nn.Module:

@@ -8,6 +8,7 @@ from typing import Any
 from yolox_distill import models
 from yolox_distill.compat import datasets, helpers, loaders, transforms
 from yolox_distill.data.classes import COCO_CLASSES
+from yolox_distill.training.schedule import rate_schedule
 
 _OWN_LOSS = "The detection loss is fixed; add terms with get_distill_losses()."
 _REMEDIES = {
@@ -63,6 +64,6 @@ def yolox_package(exp_names: Mapping[str, Any], presets: Mapping[str, type]) -> 
             "datasets datasets_wrapper coco coco_classes voc mosaicdetection data_augment dataloading samplers",
         ),
         "evaluators": (taken(loaders, "COCOEvaluator VOCEvaluator"), "coco_evaluator voc_evaluator"),
-        "utils": ({**utils, "LRScheduler": helpers.rate_schedule}, "dist lr_scheduler model_utils"),
+        "utils": ({**utils, "LRScheduler": rate_schedule}, "dist lr_scheduler model_utils"),
     }
     return _Package("yolox", {name: _Package(f"yolox.{name}", *package) for name, package in packages.items()})
