@@ -39,6 +39,7 @@ def assert_boxes_are_on_the_squares(batch):
     ("name", "images", "metric"),
     [("attributes_only", 5, "coco"), ("own_model", 5, "coco"), ("voc_hooks", 2, "voc07"), ("own_loader", 3, "coco")],
 )
+@pytest.mark.slow
 def test_each_style_trains_and_evaluates_unchanged(name, images, metric, tmp_path):
     file, best = EXPS / f"{name}.py", tmp_path / "run" / "best_ckpt.pth"
     assert command("train", "-f", file, "-b", 12, "-expn", "run", "--device", "cpu", "output_dir", tmp_path) == 0
@@ -108,6 +109,7 @@ def test_a_dataset_class_of_ones_own_is_augmented_and_scored():
     )
 
 
+@pytest.mark.slow
 def test_a_dataset_class_from_a_sibling_file_works_in_a_spawned_worker(tmp_path):
     file = tmp_path / "child.py"
     file.write_text(f"import sys\nsys.path.append({str(EXPS)!r})\nfrom own_dataset import Exp\nsys.path.pop()\n")

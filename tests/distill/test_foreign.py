@@ -51,6 +51,7 @@ def test_maps_are_matched_by_stride_and_not_by_order():
     assert [tuple(level.shape[1:]) for level in matched] == [(8, 8, 12), (16, 4, 6), (16, 2, 3)]
 
 
+@pytest.mark.slow
 def test_the_exps_own_module_teaches_and_resumes_exactly(tiny_exp, monkeypatch):
     exp, options = with_teacher(tiny_exp), TrainOptions(bf16=True)
     exp.merge(["random_size", "2,3"])
@@ -83,6 +84,7 @@ def test_a_missing_extra_is_named(name, module, extra, monkeypatch):
         load_hub_teacher(name)
 
 
+@pytest.mark.slow
 def test_an_unknown_model_gets_one_line():
     pytest.importorskip("timm")
     with pytest.raises(UserError, match=r"^Cannot load timm:resnet5: .*Check the name.*$"):
@@ -90,6 +92,7 @@ def test_an_unknown_model_gets_one_line():
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_resnet_gives_the_maps_that_timm_itself_gives(hub):
     timm = pytest.importorskip("timm")
     own = timm.create_model(RESNET.removeprefix("timm:"), pretrained=True).eval()
@@ -99,6 +102,7 @@ def test_resnet_gives_the_maps_that_timm_itself_gives(hub):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_dinov2_gives_its_own_patch_tokens_on_the_students_grid(hub):
     transformers = pytest.importorskip("transformers")
     own = transformers.AutoModel.from_pretrained(DINO.removeprefix("hf:")).eval()
@@ -110,6 +114,7 @@ def test_dinov2_gives_its_own_patch_tokens_on_the_students_grid(hub):
 
 
 @pytest.mark.parametrize("half", ["fp16", "bf16"])
+@pytest.mark.slow
 def test_both_real_models_teach_together_under_autocast_as_in_float32(hub, tiny_exp, half):
     pytest.importorskip("transformers")
     tiny_exp.merge(["batch_size", "1"])

@@ -52,6 +52,7 @@ def fake_forward(parts):
         return compute_losses(*parts, batch, PLAN, precision)
 
 
+@pytest.mark.slow
 def test_the_forward_step_of_every_method_runs_under_cudas_autocast():
     losses = fake_forward(tiny_parts(list(METHODS), teacher_assigns=True, distill_share=0.5))
     assert set(losses.terms) == {"detection", *METHODS}
