@@ -120,19 +120,30 @@ class Settings:
         """Applies `key value` pairs of text, as typed after a command's flags."""
         keys, texts = overrides[::2], overrides[1::2]
         for key in keys:
-            if key not in setting_types() and key not in self.own_settings():
-                raise UserError(
-                    f"There is no setting {key!r}. {suggestion(key, [*setting_types(), *self.own_settings()])}"
-                )
+            self._type_of(key)  # A stray word is the likelier cause of an odd count.
         if len(keys) != len(texts):
             raise UserError(f"The setting {keys[-1]!r} has no value. Overrides come in pairs: {keys[-1]} VALUE.")
         for key, text in zip(keys, texts, strict=True):
-            hint = setting_types().get(key) or type_of(getattr(self, key))
-            try:
-                setattr(self, key, parse(text, hint))
-            except Mismatch:
-                raise UserError(f"{key} must be {describe_type(hint)}, not {text!r}.") from None
-        self._overridden |= set(keys)
+            self.override(key, text)
+
+    def override(self, key: str, value: Any) -> None:
+        """Changes one setting as the command line does. Text is parsed; a path stays a path, whatever its name."""
+        hint = self._type_of(key)
+        try:
+            if isinstance(value, str):
+                value = parse(value, hint)
+            elif key in setting_types():
+                value = conform(value, hint)
+        except Mismatch:
+            raise UserError(f"{key} must be {describe_type(hint)}, not {value!r}.") from None
+        setattr(self, key, value)
+        self._overridden |= {key}
+
+    def _type_of(self, key: str) -> Any:
+        known = [*setting_types(), *self.own_settings()]
+        if key not in known:
+            raise UserError(f"There is no setting {key!r}. {suggestion(key, known)}")
+        return setting_types().get(key) or type_of(getattr(self, key))
 
     def check(self) -> None:
         """Gives every setting its declared type, or says which one is wrong."""
