@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from yolox_distill.api import compare, evaluate, export, train
     from yolox_distill.evaluators.scores import Scores
     from yolox_distill.exp import Exp
-    from yolox_distill.inference.detector import Detections, Detector
+    from yolox_distill.inference.detections import Detections
+    from yolox_distill.inference.detector import Detector
     from yolox_distill.workflows.comparison import Comparison
     from yolox_distill.workflows.export import ExportResult
     from yolox_distill.workflows.train import TrainResult

@@ -6,31 +6,31 @@ import os
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal, get_type_hints
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 from loguru import logger
 
-from yolox_distill.assembly.options import OneOrMore, TrainOptions
-from yolox_distill.assembly.teachers import has_teacher
+from yolox_distill.assembly.options import EvalOptions, ExportOptions, OneOrMore, TrainOptions, is_hub_name
 from yolox_distill.errors import Interrupted, UserError, suggestion
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.exp.settings import Count, setting_types
 from yolox_distill.exp.values import Mismatch, conform, describe_type
-from yolox_distill.export.formats import ExportOptions
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.workflows import compare as comparing
+from yolox_distill.workflows import evaluate as evaluating
 from yolox_distill.workflows import export as exporting
 from yolox_distill.workflows import train as training
 from yolox_distill.workflows.comparison import Comparison
-from yolox_distill.workflows.evaluate import prepare_evaluation
 from yolox_distill.workflows.export import ExportResult
 from yolox_distill.workflows.train import TrainResult
 
+Options = TypeVar("Options")
 AnyExp = Exp | type[Exp] | str | Path
 
 
@@ -54,31 +54,29 @@ def train(
     tracker: Literal["tensorboard", "mlflow", "wandb"] = "tensorboard",
     **settings: Any,
 ) -> TrainResult:
-    """Trains `exp`, distilling from `teacher` if there is one, and starting from `checkpoint` if there is one.
+    """Trains a network, by distillation if it has a teacher. An interrupt saves the run first.
 
-    `exp` is an Exp, an Exp class, an Exp file or a recipe's name such as "yolox-s". It is left as it was.
-    An interrupt saves the run, which `resume=True` continues.
+    Args:
+        exp: An Exp, an Exp class, an Exp file or a recipe's name such as "yolox-s". It is left as it was.
+        teacher: A checkpoint, a release such as "yolox-l", "timm:NAME", "hf:NAME", or a list of them.
+        teacher_exp: The Exp file of each teacher that is a custom network, in the order of their checkpoints.
+        data: The dataset.
+        unlabeled: A folder of raw images for the teacher to teach on.
+        checkpoint: Weights or a release to fine-tune, or with `resume` a checkpoint to continue from.
+        legacy: The teacher and `checkpoint` expect normalised RGB, as before August 2021.
+        resume: Continues the run from its latest checkpoint.
+        allow_changes: Resumes although the settings, teacher or data differ.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
+        fp16, bf16: Trains in mixed precision, with that type.
+        cache: Where the images are kept once they are decoded.
+        accumulate: Runs each batch in this many parts, to save memory.
+        compile: Compiles student and teacher with torch.compile.
+        tracker: Where the metrics go.
+        settings: Any setting of the Exp, such as `max_epoch=100`.
     """
-    options = train_options(
-        teacher=teacher,
-        teacher_exp=teacher_exp,
-        checkpoint=checkpoint,
-        legacy=legacy,
-        resume=resume,
-        allow_changes=allow_changes,
-        device=device,
-        fp16=fp16,
-        bf16=bf16,
-        cache=cache,
-        accumulate=accumulate,
-        compile=compile,
-        tracker=tracker,
-    )
-    with _as_guest(device), _interruptible("Call train() again with resume=True to continue."):
-        configured = configured_exp(exp, settings, keywords_of(train), data, unlabeled)
-        if "distill" in settings and not has_teacher(configured, options):
-            raise UserError("Distillation would never run without a teacher. Pass teacher=, or drop distill=.")
-        return training.train(configured, options)
+    options = _options(TrainOptions, locals())
+    with _as_guest(options.device), _interruptible("Call train() again with resume=True to continue."):
+        return training.train(_configured(exp, settings, _keywords(train), data, unlabeled), options)
 
 
 def compare(
@@ -92,15 +90,20 @@ def compare(
     split: str | None = None,
     **keywords: Any,
 ) -> Comparison:
-    """Trains the student alone and with each of `recipes`, once a seed. It takes the keywords of `train` too.
+    """Trains the student alone and distilled. Finished runs are reused, and unfinished ones continued.
 
-    Without `recipes`, the Exp's own is compared. Finished runs are reused, and unfinished ones continued.
+    Args:
+        exp, teacher, data, unlabeled: As in `train`.
+        recipes: The sets of methods to compare, such as "objectness,cwd=4". By default the Exp's own.
+        seeds: The number of runs of each kind.
+        split: Where the best checkpoints are scored. By default where they were chosen.
+        keywords: Further keywords of `train`, and settings.
     """
-    given = {name: keywords.pop(name) for name in keywords_of(train) if name in keywords}
-    options, seeds = train_options(teacher=teacher, **given), checked("seeds", seeds, Count)
+    given = {name: keywords.pop(name) for name in _keywords(train) if name in keywords}
+    options, seeds = _options(TrainOptions, given | {"teacher": teacher}), _checked("seeds", seeds, Count)
     recipes = [recipes] if isinstance(recipes, str) else recipes
     with _as_guest(options.device), _interruptible("Call compare() again to continue."):
-        configured = configured_exp(exp, keywords, keywords_of(compare) | keywords_of(train), data, unlabeled)
+        configured = _configured(exp, keywords, _keywords(compare) | _keywords(train), data, unlabeled)
         comparison = comparing.compare(configured, options, recipes, seeds, split)
     assert comparison  # Only ranks above 0 get none.
     return comparison
@@ -116,14 +119,27 @@ def evaluate(
     device: str | torch.device | None = None,
     fp16: bool = False,
     bf16: bool = False,
+    best_f1: bool = False,
+    plots: str | Path | None = None,
+    latency: bool = False,
     **settings: Any,
 ) -> Scores:
-    """Scores a checkpoint, a release such as "yolox-s" or an exported ONNX file. A custom network needs its `exp`."""
-    with _as_guest(device):
-        precision = Precision.choose(device_name(device), fp16=fp16, bf16=bf16)
-        configured = configured_exp(Exp if exp is None else exp, settings, keywords_of(evaluate), data)
-        file = as_path("checkpoint", checkpoint)
-        return prepare_evaluation(file, configured, precision, split, legacy=legacy).scores()
+    """Scores a network on a dataset.
+
+    Args:
+        checkpoint: A checkpoint, an exported ONNX file or a release such as "yolox-s".
+        exp: The Exp, which only a custom network or dataset needs.
+        split: "train", "val" or "test". By default the one that training validates on.
+        data, legacy, device, fp16, bf16: As in `train`.
+        best_f1: Finds the score threshold with the best F1, as the result's `best_f1`.
+        plots: A folder to draw precision-recall curves, F1 and a confusion matrix into. It implies `best_f1`.
+        latency: Times the network on one image, as the result's `latency_ms`.
+        settings: Any setting of the Exp, such as `test_size=416`.
+    """
+    options = _options(EvalOptions, locals())
+    with _as_guest(options.device):
+        configured = _configured(Exp if exp is None else exp, settings, _keywords(evaluate), data)
+        return evaluating.evaluate(_path("checkpoint", checkpoint), configured, options).scores
 
 
 def export(
@@ -141,20 +157,30 @@ def export(
     legacy: bool = False,
     **settings: Any,
 ) -> ExportResult:
-    """Writes `output`, an .onnx, .pt2, .pth or .safetensors file, once it has agreed with PyTorch.
+    """Writes a network as a file to deploy, once that file has agreed with PyTorch.
 
-    `test_size=` sets the input size. `confidence`, `nms_iou` and `max_detections` go with `with_nms`.
+    Args:
+        checkpoint: A checkpoint, or a release such as "yolox-s".
+        output: The file. Its ending chooses the format: .onnx, .pt2, .pth or .safetensors.
+        exp: The Exp, which only a custom network needs.
+        data: A dataset, to name nameless classes and to compare the export on.
+        decode: Gives boxes as centre and size in pixels.
+        with_nms: Gives finished detections.
+        confidence, nms_iou, max_detections: With `with_nms`, its two thresholds and the rows for an image.
+        fp16: Stores the weights in float16.
+        legacy: The checkpoint expects normalised RGB, as before August 2021.
+        settings: Any setting of the Exp. `test_size` is the input size.
     """
-    options = ExportOptions(decode, with_nms, confidence, nms_iou, max_detections, fp16, legacy)
+    options = _options(ExportOptions, locals())
     with _as_guest("cpu"):
-        configured = configured_exp(Exp if exp is None else exp, settings, keywords_of(export), data)
-        return exporting.export(as_path("checkpoint", checkpoint), as_path("output", output), configured, options)
+        configured = _configured(Exp if exp is None else exp, settings, _keywords(export), data)
+        return exporting.export(_path("checkpoint", checkpoint), _path("output", output), configured, options)
 
 
 @contextmanager
-def _as_guest(device: str | torch.device | None) -> Iterator[None]:
+def _as_guest(device: str | None) -> Iterator[None]:
     """Puts back what a workflow sets for the whole process, which the command line need not mind."""
-    chosen = Precision.choose(device_name(device)).device
+    chosen = Precision.choose(device).device
     numpy_state, benchmark = np.random.get_state(), torch.backends.cudnn.benchmark
     current = torch.cuda.device(chosen if chosen.type == "cuda" else -1)  # -1 leaves CUDA alone
     try:
@@ -168,7 +194,7 @@ def _as_guest(device: str | torch.device | None) -> Iterator[None]:
 
 @contextmanager
 def _interruptible(how_to_continue: str) -> Iterator[None]:
-    """The loop holds a signal back until the run is saved. It then goes to the caller's own handler."""
+    """Passes a signal on to the caller's own handler, once the loop has saved the run."""
     try:
         yield
     except Interrupted as stop:
@@ -177,11 +203,11 @@ def _interruptible(how_to_continue: str) -> Iterator[None]:
         raise
 
 
-def keywords_of(function: Callable[..., object]) -> set[str]:
+def _keywords(function: Callable[..., object]) -> set[str]:
     return set(inspect.getfullargspec(function).kwonlyargs)
 
 
-def configured_exp(
+def _configured(
     exp: AnyExp,
     settings: Mapping[str, Any],
     keywords: set[str],
@@ -191,19 +217,15 @@ def configured_exp(
     """An Exp of our own, with the settings applied as overrides on the command line are."""
     exp = _own_exp(exp)
     named = {"data": data, "unlabeled": unlabeled}
-    folders = {f"{name}_dir": as_path(name, path) for name, path in named.items() if path is not None}
+    folders = {f"{name}_dir": _path(name, path) for name, path in named.items() if path is not None}
     if twice := folders.keys() & settings.keys():
         raise UserError(f"{twice.pop()}= and its short form name the same thing. Pass one of them.")
     known = [*setting_types(), *exp.own_settings()]
     for key, value in {**settings, **folders}.items():
         if key not in known:
             raise UserError(f"There is no keyword or setting {key!r}. {suggestion(key, [*keywords, *known])}")
-        exp.merge([key, str(_plain(key, value))])
-        # Text is parsed as on the command line. A user's own setting declares no type to read the rest back as.
-        if key not in setting_types() and not isinstance(value, str):
-            setattr(exp, key, value)
-        elif isinstance(value, os.PathLike):  # A folder may be called "none".
-            setattr(exp, key, os.fspath(value))
+        as_given = key not in setting_types() or isinstance(value, os.PathLike)
+        exp.override(key, value if as_given else _plain(key, value))
     return exp
 
 
@@ -233,36 +255,32 @@ def _plain(key: str, value: Any) -> Any:
     return value
 
 
-def train_options(**given: Any) -> TrainOptions:
-    """Checks what argparse checks on the command line."""
-    hints = get_type_hints(TrainOptions) | {"accumulate": Count}
+def _options(kind: Callable[..., Options], given: Mapping[str, Any]) -> Options:
+    """The options that the keywords in `given` stand for, checked by their declared types."""
     values: dict[str, Any] = {}
-    for name, value in given.items():
+    for field in fields(kind):  # type: ignore[arg-type]
+        name, value = field.name, given.get(field.name)
         if value is None:
             continue
-        if name in ("teacher", "teacher_exp"):
-            values[name] = (
-                [as_path(name, one) for one in value] if isinstance(value, tuple | list) else as_path(name, value)
-            )
-        elif name == "checkpoint":
-            values[name] = as_path(name, value)
+        if field.metadata["path"] and field.type == OneOrMore | None:
+            several = value if isinstance(value, tuple | list) else [value]
+            values[name] = [one if isinstance(one, str) and is_hub_name(one) else _path(name, one) for one in several]
+        elif field.metadata["path"]:
+            values[name] = _path(name, value)
         else:
-            values[name] = checked(name, device_name(value) if name == "device" else value, hints[name])
-    return TrainOptions(**values)
+            hint = Count if field.type in (int, int | None) else field.type
+            values[name] = _checked(name, str(value) if name == "device" else value, hint)
+    return kind(**values)
 
 
-def checked(name: str, value: Any, hint: Any) -> Any:
+def _checked(name: str, value: Any, hint: Any) -> Any:
     try:
         return conform(value, hint)
     except Mismatch:
         raise UserError(f"{name} must be {describe_type(hint)}, not {value!r}.") from None
 
 
-def as_path(name: str, value: Any) -> Path:
+def _path(name: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise UserError(f"{name} must be a path or a name, not a {type(value).__name__}. Save it to a file first.")
     return Path(value).expanduser()
-
-
-def device_name(device: str | torch.device | None) -> str | None:
-    return None if device is None else str(device)

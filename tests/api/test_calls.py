@@ -1,8 +1,8 @@
 import inspect
-import json
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +12,10 @@ import torch
 import yolox_distill as yd
 from tests.api.global_state import changes_since, snapshot
 from tests.support.builders import tiny_network
+from tests.support.commands import scored
 from tests.support.processes import REPOSITORY
-from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.options import EvalOptions, ExportOptions, TrainOptions
 from yolox_distill.checkpoint.releases import MIRROR_VARIABLE
-from yolox_distill.cli import main
 from yolox_distill.errors import Interrupted
 from yolox_distill.training.monitor import Monitor
 
@@ -132,10 +132,12 @@ def test_sigterm_reaches_the_program_s_handler_once_the_run_is_saved(small, tiny
 
 def test_evaluate_gives_the_command_s_figures(assets):
     weights, data = assets / "weights/yolox_nano_coco.pth", assets / "data/coco50"
-    scores = yd.evaluate(str(weights), data=data, split="train", test_size=128, device=torch.device("cpu"))
-    with pytest.raises(SystemExit):
-        main(["eval", "-c", str(weights), "--data", str(data), "--split=train", "--tsize=128", "--json=out.json"])
-    assert scores.ap == json.loads(Path("out.json").read_text())["AP"] > 0.01
+    more = {"latency": True, "plots": "plots", "device": torch.device("cpu")}
+    scores = yd.evaluate(str(weights), data=data, split="train", test_size=128, **more)
+    figures = scored(Path(), "-c", weights, "--data", data, "--split=train", "--tsize=128", "--best-f1")
+    assert scores.ap == figures["AP"] > 0.01
+    assert asdict(scores.best_f1) == figures["best_f1"] and scores.latency_ms > 0
+    assert len(list(Path("plots").glob("*.png"))) == 3
 
 
 def test_compare_trains_both_students(distilled, small, tiny_data, tiny_teacher):
@@ -172,7 +174,7 @@ def test_a_folder_s_name_is_not_parsed(started):
 
 
 def test_teachers_are_files_and_names_in_their_order(started):
-    teachers = ["hf:facebook/dinov2-small", Path("~/a.pth"), "timm:resnet50.a1_in1k", "yolox-l"]
+    teachers = ["hf:./models/dino/", Path("~/a.pth"), "timm:resnet50.a1_in1k", "yolox-l"]
     _, options = started("yolox-s", teacher=teachers, teacher_exp="a.py")
     assert options.teachers == [teachers[0], str(Path.home() / "a.pth"), *teachers[2:]]
     assert options.teacher_exps == [Path("a.py")]
@@ -201,9 +203,18 @@ def test_a_release_in_the_cache_is_used_by_name(small, tiny_data, tmp_path, monk
     assert yd.Detector.load("yolox-s").classes[:2] == ("person", "bicycle")
 
 
-def test_every_option_is_a_keyword(started):
-    # `alone` is compare's own, and has no flag either.
-    assert {field.name for field in fields(TrainOptions)} - set(inspect.signature(yd.train).parameters) == {"alone"}
+@pytest.mark.parametrize(
+    ("call", "options"),
+    [(yd.train, TrainOptions), (yd.evaluate, EvalOptions), (yd.export, ExportOptions), (yd.compare, None)],
+)
+def test_every_flag_is_a_keyword_and_every_argument_is_described(call, options):
+    parameters = set(inspect.signature(call).parameters)
+    described = re.findall(r"^    ([\w, ]+): ", inspect.getdoc(call), re.M)
+    assert parameters == set(", ".join(described).split(", "))
+    assert not options or {field.name for field in fields(options) if field.metadata} <= parameters
+
+
+def test_the_keywords_reach_the_options(started):
     assert started("yolox-s")[1] == TrainOptions()
     given = {"legacy": True, "resume": True, "allow_changes": True, "fp16": True, "compile": True, "device": "cpu"}
     given |= {"cache": "disk", "accumulate": 2, "tracker": "wandb", "checkpoint": Path("yolox-s")}

@@ -5,17 +5,24 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.commands import command
 from tests.support.processes import REPOSITORY
-from yolox_distill.cli import main, train
-from yolox_distill.cli.arguments import Parser, check_json_output
-from yolox_distill.cli.entry import COMMANDS
-from yolox_distill.cli.side_by_side import titled
+from yolox_distill.cli import main
+from yolox_distill.cli.arguments import check_json_output, exp_from
+from yolox_distill.cli.entry import COMMANDS, command_parser
+from yolox_distill.workflows.side_by_side import titled
 
 
 def parsed(*words):
-    parser = Parser("train", "")
-    train.add_arguments(parser)
-    return parser.parse_command(words)
+    return command_parser("train").parse_command(words)
+
+
+def test_a_folder_called_none_stays_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("none", "null"):
+        Path(name).mkdir()
+    exp = exp_from(parsed("-n", "yolox-s", "--data", "none", "--unlabeled", "null"), required=True)
+    assert (exp.data_dir, exp.unlabeled_dir) == ("none", "null")
 
 
 @pytest.mark.parametrize(
@@ -47,7 +54,7 @@ def test_the_flags_that_yolox_and_its_forks_use():
         ("train -n yolox-z", "Did you mean"),
         ("train -n yolox-s --techer x", "Did you mean '--teacher'"),
         ("train -n yolox-s --teacher missing.pth", "there is no missing.pth"),
-        ("train -n yolox-s --fp16 --bf16", "not allowed with"),
+        ("train -n yolox-s --fp16 --bf16", "exclude each other"),
         ("train -n yolox-s max_epochs 3", "Did you mean 'max_epoch'"),
         ("train -n yolox-s input_size 250", "multiples of 32"),
         ("train -n yolox-s --distill cwd", "--teacher FILE"),
@@ -97,8 +104,7 @@ def test_a_report_never_replaces_a_file_that_the_command_names(words, capsys, tm
     for name in ("labels.json", "model.pth"):
         (tmp_path / name).write_text("kept")
     (tmp_path / "link.json").symlink_to("labels.json")
-    with pytest.raises(SystemExit, match="1"):
-        main(words.split())
+    assert command(*words.split()) == 1
     assert "is an input of this command" in capsys.readouterr().err
     assert {file.read_text() for file in tmp_path.iterdir()} == {"kept"}
 
@@ -115,8 +121,7 @@ def test_a_report_never_replaces_a_file_that_the_command_names(words, capsys, tm
 )
 def test_a_report_never_replaces_a_file_of_the_dataset(name, contents, capsys, tmp_path):
     (tmp_path / name).write_bytes(contents)
-    with pytest.raises(SystemExit, match="1"):
-        main(["check-data", str(tmp_path), "--json", str(tmp_path / name)])
+    assert command("check-data", tmp_path, "--json", tmp_path / name) == 1
     assert "is not a report" in capsys.readouterr().err
     assert (tmp_path / name).read_bytes() == contents
 

@@ -156,7 +156,6 @@ def test_a_folder_of_other_files_is_used_once(run, tmp_path):
         ("predict in --output link", "would replace the input"),
         ("predict in --output in/sub", "mix with its files"),
         ("predict in --output other", "other/a.jpg exists"),
-        ("predict in --output bad/a.mp4", "is a file"),
         ("predict in/a.jpg other/a.jpg", "second source"),
         ("predict missing.jpg", "There is no missing.jpg"),
         ("predict labels.json", "not named as an image or a video"),

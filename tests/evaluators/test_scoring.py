@@ -13,6 +13,7 @@ from yolox_distill.data.table import Annotations, TextColumn
 from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.voc import voc_scores
+from yolox_distill.inference.detections import DetectionTable
 
 METRICS = ("coco", "voc07", "voc")
 
@@ -33,13 +34,19 @@ def table(rows, images=1, classes=("a", "b", "c")):
     )
 
 
+def detected(rows):
+    """`rows` are (image, x1, y1, x2, y2, score, class)."""
+    rows = np.array(rows, dtype=float)
+    return DetectionTable(rows[:, 0].astype(int), rows[:, 1:5], rows[:, 5], rows[:, 6].astype(int))
+
+
 def given_back(truth):
     images = np.repeat(np.arange(len(truth)), np.diff(truth.offsets))
     return np.column_stack([images, truth.boxes, np.linspace(0.9, 0.5, len(images)), truth.labels])
 
 
 def score(truth, detections, metric, max_dets=100):
-    return Evaluator(truth, (64, 64), max_dets=max_dets, metric=metric).score(np.array(detections, dtype=float))
+    return Evaluator(truth, (64, 64), max_dets=max_dets, metric=metric).score(detected(detections))
 
 
 def noisy_scene(boxes=300, images=6):
@@ -80,7 +87,7 @@ def test_a_difficult_box_is_neither_hit_nor_miss(metric):
 def test_voc_counts_pixels_inclusively_and_averages_over_classes_and_thresholds():
     truth = table([(0, 0, 0, 9, 9, 0), (0, 0, 0, 9, 9, 1)])
     # 50 of 100 pixels, where COCO sees 36 of 81.
-    scores = voc_scores(truth, np.array([(0, 0, 0, 9, 4, 0.9, 0)]), eleven_points=False)
+    scores = voc_scores(truth, detected([(0, 0, 0, 9, 4, 0.9, 0)]), eleven_points=False)
     assert scores.figures == pytest.approx({"AP": 0.05, "AP50": 0.5, "AP75": 0})
 
 
@@ -123,7 +130,7 @@ def test_the_twelve_figures_are_pycocotools_own():
         reference.evaluate()
         reference.accumulate()
         reference.summarize()
-    figures = coco_scores(truth, found, backend="pycocotools").figures
+    figures = coco_scores(truth, detected(found), backend="pycocotools").figures
     assert list(figures.values()) == pytest.approx(reference.stats.tolist(), abs=1e-12)
     assert 0.1 < figures["AP"] < 0.9
 
@@ -137,7 +144,7 @@ def test_hotcoco_equals_pycocotools(case):
     if case == "tied scores":
         found[:, 5] = found[:, 5].round(1)
     found, max_dets = found[:0] if case == "no detections" else found, 20 if case == "max_dets" else 100
-    slow, fast = (coco_scores(truth, found, max_dets, backend) for backend in ("pycocotools", "hotcoco"))
+    slow, fast = (coco_scores(truth, detected(found), max_dets, backend) for backend in ("pycocotools", "hotcoco"))
     assert fast.figures == pytest.approx(slow.figures, abs=1e-9)
     for name in truth.classes:
         assert fast.per_class[name] == pytest.approx(slow.per_class[name], abs=1e-9)
@@ -148,4 +155,4 @@ def test_ground_truth_given_back_scores_one_in_every_dataset_form(name, tmp_path
     monkeypatch.setenv("YOLOX_DISTILL_CACHE", str(tmp_path / "cache"))
     for truth in open_dataset(FORMS[name].write(tmp_path / "data")).tables().values():
         assert [score(truth, given_back(truth), metric).ap for metric in METRICS] == pytest.approx([1, 1, 1])
-        assert coco_scores(truth, given_back(truth), backend="pycocotools").ap == pytest.approx(1)
+        assert coco_scores(truth, detected(given_back(truth)), backend="pycocotools").ap == pytest.approx(1)

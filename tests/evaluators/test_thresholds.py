@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.evaluators.test_scoring import HIT_REPEAT_HIT, THREE, noisy_scene, table
+from tests.evaluators.test_scoring import HIT_REPEAT_HIT, THREE, detected, noisy_scene, table
 from tests.support.commands import CPU, scored
 from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.evaluators.matching import confusion_matrix
@@ -16,6 +16,7 @@ from yolox_distill.inference.latency import latency_ms
 
 def test_the_curves_give_pycocotools_ap50_with_crowds_and_difficult_boxes():
     truth, found = noisy_scene()
+    found = detected(found)
     truth = replace(truth, difficult=np.arange(len(truth.boxes)) % 19 == 0)
     expected = coco_scores(truth, found, max_dets=1000, backend="pycocotools").per_class
     curves = study_thresholds(truth, found).per_class
@@ -23,14 +24,14 @@ def test_the_curves_give_pycocotools_ap50_with_crowds_and_difficult_boxes():
 
 
 def test_the_best_threshold_by_hand():
-    study = study_thresholds(table(THREE), np.array([*HIT_REPEAT_HIT, (0, 0, 90, 9, 99, 0.6, 0)]))
+    study = study_thresholds(table(THREE), detected([*HIT_REPEAT_HIT, (0, 0, 90, 9, 99, 0.6, 0)]))
     assert study.overall.f1 == pytest.approx([2 / 4, 2 / 5, 4 / 6, 4 / 7])
     assert astuple(study.overall.best()) == pytest.approx((0.7, 2 / 3, 2 / 3, 2 / 3))
     assert study.confusion[[0, 0, 3], [0, 3, 0]].tolist() == [2, 1, 1]
 
 
 def test_no_threshold_parts_equal_scores():
-    found = np.array([(0, 0, 0, 50, 50, 0.5, 0), (0, 0, 90, 9, 99, 0.5, 0)])
+    found = detected([(0, 0, 0, 50, 50, 0.5, 0), (0, 0, 90, 9, 99, 0.5, 0)])
     assert astuple(study_thresholds(table(THREE), found).overall.best()) == pytest.approx((0.5, 1 / 2, 1 / 3, 2 / 5))
 
 
@@ -43,12 +44,12 @@ def test_confusion_by_hand():
         (0, 100, 0, 150, 50, 0.7, 2),  # an a, taken for a c
         (0, 0, 100, 50, 150, 0.6, 1),  # on the difficult box
     ]
-    assert confusion_matrix(truth, np.array(found)).tolist() == [[1, 0, 1, 1], [0] * 4, [0] * 4, [0, 1, 0, 0]]
+    assert confusion_matrix(truth, detected(found)).tolist() == [[1, 0, 1, 1], [0] * 4, [0] * 4, [0, 1, 0, 0]]
 
 
 def test_class_names_stay_text_and_nothing_need_be_found(tmp_path):
     truth = table([(0, 0, 0, 9, 9, label) for label in range(3)], classes=("$x^$", "_hidden", "猫"))
-    study = study_thresholds(truth, np.zeros((0, 7)))
+    study = study_thresholds(truth, detected(np.zeros((0, 7))))
     assert "No threshold is best" in study.report() and study.as_json()["best_f1"] is None
     assert study.confusion[:, -1].tolist() == [1, 1, 1, 0]
     assert [Image.open(path).format for path in draw_plots(study, tmp_path)] == ["PNG"] * 3

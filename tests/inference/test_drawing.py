@@ -2,18 +2,18 @@ import numpy as np
 import pytest
 from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
+from matplotlib import font_manager
 from PIL import features
 
 from yolox_distill.errors import UserError
-from yolox_distill.inference import drawing as fonts
 from yolox_distill.inference.drawing import Fonts, draw_boxes
 
 
 @pytest.fixture(autouse=True)
 def system(monkeypatch):
-    """The system's fonts: none, unless a test adds some."""
-    files = []
-    monkeypatch.setattr(fonts, "system_fonts", lambda: files)
+    """What the look-up of a system font finds: the last of these."""
+    files = [font_manager.findfont("DejaVu Sans")]
+    monkeypatch.setattr(font_manager, "findfont", lambda _: files[-1])
     return files
 
 
@@ -37,7 +37,8 @@ def font_with(letters, file):
 
 
 def chosen(text, preferred=None):
-    return [(run.text, run.font.getname()[0]) for run in Fonts(preferred).runs(text, 12, "#7")]
+    text, file = Fonts(preferred).drawable(text, 6)
+    return text, file.stem
 
 
 def drawn(caption, label=0, using=None):
@@ -49,20 +50,19 @@ def drawn(caption, label=0, using=None):
 def test_these_scripts_need_no_installed_font(name, other, logged):
     if name in ("قطة", "חתול") and not features.check("raqm"):
         pytest.skip("Pillow has no FriBiDi here")
-    assert chosen(f"{name} 0.90") == [(f"{name} 0.90", "DejaVu Sans")]
+    assert chosen(name) == (name, "DejaVuSans")
     # Empty boxes would look the same for any word of that length.
     assert drawn(name) != drawn(other) and not logged
 
 
-def test_each_piece_takes_a_font_that_has_it(system, tmp_path, logged):
-    (tmp_path / "damaged.ttf").write_bytes(b"no font")
-    system += [tmp_path / "damaged.ttf", font_with("แมว", tmp_path / "Thai.ttf"), font_with("猫", tmp_path / "Han.ttf")]
-    assert chosen("猫แมว 0.90") == [("猫", "Han"), ("แมว", "Thai"), (" 0.90", "DejaVu Sans")]
+def test_a_name_that_dejavu_lacks_takes_the_system_s_font(system, tmp_path, logged):
+    system.append(font_with("猫", tmp_path / "Han.ttf"))
+    assert [chosen("猫"), chosen("cat")] == [("猫", "Han"), ("cat", "DejaVuSans")]
     assert not logged
 
 
 def test_the_named_font_goes_first(tmp_path):
-    assert chosen("cat 1", font_with("cat 1", tmp_path / "Mine.ttf")) == [("cat 1", "Mine")]
+    assert chosen("cat 1", font_with("cat 1", tmp_path / "Mine.ttf")) == ("cat 1", "Mine")
     (tmp_path / "notes.txt").write_text("no font")
     with pytest.raises(UserError, match="is not a font"):
         Fonts(tmp_path / "notes.txt")
@@ -70,7 +70,7 @@ def test_the_named_font_goes_first(tmp_path):
 
 def test_a_name_that_no_font_has_becomes_its_number_with_one_warning(logged):
     using = Fonts()
-    assert drawn("猫 犬 0.90", 2, using) == drawn("#3 0.90", 2)
+    assert drawn("猫 犬", 2, using) == drawn("#3", 2)
     assert drawn("बिल्ली", 4, using) == drawn("#5", 4)
     (warning,) = logged
     assert all(part in warning for part in ("WARNING", "猫 犬", "fonts-noto", "--font"))
@@ -78,9 +78,9 @@ def test_a_name_that_no_font_has_becomes_its_number_with_one_warning(logged):
 
 def test_letters_are_not_drawn_backwards_without_fribidi(monkeypatch, logged):
     monkeypatch.setattr(features, "check", lambda _: False)
-    assert "".join(text for text, _ in chosen("חתול 0.90")) == "#7 0.90"
+    assert chosen("חתול")[0] == "#7"
     assert "libfribidi0" in logged[0]
 
 
 def test_control_characters_are_spelled_out():
-    assert chosen("a\nb\x1b") == [("a b\\x1b", "DejaVu Sans")]
+    assert chosen("a\nb\x1b") == ("a b\\x1b", "DejaVuSans")

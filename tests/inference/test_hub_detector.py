@@ -8,7 +8,7 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 from tests.support.builders import CPU
-from yolox_distill.cli import main
+from tests.support.commands import command
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.errors import UserError
 from yolox_distill.inference.hub_detector import HubDetector, real_classes
@@ -70,8 +70,7 @@ def test_boxes_are_in_the_images_pixels_and_gaps_are_dropped(yolos):
 def test_the_label_command_takes_a_hub_name(yolos, tmp_path):
     Image.new("RGB", (301, 100)).save(tmp_path / "a.png")
     output = tmp_path / "labels.json"
-    with pytest.raises(SystemExit, match=r"^0$"):
-        main(["label", str(tmp_path), "-c", yolos(), "--tsize", "64", "--bf16", "--output", str(output)])
+    assert command("label", tmp_path, "-c", yolos(), "--tsize", 64, "--bf16", "--output", output) == 0
     document = json.loads(output.read_text())
     assert [(entry["id"], entry["name"]) for entry in document["categories"]] == [(1, "a"), (2, "b")]
     assert [(one["category_id"], one["bbox"]) for one in document["annotations"]] == [(2, [75.25, 25, 150.5, 50])] * 2

@@ -6,12 +6,16 @@ import torch
 
 from tests.support.builders import tiny_network
 from tests.support.commands import CPU, command, scored
+from yolox_distill.assembly.evaluation import prepare_evaluation
+from yolox_distill.assembly.networks import open_detector
+from yolox_distill.assembly.options import ModelOptions
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.models.network import Architecture
-from yolox_distill.workflows.evaluate import prepare_evaluation
+from yolox_distill.precision import Precision
+from yolox_distill.precision.pins import is_float32_island
 
 COCO_WEIGHTS = "weights/yolox_nano_coco.pth"
 
@@ -71,7 +75,7 @@ def test_an_unreadable_image_counts_as_missed(assets, people, logged):
     for file in map(evaluator.annotations.paths.__getitem__, range(3)):
         (people / file).write_bytes(b"")
     scores = evaluation.scores()
-    assert scores.figures == evaluator.score(whole[whole[:, 0] >= 3]).figures
+    assert scores.figures == evaluator.score(whole[whole.images >= 3]).figures
     assert scores.figures["AR100"] < evaluator.score(whole).figures["AR100"]
     assert "3 unreadable images count as missed" in logged[-1]
 
@@ -102,3 +106,12 @@ def test_classes_that_cannot_be_matched_are_refused(tiny_exp, tiny_data, tmp_pat
     torch.save(tiny_network(0.0625, len(COCO_CLASSES)).state_dict(), tmp_path / "nameless.pth")
     assert command("eval", "-c", tmp_path / "nameless.pth", "--data", tiny_data, "--tsize", 64) == 1
     assert "80 nameless classes" in capsys.readouterr().err
+
+
+def test_a_standard_checkpoint_keeps_fp32_modules_in_float32_for_eval_and_predict(tiny_exp, tmp_path):
+    file = named_checkpoint(tmp_path / "named.pth", ("star",))
+    tiny_exp.merge(["fp32_modules", "head.stems.0"])
+    evaluated = prepare_evaluation(file, tiny_exp, Precision.choose("cpu", bf16=True)).network
+    predicting = open_detector(file, tiny_exp, ModelOptions(bf16=True))._model
+    for network in (evaluated, predicting):
+        assert [is_float32_island(stem) for stem in network.head.stems] == [True, False, False]

@@ -11,13 +11,13 @@ import yolox_distill as yd
 from tests.inference import toy
 from tests.support.builders import tiny_network
 from tests.support.commands import CPU, command
-from yolox_distill.assembly.networks import load_detector
+from yolox_distill.assembly.evaluation import prepare_evaluation
+from yolox_distill.assembly.networks import open_model
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.inference.detector import Detector
 from yolox_distill.models.network import Architecture
-from yolox_distill.workflows.evaluate import prepare_evaluation
 
 onnx, onnxruntime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))
 IMAGES = torch.rand(5, 3, *toy.SIZE, generator=torch.Generator().manual_seed(0)) * 255
@@ -106,7 +106,7 @@ def test_nms_in_the_file_is_torchvisions(toy_file, tmp_path, logged):
     image = np.random.default_rng(0).integers(0, 256, (100, 120, 3), dtype=np.uint8)
     detector = Detector.load(file, confidence=0)
     assert (detector.classes, detector.size) == (toy.CLASSES, toy.SIZE) and "has its own NMS" in logged[-1]
-    found, expected = detector(image), load_detector(toy_file, toy.Exp(), confidence=0.2, nms_iou=0.4)(image)
+    found, expected = detector(image), Detector.load(toy_file, network=toy.Toy(), confidence=0.2, nms_iou=0.4)(image)
     assert len(found) > 3 and found.names == expected.names
     np.testing.assert_allclose(found.boxes, expected.boxes, atol=0.01)
 
@@ -163,7 +163,7 @@ def test_slim_weights_load_again_with_the_datas_names_and_their_size(name, fp16,
 def test_slim_weights_of_a_custom_network_need_its_exp(toy_file, tmp_path):
     file = yd.export(toy_file, tmp_path / "slim.pth", exp=toy.Exp).path
     assert "optimizer" not in torch.load(file, weights_only=True)
-    assert load_detector(file, toy.Exp()).classes == toy.CLASSES
+    assert open_model(file, toy.Exp()).classes == toy.CLASSES
     with pytest.raises(UserError, match="custom network"):
         Detector.load(file)
 
@@ -204,6 +204,7 @@ def test_a_failed_export_leaves_the_earlier_file(change, message, toy_file, tmp_
 )
 def test_mistakes_are_named(words, message, toy_file, capsys):
     name, *flags = words.split()
+    flags += ["-f", toy.__file__]
     before = toy_file.read_bytes()
     assert command("export", "-c", toy_file, "--output", toy_file.with_name(name), *flags) == 1
     assert message in capsys.readouterr().err

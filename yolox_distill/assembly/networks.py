@@ -1,26 +1,34 @@
-"""Building a network, or a `Detector`, from an Exp, a checkpoint or both."""
+"""Building a network from an Exp, and opening a trained one from its file."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo, load_checkpoint
-from yolox_distill.checkpoint.weights import load_for_inference, read_architecture
-from yolox_distill.data.loading.source import Size
+from yolox_distill.assembly.datasets import find_data
+from yolox_distill.assembly.options import ModelOptions
+from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
+from yolox_distill.checkpoint.weights import read_architecture
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
 from yolox_distill.exp.review import refuse_own_loss
+from yolox_distill.exp.settings import setting_types
+from yolox_distill.inference import BATCH_SIZE, CONFIDENCE, NMS_IOU
 from yolox_distill.inference.detector import Detector
-from yolox_distill.inference.onnx_model import is_onnx
+from yolox_distill.inference.hub_detector import HubDetector
+from yolox_distill.inference.onnx_model import OnnxModel, is_onnx
+from yolox_distill.inference.preparing import Model, with_weights
 from yolox_distill.models.network import Architecture
+from yolox_distill.precision import Precision
 from yolox_distill.precision.pins import pin_matching
 from yolox_distill.user_code import naming_the_users_line
 
 
 def build_network(exp: Exp) -> nn.Module:
-    """Calls `get_model` once: YOLOX's Exp files reset the biases on every call."""
+    """The Exp's network. `get_model` is called once: YOLOX's Exp files reset the biases on every call."""
     with naming_the_users_line():
         network = exp.get_model()
     if not isinstance(network, nn.Module):
@@ -44,39 +52,6 @@ def standard_architecture(exp: Exp, network: nn.Module) -> Architecture | None:
     return None
 
 
-def load_network(checkpoint: Checkpoint, exp: Exp | None, exp_flag: str, *, legacy: bool = False) -> nn.Module:
-    """The checkpoint's network, strictly loaded. An Exp, where given, builds it."""
-    if exp is None:
-        network: nn.Module = read_architecture(checkpoint, exp_flag).build()
-        remedy = f"If it is a custom network, name the Exp file that builds it with {exp_flag}."
-    else:
-        names = checkpoint.info.classes
-        exp.num_classes = exp.num_classes or (len(names) if names else checkpoint.class_count)
-        network = build_network(exp)
-        remedy = f"Give {exp_flag} the Exp that trained it, with the same overrides; a standard YOLOX needs none."
-    return load_for_inference(network, checkpoint, remedy, legacy=legacy)
-
-
-def builder_of(checkpoint: Checkpoint, exp: Exp) -> Exp | None:
-    """A plain `Exp()` only carries settings; a subclass also builds the network, unless the file describes it."""
-    if type(exp) is Exp or (checkpoint.info.architecture and type(exp).get_model is Exp.get_model):
-        return None
-    exp.num_classes = checkpoint.class_count or len(checkpoint.info.classes or ()) or exp.num_classes
-    return exp
-
-
-def chosen_size(exp: Exp, info: ModelInfo) -> Size | None:
-    """What the file records wins over an Exp's default, since training may have overridden that."""
-    own = exp.test_size or exp.input_size
-    if exp.was_overridden("test_size"):
-        return own
-    return info.test_size or (None if type(exp) is Exp else own)
-
-
-def chosen_classes(exp: Exp, info: ModelInfo) -> tuple[str, ...] | None:
-    return exp.class_names if exp.was_overridden("class_names") else info.classes or exp.class_names
-
-
 def _blueprint(network: nn.Module) -> list[object]:
     """Each layer's class, settings and plain attributes."""
     plain = bool | int | float | str | tuple
@@ -91,19 +66,77 @@ def _blueprint(network: nn.Module) -> list[object]:
 
 
 @naming_the_users_line()
-def load_detector(path: str | Path, exp: Exp | None = None, **options: Any) -> Detector:
-    """Takes the keywords of `Detector.load`. They win over the Exp's overrides, and those over the file's record."""
-    path = Path(path).expanduser()
-    if exp is None:
-        return Detector.load(path, **options)
-    exp = checked_copy(exp)
-    given = {key: value for key, value in options.items() if value is not None}
+def open_model(
+    path: Path,
+    exp: Exp | None = None,
+    precision: Precision | None = None,
+    *,
+    legacy: bool = False,
+    exp_flag: str = "-f",
+) -> Model:
+    """Opens a checkpoint, slim weights, a release by name or an ONNX file, and leaves `exp` as it was.
+
+    The size and the class names are the user's overrides, else what the file records, else the Exp's own.
+    `precision` matters only to an ONNX file, which is bound to its device when it is opened.
+    """
+    exp = checked_copy(exp or Exp())
+    size, classes = (_override(exp, key) for key in ("test_size", "class_names"))
     if is_onnx(path):
-        overridden = {"size": "test_size", "classes": "class_names"}
-        settings = {option: getattr(exp, key) for option, key in overridden.items() if exp.was_overridden(key)}
-        return Detector.load(path, **settings | given)
+        network = OnnxModel(path, precision or Precision(torch.device("cpu")), size, legacy=legacy)
+        return Model.from_onnx(network, classes)
     checkpoint = load_checkpoint(path)
-    settings = {"size": chosen_size(exp, checkpoint.info), "classes": chosen_classes(exp, checkpoint.info)}
-    if builder := builder_of(checkpoint, exp):
-        settings["network"] = load_network(checkpoint, builder, "-f")
-    return Detector.load(checkpoint, **settings | given)
+    info, own_size = checkpoint.info, exp.test_size or exp.input_size
+    size = own_size if exp.was_overridden("test_size") else info.test_size or (None if type(exp) is Exp else own_size)
+    loaded = load_network(checkpoint, _builder(checkpoint, exp), exp_flag, legacy=legacy)
+    pin_matching(loaded, exp.fp32_modules, "fp32_modules")
+    return Model(checkpoint.path, loaded, info, checkpoint, classes or info.classes or exp.class_names, size)
+
+
+def load_network(checkpoint: Checkpoint, exp: Exp | None, exp_flag: str, *, legacy: bool = False) -> nn.Module:
+    """The checkpoint's network, strictly loaded. An Exp, where given, builds it."""
+    if exp:
+        exp.num_classes = exp.num_classes or len(checkpoint.info.classes or ()) or checkpoint.class_count
+    return with_weights(checkpoint, build_network(exp) if exp else None, exp_flag, legacy=legacy)
+
+
+def architecture_of(model: Model, exp: Exp) -> Architecture | None:
+    """The settings that rebuild what `open_model` made of a checkpoint, or None for a custom network."""
+    assert model.checkpoint
+    builder = _builder(model.checkpoint, checked_copy(exp))
+    return standard_architecture(builder, model.network) if builder else read_architecture(model.checkpoint, "-f")
+
+
+def _builder(checkpoint: Checkpoint, exp: Exp) -> Exp | None:
+    """The Exp, if it builds the network. A plain `Exp()` only carries settings, and a file's own description wins."""
+    if type(exp) is Exp or (checkpoint.info.architecture and type(exp).get_model is Exp.get_model):
+        return None
+    exp.num_classes = checkpoint.class_count or len(checkpoint.info.classes or ()) or exp.num_classes
+    if exp.num_classes is None and exp.data_dir:
+        exp.num_classes = len(find_data(copy.deepcopy(exp), training=False).classes)
+    return exp
+
+
+def open_detector(
+    name: str | Path, exp: Exp, options: ModelOptions, confidence: float = CONFIDENCE
+) -> Detector | HubDetector:
+    """The detector of `predict` and `label`. A name that is text, and no Path, is a hub's.
+
+    An Exp's own thresholds and batch size are for scoring and training, so only overrides count.
+    """
+    precision, confidence = options.precision(), _override(exp, "test_conf", confidence)
+    if isinstance(name, Path):
+        model = open_model(name, exp, precision, legacy=options.legacy)
+        nms_iou, batch_size = _override(exp, "nmsthre", NMS_IOU), _override(exp, "batch_size", BATCH_SIZE)
+        return Detector.from_model(model, precision, confidence, nms_iou, batch_size)
+    flags = {"nmsthre": "--nms", "batch_size": "-b"}
+    given = {
+        flags.get(key, key): exp.was_overridden(key) for key in setting_types().keys() - {"test_conf", "test_size"}
+    }
+    given |= {"--legacy": options.legacy, "An Exp": type(exp) is not Exp}
+    if unfit := [flag for flag, is_given in given.items() if is_given]:
+        raise UserError(f"{unfit[0]} does not apply to {name}. Leave it out.")
+    return HubDetector(name, precision, confidence, _override(exp, "test_size"))
+
+
+def _override(exp: Exp, key: str, default: Any = None) -> Any:
+    return getattr(exp, key) if exp.was_overridden(key) else default

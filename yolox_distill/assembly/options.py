@@ -1,11 +1,31 @@
-"""What a run is told besides its Exp."""
+"""What a job is told besides its Exp. A field is at once a flag and a keyword of the API, so this needs no torch."""
+
+# ruff: noqa: RUF009 (`flag` returns a dataclass field)
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from yolox_distill.errors import UserError
+from yolox_distill.inference import CONFIDENCE, NMS_IOU
+
+if TYPE_CHECKING:
+    from yolox_distill.precision import Precision
 
 OneOrMore = str | Path | Sequence[str | Path]
+MAX_DETECTIONS = 100
+LABEL_CONFIDENCE = 0.5
+LABELS_FILE = Path("model_labels.json")
+
+
+def flag(default: Any, help: str, *names: str, path: str | None = None) -> Any:
+    """Declares a field as a flag, which is named after the field unless `names` are given.
+
+    The field's type says how it is parsed: a whole number counts from 1, and `OneOrMore` may be repeated.
+    `path` says what a path must lead to, as a key of `cli.arguments.PATH_CHECKS`.
+    """
+    return field(default=default, metadata={"help": help, "names": names, "path": path})
 
 
 def is_hub_name(text: str) -> bool:
@@ -13,21 +33,36 @@ def is_hub_name(text: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions:
-    teacher: OneOrMore | None = None  # files, releases such as yolox-l, or hub names such as timm:resnet50
-    teacher_exp: OneOrMore | None = None  # for the teachers that are files, in their order
+class ModelOptions:
+    """How a network is run."""
+
+    device: str | None = flag(None, "cpu, cuda or cuda:N (default: one GPU if there is one, else the CPU)")
+    fp16: bool = flag(False, "mixed precision in float16")
+    bf16: bool = flag(False, "mixed precision in bfloat16")
+    legacy: bool = flag(False, "the given weights expect normalised RGB, as before August 2021")
+
+    def precision(self) -> "Precision":
+        from yolox_distill.precision import Precision
+
+        return Precision.choose(self.device, fp16=self.fp16, bf16=self.bf16)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(ModelOptions):
+    teacher: OneOrMore | None = flag(
+        None, "a checkpoint, a release (yolox-l), timm:NAME or hf:NAME", "--teacher", "--T_model_file", path="model"
+    )
+    teacher_exp: OneOrMore | None = flag(
+        None, "a custom teacher's Exp, in the checkpoints' order", "--teacher-exp", "--teacher_exp_file", path="file"
+    )
     alone: bool = False  # no teacher at all, not even the Exp's own, and so no unlabelled images
-    checkpoint: Path | None = None  # to fine-tune from, or with `resume` to continue from
-    legacy: bool = False  # the teacher and `checkpoint` expect normalised RGB input
-    resume: bool = False
-    allow_changes: bool = False
-    device: str | None = None
-    fp16: bool = False
-    bf16: bool = False
-    cache: Literal["ram", "disk"] | None = None
-    accumulate: int = 1
-    compile: bool = False
-    tracker: Literal["tensorboard", "mlflow", "wandb"] = "tensorboard"
+    checkpoint: Path | None = flag(None, "weights to fine-tune, or a release", "-c", "--ckpt", path="weights")
+    resume: bool = flag(False, "continue the run from its latest checkpoint, or from -c")
+    allow_changes: bool = flag(False, "resume although the settings, teacher or data differ")
+    cache: Literal["ram", "disk"] | None = flag(None, "decode the images once (a bare --cache means ram)")
+    accumulate: int = flag(1, "run each batch in N parts, to save memory")
+    compile: bool = flag(False, "torch.compile student and teacher")
+    tracker: Literal["tensorboard", "mlflow", "wandb"] = flag("tensorboard", "where the metrics go", "-l", "--logger")
 
     @property
     def teachers(self) -> list[str]:
@@ -36,6 +71,49 @@ class TrainOptions:
     @property
     def teacher_exps(self) -> list[Path]:
         return [Path(file) for file in _listed(self.teacher_exp)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringOptions(ModelOptions):
+    split: str | None = flag(None, "train, val or test (default: the one that training validates on)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions(ScoringOptions):
+    best_f1: bool = flag(False, "add the score threshold with the best F1")
+    plots: Path | None = flag(None, "draw precision-recall curves, F1 and a confusion matrix here", path="folder")
+    latency: bool = flag(False, "add the network's time for one image")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(ModelOptions):
+    output: Path | None = flag(None, "for the results (default: YOLOX_outputs/predict/<source>)", path="folder")
+    no_pictures: bool = flag(False, "write only the detections")
+    font: Path | None = flag(None, "a font for the class names", path="file")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelOptions(ModelOptions):
+    output: Path | None = flag(None, f"the COCO file (default: {LABELS_FILE})", path="output")
+    overwrite: bool = flag(False, "replace that file if it exists")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    decode: bool = flag(False, "give boxes as centre and size in pixels", "--decode", "--decode_in_inference")
+    with_nms: bool = flag(False, "give finished detections: corners, score and class")
+    confidence: float | None = flag(None, f"with --with-nms, the score threshold (default: {CONFIDENCE})", "--conf")
+    nms_iou: float | None = flag(None, f"with --with-nms, the IoU threshold (default: {NMS_IOU})", "--nms")
+    max_detections: int | None = flag(None, f"with --with-nms, the rows an image (default: {MAX_DETECTIONS})")
+    fp16: bool = flag(False, "weights in float16; input and output stay float32")
+    legacy: bool = flag(False, "the given weights expect normalised RGB, as before August 2021")
+
+    def __post_init__(self) -> None:
+        if not self.with_nms and (self.confidence, self.nms_iou, self.max_detections) != (None, None, None):
+            raise UserError("--conf, --nms and --max-detections set the NMS inside the file. Add --with-nms.")
+        for name, share in (("--conf", self.confidence), ("--nms", self.nms_iou)):
+            if not 0 <= (share or 0) <= 1:
+                raise UserError(f"{name} must be from 0 to 1, not {share!r}.")
 
 
 def _listed(given: OneOrMore | None) -> Sequence[str | Path]:

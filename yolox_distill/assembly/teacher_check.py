@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from loguru import logger
-from numpy.typing import NDArray
 
 from yolox_distill.assembly.teachers import LoadedTeacher, Member
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.matching import apparent_class_rows
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP
+from yolox_distill.inference.detections import DetectionTable
 from yolox_distill.precision import Precision
 
 _BANNER = "!" * 80
@@ -67,11 +66,11 @@ def _check_member(member: Member, title: str, evaluator: Evaluator, precision: P
     return ap
 
 
-def _relabelled(detections: NDArray[Any], class_rows: Mapping[int, int], class_count: int) -> NDArray[Any]:
+def _relabelled(detections: DetectionTable, class_rows: Mapping[int, int], class_count: int) -> DetectionTable:
     label_of_row = np.full(class_count, -1)
     label_of_row[list(class_rows.values())] = list(class_rows)
-    labels = label_of_row[detections[:, 6].astype(int)]
-    return np.column_stack([detections[:, :6], labels])[labels >= 0]
+    labels = label_of_row[detections.labels]
+    return replace(detections, labels=labels)[labels >= 0]
 
 
 def _names_for(apparent: Mapping[int, int], classes: Sequence[str], class_count: int) -> str | tuple[str, ...]:

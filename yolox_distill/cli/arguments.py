@@ -1,33 +1,21 @@
-"""The parser, and the flags that several commands share."""
+"""The parser, the checks of paths, and the flags that several commands share."""
 
 import argparse
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
+from yolox_distill.assembly.options import OneOrMore, is_hub_name
 from yolox_distill.errors import UserError, suggestion
 from yolox_distill.release_names import named_release, remedy_for_missing
 
 if TYPE_CHECKING:
     from yolox_distill.exp import Exp
-    from yolox_distill.precision import Precision
 
-CACHE_KINDS = ("ram", "disk")
-# Flags that are shorthand for a setting, by where argparse stores them.
-_SETTING_FLAGS = (
-    "data_dir",
-    "unlabeled_dir",
-    "batch_size",
-    "exp_name",
-    "seed",
-    "distill",
-    "test_size",
-    "test_conf",
-    "nmsthre",
-    "metric",
-)
+Options = TypeVar("Options")
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,11 +23,11 @@ class Parser(argparse.ArgumentParser):
         super().__init__(prog, description=description, allow_abbrev=False)
 
     def parse_command(self, argv: Sequence[str]) -> argparse.Namespace:
-        """Takes overrides before, between or after the flags."""
+        """Parses a command's words. Overrides may stand before, between or after the flags."""
         following = [*argv[1:], None]
         # A bare --cache must not swallow the override that follows it.
         words = [
-            "--cache=ram" if word == "--cache" and after not in CACHE_KINDS else word
+            "--cache=ram" if word == "--cache" and after not in ("ram", "disk") else word
             for word, after in zip(argv, following, strict=False)
         ]
         args, unknown = self.parse_known_intermixed_args(words)
@@ -77,6 +65,19 @@ def weights_file(text: str) -> Path:
     return existing_file(text)
 
 
+def model_name(text: str) -> str | Path:
+    """Weights as for `weights_file`, or a hub's name, which stays text."""
+    return text if is_hub_name(text) else weights_file(text)
+
+
+def output_folder(text: str) -> Path:
+    path = Path(text).expanduser()
+    nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+    if not nearest.is_dir():
+        raise argparse.ArgumentTypeError(f"{nearest} is a file. Name a folder.")
+    return path
+
+
 def output_file(text: str) -> Path:
     path = Path(text).expanduser()
     if path.is_dir():
@@ -92,53 +93,69 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
-def add_exp_arguments(parser: argparse.ArgumentParser) -> None:
-    add_exp_choice(parser, "the Exp file", "a YOLOX recipe: yolox-nano, -tiny, -s, -m, -l or -x")
-    add_data(parser, "a COCO, Pascal VOC or YOLO dataset")
-    add_batch_size(parser, "images a step, over all devices together")
-    add_overrides(parser, "max_epoch 20")
+PATH_CHECKS: dict[str, Callable[[str], object]] = {
+    "file": existing_file,
+    "weights": weights_file,
+    "model": model_name,
+    "output": output_file,
+    "folder": output_folder,
+}
+# Flags that are shorthand for a setting: their names, placeholder and type.
+_SETTING_FLAGS: dict[str, tuple[str, str, Callable[[str], object]]] = {
+    "data_dir": ("--data", "PATH", existing_path),
+    "unlabeled_dir": ("--unlabeled", "DIR", existing_path),
+    "batch_size": ("-b --batch-size", "N", positive_int),
+    "exp_name": ("-expn --experiment-name", "NAME", str),
+    "seed": ("--seed", "N", str),
+    "distill": ("--distill", "NAMES", str),
+    "test_size": ("--tsize", "N", str),
+    "test_conf": ("--conf --threshold", "C", str),
+    "nmsthre": ("--nms", "T", str),
+    "metric": ("--metric", "NAME", str),
+}
 
 
-def add_exp_choice(parser: argparse.ArgumentParser, file_help: str, name_help: str) -> None:
+def add_options(parser: argparse.ArgumentParser, options: Any) -> None:
+    """Adds the flags that the fields of the dataclass `options` declare."""
+    for field in (field for field in fields(options) if field.metadata):
+        types, path = get_args(field.type) or (field.type,), field.metadata["path"]
+        choices = [get_args(one) for one in (field.type, *types) if get_origin(one) is Literal]
+        parsing: dict[str, Any] = {"default": field.default, "help": field.metadata["help"]}
+        if path:
+            parsing |= {"type": PATH_CHECKS[path], "metavar": "DIR" if path == "folder" else "FILE"}
+        if field.type == OneOrMore | None:
+            parsing |= {"action": "append", "help": f"{parsing['help']}; repeat for several"}
+        elif choices:
+            parsing["choices"] = choices[0]
+        elif bool in types:
+            parsing["action"] = "store_true"
+        elif int in types or float in types:
+            parsing |= {"type": positive_int if int in types else float, "metavar": "N"}
+        names = field.metadata["names"] or [f"--{field.name.replace('_', '-')}"]
+        parser.add_argument(*names, dest=field.name, **parsing)
+
+
+def options_from(args: argparse.Namespace, options: Callable[..., Options]) -> Options:
+    return options(**{field.name: getattr(args, field.name) for field in fields(options) if field.metadata})  # type: ignore[arg-type]
+
+
+def add_exp_arguments(parser: argparse.ArgumentParser, example: str, **setting_helps: str) -> None:
+    """Adds -f, -n, overrides such as `example`, and the flag of each setting that is given a help text."""
     choice = parser.add_mutually_exclusive_group()
-    add_exp_file(choice, file_help)
-    choice.add_argument("-n", "--name", help=name_help)
+    add_exp_file(choice, "the Exp file")
+    choice.add_argument("-n", "--name", help="a YOLOX recipe: yolox-nano, -tiny, -s, -m, -l or -x")
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help=f"Exp settings to change, as in: {example}")
+    for setting, help in setting_helps.items():
+        names, metavar, convert = _SETTING_FLAGS[setting]
+        parser.add_argument(*names.split(), dest=setting, type=convert, metavar=metavar, help=help)
 
 
 def add_exp_file(parser: argparse._ActionsContainer, help: str) -> None:
     parser.add_argument("-f", "--exp_file", "--exp-file", type=existing_file, metavar="FILE", help=help)
 
 
-def add_data(parser: argparse.ArgumentParser, help: str) -> None:
-    parser.add_argument("--data", dest="data_dir", type=existing_path, metavar="PATH", help=help)
-
-
-def add_batch_size(parser: argparse.ArgumentParser, help: str) -> None:
-    parser.add_argument("-b", "--batch-size", type=positive_int, metavar="N", help=help)
-
-
-def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help=f"Exp settings to change, as in: {example}")
-
-
-def add_checkpoint(parser: argparse.ArgumentParser, help: str, action: str = "store") -> None:
-    parser.add_argument("-c", "--ckpt", type=weights_file, action=action, required=True, metavar="FILE", help=help)
-
-
-def add_test_size(parser: argparse.ArgumentParser, owner: str) -> None:
-    help = f"the input size, N or H,W (default: the {owner}'s)"
-    parser.add_argument("--tsize", dest="test_size", metavar="N", help=help)
-
-
-def add_legacy(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--legacy", action="store_true", help="it expects normalised RGB, as before August 2021")
-
-
-def add_precision_arguments(parser: argparse.ArgumentParser) -> None:
-    half = parser.add_mutually_exclusive_group()
-    half.add_argument("--fp16", action="store_true", help="mixed precision in float16")
-    half.add_argument("--bf16", action="store_true", help="mixed precision in bfloat16")
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: one GPU if there is one, else the CPU)")
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=output_file, metavar="FILE", help="write the figures here, as fractions")
 
 
 def check_json_output(args: argparse.Namespace) -> None:
@@ -167,13 +184,8 @@ def exp_from(args: argparse.Namespace, *, required: bool) -> "Exp":
     from yolox_distill.exp import Exp, get_exp
 
     exp = get_exp(args.exp_file, args.name) if required or args.exp_file or args.name else Exp()
-    flags = {key: getattr(args, key, None) for key in _SETTING_FLAGS}
-    exp.merge([word for key, value in flags.items() if value is not None for word in (key, str(value))])
+    for key in _SETTING_FLAGS:
+        if (value := getattr(args, key, None)) is not None:
+            exp.override(key, value)
     exp.merge(args.overrides)
     return exp
-
-
-def precision_from(args: argparse.Namespace) -> "Precision":
-    from yolox_distill.precision import Precision
-
-    return Precision.choose(args.device, fp16=args.fp16, bf16=args.bf16)

@@ -12,15 +12,16 @@ from pycocotools.cocoeval import COCOeval
 
 from yolox_distill.data.table import Annotations
 from yolox_distill.evaluators.scores import Scores
+from yolox_distill.inference.detections import DetectionTable
 
 _AT_50, _AT_75 = 0, 5  # rows of the IoU thresholds 0.50, 0.55 ... 0.95
 _SIZES = ("small", "medium", "large")
 
 
 def coco_scores(
-    truth: Annotations, detections: NDArray[Any], max_dets: int = 100, backend: str | None = None
+    truth: Annotations, detections: DetectionTable, max_dets: int = 100, backend: str | None = None
 ) -> Scores:
-    """Scores `detections` [n, 7]: the image's row in `truth`, corners, score and class."""
+    """COCO's twelve figures, and three for each class."""
     backend = backend or ("hotcoco" if importlib.util.find_spec("hotcoco") else "pycocotools")
     with contextlib.redirect_stdout(io.StringIO()):
         evaluation = (_hotcoco if backend == "hotcoco" else _pycocotools)(_ground_truth(truth), detections)
@@ -82,30 +83,29 @@ def _ground_truth(truth: Annotations) -> dict[str, Any]:
     }
 
 
-def _pycocotools(ground_truth: dict[str, Any], detections: NDArray[Any]) -> Any:
+def _pycocotools(ground_truth: dict[str, Any], detections: DetectionTable) -> Any:
     def indexed(dataset: dict[str, Any]) -> COCO:
         coco = COCO()
         coco.dataset = dataset
         coco.createIndex()
         return coco
 
-    boxes = _corner_and_size(detections[:, 1:5])
+    boxes = _corner_and_size(detections.boxes)
     # Not through loadRes, which raises when there are no detections.
     found = _records(
-        image_id=detections[:, 0].astype(int) + 1,
-        category_id=detections[:, 6].astype(int) + 1,
+        image_id=detections.images + 1,
+        category_id=detections.labels + 1,
         bbox=boxes,
         area=boxes[:, 2] * boxes[:, 3],
-        score=detections[:, 5],
+        score=detections.scores,
     )
     return COCOeval(indexed(ground_truth), indexed(ground_truth | {"annotations": found}), "bbox")
 
 
-def _hotcoco(ground_truth: dict[str, Any], detections: NDArray[Any]) -> Any:
+def _hotcoco(ground_truth: dict[str, Any], detections: DetectionTable) -> Any:
     import hotcoco
 
     truth = hotcoco.COCO(ground_truth)
-    rows = detections.astype(np.float64)
-    rows[:, 1:5] = _corner_and_size(rows[:, 1:5])
-    rows[:, [0, 6]] += 1
+    boxes = _corner_and_size(detections.boxes)
+    rows = np.column_stack([detections.images + 1, boxes, detections.scores, detections.labels + 1])
     return hotcoco.COCOeval(truth, truth.loadRes(rows), "bbox")

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from loguru import logger
-from numpy.typing import NDArray
 from torch import Tensor
 
 from yolox_distill.data.images import UnreadableImage, read_image
@@ -19,11 +18,12 @@ from yolox_distill.distributed import ALONE, World
 from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.evaluators.voc import voc_scores
-from yolox_distill.inference.postprocess import Predict, candidates, select_detections
+from yolox_distill.inference.detections import DetectionTable, Predict, candidates, select_detections
 from yolox_distill.precision import Precision
 from yolox_distill.structures import network_input
 
 ReadImage = Callable[[str, Size], Image]
+REFERENCE_SCORE = 0.3
 
 
 class EvalBatch(NamedTuple):
@@ -62,14 +62,14 @@ class Evaluator:
         detections = self.detect(predict, precision, world)
         return world.gather(self.score(detections) if world.is_main else None)[0]  # type: ignore[return-value]
 
-    def score(self, detections: NDArray[Any]) -> Scores:
+    def score(self, detections: DetectionTable) -> Scores:
         if self.metric == "coco":
             return coco_scores(self.annotations, detections, self.max_dets)
         return voc_scores(self.annotations, detections, eleven_points=self.metric == "voc07")
 
     @torch.no_grad()
-    def detect(self, predict: Predict, precision: Precision, world: World = ALONE) -> NDArray[Any]:
-        """[n, 7]: the image's row, corners in its own pixels, score and class. A network must be in eval mode.
+    def detect(self, predict: Predict, precision: Precision, world: World = ALONE) -> DetectionTable:
+        """The detections on every image, each image's best first. A network must be in eval mode.
 
         Ranks take whole batches in turn, so each image is seen once, in the batch one process would put it in.
         """
@@ -88,8 +88,9 @@ class Evaluator:
                         found.append(np.insert(kept, 0, row, axis=1))
         shares = world.gather((np.concatenate(found), faults, broken))
         _warn_of_misses([fault for share in shares for fault in share[1]], sum(share[2] for share in shares), precision)
-        detections = np.concatenate([share[0] for share in shares])
-        return detections[np.argsort(detections[:, 0], kind="stable")]
+        rows = np.concatenate([share[0] for share in shares])
+        table = DetectionTable(rows[:, 0].astype(np.int64), rows[:, 1:5], rows[:, 5], rows[:, 6].astype(np.int64))
+        return table[np.argsort(table.images, kind="stable")]
 
 
 def _warn_of_misses(faults: list[str], broken: int, precision: Precision) -> None:
@@ -98,9 +99,6 @@ def _warn_of_misses(faults: list[str], broken: int, precision: Precision) -> Non
     if broken:
         remedy = "Evaluate in float32." if precision.is_half else "Its weights or statistics have diverged."
         logger.warning(f"The network's output is not finite on {broken} images, in {precision.name}. {remedy}")
-
-
-REFERENCE_SCORE = 0.3
 
 
 def against_teacher(evaluator: Evaluator, teacher: Predict, precision: Precision, world: World = ALONE) -> Evaluator:
@@ -112,4 +110,4 @@ def against_teacher(evaluator: Evaluator, teacher: Predict, precision: Precision
             "images, so agreement cannot be measured, and the last epoch will count as the best. Look at what it sees "
             "with `yolox-distill predict`."
         )
-    return replace(evaluator, annotations=evaluator.annotations.with_boxes(found[:, 0], found[:, 1:5], found[:, 6]))
+    return replace(evaluator, annotations=evaluator.annotations.with_boxes(found.images, found.boxes, found.labels))

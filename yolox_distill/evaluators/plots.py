@@ -1,12 +1,9 @@
 """The pictures of a `ThresholdStudy`."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.font_manager import fontManager
-from matplotlib.text import Text
 
 from yolox_distill.evaluators.matching import SAME_OBJECT
 from yolox_distill.evaluators.thresholds import RECALLS, ThresholdStudy, shown_threshold
@@ -37,13 +34,16 @@ def _precision_recall(study: ThresholdStudy, fonts: Fonts) -> Figure:
     named, others = by_boxes[:_NAMED_CURVES], by_boxes[_NAMED_CURVES:]
     for label in named:
         axes.plot(100 * RECALLS, envelopes[label], label=f"{envelopes[label].mean():.1f}")
-    for place, label in enumerate(others):
-        legend = None if place else f"{len(others)} rarer classes"
+    for index, label in enumerate(others):
+        legend = None if index else f"{len(others)} rarer classes"
         axes.plot(100 * RECALLS, envelopes[label], color="0.87", linewidth=0.6, zorder=1, label=legend)
     if envelopes:
         mean = np.mean(list(envelopes.values()), axis=0)
         axes.plot(100 * RECALLS, mean, color="black", linewidth=3, label=f"mean: {mean.mean():.1f}")
-        _write_names(figure.legend(loc="outside right upper", title="AP50").get_texts(), named, study, fonts)
+        # The names are written afterwards, since a legend drops one that starts with an underscore.
+        for text, label in zip(figure.legend(loc="outside right upper", title="AP50").get_texts(), named, strict=False):
+            name, font = _name(study, label, fonts)
+            text.set(text=f"{name}: {text.get_text()}", fontproperties=font, parse_math=False)
     axes.set(xlabel="recall (%)", ylabel="precision (%)", xlim=(0, 100), ylim=(0, 102))
     axes.set_title(f"Precision and recall at IoU {SAME_OBJECT}")
     return figure
@@ -86,28 +86,15 @@ def _confusion(study: ThresholdStudy, fonts: Fonts) -> Figure:
     titles = [text for text, _ in names] + [f"{len(others)} others"] * bool(others)
     for axis, last in ((axes.xaxis, "(missed)"), (axes.yaxis, "(no object)")):
         axis.set_ticks(range(len(groups)), [*titles, last], parse_math=False)
-        for tick, (_, families) in zip(axis.get_ticklabels(), names, strict=False):
-            tick.set_fontfamily(families)
+        for tick, (_, font) in zip(axis.get_ticklabels(), names, strict=False):
+            tick.set_fontproperties(font)
     axes.tick_params(axis="x", labelrotation=90)
     axes.set(xlabel="detected as", ylabel="labelled as")
     axes.set_title(f"Scores from {shown_threshold(study.confusion_threshold)}, at IoU {SAME_OBJECT}")
     return figure
 
 
-def _write_names(texts: Iterable[Text], labels: list[int], study: ThresholdStudy, fonts: Fonts) -> None:
-    """Afterwards, since a legend drops a name that starts with an underscore."""
-    for text, label in zip(texts, labels, strict=False):
-        name, families = _name(study, label, fonts)
-        text.set(text=f"{name}: {text.get_text()}", fontfamily=families, parse_math=False)
-
-
-def _name(study: ThresholdStudy, label: int, fonts: Fonts) -> tuple[str, list[str]]:
-    """A class's name as it can be drawn, and the font families that have its letters."""
+def _name(study: ThresholdStudy, label: int, fonts: Fonts) -> tuple[str, Path]:
+    """A class's name as it can be drawn, and its font."""
     name = study.classes[label]
-    runs = fonts.runs(name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…", 10, f"#{label + 1}")
-    families = {str(run.font.getname()[0]): str(run.font.path) for run in runs}
-    for family, file in families.items():
-        # matplotlib's list is cached, and lacks a font that was installed since.
-        if family not in fontManager.get_font_names():
-            fontManager.addfont(file)
-    return "".join(run.text for run in runs), [*families, "DejaVu Sans"]
+    return fonts.drawable(name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…", label)

@@ -10,11 +10,22 @@ NEAR_ZERO_AP = 0.05
 
 
 @dataclass(frozen=True)
+class OperatingPoint:
+    threshold: float  # detections with at least this score are kept
+    precision: float
+    recall: float
+    f1: float
+
+
+@dataclass(frozen=True)
 class Scores:
-    """Fractions; None where the split has no box to measure with."""
+    """The figures of an evaluation, as fractions. A figure is None where the split has no box to measure with."""
 
     figures: Mapping[str, float | None]  # "AP", "AP50" and the rest
     per_class: Mapping[str, Mapping[str, float | None]]
+    # Only `evaluate` fills these in, where it is asked to.
+    best_f1: OperatingPoint | None = None
+    latency_ms: float | None = None
 
     @property
     def ap(self) -> float:
@@ -28,13 +39,13 @@ class Scores:
         return {**self.figures, "per_class": {name: dict(row) for name, row in self.per_class.items()}}
 
     def class_table(self, named: Callable[[str], str] = str) -> str:
-        """Classes without a box in the split are left out."""
+        """A table with a row for each class that has a box in the split."""
         measured = {name: row for name, row in self.per_class.items() if row["AP"] is not None}
         columns = map(named, next(iter(self.per_class.values())))
         return table(["class", *columns], [[name, *map(percent, row.values())] for name, row in measured.items()])
 
     def report(self, named: Callable[[str], str] = str) -> str:
-        """`named` gives the title of each figure's column."""
+        """The overall figures and each class's, as text. `named` gives the title of each figure's column."""
         overall = table(list(map(named, self.figures)), [list(map(percent, self.figures.values()))])
         return f"{overall}\n\n{self.class_table(named)}"
 

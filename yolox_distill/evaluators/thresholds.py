@@ -10,23 +10,16 @@ from numpy.typing import NDArray
 
 from yolox_distill.data.table import Annotations
 from yolox_distill.evaluators.matching import IGNORED, SAME_OBJECT, confusion_matrix, match
-from yolox_distill.evaluators.scores import percent
+from yolox_distill.evaluators.scores import OperatingPoint, percent
+from yolox_distill.inference.detections import DetectionTable
 from yolox_distill.text import table
 
 RECALLS = np.linspace(0, 1, 101)
 
 
-@dataclass(frozen=True)
-class OperatingPoint:
-    threshold: float  # detections with at least this score are kept
-    precision: float
-    recall: float
-    f1: float
-
-
 @dataclass(frozen=True, eq=False)
 class Curve:
-    """One entry for each distinct score, from the highest down."""
+    """Precision, recall and F1 at each distinct score, from the highest down."""
 
     boxes: int
     thresholds: NDArray[Any]
@@ -41,7 +34,7 @@ class Curve:
         return cls(boxes, -descending, found / kept, found / max(boxes, 1), 2 * found / (kept + boxes))
 
     def best(self) -> OperatingPoint | None:
-        """None where nothing is found at any threshold."""
+        """The point with the best F1, or None where nothing is found at any threshold."""
         if not self.f1.any():
             return None
         at = self.f1.argmax()
@@ -86,10 +79,10 @@ class ThresholdStudy:
         }
 
 
-def study_thresholds(truth: Annotations, detections: NDArray[Any]) -> ThresholdStudy:
-    """Takes what `Evaluator.detect` returns."""
+def study_thresholds(truth: Annotations, detections: DetectionTable) -> ThresholdStudy:
+    """The curves over all classes and for each, and the confusion matrix at the best threshold."""
     rows = match(truth, detections)
-    scores, labels, hits = (values[rows != IGNORED] for values in (detections[:, 5], detections[:, 6], rows >= 0))
+    scores, labels, hits = (values[rows != IGNORED] for values in (detections.scores, detections.labels, rows >= 0))
     boxes = np.bincount(truth.labels[~(truth.crowd | truth.difficult)], minlength=len(truth.classes))
     overall = Curve.of(scores, hits, int(boxes.sum()))
     per_class = {
@@ -98,12 +91,12 @@ def study_thresholds(truth: Annotations, detections: NDArray[Any]) -> ThresholdS
     }
     best = overall.best()
     threshold = best.threshold if best else 0.0
-    confusion = confusion_matrix(truth, detections[detections[:, 5] >= threshold])
+    confusion = confusion_matrix(truth, detections[detections.scores >= threshold])
     return ThresholdStudy(truth.classes, overall, per_class, threshold, confusion)
 
 
 def shown_threshold(threshold: float) -> str:
-    """Rounded down, so that typing it in keeps the detection that set it."""
+    """The threshold as text, rounded down so that typing it in keeps the detection that set it."""
     return f"{math.floor(1000 * threshold) / 1000:.3f}"
 
 

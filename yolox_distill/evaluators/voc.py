@@ -6,21 +6,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yolox_distill.data.table import Annotations
+from yolox_distill.evaluators.matching import box_overlaps
 from yolox_distill.evaluators.scores import Scores
+from yolox_distill.inference.detections import DetectionTable
 
 _THRESHOLDS = np.arange(10, 20) / 20
 _AT_50, _AT_75 = 0, 5
 
 
-def voc_scores(truth: Annotations, detections: NDArray[Any], *, eleven_points: bool) -> Scores:
-    """Takes detections as `coco_scores` does. AP50 is VOC's own mAP; 2007's is read at eleven recalls."""
-    detections = detections[np.argsort(-detections[:, 5], kind="stable")]
+def voc_scores(truth: Annotations, detections: DetectionTable, *, eleven_points: bool) -> Scores:
+    """AP, AP50 and AP75 by VOC's rule. AP50 is VOC's own mAP; 2007's is read at eleven recalls."""
+    detections = detections[np.argsort(-detections.scores, kind="stable")]
     nearest, overlap = _nearest_boxes(truth, detections)
     ignored = truth.difficult | truth.crowd
     counts = np.bincount(truth.labels[~ignored], minlength=len(truth.classes))
     curves = {}
     for label in np.flatnonzero(counts):
-        own = detections[:, 6] == label
+        own = detections.labels == label
         outcomes = (_hits(nearest[own], overlap[own] >= threshold, ignored) for threshold in _THRESHOLDS)
         curves[truth.classes[label]] = [_average_precision(hits, counts[label], eleven_points) for hits in outcomes]
 
@@ -32,27 +34,17 @@ def voc_scores(truth: Annotations, detections: NDArray[Any], *, eleven_points: b
     return Scores(figures(list(curves.values())), per_class)
 
 
-def _nearest_boxes(truth: Annotations, detections: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _nearest_boxes(truth: Annotations, detections: DetectionTable) -> tuple[NDArray[Any], NDArray[Any]]:
     """For each detection, the row of its class that it overlaps most, and that IoU."""
     nearest, overlap = np.zeros(len(detections), dtype=np.int64), np.zeros(len(detections))
-    by_image = np.argsort(detections[:, 0], kind="stable")
-    starts = np.searchsorted(detections[by_image, 0], np.arange(len(truth) + 1))
-    for image in np.flatnonzero((np.diff(starts) > 0) & (np.diff(truth.offsets) > 0)).tolist():
-        found, rows = by_image[starts[image] : starts[image + 1]], truth.rows(image)
-        ious = _pixel_iou(detections[found, None, 1:5], truth.boxes[rows].astype(np.float64))
-        ious *= detections[found, None, 6] == truth.labels[rows]
-        nearest[found], overlap[found] = rows.start + ious.argmax(axis=1), ious.max(axis=1)
+    for image, found in detections.by_image():
+        rows = truth.rows(image)
+        if rows.start < rows.stop:
+            # VOC's corners are pixels that belong to the box, so each side is one longer than their distance.
+            ious = box_overlaps(detections.boxes[found], truth.boxes[rows], border=1)
+            ious *= detections.labels[found, None] == truth.labels[rows]
+            nearest[found], overlap[found] = rows.start + ious.argmax(axis=1), ious.max(axis=1)
     return nearest, overlap
-
-
-def _pixel_iou(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
-    """VOC's corners are pixels that belong to the box, so each side is one longer than their distance."""
-
-    def area(low: NDArray[Any], high: NDArray[Any]) -> NDArray[Any]:
-        return (high - low + 1).clip(min=0).prod(axis=-1)
-
-    shared = area(np.maximum(first[..., :2], second[..., :2]), np.minimum(first[..., 2:], second[..., 2:]))
-    return shared / (area(first[..., :2], first[..., 2:]) + area(second[..., :2], second[..., 2:]) - shared)
 
 
 def _hits(nearest: NDArray[Any], close: NDArray[Any], ignored: NDArray[Any]) -> NDArray[Any]:

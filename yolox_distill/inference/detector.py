@@ -3,46 +3,34 @@
 import copy
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import islice
+from numbers import Integral
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
-from yolox_distill.checkpoint.weights import load_for_inference, read_architecture
+from yolox_distill.data.images import read_image
 from yolox_distill.data.loading.source import Size, fit_scale, letterbox
 from yolox_distill.errors import UserError
-from yolox_distill.inference.defaults import BATCH_SIZE, CONFIDENCE, NMS_IOU
+from yolox_distill.inference import BATCH_SIZE, CONFIDENCE, NMS_IOU
+from yolox_distill.inference.detections import Detections, Predict, candidates, inside_image, select_detections
 from yolox_distill.inference.onnx_model import OnnxModel, is_onnx
-from yolox_distill.inference.pixels import ImageLike, to_bgr
-from yolox_distill.inference.postprocess import Predict, candidates, select_detections
-from yolox_distill.inference.preparing import checked_size, default_size, fit_to_half, known_classes, speed_up
-from yolox_distill.models.network import describe
+from yolox_distill.inference.preparing import Model, fit_to_half, with_weights
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.structures import network_input
 
 __all__ = ["Detections", "Detector"]
 
+ImageLike = str | os.PathLike[str] | NDArray[Any] | Image.Image
 _CUSTOM_NETWORK = "-f (in Python, pass the network to Detector.load as network=)"
-
-
-@dataclass(frozen=True, eq=False)
-class Detections:
-    """The objects in one image, best first."""
-
-    boxes: NDArray[np.float32]  # [n, 4]: x1, y1, x2, y2 in the upright image's own pixels, clipped to it
-    scores: NDArray[np.float32]  # [n]
-    labels: NDArray[np.int64]  # [n]: positions in `Detector.classes`
-    names: tuple[str, ...]  # [n]: each object's class
-
-    def __len__(self) -> int:
-        return len(self.scores)
+_SIDE_STEP = 32
 
 
 class Detector:
@@ -90,28 +78,47 @@ class Detector:
     ) -> "Detector":
         """Opens a checkpoint, slim weights, an ONNX file or a release by name, and runs no code from it.
 
-        `size` and `classes` replace what the file records. `network` is a custom network, such as
-        `exp.get_model()`; the weights are loaded into a copy. `legacy` is for weights from before August 2021.
+        Args:
+            path: The file, or a release such as "yolox-s".
+            device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
+            fp16, bf16: Runs under autocast in that type.
+            size: The input's side, or its height and width, in place of the file's.
+            confidence: The lowest score that is kept.
+            nms_iou: The IoU above which the weaker of two boxes of a class is dropped.
+            classes: The class names in order, in place of the file's.
+            legacy: The weights expect normalised RGB, as before August 2021.
+            network: A custom network, such as `exp.get_model()`. The weights go into a copy.
+            batch_size: How many images of a list run together.
         """
         precision = Precision.choose(None if device is None else str(device), fp16=fp16, bf16=bf16)
-        chosen = None if size is None else checked_size(size)
+        given_size = None if size is None else _checked_size(size)
+        if isinstance(classes, str):
+            raise UserError(f"The class names must be a list, not the text {classes!r}.")
         file = path.path if isinstance(path, Checkpoint) else Path(path).expanduser()
-        model: Predict
         if is_onnx(file):
             if network is not None:
                 raise UserError(f"{file} holds its own network. Leave network= out.")
-            model = exported = OnnxModel(file, precision, chosen, legacy=legacy)
-            exported.warn_of_thresholds(confidence, nms_iou)
-            precision, chosen = exported.precision, exported.info.size
-            count, recorded = exported.info.class_count, exported.info.classes
+            model = Model.from_onnx(OnnxModel(file, precision, given_size, legacy=legacy), classes)
         else:
             checkpoint = path if isinstance(path, Checkpoint) else load_checkpoint(file)
-            model = network = _loaded_network(checkpoint, network, legacy)
-            speed_up(network, precision.device)
-            chosen = chosen or checkpoint.info.test_size or default_size(file)
-            count, recorded = describe(network, chosen).num_classes, checkpoint.info.classes
-        names = known_classes(file, count, classes, recorded) or tuple(map(str, range(count)))
-        return cls(model, names, chosen, precision, confidence, nms_iou, batch_size)
+            # Building draws first weights, which must not move the caller's random numbers.
+            with random_state_kept(torch.device("cpu")):
+                network = with_weights(checkpoint, copy.deepcopy(network), _CUSTOM_NETWORK, legacy=legacy)
+            info = checkpoint.info
+            classes = info.classes if classes is None else classes
+            model = Model(file, network, info, checkpoint, classes, given_size or info.test_size)
+        return cls.from_model(model, precision, confidence, nms_iou, batch_size)
+
+    @classmethod
+    def from_model(
+        cls, model: Model, precision: Precision, confidence: float, nms_iou: float, batch_size: int
+    ) -> "Detector":
+        """A detector that takes over the model's network."""
+        if isinstance(model.network, OnnxModel):
+            model.network.warn_of_thresholds(confidence, nms_iou)
+        precision = model.prepare(precision)
+        names = model.class_names() or tuple(map(str, range(model.class_count)))
+        return cls(model.network, names, model.size, precision, confidence, nms_iou, batch_size)
 
     @overload
     def __call__(self, images: ImageLike, *, rgb: bool = False) -> Detections: ...  # type: ignore[overload-overlap]
@@ -156,20 +163,54 @@ class Detector:
             return candidates(self._model(batch))
 
     def _in_original(self, rows: NDArray[Any], image: NDArray[Any]) -> Detections:
-        height, width = image.shape[:2]
-        boxes = (rows[:, :4] / fit_scale((height, width), self.size)).clip(0, [width, height] * 2).astype(np.float32)
-        # Nothing is left of a box that lay in the padding.
-        visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-        labels = rows[visible, 5].astype(np.int64)
-        return Detections(boxes[visible], rows[visible, 4], labels, tuple(self.classes[label] for label in labels))
+        boxes = rows[:, :4] / fit_scale(image.shape[:2], self.size)
+        return inside_image(boxes, rows[:, 4], rows[:, 5], image.shape, self.classes)
 
 
-def _loaded_network(checkpoint: Checkpoint, custom: nn.Module | None, legacy: bool) -> nn.Module:
-    if custom is None:
-        # Building draws first weights, which must not move the caller's random numbers.
-        with random_state_kept(torch.device("cpu")):
-            network: nn.Module = read_architecture(checkpoint, _CUSTOM_NETWORK).build()
-        remedy = f"If it is a custom network, name the Exp file that builds it with {_CUSTOM_NETWORK}."
-    else:
-        network, remedy = copy.deepcopy(custom), "Give it the network or the Exp that trained it, as it was set then."
-    return load_for_inference(network, checkpoint, remedy, legacy=legacy)
+def _checked_size(size: int | Sequence[int]) -> Size:
+    sides = tuple(size) if isinstance(size, Sequence) else (size, size)
+    if len(sides) != 2 or not all(isinstance(side, Integral) and side > 0 and side % _SIDE_STEP == 0 for side in sides):
+        raise UserError(f"The size must be a multiple of {_SIDE_STEP}, or two for height and width, not {size!r}.")
+    return int(sides[0]), int(sides[1])
+
+
+def to_bgr(image: ImageLike, *, rgb: bool = False) -> NDArray[np.uint8]:
+    """The image as upright BGR pixels, [height, width, 3]. `rgb` states an array's order of channels."""
+    if isinstance(image, str | os.PathLike):
+        return read_image(str(Path(image).expanduser()))
+    if isinstance(image, Image.Image):
+        return _from_array(_from_pil(image), rgb=True)
+    if isinstance(image, np.ndarray):
+        return _from_array(image, rgb=rgb)
+    hint = " cv2.imread returns None for a file that it cannot read." if image is None else ""
+    raise UserError(f"An image must be a path, a NumPy array or a PIL image, not {type(image).__name__}.{hint}")
+
+
+def _from_pil(image: Image.Image) -> NDArray[Any]:
+    if image.mode in ("I", "F"):
+        raise UserError(f"A PIL image of mode {image.mode} has no fixed range. Scale it to 0 to 255, as mode L or RGB.")
+    try:
+        upright = ImageOps.exif_transpose(image) or image
+    except OSError as error:
+        raise UserError(f"The PIL image cannot be decoded: {error}. Replace its file.") from error
+    if upright.mode.startswith("I;16"):
+        # As OpenCV reads such a file. Pillow's conversion would clip it to white.
+        return (np.asarray(upright) >> 8).astype(np.uint8)
+    return np.asarray(upright.convert("RGBA" if upright.has_transparency_data else "RGB"))
+
+
+def _from_array(array: NDArray[Any], *, rgb: bool) -> NDArray[np.uint8]:
+    if array.dtype != np.uint8:
+        raise UserError(
+            f"An image array must be uint8, from 0 to 255, not {array.dtype}. "
+            "Scale it to that range, then convert it with .astype('uint8')."
+        )
+    pixels = array[..., None] if array.ndim == 2 else array
+    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
+        raise UserError(
+            f"An image array must be [height, width], or [height, width, 1, 3 or 4 channels], not {list(array.shape)}. "
+            "Put the channels last, and pass several images as a list."
+        )
+    if pixels.shape[2] == 1:
+        return np.repeat(pixels, 3, axis=2)
+    return np.ascontiguousarray(pixels[..., 2::-1] if rgb else pixels[..., :3])

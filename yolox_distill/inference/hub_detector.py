@@ -10,8 +10,8 @@ from PIL import Image
 from yolox_distill.data.classes import COCO_CLASSES, class_name, distinct_names
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError, require
-from yolox_distill.inference.detector import Detections
-from yolox_distill.inference.pixels import ImageLike, to_bgr
+from yolox_distill.inference.detections import Detections, inside_image
+from yolox_distill.inference.detector import ImageLike, to_bgr
 from yolox_distill.inference.preparing import fit_to_half
 from yolox_distill.models.hub import fetching
 from yolox_distill.precision import Precision
@@ -24,7 +24,7 @@ _BOX_HEADS = ("bbox_predictor", "bbox_embed")
 
 
 class HubDetector:
-    """Called as a `Detector` is, on a list of images. `name` is hf:OWNER/MODEL or hf:FOLDER.
+    """A Hugging Face detector, called on a list of images. `name` is hf:OWNER/MODEL or hf:FOLDER.
 
     Images are scaled as the model's processor says, or else to `size`.
     """
@@ -39,7 +39,7 @@ class HubDetector:
         self._scaling = {"size": _scaling(self._processor, size)} if size else {}
         kept = real_classes(self._network.config.id2label)
         self.classes = distinct_names(kept.values())
-        self._positions = {label: position for position, label in enumerate(kept)}
+        self._indices = {label: index for index, label in enumerate(kept)}
         for path, module in self._network.named_modules():
             if isinstance(module, torch.nn.Linear) and any(head in path for head in _BOX_HEADS):
                 float32_function(module)
@@ -61,10 +61,8 @@ class HubDetector:
         )
         order = found["scores"].argsort(descending=True, stable=True)
         boxes, scores, ids = (found[key][order].cpu().numpy() for key in ("boxes", "scores", "labels"))
-        boxes = boxes.clip(0, image.size * 2).astype(np.float32)
-        labels = np.array([self._positions.get(label, -1) for label in ids.tolist()], dtype=np.int64)
-        kept = (labels >= 0) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-        return Detections(boxes[kept], scores[kept], labels[kept], tuple(self.classes[at] for at in labels[kept]))
+        labels = np.array([self._indices.get(label, -1) for label in ids.tolist()])
+        return inside_image(boxes, scores, labels, (image.height, image.width), self.classes)
 
     def _run(self, inputs: Mapping[str, Any]) -> Any:
         with self.precision.autocast():
@@ -74,7 +72,7 @@ class HubDetector:
 
 
 def real_classes(names: Mapping[int, str]) -> dict[int, str]:
-    """By id, without the gaps in COCO's numbering, which go by "N/A" or by names that no image was labelled with."""
+    """The class names by id, without the gaps in COCO's numbering: "N/A", or names that label no image."""
     named = {int(label): class_name(names[label]) for label in sorted(names, key=int)}
     if len(named) == _COCO_ID_COUNT and set(COCO_CLASSES) <= set(named.values()):
         return {label: name for label, name in named.items() if name in COCO_CLASSES}

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,7 +11,6 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-import numpy as np
 import rich.progress
 from loguru import logger
 from numpy.typing import NDArray
@@ -25,6 +25,12 @@ from yolox_distill.signals import StopRequest
 from yolox_distill.text import console, table
 
 Entry = dict[str, Any]
+Key = TypeVar("Key")
+Pixels = NDArray[Any]
+# To be closed, since it holds the signal handlers and the progress bar until then.
+Results = Generator[tuple[Key, Pixels, Detections], None, None]
+_SECONDS_BETWEEN_LINES = 30
+_LISTED_CLASSES = 20
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Finding:
 
 
 def write_coco(file: BinaryIO, findings: Sequence[Finding], classes: Sequence[str], info: Mapping[str, Any]) -> None:
-    """All ids count from 1. `info` names the "model", and says whatever else is to be known about the run."""
+    """Writes a whole COCO dataset, with ids from 1. `info` names the "model", and may say more about the run."""
     now = datetime.now(timezone.utc)
     heading = {
         "description": f"Model-labelled by {info['model']}, with yolox-distill {__version__}",
@@ -85,39 +91,11 @@ def _annotations(findings: Sequence[Finding]) -> Iterator[Entry]:
             }
 
 
-Key = TypeVar("Key")
-Pixels = NDArray[Any]
-# To be closed, since it holds the signal handlers and the progress bar until then.
-Results = Generator[tuple[Key, Pixels, Detections], None, None]
-_SECONDS_BETWEEN_LINES = 30
-_LISTED_CLASSES = 20
-
-
-@dataclass(frozen=True)
-class Outcome:
-    output: Path
-    findings: Sequence[Finding]
-    classes: Sequence[str]
-    unreadable: Sequence[Path]
-    signal_number: int  # of the signal that stopped the pass early, or 0
-
-    def summary(self, unit: str = "image") -> str:
-        labels = np.concatenate([finding.detections.labels for finding in self.findings])
-        counts = np.bincount(labels, minlength=len(self.classes))
-        order = [label for label in np.argsort(-counts, kind="stable") if counts[label]]
-        rows = [[self.classes[label], str(counts[label])] for label in order[:_LISTED_CLASSES]]
-        if rest := order[_LISTED_CLASSES:]:
-            rows.append([f"{len(rest)} more", str(counts[rest].sum())])
-        total = f"{_counted(len(labels), 'object')} in {_counted(len(self.findings), unit)}"
-        total += f"; {_counted(len(self.unreadable), 'unreadable file')} skipped" if self.unreadable else ""
-        return f"{table(['class', 'objects'], rows)}\n{total}" if rows else f"{total}. A lower --conf finds more."
-
-
 class DetectionPass:
-    """Passes over unreadable files with a warning. SIGINT and SIGTERM end it after the batch at hand."""
+    """Runs a detector over many images, skipping unreadable files. SIGINT and SIGTERM end it after a batch."""
 
-    def __init__(self, detector: Detector | HubDetector, model: str) -> None:
-        self.detector, self.model = detector, model
+    def __init__(self, detector: Detector | HubDetector, model: str, unit: str = "image") -> None:
+        self.detector, self.model, self.unit = detector, model, unit
         self.unreadable: list[Path] = []
         self.signal_number = 0
 
@@ -132,6 +110,7 @@ class DetectionPass:
             while batch := list(islice(remaining, self.detector.batch_size)):
                 if done and stop.signal_number:
                     self.signal_number = stop.signal_number
+                    logger.warning(f"Stopped early. Only the {self.unit}s up to number {done} are in the results.")
                     return
                 keys, pixels = zip(*batch, strict=True)
                 yield from zip(keys, pixels, self.detector(list(pixels)), strict=True)
@@ -141,7 +120,7 @@ class DetectionPass:
                     last_line = time.monotonic()
                     logger.info(f"{done} of {total} done" if total else f"{done} done")
 
-    def save(self, findings: Sequence[Finding], path: Path) -> Outcome:
+    def save(self, findings: Sequence[Finding], path: Path) -> None:
         info = {
             "model": self.model,
             "confidence": self.detector.confidence,
@@ -151,7 +130,16 @@ class DetectionPass:
         }
         with result_file(path) as temporary, temporary.open("wb") as file:
             write_coco(file, findings, self.detector.classes, info)
-        return Outcome(path, findings, self.detector.classes, self.unreadable, self.signal_number)
+
+    def summary(self, findings: Sequence[Finding]) -> str:
+        """The count of objects in each of the most frequent classes, and the totals."""
+        counts = Counter(name for finding in findings for name in finding.detections.names)
+        rows = [[name, str(number)] for name, number in counts.most_common(_LISTED_CLASSES)]
+        if rest := counts.most_common()[_LISTED_CLASSES:]:
+            rows.append([f"{len(rest)} more", str(sum(number for _, number in rest))])
+        total = f"{_counted(counts.total(), 'object')} in {_counted(len(findings), self.unit)}"
+        total += f"; {_counted(len(self.unreadable), 'unreadable file')} skipped" if self.unreadable else ""
+        return f"{table(['class', 'objects'], rows)}\n{total}" if rows else f"{total}. A lower --conf finds more."
 
     def _readable(self, files: Sequence[Path]) -> Iterator[tuple[Path, Pixels]]:
         for file in files:

@@ -1,28 +1,104 @@
-"""Making a loaded network ready to detect, and settling its size and class names."""
+"""A network as its file gives it, with its size and class names, and making it ready to detect."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Integral
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from loguru import logger
 from torch import Tensor, nn
 
-from yolox_distill.data.classes import COCO_CLASSES
+from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
+from yolox_distill.checkpoint.weights import load_for_inference, read_architecture
+from yolox_distill.data.classes import COCO_CLASSES, match_names
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
+from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.models.blocks import fold_batch_norm
-from yolox_distill.models.network import to_channels_last
+from yolox_distill.models.network import describe, to_channels_last
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import make_islands
+from yolox_distill.text import listed
 
 _DEFAULT_SIDE = 640
-_SIDE_STEP = 32
 
 
-def speed_up(network: nn.Module, device: torch.device) -> None:
-    fold_batch_norm(network)
-    to_channels_last(network.to(device))
+@dataclass
+class Model:
+    """A trained network in eval mode, from a checkpoint or an ONNX file."""
+
+    path: Path
+    network: nn.Module
+    recorded: ModelInfo  # what the file says about itself
+    checkpoint: Checkpoint | None  # None for an ONNX file
+    classes: Sequence[str] | None  # the names that the user or the file gave
+    given_size: Size | None
+
+    @classmethod
+    def from_onnx(cls, network: OnnxModel, classes: Sequence[str] | None) -> "Model":
+        recorded = ModelInfo(classes=network.info.classes, test_size=network.info.size)
+        classes = recorded.classes if classes is None else classes
+        return cls(network.path, network, recorded, None, classes, recorded.test_size)
+
+    @cached_property
+    def size(self) -> Size:
+        """The height and width of the input."""
+        if self.given_size:
+            return self.given_size
+        logger.warning(
+            f"{self.path} does not record its input size, so {_DEFAULT_SIDE} is used. Set another with --tsize."
+        )
+        return _DEFAULT_SIDE, _DEFAULT_SIDE
+
+    @cached_property
+    def class_count(self) -> int:
+        if isinstance(self.network, OnnxModel):
+            return self.network.info.class_count
+        return describe(self.network, self.size).num_classes
+
+    def class_names(self, of_data: Sequence[str] | None = None) -> tuple[str, ...] | None:
+        """The given names, else the data's, else COCO's for 80 classes. Without data they may stay unknown."""
+        names, count = self.classes, self.class_count
+        if names is None and of_data is not None and len(of_data) == count:
+            names = of_data
+        if names is not None:
+            if len(names) != count:
+                raise UserError(
+                    f"{self.path} has {count} classes, and {len(names)} names were given. Name each, in its order."
+                )
+            return tuple(map(str, names))
+        if count == len(COCO_CLASSES) and (of_data is None or max(match_names(of_data, COCO_CLASSES)) >= 0):
+            logger.info(f"{self.path} has 80 nameless classes, which are taken to be COCO's")
+            return COCO_CLASSES
+        if of_data is not None:
+            raise UserError(
+                f"{self.path} has {count} nameless classes, and the data has {len(of_data)}: {listed(of_data)}. "
+                "Name the checkpoint's, in its order, with the override class_names. After training on a Roboflow "
+                "COCO export, the first is an unused one, for which any name will do."
+            )
+        logger.warning(
+            f"{self.path} does not name its {count} classes, so they go by number. "
+            "Name them, in its order, with the override class_names (in Python, classes=[...])."
+        )
+        return None
+
+    def prepare(self, precision: Precision) -> Precision:
+        """Makes the network fast, in place, and returns the precision to run it under: an ONNX file has its own."""
+        if isinstance(self.network, OnnxModel):
+            return self.network.precision
+        fold_batch_norm(self.network)
+        to_channels_last(self.network.to(precision.device))
+        return precision
+
+
+def with_weights(checkpoint: Checkpoint, custom: nn.Module | None, exp_flag: str, *, legacy: bool) -> nn.Module:
+    """`custom`, or else the standard network that the checkpoint implies, with all of its weights loaded."""
+    if custom is None:
+        remedy = f"If it is a custom network, name the Exp file that builds it with {exp_flag}."
+        return load_for_inference(read_architecture(checkpoint, exp_flag).build(), checkpoint, remedy, legacy=legacy)
+    remedy = f"Give {exp_flag} the Exp that trained it, with the same overrides; a standard YOLOX needs none."
+    return load_for_inference(custom, checkpoint, remedy, legacy=legacy)
 
 
 def fit_to_half(network: nn.Module, images: Tensor, precision: Precision) -> None:
@@ -39,40 +115,7 @@ def fit_to_half(network: nn.Module, images: Tensor, precision: Precision) -> Non
 
 
 def island_warning(islands: Mapping[str, str]) -> str:
-    """`islands` gives each layer's reason, by path."""
+    """The message about layers that now run in float32. `islands` gives each one's reason, by path."""
     (first, reason), *rest = islands.items()
     others = f", and so do {len(rest)} more layers" if rest else ""
     return f"{first} {reason}. It runs in float32 from now on{others}."
-
-
-def checked_size(size: int | Sequence[int]) -> Size:
-    sides = tuple(size) if isinstance(size, Sequence) else (size, size)
-    if len(sides) != 2 or not all(isinstance(side, Integral) and side > 0 and side % _SIDE_STEP == 0 for side in sides):
-        raise UserError(f"The size must be a multiple of {_SIDE_STEP}, or two for height and width, not {size!r}.")
-    return int(sides[0]), int(sides[1])
-
-
-def default_size(path: Path) -> Size:
-    logger.warning(f"{path} does not record its input size, so {_DEFAULT_SIDE} is used. Set another with --tsize.")
-    return _DEFAULT_SIDE, _DEFAULT_SIDE
-
-
-def known_classes(
-    path: Path, count: int, given: Sequence[str] | None, recorded: tuple[str, ...] | None
-) -> tuple[str, ...] | None:
-    """The names given, else those recorded, else COCO's for 80 classes."""
-    names = given if given is not None else recorded
-    if isinstance(names, str):
-        raise UserError(f"The class names must be a list, not the text {names!r}.")
-    if names is not None and len(names) != count:
-        raise UserError(f"{path} has {count} classes, and {len(names)} names were given. Name each, in its order.")
-    if names is not None:
-        return tuple(map(str, names))
-    if count == len(COCO_CLASSES):
-        logger.info(f"{path} has 80 nameless classes, which are taken to be COCO's")
-        return COCO_CLASSES
-    logger.warning(
-        f"{path} does not name its {count} classes, so they go by number. "
-        "Name them, in its order, with the override class_names (in Python, classes=[...])."
-    )
-    return None

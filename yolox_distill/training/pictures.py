@@ -50,7 +50,7 @@ class Pictures:
         return self._save("first_batch", sheet([cells[at : at + _COLUMNS] for at in range(0, len(cells), _COLUMNS)]))
 
     def validation(self, student: Predict) -> Path | None:
-        """None if none of the chosen images can be read. The student runs in float32, as when it is scored."""
+        """Draws the validation sheet, if any of its images can be read. The student runs in float32, as when scored."""
         if not self._images:
             return None
         columns = self._fixed_columns | {"student": self._seen_by(student, Precision(self._precision.device))}
@@ -58,7 +58,7 @@ class Pictures:
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        """Over a few images from all over the split, with boxes where there are any. Each is read once."""
+        """An evaluator of a few images from all over the split, with boxes where there are any. Each is read once."""
         table, read = self._whole_split.annotations, cache(self._whole_split.read)
         rows = np.flatnonzero(np.diff(table.offsets)) if len(table.boxes) else np.arange(len(table))
         readable = []
@@ -93,10 +93,9 @@ class Pictures:
         # Eagerly, or a compiled teacher would be compiled again for this batch's shape.
         with random_state_kept(precision.device), eagerly():
             detections = self._evaluator.detect(predict, precision)
-        shown = (detections[detections[:, 0] == row][:_SHOWN_DETECTIONS] for row in range(len(self._images)))
         return [
-            draw_detections(image, found[:, 1:5], found[:, 5], found[:, 6], self._classes, _SIDE)
-            for image, found in zip(self._images, shown, strict=True)
+            draw_detections(image, detections[detections.images == row][:_SHOWN_DETECTIONS], self._classes, _SIDE)
+            for row, image in enumerate(self._images)
         ]
 
     def _with_boxes(self, image: np.ndarray, boxes: np.ndarray, labels: list[int]) -> Image.Image:

@@ -1,6 +1,7 @@
 """Labelling a folder of images with a teacher's detections."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -8,14 +9,23 @@ from pathlib import Path
 
 from loguru import logger
 
+from yolox_distill.assembly.networks import open_detector
+from yolox_distill.assembly.options import LABEL_CONFIDENCE, LABELS_FILE, LabelOptions
 from yolox_distill.data.formats.recognition import recognise
+from yolox_distill.data.unlabeled import image_files
 from yolox_distill.errors import UserError
-from yolox_distill.inference.passes import DetectionPass, Finding, Outcome
+from yolox_distill.exp import Exp
+from yolox_distill.inference.passes import DetectionPass, Finding
 
 
-def label(files: Sequence[Path], sweep: DetectionPass, output: Path) -> Outcome:
-    """A stopped pass is saved beside `output`, under a name that no dataset reader takes."""
-    with closing(sweep.over_files(files)) as results:
+def label(folder: Path, model: str | Path, exp: Exp, options: LabelOptions) -> tuple[str, int]:
+    """Returns a summary for the user, and the number of the signal that stopped it early, or 0."""
+    output = options.output or LABELS_FILE
+    _check_output(output, options.overwrite)
+    files, detector = image_files(folder), open_detector(model, exp, options, LABEL_CONFIDENCE)
+    logger.info(f"Labelling {folder} with {model}, {len(detector.classes)} classes, in {detector.precision}")
+    run = DetectionPass(detector, str(model))
+    with closing(run.over_files(files)) as results:
         absolute = [
             Finding(_absolute(file).as_posix(), pixels.shape[0], pixels.shape[1], found)
             for file, pixels, found in results
@@ -25,21 +35,32 @@ def label(files: Sequence[Path], sweep: DetectionPass, output: Path) -> Outcome:
     # A path that climbs out of the file's folder would go astray behind a link.
     if all(Path(finding.file_name).is_relative_to(home) for finding in absolute):
         findings = [replace(one, file_name=Path(one.file_name).relative_to(home).as_posix()) for one in absolute]
-    if sweep.signal_number:
-        return sweep.save(findings, output.with_name(f"{output.name}.partial"))
-    outcome = sweep.save(findings, output)
-    if not _reads_back(output, absolute):
-        outcome = sweep.save(absolute, output)
-    return outcome
+    advice = f"Look at the labels with: yolox-distill check-data {shlex.quote(str(output))}"
+    if run.signal_number:
+        # Under a name that no dataset reader takes.
+        output, advice = output.with_name(f"{output.name}.partial"), "To use it as it is, rename it to end in .json."
+    run.save(findings, output)
+    if not (run.signal_number or _reads_back(output, absolute)):
+        run.save(absolute, output)
+    return f"{run.summary(findings)}\nWrote {output}. {advice}", run.signal_number
+
+
+def _check_output(output: Path, overwrite: bool) -> None:
+    if output.suffix.lower() != ".json":
+        raise UserError(f"--output {output} must end in .json.")
+    if output.exists() and not overwrite:
+        raise UserError(f"{output} exists, and may hold corrected labels. Name another --output, or pass --overwrite.")
+    if not os.access(output.parent, os.W_OK):
+        raise UserError(f"The folder {output.parent.absolute()} cannot be written. Name another --output.")
 
 
 def _absolute(path: Path) -> Path:
-    """With its links unresolved, as the dataset readers keep them."""
+    """The absolute path with its links unresolved, as the dataset readers keep them."""
     return Path(os.path.normpath(path.absolute()))
 
 
 def _reads_back(output: Path, absolute: Sequence[Finding]) -> bool:
-    """For a file named after a split, the readers look in that split's folder first, and may find a namesake."""
+    """Whether the readers find the right images. They look in the split's folder first, and may find a namesake."""
     try:
         readers = recognise(output, None, {}).readers
         split = "train" if "train" in readers else next(iter(readers))

@@ -1,89 +1,86 @@
 """Detecting in an image, a folder or a video, into a folder of annotated copies and one COCO file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from loguru import logger
 from PIL import Image
 
+from yolox_distill.assembly.networks import open_detector
+from yolox_distill.assembly.options import PredictOptions
 from yolox_distill.data.formats.finder import IMAGE_SUFFIXES
 from yolox_distill.data.unlabeled import PREDICTIONS_MARK, image_files
 from yolox_distill.errors import UserError
-from yolox_distill.inference.detector import Detections
+from yolox_distill.exp import Exp
+from yolox_distill.inference.detections import Detections
 from yolox_distill.inference.drawing import Fonts, draw_detections
-from yolox_distill.inference.passes import DetectionPass, Finding, Outcome, Pixels, result_file
+from yolox_distill.inference.passes import DetectionPass, Finding, Pixels, result_file
 from yolox_distill.inference.video import VIDEO_SUFFIXES, VideoReader, VideoWriter
 
 DETECTIONS_FILE = "detections.json"
+Paint = Callable[[Pixels, Detections], Image.Image]
 
 
-@dataclass(frozen=True)
-class Plan:
-    folder: Path
-    names: dict[Path, str]  # of each input's annotated copy in the folder
-    is_video: bool
-    draws: bool
-
-
-def plan_prediction(source: Path, folder: Path, *, draws: bool = True) -> Plan:
-    """Refuses what would replace a file that `predict` did not write. It needs no network, so it can come first."""
-    is_video = not source.is_dir() and source.suffix.lower() in VIDEO_SUFFIXES
-    if source.is_dir():
-        names = {file: file.relative_to(source).as_posix() for file in image_files(source)}
-    elif is_video or source.suffix.lower() in IMAGE_SUFFIXES:
-        names = {source: source.with_suffix(".mp4").name if is_video else source.name}
-    else:
-        suffixes = " ".join([*sorted(IMAGE_SUFFIXES), *VIDEO_SUFFIXES])
-        raise UserError(f"{source} is not named as an image or a video. Give a folder, or a file ending in: {suffixes}")
+def predict(source: Path, model: Path, exp: Exp, options: PredictOptions) -> tuple[str, int]:
+    """Returns a summary for the user, and the number of the signal that stopped it early, or 0."""
+    folder = options.output or Path(exp.output_dir, "predict", source.resolve().name).expanduser()
+    names, fonts, draws = _picture_names(source), Fonts(options.font), not options.no_pictures
     targets = [folder / name for name in (*(names.values() if draws else ()), DETECTIONS_FILE)]
     _check_folder(folder, source, list(names), targets)
-    return Plan(folder, names, is_video, draws)
+    detector = open_detector(model, exp, options)
+    logger.info(f"Detecting in {source} with {detector}")
+    run = DetectionPass(detector, str(model), "frame" if _is_video(source) else "image")
+    paint = partial(draw_detections, classes=detector.classes, fonts=fonts) if draws else None
+    findings = (_in_video if _is_video(source) else _in_images)(names, folder, run, paint)
+    _claim(folder)
+    run.save(findings, folder / DETECTIONS_FILE)
+    drawn = f" and {targets[0] if len(names) == 1 else 'the pictures beside it'}" if draws else ""
+    return f"{run.summary(findings)}\nWrote {folder / DETECTIONS_FILE}{drawn}", run.signal_number
 
 
-def predict(plan: Plan, sweep: DetectionPass, fonts: Fonts) -> Outcome:
-    painter = _Painter(sweep.detector.classes, fonts)
-    findings = _in_video(plan, sweep, painter) if plan.is_video else _in_images(plan, sweep, painter)
-    _claim(plan.folder)
-    return sweep.save(findings, plan.folder / DETECTIONS_FILE)
+def _is_video(source: Path) -> bool:
+    return not source.is_dir() and source.suffix.lower() in VIDEO_SUFFIXES
 
 
-@dataclass(frozen=True)
-class _Painter:
-    classes: Sequence[str]
-    fonts: Fonts
+def _picture_names(source: Path) -> dict[Path, str]:
+    """Each input file, and the name of its annotated copy."""
+    if source.is_dir():
+        return {file: file.relative_to(source).as_posix() for file in image_files(source)}
+    if _is_video(source) or source.suffix.lower() in IMAGE_SUFFIXES:
+        return {source: source.with_suffix(".mp4").name if _is_video(source) else source.name}
+    suffixes = " ".join([*sorted(IMAGE_SUFFIXES), *VIDEO_SUFFIXES])
+    raise UserError(f"{source} is not named as an image or a video. Give a folder, or a file ending in: {suffixes}")
 
-    def __call__(self, pixels: Pixels, found: Detections) -> Image.Image:
-        return draw_detections(pixels, found.boxes, found.scores, found.labels, self.classes, fonts=self.fonts)
 
-
-def _in_images(plan: Plan, sweep: DetectionPass, paint: _Painter) -> list[Finding]:
+def _in_images(names: dict[Path, str], folder: Path, run: DetectionPass, paint: Paint | None) -> list[Finding]:
     findings: list[Finding] = []
-    with closing(sweep.over_files(list(plan.names))) as results:
+    with closing(run.over_files(list(names))) as results:
         for file, pixels, found in results:
             if not findings:
-                _claim(plan.folder)
-            findings.append(Finding(plan.names[file], pixels.shape[0], pixels.shape[1], found))
-            if plan.draws:
-                with result_file(plan.folder / plan.names[file]) as temporary:
+                _claim(folder)
+            findings.append(Finding(names[file], pixels.shape[0], pixels.shape[1], found))
+            if paint:
+                with result_file(folder / names[file]) as temporary:
                     paint(pixels, found).save(temporary, **_encoding(file))
     return findings
 
 
-def _in_video(plan: Plan, sweep: DetectionPass, paint: _Painter) -> list[Finding]:
-    ((file, name),) = plan.names.items()
-    with closing(VideoReader(file)) as reader, closing(sweep.over(enumerate(reader), reader.announced)) as results:
+def _in_video(names: dict[Path, str], folder: Path, run: DetectionPass, paint: Paint | None) -> list[Finding]:
+    ((file, name),) = names.items()
+    with closing(VideoReader(file)) as reader, closing(run.over(enumerate(reader), reader.announced)) as results:
 
         def finding(index: int, pixels: Pixels, found: Detections) -> Finding:
-            place = {"frame": index, "seconds": round(index / reader.rate, 3)}
-            return Finding(f"frame_{index:06d}.jpg", pixels.shape[0], pixels.shape[1], found, place)
+            timing = {"frame": index, "seconds": round(index / reader.rate, 3)}
+            return Finding(f"frame_{index:06d}.jpg", pixels.shape[0], pixels.shape[1], found, timing)
 
-        if not plan.draws:
+        if not paint:
             return [finding(*result) for result in results]
         findings = []
-        _claim(plan.folder)
-        with result_file(plan.folder / name) as temporary:
+        _claim(folder)
+        with result_file(folder / name) as temporary:
             with closing(VideoWriter(temporary, reader.rate)) as writer:
                 for index, pixels, found in results:
                     findings.append(finding(index, pixels, found))
@@ -93,7 +90,7 @@ def _in_video(plan: Plan, sweep: DetectionPass, paint: _Painter) -> list[Finding
 
 
 def _encoding(file: Path) -> dict[str, Any]:
-    """Pillow's TIFF writer refuses a quality. Formats that have none ignore it."""
+    """The options for saving a picture. Pillow's TIFF writer refuses a quality; other formats ignore it."""
     return {"compression": "tiff_lzw"} if file.suffix.lower() in (".tif", ".tiff") else {"quality": 92}
 
 
@@ -114,7 +111,7 @@ def _check_folder(folder: Path, source: Path, inputs: Sequence[Path], targets: S
 
 
 def _claim(folder: Path) -> None:
-    """Only a new or empty folder becomes ours, to be written over next time and left out of any source."""
+    """Marks a new or empty folder as ours, to be written over next time and left out of any source."""
     folder.mkdir(parents=True, exist_ok=True)
     if not any(folder.iterdir()):
         (folder / PREDICTIONS_MARK).touch()

@@ -1,30 +1,30 @@
 """Several checkpoints on one split: a table of their scores and a picture of their detections."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import Image
-
+from yolox_distill.assembly.evaluation import prepare_evaluation
+from yolox_distill.assembly.options import ScoringOptions
+from yolox_distill.errors import UserError
 from yolox_distill.evaluators.scores import percent
 from yolox_distill.exp import Exp
 from yolox_distill.inference.drawing import draw_detections, sheet
 from yolox_distill.inference.latency import parameter_count
-from yolox_distill.precision import Precision
+from yolox_distill.release_names import named_release
 from yolox_distill.text import table
-from yolox_distill.workflows.evaluate import prepare_evaluation
 
 _SHOWN_IMAGES = 4
 _SHOWN_SIDE = 320
 _SHOWN_SCORE = 0.3
 
 
-def side_by_side(
-    checkpoints: Mapping[str, Path], exp: Exp, precision: Precision, split: str | None = None
-) -> tuple[str, Image.Image]:
-    """The table and the picture, with a row or a column for each checkpoint under its title."""
+def side_by_side(checkpoints: Sequence[Path], output: Path, exp: Exp, options: ScoringOptions) -> str:
+    """Draws a column for each checkpoint into `output`, and returns the table of their scores."""
+    if output.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise UserError(f"--output {output} must end in .png or .jpg.")
     lines, columns, titles = [], [], []
-    for title, path in checkpoints.items():
-        evaluation = prepare_evaluation(path, exp, precision, split)
+    for title, path in titled(checkpoints).items():
+        evaluation = prepare_evaluation(path, exp, options.precision(), options.split, legacy=options.legacy)
         truth = evaluation.evaluator.annotations
         detections = evaluation.evaluator.detect(evaluation.network, evaluation.precision)
         scores = evaluation.evaluator.score(detections)
@@ -34,8 +34,15 @@ def side_by_side(
         titles.append(f"{title}: AP {percent(scores.ap)}")
         column = []
         for row in range(min(_SHOWN_IMAGES, len(truth))):
-            shown = detections[(detections[:, 0] == row) & (detections[:, 5] >= _SHOWN_SCORE)]
+            shown = detections[(detections.images == row) & (detections.scores >= _SHOWN_SCORE)]
             image = evaluation.evaluator.read(truth.paths[row], truth.size(row))
-            column.append(draw_detections(image, shown[:, 1:5], shown[:, 5], shown[:, 6], truth.classes, _SHOWN_SIDE))
+            column.append(draw_detections(image, shown, truth.classes, _SHOWN_SIDE))
         columns.append(column)
-    return table(["model", "parameters", "AP", "AP50"], lines), sheet(list(zip(*columns, strict=True)), titles)
+    sheet(list(zip(*columns, strict=True)), titles).save(output)
+    return table(["model", "parameters", "AP", "AP50"], lines)
+
+
+def titled(paths: Sequence[Path]) -> dict[str, Path]:
+    """The checkpoints by the names of their runs' folders, where those tell them apart."""
+    by_run = {path.name if named_release(path) else path.absolute().parent.name: path for path in paths}
+    return by_run if len(by_run) == len(paths) else {str(path): path for path in paths}

@@ -1,7 +1,6 @@
 """Comparing an exported file with the network that it came from."""
 
 import math
-from collections.abc import Callable
 
 import cv2
 import numpy as np
@@ -10,11 +9,10 @@ from torch import Tensor
 
 from yolox_distill.data.loading.source import Size, letterbox
 from yolox_distill.errors import UserError
+from yolox_distill.exporting.graph import Run
+from yolox_distill.inference.detections import select_detections
 from yolox_distill.inference.layouts import ExportInfo, Suppression
-from yolox_distill.inference.postprocess import select_detections
 from yolox_distill.structures import network_input
-
-Run = Callable[[Tensor], Tensor]
 
 BATCH_SIZES = (1, 3)  # neither is the traced one
 # The share of anchors that must agree, and how closely. float16 moves a few boxes far even where AP does not suffer.
@@ -63,7 +61,7 @@ def check_outputs(run: Run, expected: Tensor, images: Tensor, info: ExportInfo) 
 
 
 def check_nms(run: Run, candidates: Tensor, images: Tensor, nms: Suppression) -> None:
-    """`candidates` come from the file's own network, since NMS makes much of small differences."""
+    """Compares the file's NMS with ours. `candidates` are the file's own, since NMS magnifies small differences."""
     expected = [rows[: nms.max_detections] for rows in select_detections(candidates, nms.confidence, nms.iou)]
     for count in BATCH_SIZES:
         output = _run(run, images[:count], (count, nms.max_detections, 6))

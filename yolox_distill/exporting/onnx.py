@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from yolox_distill import __version__
-from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError, require
-from yolox_distill.export.graph import exporting, trace
+from yolox_distill.exporting.graph import Run, Source, exporting, simplified, trace
 from yolox_distill.inference.layouts import INPUT_NAME, OUTPUT_NAME, ExportInfo, Suppression
+from yolox_distill.inference.onnx_model import OnnxModel
+from yolox_distill.precision import Precision
 
 _OPSET = 18  # the oldest that the exporter writes without converting
 _IR_VERSION = 8  # the oldest that holds it; runtimes refuse any newer than they know
@@ -41,11 +41,11 @@ nms (float[{batch}, {anchors}, {columns}] decoded) => (float[{batch}, {most}, 6]
     by_class = Where(competes, score_row, dropped)
     selected = NonMaxSuppression(boxes, by_class, most, iou, confidence)
 
-    places = Gather <axis = 1> (selected, image_and_anchor)
-    kept_scores = GatherND(score, places)
+    indices = Gather <axis = 1> (selected, image_and_anchor)
+    kept_scores = GatherND(score, indices)
     score_shape = Shape(score)
     all_dropped = Expand(dropped, score_shape)
-    marked = ScatterND(all_dropped, places, kept_scores)
+    marked = ScatterND(all_dropped, indices, kept_scores)
     top_scores, top_anchors = TopK <axis = 1> (marked, most)
 
     label_number = Cast <to = 1> (label)
@@ -63,8 +63,9 @@ def require_onnx() -> Any:
     return [require(name, "onnx", "Exporting to ONNX") for name in ("onnxruntime", "onnxscript", "onnx")][-1]
 
 
-def to_onnx(module: nn.Module, size: Size) -> Any:
-    program = trace(module, size)
+def write_onnx(source: Source, path: Path) -> None:
+    require_onnx()
+    program = trace(simplified(source), source.info.size)
     with exporting("The ONNX exporter"):
         exported = torch.onnx.export(
             program,
@@ -84,7 +85,11 @@ def to_onnx(module: nn.Module, size: Size) -> Any:
     for value in (*graph.input, *graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = _BATCH
     model.ir_version = _IR_VERSION
-    return model
+    _save(model, source.info, path)
+
+
+def read_onnx(_: Source, path: Path) -> Run:
+    return OnnxModel(path, Precision(torch.device("cpu"))).run
 
 
 def nms_model(anchors: int, classes: int, nms: Suppression) -> Any:
@@ -104,20 +109,22 @@ def nms_model(anchors: int, classes: int, nms: Suppression) -> Any:
     return require_onnx().parser.parse_model(text)
 
 
-def with_nms(decoded: Any, nms: Suppression) -> Any:
-    compose = require_onnx().compose
+def add_nms(info: ExportInfo, path: Path) -> None:
+    """Turns a file in the decoded layout into one in the nms layout."""
+    assert info.nms
+    decoded, compose = require_onnx().load_from_string(path.read_bytes()), require_onnx().compose
     _, anchors, columns = (side.dim_value for side in decoded.graph.output[0].type.tensor_type.shape.dim)
-    ending = compose.add_prefix(nms_model(anchors, columns - 5, nms), "nms/")
+    ending = compose.add_prefix(nms_model(anchors, columns - 5, info.nms), "nms/")
     model = compose.merge_models(decoded, ending, io_map=[(OUTPUT_NAME, ending.graph.input[0].name)])
     names = {OUTPUT_NAME: "decoded", model.graph.output[0].name: OUTPUT_NAME}
     for node in model.graph.node:
         for values in (node.input, node.output):
             values[:] = [names.get(name, name) for name in values]
     model.graph.output[0].name = OUTPUT_NAME
-    return model
+    _save(model, info, path)
 
 
-def write_onnx(model: Any, info: ExportInfo, path: Path) -> None:
+def _save(model: Any, info: ExportInfo, path: Path) -> None:
     onnx = require_onnx()
     if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _MAX_BYTES:
         raise UserError("The weights pass the 2 GB that one ONNX file can hold. Try --fp16, or export to .pt2.")

@@ -7,6 +7,7 @@ import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from yolox_distill.checkpoint.contents import ModelInfo
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
 from yolox_distill.inference.layouts import ExportInfo
@@ -21,6 +23,20 @@ from yolox_distill.inference.preparing import fit_to_half
 from yolox_distill.models.blocks import fold_batch_norm
 from yolox_distill.precision import Precision
 from yolox_distill.precision.pins import float32_function, is_float32_island
+
+METADATA_FILE = "metadata.json"
+Run = Callable[[Tensor], Tensor]
+_TRACED_BATCH = 2  # a size of 1 would be taken for a constant
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a format's writer is handed."""
+
+    network: nn.Module  # in eval mode and float32. Writers change only copies.
+    info: ExportInfo  # what the file is to be
+    images: Tensor  # typical input
+    description: ModelInfo  # what slim weights record
 
 
 class Deployable(nn.Module):
@@ -47,18 +63,18 @@ class Deployable(nn.Module):
         return torch.cat([boxes, logits.sigmoid()], dim=2)
 
 
-def simplified(network: nn.Module, info: ExportInfo, images: Tensor) -> Deployable:
-    """A copy for export, in the precision that `info` names. `images` show which layers cannot be float16."""
-    network = copy.deepcopy(network).requires_grad_(False)
+def simplified(source: Source) -> Deployable:
+    """A copy for export, with BatchNorm folded and in the file's precision."""
+    network = copy.deepcopy(source.network).requires_grad_(False)
     fold_batch_norm(network)
-    if info.precision == "float16":
-        fit_to_half(network, images, Precision(images.device, torch.float16))
+    if source.info.precision == "float16":
+        fit_to_half(network, source.images, Precision(source.images.device, torch.float16))
         _halve(network)
-    return Deployable(network, info)
+    return Deployable(network, source.info)
 
 
 def _halve(module: nn.Module) -> None:
-    """What autocast would do, made permanent: convolutions and linear layers in float16, other weights in float32."""
+    """Makes permanent what autocast would do: convolutions and linear layers in float16, other weights in float32."""
     if is_float32_island(module):
         return
     if type(module) in (nn.Conv2d, nn.ConvTranspose2d, nn.Linear):
@@ -76,10 +92,6 @@ def _own_weights(module: nn.Module) -> list[Tensor]:
     return list(chain(module.parameters(recurse=False), buffers))
 
 
-METADATA_FILE = "metadata.json"
-_TRACED_BATCH = 2  # a size of 1 would be taken for a constant
-
-
 def trace(module: nn.Module, size: Size) -> ExportedProgram:
     """The module's graph, for any number of images."""
     with exporting("torch.export"), torch.no_grad():
@@ -87,17 +99,19 @@ def trace(module: nn.Module, size: Size) -> ExportedProgram:
         return torch.export.export(module, (example,), dynamic_shapes=({0: Dim.DYNAMIC},), strict=False)
 
 
-def write_program(module: nn.Module, info: ExportInfo, path: Path) -> Callable[[Tensor], Tensor]:
-    """Returns the program as read back from the file."""
-    program = trace(module, info.size)
+def write_program(source: Source, path: Path) -> None:
+    program = trace(simplified(source), source.info.size)
     # Neither the example, which outweighs a small network, nor this machine's paths belong in the file.
     program.example_inputs = None
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     buffer = io.BytesIO()
     with exporting("torch.export"):
-        torch.export.save(program, buffer, extra_files={METADATA_FILE: json.dumps(info.as_metadata())})
+        torch.export.save(program, buffer, extra_files={METADATA_FILE: json.dumps(source.info.as_metadata())})
     path.write_bytes(buffer.getvalue())
+
+
+def read_program(_: Source, path: Path) -> Run:
     with exporting("torch.export"):
         return torch.export.load(path).module()
 

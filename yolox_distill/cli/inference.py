@@ -1,0 +1,149 @@
+"""The commands that take a trained network: eval, side-by-side, export, predict and label."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from yolox_distill.assembly import options
+from yolox_distill.cli import arguments
+from yolox_distill.cli.arguments import add_exp_arguments, add_options, exp_from, options_from, output_file
+from yolox_distill.errors import UserError
+from yolox_distill.inference import BATCH_SIZE, CONFIDENCE, NMS_IOU
+from yolox_distill.text import printable
+
+if TYPE_CHECKING:
+    from yolox_distill.exp import Exp
+
+_ANY_MODEL = "a checkpoint, an ONNX file, or a release such as yolox-s"
+_SIZE = "the input size, N or H,W (default: the model's)"
+
+
+def eval_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_checkpoint(parser, _ANY_MODEL)
+    _add_scoring_settings(parser)
+    add_options(parser, options.EvalOptions)
+    arguments.add_json(parser)
+
+
+def evaluate(args: argparse.Namespace) -> None:
+    arguments.check_json_output(args)
+    from yolox_distill.workflows.evaluate import evaluate
+
+    report = evaluate(args.ckpt, exp_from(args, required=False), options_from(args, options.EvalOptions))
+    print(report.text)
+    if args.json:
+        args.json.write_text(json.dumps(report.figures, indent=2) + "\n")
+
+
+def side_by_side_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_checkpoint(parser, "one for each model", action="append")
+    _add_scoring_settings(parser)
+    add_options(parser, options.ScoringOptions)
+    parser.add_argument("--output", type=output_file, default="side_by_side.png", metavar="FILE", help="the picture")
+
+
+def side_by_side(args: argparse.Namespace) -> None:
+    from yolox_distill.workflows.side_by_side import side_by_side
+
+    exp = exp_from(args, required=False)
+    table = side_by_side(args.ckpt, args.output, exp, options_from(args, options.ScoringOptions))
+    print(f"\n{table}\n\nTheir detections are drawn in {args.output}")
+
+
+def export_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_checkpoint(parser, "a checkpoint, or a release such as yolox-s")
+    endings = "its ending chooses the format, such as .onnx, .pt2, .pth or .safetensors"
+    parser.add_argument("--output", "--output-name", type=output_file, required=True, metavar="FILE", help=endings)
+    data = "a dataset, to name nameless classes and to compare the export on"
+    add_exp_arguments(parser, "class_names cat,dog", test_size=_SIZE, data_dir=data)
+    add_options(parser, options.ExportOptions)
+
+
+def export(args: argparse.Namespace) -> None:
+    chosen = options_from(args, options.ExportOptions)
+    from yolox_distill.workflows.export import export
+
+    export(args.ckpt, args.output, exp_from(args, required=False), chosen)
+
+
+def predict_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="an image, a folder of images or a video")
+    _add_checkpoint(parser, _ANY_MODEL)
+    _add_detector_settings(parser, CONFIDENCE)
+    add_options(parser, options.PredictOptions)
+    # YOLOX's demo is called as: demo.py image --path SOURCE --save_result
+    parser.add_argument("--path", help=argparse.SUPPRESS)
+    parser.add_argument("--save_result", action="store_true", help=argparse.SUPPRESS)
+
+
+def predict(args: argparse.Namespace) -> None:
+    if args.path and args.source not in ("image", "video"):
+        raise UserError(f"Both {args.source} and --path {args.path} are given as the source. Leave --path out.")
+    source = Path(args.path or args.source).expanduser()
+    if not source.exists():
+        raise UserError(f"There is no {source}. Name an image, a folder or a video file; cameras are not read.")
+    from yolox_distill.workflows.predict import predict
+
+    _finish(*predict(source, args.ckpt, _detector_exp(args), options_from(args, options.PredictOptions)))
+
+
+def label_arguments(parser: argparse.ArgumentParser) -> None:
+    add, models = parser.add_argument, f"{_ANY_MODEL}; or hf:facebook/detr-resnet-50 and its like"
+    add("folder", type=arguments.existing_path, metavar="FOLDER", help="the images, at any depth")
+    add("-c", "--ckpt", "--teacher", type=arguments.model_name, action="append", required=True, help=models)
+    _add_detector_settings(parser, options.LABEL_CONFIDENCE)
+    add_options(parser, options.LabelOptions)
+
+
+def label(args: argparse.Namespace) -> None:
+    teacher, *others = args.ckpt
+    if others:
+        raise UserError("label takes one teacher. Give -c once.")
+    if str(teacher).startswith("timm:"):
+        raise UserError(f"{teacher} gives features, not boxes. Name a detector.")
+    from yolox_distill.workflows.label import label
+
+    _finish(*label(args.folder, teacher, _detector_exp(args), options_from(args, options.LabelOptions)))
+
+
+def _add_checkpoint(parser: argparse.ArgumentParser, help: str, action: str = "store") -> None:
+    check = arguments.weights_file
+    parser.add_argument("-c", "--ckpt", type=check, action=action, required=True, metavar="FILE", help=help)
+
+
+def _add_scoring_settings(parser: argparse.ArgumentParser) -> None:
+    add_exp_arguments(
+        parser,
+        "max_dets 300",
+        data_dir="a COCO, Pascal VOC or YOLO dataset",
+        batch_size="images a pass",
+        test_size=_SIZE,
+        test_conf="the score threshold (default: 0.01)",
+        nmsthre="the IoU threshold of NMS (default: 0.65)",
+        metric="coco (default), voc07 for VOC 2007's AP, or voc for VOC's over all points",
+    )
+
+
+def _add_detector_settings(parser: argparse.ArgumentParser, confidence: float) -> None:
+    add_exp_arguments(
+        parser,
+        "class_names cat,dog",
+        batch_size=f"images a pass (default: {BATCH_SIZE})",
+        test_size=_SIZE,
+        test_conf=f"the score threshold (default: {confidence})",
+        nmsthre=f"the IoU threshold of NMS (default: {NMS_IOU})",
+    )
+
+
+def _detector_exp(args: argparse.Namespace) -> "Exp":
+    if args.overrides and Path(args.overrides[0]).exists() and not args.overrides[0].isidentifier():
+        raise UserError(f"{args.overrides[0]} is a second source. Give one, or the folder that holds them all.")
+    return exp_from(args, required=False)
+
+
+def _finish(summary: str, signal_number: int) -> None:
+    print(printable(summary))
+    if signal_number:
+        sys.exit(128 + signal_number)

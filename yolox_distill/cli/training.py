@@ -1,0 +1,119 @@
+"""The commands that train or prepare for it: train, doctor, compare and new."""
+
+import argparse
+import json
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from loguru import logger
+
+from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.cli import arguments, launcher
+from yolox_distill.cli.arguments import existing_path, exp_from, output_file, positive_int
+from yolox_distill.cli.reporting import explain
+from yolox_distill.errors import UserError
+from yolox_distill.text import printable
+from yolox_distill.workflows.new import write_starter
+
+if TYPE_CHECKING:
+    from yolox_distill.distributed import World
+
+
+def train_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_run_arguments(parser, distill="the methods, with weights if you like: objectness,cwd=4")
+
+
+def train(args: argparse.Namespace) -> None:
+    def job(options: TrainOptions, world: "World") -> None:
+        from yolox_distill.workflows.train import train
+
+        train(exp_from(args, required=True), options, world)
+
+    on_every_rank("train", args, job)
+
+
+def doctor(args: argparse.Namespace) -> None:
+    def job(options: TrainOptions, world: "World") -> None:
+        from yolox_distill.workflows.train import doctor
+
+        doctor(exp_from(args, required=True), options, world)
+        logger.success("Ready to train. Nothing was changed.")
+
+    on_every_rank("doctor", args, job)
+
+
+def compare_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_run_arguments(parser)
+    add = parser.add_argument
+    add("--distill", dest="recipes", action="append", default=[], metavar="NAMES", help="methods; repeat for several")
+    add("--seeds", type=positive_int, default=3, metavar="N", help="runs of each kind (default: 3)")
+    add("--split", help="where to score the best checkpoints, such as test (default: where they were chosen)")
+    arguments.add_json(parser)
+
+
+def compare(args: argparse.Namespace) -> None:
+    def job(options: TrainOptions, world: "World") -> None:
+        from yolox_distill.workflows.compare import compare
+
+        if comparison := compare(exp_from(args, required=True), options, args.recipes, args.seeds, args.split, world):
+            print(f"\n{comparison.report()}")
+            if args.json:
+                args.json.write_text(json.dumps(comparison.as_json(), indent=2) + "\n")
+
+    arguments.check_json_output(args)
+    on_every_rank("compare", args, job)
+
+
+def new_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=output_file, metavar="FILE", help="the Exp file to write, such as my_exp.py")
+    add("--teacher", action="store_true", help="a YOLOX-s teacher (default: a YOLOX-Nano student)")
+    add("--data", type=existing_path, metavar="PATH", help="the dataset to name in it")
+
+
+def new(args: argparse.Namespace) -> None:
+    print(printable(write_starter(args.file, "teacher" if args.teacher else "student", args.data)))
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser, **more_settings: str) -> None:
+    arguments.add_exp_arguments(
+        parser,
+        "max_epoch 20",
+        data_dir="a COCO, Pascal VOC or YOLO dataset",
+        unlabeled_dir="raw images for the teacher to teach on",
+        batch_size="images a step, over all devices together",
+        exp_name="the run folder's name",
+        seed="default: drawn at random, and recorded",
+        **more_settings,
+    )
+    arguments.add_options(parser, TrainOptions)
+    add = parser.add_argument_group("several devices (or start this under torchrun)").add_argument
+    add("-d", "--devices", type=positive_int, metavar="N", help="GPUs, or CPU processes, on this machine (default: 1)")
+    add("--num_machines", "--num-machines", type=positive_int, default=1, metavar="N")
+    add("--machine_rank", "--machine-rank", type=int, default=0, metavar="N", help="this machine's number, from 0")
+    add("--dist-url", metavar="URL", help="where the machines meet: tcp://HOST:PORT on machine 0")
+    add("--dist-backend", choices=("nccl", "gloo"), help="default: nccl on GPUs, gloo on CPUs")
+
+
+def on_every_rank(command: str, args: argparse.Namespace, job: Callable[[TrainOptions, "World"], None]) -> None:
+    """Runs `job` here, or starts the ranks that the flags ask for, which each come back here and run it."""
+    devices, options = args.devices or 1, arguments.options_from(args, TrainOptions)
+    if not launcher.is_rank() and (devices * args.num_machines > 1 or args.machine_rank):
+        launcher.launch([command, *args.argv], devices, args.num_machines, args.machine_rank, args.dist_url)
+        return
+    launcher.end_with_launcher()
+    from yolox_distill.cli.ranks import joined, rank_device
+    from yolox_distill.distributed import ALONE
+
+    if not launcher.is_rank():
+        job(options, ALONE)
+        return
+    url = os.environ.get(launcher.URL_VARIABLE, "env://")
+    with joined(url, args.dist_backend, args.device, explain) as world:
+        if args.devices not in (None, world.local_size):
+            raise UserError(
+                f"-d {args.devices} contradicts torchrun's {world.local_size} ranks a machine. Leave -d out."
+            )
+        job(replace(options, device=rank_device(args.device)), world)

@@ -1,0 +1,53 @@
+"""The table of formats. A new one takes a row here, and a module with its writer and its reader."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from yolox_distill.checkpoint.contents import load_checkpoint, write_slim
+from yolox_distill.errors import UserError
+from yolox_distill.exporting import onnx
+from yolox_distill.exporting.graph import Deployable, Run, Source, read_program, write_program
+from yolox_distill.inference.layouts import ExportInfo
+from yolox_distill.inference.preparing import with_weights
+
+
+@dataclass(frozen=True)
+class Format:
+    write: Callable[[Source, Path], None]  # in the raw or the decoded layout
+    read: Callable[[Source, Path], Run]  # to compare the file with PyTorch
+    holds_graph: bool = True  # and so can decode, and normalise for --legacy
+    add_nms: Callable[[ExportInfo, Path], None] | None = None
+
+
+def _write_weights(source: Source, path: Path) -> None:
+    write_slim(path, source.network, source.description, fp16=source.info.precision == "float16")
+
+
+def _read_weights(source: Source, path: Path) -> Run:
+    custom = None if source.description.architecture else copy.deepcopy(source.network)
+    return Deployable(with_weights(load_checkpoint(path), custom, "-f", legacy=False), source.info)
+
+
+FORMATS = {
+    ".onnx": Format(onnx.write_onnx, onnx.read_onnx, add_nms=onnx.add_nms),
+    ".pt2": Format(write_program, read_program),
+    ".pth": Format(_write_weights, _read_weights, holds_graph=False),
+    ".safetensors": Format(_write_weights, _read_weights, holds_graph=False),
+}
+
+
+def output_format(output: Path, *, decode: bool, with_nms: bool) -> Format:
+    """The format that the file's ending names, if it can hold what is asked for."""
+    chosen = FORMATS.get(output.suffix.lower())
+    if chosen is None:
+        raise UserError(f"The ending of {output} chooses the format, and must be one of {', '.join(FORMATS)}.")
+    if with_nms and not chosen.add_nms:
+        able = " or ".join(ending for ending, other in FORMATS.items() if other.add_nms)
+        raise UserError(f"Only an {able} file can hold NMS. Leave --with-nms off for {output}.")
+    if decode and not chosen.holds_graph:
+        raise UserError(f"{output} holds only weights, so it cannot decode. Leave --decode off, or export to .onnx.")
+    if output.is_dir() or not output.parent.is_dir():
+        raise UserError(f"{output} cannot be written. Name a file in a folder that exists.")
+    return chosen

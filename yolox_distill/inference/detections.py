@@ -1,0 +1,84 @@
+"""Detections, and how they are chosen: thresholding and NMS, in float32 under every precision."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torchvision.ops import batched_nms
+
+from yolox_distill.precision import float32_region
+from yolox_distill.structures import Predictions
+
+# Maps what `network_input` makes to a network's predictions, or straight to candidates.
+Predict = Callable[[Tensor], Predictions | Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """The objects in one image, best first."""
+
+    boxes: NDArray[np.float32]  # [n, 4]: x1, y1, x2, y2 in the upright image's own pixels, clipped to it
+    scores: NDArray[np.float32]  # [n]
+    labels: NDArray[np.int64]  # [n]: indices into `Detector.classes`
+    names: tuple[str, ...]  # [n]: each object's class
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+
+def inside_image(
+    boxes: NDArray[Any], scores: NDArray[Any], labels: NDArray[Any], size: Sequence[int], classes: Sequence[str]
+) -> Detections:
+    """The detections clipped to an image of this height and width, without those of which nothing is left."""
+    boxes = boxes.clip(0, [size[1], size[0]] * 2).astype(np.float32)
+    kept = (labels >= 0) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    labels = labels[kept].astype(np.int64)
+    return Detections(boxes[kept], scores[kept], labels, tuple(classes[label] for label in labels))
+
+
+@dataclass(frozen=True, eq=False)
+class DetectionTable:
+    """The detections on a whole split, one a row. Indexing it with a mask, a slice or indices selects rows."""
+
+    images: NDArray[np.int64]  # [n]: the image's index in the split
+    boxes: NDArray[np.float64]  # [n, 4]: x1, y1, x2, y2 in that image's own pixels
+    scores: NDArray[np.float64]  # [n]
+    labels: NDArray[np.int64]  # [n]
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, rows: NDArray[Any] | slice) -> "DetectionTable":
+        return DetectionTable(self.images[rows], self.boxes[rows], self.scores[rows], self.labels[rows])
+
+    def by_image(self) -> Iterator[tuple[int, NDArray[np.int64]]]:
+        """Each image that has detections, and their rows, best first."""
+        order = np.lexsort((-self.scores, self.images))
+        images, starts = np.unique(self.images[order], return_index=True)
+        return zip(images.tolist(), np.split(order, starts[1:]), strict=False)
+
+
+def candidates(output: Predictions | Tensor) -> Tensor:
+    """Each anchor's best class as [images, anchors, 6]: corners in input pixels, score and class."""
+    if isinstance(output, Tensor):
+        return output
+    with float32_region():
+        best_logits, labels = output.classes.max(dim=2)
+        scores = output.objectness.float().sigmoid() * best_logits.float().sigmoid()
+        # The sigmoid would hide an overflow.
+        scores = scores.where(output.objectness.isfinite(), torch.nan)
+        return torch.cat([output.boxes(), scores[..., None], labels[..., None].float()], dim=2)
+
+
+def select_detections(output: Predictions | Tensor, confidence: float, nms_iou: float) -> list[Tensor]:
+    """Each image's detections, best first, as [n, 6] like its candidates."""
+    detections = []
+    for image in candidates(output):
+        rows = image[(image[:, 4] >= confidence) & image.isfinite().all(dim=1)]
+        # batched_nms parts the classes by shifting their boxes, which one huge box would round away.
+        detections.append(rows[batched_nms(rows[:, :4].double(), rows[:, 4].double(), rows[:, 5], nms_iou)])
+    return detections
