@@ -75,6 +75,7 @@ def test_a_notebook_s_class_is_distilled(distilled):
     assert saved["run"]["losses"]
 
 
+@pytest.mark.slow
 def test_a_second_call_on_a_thread_repeats_the_first(distilled, small, tiny_data, tiny_teacher):
     exp = small()
     with ThreadPoolExecutor(1) as thread:
@@ -83,6 +84,7 @@ def test_a_second_call_on_a_thread_repeats_the_first(distilled, small, tiny_data
     assert vars(exp) == {}
 
 
+@pytest.mark.slow
 def test_calls_leave_the_process_as_it_was(distilled, small, tiny_data, tiny_teacher, monkeypatch):
     # As on a GPU, and as under an Exp's own loader.
     def activate(_):
@@ -103,6 +105,7 @@ def test_calls_leave_the_process_as_it_was(distilled, small, tiny_data, tiny_tea
     assert same_weights(again, distilled)
 
 
+@pytest.mark.slow
 def test_an_interrupt_is_a_keyboard_interrupt_and_can_be_resumed(
     distilled, small, tiny_data, tiny_teacher, monkeypatch
 ):
@@ -130,6 +133,7 @@ def test_sigterm_reaches_the_program_s_handler_once_the_run_is_saved(small, tiny
     assert saved_steps == [1]
 
 
+@pytest.mark.slow
 def test_evaluate_gives_the_command_s_figures(assets):
     weights, data = assets / "weights/yolox_nano_coco.pth", assets / "data/coco50"
     more = {"latency": True, "plots": "plots", "device": torch.device("cpu")}
@@ -140,6 +144,7 @@ def test_evaluate_gives_the_command_s_figures(assets):
     assert len(list(Path("plots").glob("*.png"))) == 3
 
 
+@pytest.mark.slow
 def test_compare_trains_both_students(distilled, small, tiny_data, tiny_teacher):
     comparison = yd.compare(small, teacher=tiny_teacher, data=tiny_data, recipes="cwd", seeds=1, device="cpu", seed=7)
     assert (list(comparison.distilled), comparison.seeds, len(comparison.baseline.aps)) == (["cwd"], [7], 1)
@@ -180,6 +185,7 @@ def test_teachers_are_files_and_names_in_their_order(started):
     assert options.teacher_exps == [Path("a.py")]
 
 
+@pytest.mark.slow
 def test_an_exp_may_bring_its_own_teacher(small, tiny_data):
     class Taught(small):
         def get_teacher(self):
@@ -189,6 +195,7 @@ def test_an_exp_may_bring_its_own_teacher(small, tiny_data):
     assert "cwd" in str(torch.load(result.best_checkpoint)["run"]["losses"])
 
 
+@pytest.mark.slow
 def test_a_release_in_the_cache_is_used_by_name(small, tiny_data, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     monkeypatch.setenv(MIRROR_VARIABLE, tmp_path.as_uri())  # so that a fault cannot start a download

@@ -18,6 +18,7 @@ def library_imports():
                 yield line
 
 
+@pytest.mark.slow
 def test_importing_changes_no_global_state():
     script = f"""
 import importlib, pkgutil, sys

@@ -242,6 +242,7 @@ def test_a_namesake_in_a_train_folder_does_not_take_an_images_labels(run, tmp_pa
     assert paths == [str(source / "a.jpg"), str(source / "train/a.jpg")]
 
 
+@pytest.mark.slow
 def test_check_data_and_train_read_the_labels(run, checkpoint, tiny_data, tiny_overrides, tmp_path):
     (tmp_path / "in").mkdir()
     for at, file in enumerate(image_files(tiny_data)[:8]):

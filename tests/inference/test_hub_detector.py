@@ -14,6 +14,7 @@ from yolox_distill.errors import UserError
 from yolox_distill.inference.hub_detector import HubDetector, real_classes
 from yolox_distill.precision import Precision
 
+pytestmark = pytest.mark.slow  # importing transformers takes seconds
 DETR = "hf:facebook/detr-resnet-50"
 BEAR = "data/coco128/{}/val2017/000000000285.{}"
 

@@ -121,6 +121,7 @@ def trained(exp, monkeypatch, name, pictures=None, figure_name="AP"):
     return workflow.train(exp, TrainOptions()).folder
 
 
+@pytest.mark.slow
 def test_pictures_reach_tensorboard_and_change_no_result(tiny_exp, evaluator, tmp_path, monkeypatch):
     pictures = Pictures(tmp_path / "pictures", evaluator, Precision(CPU), tiny_network(num_classes=4).eval())
     drawn, plain = trained(tiny_exp, monkeypatch, "drawn", pictures), trained(tiny_exp, monkeypatch, "plain")

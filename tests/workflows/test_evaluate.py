@@ -20,6 +20,7 @@ from yolox_distill.precision.pins import is_float32_island
 COCO_WEIGHTS = "weights/yolox_nano_coco.pth"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weights", "data", "flags", "ap", "ap50"),
     [
@@ -33,6 +34,7 @@ def test_the_reference_scores(assets, tmp_path, weights, data, flags, ap, ap50):
     assert (100 * scores["AP"], 100 * scores["AP50"]) == pytest.approx((ap, ap50), abs=0.1)
 
 
+@pytest.mark.slow
 def test_float16_scores_as_float32_does(assets, tmp_path):
     scores = scored(tmp_path, "-c", assets / COCO_WEIGHTS, "--data", assets / "data/coco128", "--tsize", 416, "--fp16")
     assert scores["precision"] == "float16"

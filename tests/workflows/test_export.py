@@ -34,6 +34,7 @@ def decoded_by_hand(network, images):
     return torch.cat([8 * (rows[..., :2] + cells), 8 * rows[..., 2:4].exp(), rows[..., 4:].sigmoid()], 3).flatten(1, 2)
 
 
+@pytest.mark.slow
 def test_nano_in_onnx_has_yolox_layout_and_pytorchs_score(assets, tmp_path, capfd):
     file = tmp_path / "nano.onnx"
     assert command("export", "-c", assets / "weights/yolox_nano_coco.pth", "--tsize", 416, "--output", file) == 0
@@ -91,6 +92,7 @@ def test_an_onnx_file_refuses_what_it_cannot_do(tmp_path):
         Detector.load(tmp_path / "cut.onnx")
 
 
+@pytest.mark.slow
 def test_nms_in_the_file_is_torchvisions(toy_file, tmp_path, logged):
     settings = {"confidence": 0.2, "nms_iou": 0.4, "max_detections": 80}
     file = yd.export(toy_file, tmp_path / "nms.onnx", exp=toy.Exp, with_nms=True, **settings).path
@@ -111,6 +113,7 @@ def test_nms_in_the_file_is_torchvisions(toy_file, tmp_path, logged):
     np.testing.assert_allclose(found.boxes, expected.boxes, atol=0.01)
 
 
+@pytest.mark.slow
 def test_float16_keeps_the_raw_layout_and_leaves_a_layer_that_overflows_in_float32(tmp_path, logged):
     network = toy.toy_network(pixel_scale=1e6)
     network.backbone[0].weight.data *= 1e4

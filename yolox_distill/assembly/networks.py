@@ -102,7 +102,9 @@ def load_network(checkpoint: Checkpoint, exp: Exp | None, exp_flag: str, *, lega
 def architecture_of(model: Model, exp: Exp) -> Architecture | None:
     """The settings that rebuild what `open_model` made of a checkpoint, or None for a custom network."""
     assert model.checkpoint
-    builder = _builder(model.checkpoint, checked_copy(exp))
+    exp = checked_copy(exp)
+    exp.num_classes = model.class_count
+    builder = _builder(model.checkpoint, exp)
     return standard_architecture(builder, model.network) if builder else read_architecture(model.checkpoint, "-f")
 
 

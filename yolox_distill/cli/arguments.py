@@ -111,7 +111,7 @@ _SETTING_FLAGS: dict[str, tuple[str, str, Callable[[str], object]]] = {
     "test_size": ("--tsize", "N", str),
     "test_conf": ("--conf --threshold", "C", str),
     "nmsthre": ("--nms", "T", str),
-    "metric": ("--metric", "NAME", str),
+    "metric": ("--metric", "{coco,voc07,voc}", str),
 }
 
 
@@ -186,6 +186,7 @@ def exp_from(args: argparse.Namespace, *, required: bool) -> "Exp":
     exp = get_exp(args.exp_file, args.name) if required or args.exp_file or args.name else Exp()
     for key in _SETTING_FLAGS:
         if (value := getattr(args, key, None)) is not None:
-            exp.override(key, value)
+            # A folder may be called "none".
+            exp.merge([key, f"./{value}" if value in (Path("none"), Path("null")) else str(value)])
     exp.merge(args.overrides)
     return exp

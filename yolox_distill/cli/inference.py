@@ -122,7 +122,7 @@ def _add_scoring_settings(parser: argparse.ArgumentParser) -> None:
         test_size=_SIZE,
         test_conf="the score threshold (default: 0.01)",
         nmsthre="the IoU threshold of NMS (default: 0.65)",
-        metric="coco (default), voc07 for VOC 2007's AP, or voc for VOC's over all points",
+        metric="COCO's AP (default), VOC 2007's, or VOC's over all points",
     )
 
 

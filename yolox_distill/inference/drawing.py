@@ -55,7 +55,7 @@ class Fonts:
         # Not at the top: importing it indexes every font of the system, which most pictures do not need.
         from matplotlib.font_manager import FontProperties, findfont
 
-        yield Path(findfont(FontProperties(_WIDE_FAMILIES)))
+        yield Path(findfont(FontProperties(family=_WIDE_FAMILIES)))
 
 
 def _needs_shaping(letter: str) -> bool:

@@ -45,7 +45,7 @@ def export(path: Path, output: Path, exp: Exp, options: ExportOptions) -> Export
         raise UserError(
             "Slim weights cannot hold the normalisation that --legacy adds. Export to .onnx or .pt2, which can."
         )
-    source = _source(model, exp, options)
+    source = _source(model, exp, options, chosen)
     info = _with_nms(source.info, options) if options.with_nms else source.info
     logger.info(f"Exporting {path} at {info.size[0]}x{info.size[1]} px, in {info.precision}")
     remedy = "Make room or fix the folder. Nothing was replaced."
@@ -55,7 +55,7 @@ def export(path: Path, output: Path, exp: Exp, options: ExportOptions) -> Export
     return ExportResult(output, info.classes, info.size, difference)
 
 
-def _source(model: Model, exp: Exp, options: ExportOptions) -> Source:
+def _source(model: Model, exp: Exp, options: ExportOptions, chosen: Format) -> Source:
     """The network before any NMS. Data, where it was given, names nameless classes and supplies the images."""
     has_data, size = exp.was_overridden("data_dir"), model.size
     of_data, images = sample_of_data(model, exp, max(BATCH_SIZES)) if has_data else (None, drawn_images(size))
@@ -64,8 +64,10 @@ def _source(model: Model, exp: Exp, options: ExportOptions) -> Source:
     info = ExportInfo(
         layout, size, spec.strides, spec.num_classes, classes, None, "float16" if options.fp16 else "float32"
     )
-    description = ModelInfo(architecture_of(model, exp), classes, model.recorded.input_size or size, size)
-    return Source(model.network, info, images, description)
+    architecture = None if chosen.holds_graph else architecture_of(model, exp)
+    return Source(
+        model.network, info, images, ModelInfo(architecture, classes, model.recorded.input_size or size, size)
+    )
 
 
 def _with_nms(info: ExportInfo, options: ExportOptions) -> ExportInfo:
