@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> No
     args.argv = argv
     set_up_console()
     try:
-        sys.exit(run_reporting_errors(naming_the_users_line()(lambda: COMMANDS[command][1](args))))
+        sys.exit(run_reporting_errors(naming_the_users_line()(lambda: COMMANDS[command][1](args)), command))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 
