@@ -22,6 +22,7 @@ from yolox_distill.data.loading.batches import TrainBatches
 from yolox_distill.data.loading.source import ImageSource
 from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.exp import Exp
+from yolox_distill.inference.detections import DetectionTable
 from yolox_distill.precision import Precision
 from yolox_distill.workflows.evaluate import prepare_evaluation
 
@@ -48,13 +49,17 @@ def scoring() -> Figures:
     exp.merge(["data_dir", str(assets() / "data/coco128"), "test_size", "416", "test_conf", "1e-6"])
     evaluation = prepare_evaluation(assets() / "weights/yolox_nano_coco.pth", exp, Precision(DEVICE))
     found = replace(evaluation.evaluator, workers=0).detect(evaluation.network, evaluation.precision)
-    best = [found[found[:, 0] == image][:100, 1:] for image in range(128)]
+    rows = np.column_stack([found.boxes, found.scores, found.labels])
+    best = [rows[found.images == image][:100] for image in range(128)]
     truth = evaluation.evaluator.annotations.select([image % 128 for image in range(5000)])
     detections = np.concatenate([np.insert(best[image % 128], 0, image, axis=1) for image in range(5000)])
     figures = {}
+    table = DetectionTable(
+        detections[:, 0].astype(int), detections[:, 1:5], detections[:, 5], detections[:, 6].astype(int)
+    )
 
     def ours() -> None:
-        figures["ours"] = list(coco_scores(truth, detections, backend="hotcoco").figures.values())
+        figures["ours"] = list(coco_scores(truth, table, backend="hotcoco").figures.values())
 
     coco = COCO()
     coco.dataset = peer.coco_dict(truth)

@@ -1,6 +1,5 @@
 """The manual's commands, Python blocks and links."""
 
-import importlib
 import re
 import shlex
 import shutil
@@ -14,8 +13,7 @@ import yolox_distill
 from tests.support.builders import tiny_network
 from tests.support.commands import command
 from tests.test_released_interface import flags
-from yolox_distill.cli.arguments import Parser
-from yolox_distill.cli.entry import COMMANDS
+from yolox_distill.cli.entry import command_parser
 from yolox_distill.exp import Exp
 
 REPOSITORY = Path(__file__).parents[1]
@@ -68,8 +66,7 @@ def test_every_command_has_only_flags_and_settings_that_exist(page):
     lines = re.findall(r"^\s*(?:yolox-distill |(?:python|torchrun) .*tools/)", page.read_text(), re.M)
     assert len(commands) == len(lines)
     for name, *words in commands:
-        parser = Parser(name, "")
-        importlib.import_module(f"yolox_distill.cli.{COMMANDS[name][0]}").add_arguments(parser)
+        parser = command_parser(name)
         for action in parser._actions:
             if not action.choices:
                 action.type = None  # The files are the reader's own.

@@ -224,11 +224,8 @@ def _configured(
     for key, value in {**settings, **folders}.items():
         if key not in known:
             raise UserError(f"There is no keyword or setting {key!r}. {suggestion(key, [*keywords, *known])}")
-        exp.merge([key, str(_plain(key, value))])
-        if isinstance(value, os.PathLike):  # A folder may be called "none".
-            setattr(exp, key, os.fspath(value))
-        elif key not in setting_types() and not isinstance(value, str):
-            setattr(exp, key, value)
+        as_given = key not in setting_types() or isinstance(value, os.PathLike)
+        exp.override(key, value if as_given else _plain(key, value))
     return exp
 
 

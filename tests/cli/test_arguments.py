@@ -22,7 +22,7 @@ def test_a_folder_called_none_stays_a_folder(tmp_path, monkeypatch):
     for name in ("none", "null"):
         Path(name).mkdir()
     exp = exp_from(parsed("-n", "yolox-s", "--data", "none", "--unlabeled", "null"), required=True)
-    assert (Path(exp.data_dir), Path(exp.unlabeled_dir)) == (Path("none"), Path("null"))
+    assert (exp.data_dir, exp.unlabeled_dir) == ("none", "null")
 
 
 @pytest.mark.parametrize(

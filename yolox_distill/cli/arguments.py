@@ -186,7 +186,6 @@ def exp_from(args: argparse.Namespace, *, required: bool) -> "Exp":
     exp = get_exp(args.exp_file, args.name) if required or args.exp_file or args.name else Exp()
     for key in _SETTING_FLAGS:
         if (value := getattr(args, key, None)) is not None:
-            # A folder may be called "none".
-            exp.merge([key, f"./{value}" if value in (Path("none"), Path("null")) else str(value)])
+            exp.override(key, value)
     exp.merge(args.overrides)
     return exp

@@ -8,7 +8,7 @@ import torch
 from yolox_distill import __version__
 from yolox_distill.errors import UserError, require
 from yolox_distill.exporting.graph import Run, Source, exporting, simplified, trace
-from yolox_distill.inference.layouts import INPUT_NAME, OUTPUT_NAME, ExportInfo, Suppression
+from yolox_distill.inference.layouts import INPUT_NAME, OUTPUT_NAME, ExportInfo
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.precision import Precision
 
@@ -92,30 +92,26 @@ def read_onnx(_: Source, path: Path) -> Run:
     return OnnxModel(path, Precision(torch.device("cpu"))).run
 
 
-def nms_model(anchors: int, classes: int, nms: Suppression) -> Any:
-    """Maps the decoded layout to the nms layout."""
+def add_nms(info: ExportInfo, path: Path) -> None:
+    """Turns a file in the decoded layout into one in the nms layout."""
+    assert info.nms
+    onnx = require_onnx()
+    decoded = onnx.load_from_string(path.read_bytes())
+    _, anchors, columns = (side.dim_value for side in decoded.graph.output[0].type.tensor_type.shape.dim)
     text = _NMS.format(
         ir_version=_IR_VERSION,
         opset=_OPSET,
         batch=_BATCH,
         anchors=anchors,
-        columns=5 + classes,
-        classes=classes,
-        labels=", ".join(map(str, range(classes))),
-        most=nms.max_detections,
-        iou=nms.iou,
-        confidence=nms.confidence,
+        columns=columns,
+        classes=info.class_count,
+        labels=", ".join(map(str, range(info.class_count))),
+        most=info.nms.max_detections,
+        iou=info.nms.iou,
+        confidence=info.nms.confidence,
     )
-    return require_onnx().parser.parse_model(text)
-
-
-def add_nms(info: ExportInfo, path: Path) -> None:
-    """Turns a file in the decoded layout into one in the nms layout."""
-    assert info.nms
-    decoded, compose = require_onnx().load_from_string(path.read_bytes()), require_onnx().compose
-    _, anchors, columns = (side.dim_value for side in decoded.graph.output[0].type.tensor_type.shape.dim)
-    ending = compose.add_prefix(nms_model(anchors, columns - 5, info.nms), "nms/")
-    model = compose.merge_models(decoded, ending, io_map=[(OUTPUT_NAME, ending.graph.input[0].name)])
+    ending = onnx.compose.add_prefix(onnx.parser.parse_model(text), "nms/")
+    model = onnx.compose.merge_models(decoded, ending, io_map=[(OUTPUT_NAME, ending.graph.input[0].name)])
     names = {OUTPUT_NAME: "decoded", model.graph.output[0].name: OUTPUT_NAME}
     for node in model.graph.node:
         for values in (node.input, node.output):
