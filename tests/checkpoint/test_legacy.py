@@ -38,7 +38,7 @@ def test_a_legacy_network_and_teacher_get_their_old_input(old, tiny_exp):
 
 def test_a_student_from_legacy_weights_is_an_ordinary_network(old, tiny_exp, tmp_path):
     network, path = old
-    run = assembled(tiny_exp, start=load_checkpoint(path), checkpoint=path, legacy=True)
+    run = assembled(tiny_exp, checkpoint=path, legacy=True)
     save_checkpoint(tmp_path / "new.pth", run.model.student, run.info)
     before = network.backbone.backbone.stem
     for legacy in (False, True):  # the flag leaves our own files alone

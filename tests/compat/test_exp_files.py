@@ -9,6 +9,7 @@ import torch
 
 from tests.support.commands import CPU, assembled, command, exp_file, scored, write_devkit
 from tests.support.scene import CLASSES, TRAIN, VAL, expected, observed
+from yolox_distill.assembly.run import build_trainer
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.compat.user_data import OwnLoader
 from yolox_distill.data.loading.loader import TrainLoader
@@ -50,7 +51,7 @@ def test_each_style_trains_and_evaluates_unchanged(name, images, metric, tmp_pat
 
 def test_a_frozen_part_keeps_its_weights_and_statistics_and_the_adapters_join_the_optimizer(tiny_teacher):
     run = assembled(get_exp(EXPS / "own_model.py"), *SMALL, teacher=tiny_teacher)
-    student, trainer = run.model.student, run.trainer(1.0)
+    student, trainer = run.model.student, build_trainer(run, 1.0)
     before = {name: tensor.clone() for name, tensor in run.model.state_dict().items()}
     run.model.train()
     trainer.step(run.loader.trial_batch(), run.schedule.at(0))

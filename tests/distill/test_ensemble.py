@@ -43,7 +43,7 @@ def test_the_average_is_that_of_a_float64_loop():
 
 def test_classes_are_averaged_by_name_among_the_teachers_that_know_them(tmp_path):
     paths = [numbered_teacher(tmp_path / "1.pth", "ab"), numbered_teacher(tmp_path / "2.pth", "cb")]
-    ensemble, image = loaded(paths, tuple("bca")).teacher, torch.zeros(1, 3, 64, 64)
+    ensemble, image = loaded(paths, tuple("bca")), torch.zeros(1, 3, 64, 64)
     first, second = (member.network(image).scores()[0, 0] for member in ensemble.members)
     expected = torch.stack([(first[1] + second[1]) / 2, second[0], first[0]])
     torch.testing.assert_close(ensemble.predict(image).scores()[0, 0], expected, rtol=1e-4, atol=0)
@@ -67,7 +67,7 @@ def test_each_teacher_has_adapters_of_its_own_and_a_stranger_gives_only_features
     teachers = [numbered_teacher(tmp_path / "stranger.pth", "xy"), tiny_teacher, other_teacher]
     losses = assembled(tiny_exp, "distill", "objectness,cwd,crosskd", teacher=teachers).model.losses
     assert [copy.adapters.levels[0].out_channels for copy in losses["cwd"].copies] == [16, 32, 48]
-    assert list(losses["crosskd"].by_place) == [1, 2]
+    assert list(losses["crosskd"].by_index) == [1, 2]
     assert type(losses["objectness"]) is METHODS["objectness"]
 
 
@@ -86,7 +86,7 @@ def test_two_teachers_resume_exactly_in_float16_and_in_their_order_only(
 def test_every_kind_of_teacher_and_unlabelled_images_take_the_cuda_path(tiny_exp, tiny_teacher, tmp_path):
     partial = numbered_teacher(tmp_path / "t.pth", ("moon", "circle"))
     run = assembled(with_teacher(tiny_exp), "distill", ",".join([*METHODS, "lad"]), teacher=[tiny_teacher, partial])
-    assert run.loaded_teacher.voters == [0, 1]
+    assert run.teacher.voters == [0, 1]
     run.model.teacher_stands_in = True
     with fake_cuda() as precision:
         batch = move((run.model, run.teacher), precision.device)

@@ -12,10 +12,8 @@ from yolox_distill.assembly.run import assemble
 from yolox_distill.distill import FeatureTeacher
 from yolox_distill.distill.teachers.foreign import load_hub_teacher, maps_at_strides
 from yolox_distill.distill.teachers.frozen import Teacher
-from yolox_distill.distributed import ALONE
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
-from yolox_distill.precision import Precision
 from yolox_distill.workflows.train import train
 
 RESNET, DINO = "timm:resnet50.a1_in1k", "hf:facebook/dinov2-small"
@@ -118,8 +116,8 @@ def test_dinov2_gives_its_own_patch_tokens_on_the_students_grid(hub):
 def test_both_real_models_teach_together_under_autocast_as_in_float32(hub, tiny_exp, half):
     pytest.importorskip("transformers")
     tiny_exp.merge(["batch_size", "1"])
-    run = assemble(tiny_exp, TrainOptions(teacher=[RESNET, DINO]), Precision.choose("cpu", **{half: True}), ALONE, None)
-    checked = run.check()
+    run = assembled(tiny_exp, teacher=[RESNET, DINO], **{half: True})
+    checked = assemble(run)[1]
     (name,) = run.model.losses
     assert not checked.islands
     assert checked.half_terms[name] == pytest.approx(checked.float32_terms[name], rel=0.1)

@@ -9,6 +9,7 @@ import torch
 from tests.support.commands import assembled, command, exp_file
 from tests.support.scene import write
 from yolox_distill import models
+from yolox_distill.assembly.run import build_trainer
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.exp.presets import PRESETS
@@ -68,7 +69,7 @@ def test_a_parent_may_come_from_the_working_folder_or_from_yolox(source, tmp_pat
 def test_an_error_shows_the_users_own_line(body, message, tmp_path, tiny_overrides):
     write(tmp_path / "sibling.py", "\nundefined")
     with pytest.raises(UserError, match=message):
-        assembled(get_exp(exp_file(tmp_path / "exp.py", body)), *tiny_overrides).trainer(1.0)
+        build_trainer(assembled(get_exp(exp_file(tmp_path / "exp.py", body)), *tiny_overrides), 1.0)
 
 
 def test_an_error_in_the_middle_of_a_run_shows_the_line_too(tmp_path, tiny_overrides, capsys):

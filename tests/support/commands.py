@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.scene import SCENE, TRAIN, VAL, draw_all, voc_text, write
 from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.run import assemble
+from yolox_distill.assembly.resolve import resolve
+from yolox_distill.assembly.run import load_weights
 from yolox_distill.cli import main
-from yolox_distill.distributed import ALONE
 from yolox_distill.precision import Precision
 
 CPU = Precision.choose("cpu")
@@ -28,10 +28,12 @@ def scored(folder, *words):
     return json.loads((folder / "scores.json").read_text())
 
 
-def assembled(exp, *overrides, start=None, **options):
+def assembled(exp, *overrides, **options):
+    """The plan of a run, with its student's weights loaded."""
     exp.merge([str(word) for word in overrides])
-    exp.check()
-    return assemble(exp, TrainOptions(**options), CPU, ALONE, start)
+    plan = resolve(exp, TrainOptions(device="cpu", **options))
+    load_weights(plan)
+    return plan
 
 
 def exp_file(path, body, head=""):

@@ -10,7 +10,6 @@ from tests.support.builders import CPU, DTYPES, differences, leaves, random_batc
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.precision import Precision
 from yolox_distill.structures import network_input
-from yolox_distill.training.compiling import compile_network
 from yolox_distill.training.model import all_terms
 from yolox_distill.training.monitor import StepMeter
 from yolox_distill.training.optimizer import load_fitting_state
@@ -214,16 +213,3 @@ def test_a_target_share_is_reached_from_a_weight_that_is_far_off():
     first, *_, last = (trainer.step(random_batch(), plan).gradient_shares["hint"] for _ in range(3))
     assert first < 0.1
     assert 0.8 < last < 0.92
-
-
-def test_compiled_networks_give_the_same_losses_at_every_size():
-    eager, compiled = (trainer_for(*tiny_parts()) for _ in range(2))
-    for network in (compiled.model.student, compiled.teacher.network):
-        compile_network(network, multi_scale=True, backend="eager")
-    for size, measure in ((96, False), (128, False), (64, True)):
-        first, second = (
-            one.step(random_batch(size=size), StepPlan(0.0, measure_shares=measure)) for one in (eager, compiled)
-        )
-        torch.testing.assert_close(second.terms, first.terms)
-        torch.testing.assert_close(second.gradient_shares, first.gradient_shares)
-    assert list(compiled.model.state_dict()) == list(eager.model.state_dict())

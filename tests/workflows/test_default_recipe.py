@@ -76,4 +76,4 @@ def test_a_trained_student_gets_neither_backbone_hints_nor_lad_unless_they_are_n
     tiny_exp.merge(["distill", ",".join(Exp.distill)])
     doctor(tiny_exp, options)
     default, named = (line for line in logged if "Distilling with" in line)
-    assert "cwd (weight 2). Left out: backbone" in default and "backbone (weight 4), lad" in named
+    assert default.endswith("with objectness (weight 1), cwd (weight 2)\n") and "backbone (weight 4), lad" in named

@@ -9,7 +9,7 @@ from tests.support.builders import tiny_network
 from tests.support.commands import CPU, assembled, exp_file
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.teacher_check import check_teacher
-from yolox_distill.assembly.teachers import open_teachers, prepare_teachers
+from yolox_distill.assembly.teachers import build_teacher, open_teachers
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
@@ -23,7 +23,7 @@ IMAGES = 8
 def loaded(path, classes, teacher_classes=None, **options):
     exp = Exp()
     exp.input_size, exp.teacher_classes = (64, 64), teacher_classes
-    return prepare_teachers(open_teachers(exp, TrainOptions(teacher=path, **options)), exp, classes, CPU.device)
+    return build_teacher(open_teachers(exp, TrainOptions(teacher=path, **options)), exp, classes, CPU.device)
 
 
 def numbered_teacher(path, classes, named=True):
@@ -38,7 +38,7 @@ def numbered_teacher(path, classes, named=True):
 
 
 def rows_taught(teacher):
-    return teacher.teacher(torch.zeros(1, 3, 64, 64)).predictions.classes[0, 0].tolist()
+    return teacher(torch.zeros(1, 3, 64, 64)).predictions.classes[0, 0].tolist()
 
 
 @pytest.mark.parametrize(("student", "rows"), [("abc", [0, 1, 2]), ("cab", [2, 0, 1]), ("ca", [2, 0]), ("B", [1])])

@@ -10,6 +10,7 @@ from loguru import logger
 
 from yolox_distill.assembly import parts
 from yolox_distill.assembly.datasets import open_data, overrides_loader_hooks, take_class_count
+from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.teachers import TeacherSource, taught_classes
 from yolox_distill.compat.translation import HookedDataset, HookedSplit
 from yolox_distill.compat.user_data import OwnLoader
@@ -25,7 +26,7 @@ from yolox_distill.data.unlabeled import read_unlabeled
 from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
-from yolox_distill.exp.base import default_data_folder
+from yolox_distill.exp.base import default_data_folder, has_own
 from yolox_distill.training.schedule import Schedule
 
 
@@ -41,8 +42,8 @@ class RunData:
 
     @property
     def labelled(self) -> Dataset | None:
-        """The dataset, unless it is only there to be scored on."""
-        only_scored = self.dataset and self.unlabeled and not can_train_on(self.dataset)
+        """Returns the dataset, unless it is only there to be scored on."""
+        only_scored = self.dataset and self.unlabeled and not _can_train_on(self.dataset)
         return None if only_scored else self.dataset
 
     @property
@@ -50,15 +51,17 @@ class RunData:
         return "AP" if self.dataset else "agreement"
 
 
-def names_a_dataset(exp: Exp) -> bool:
-    """As a run without unlabelled images would find one, the generated sample aside."""
-    has_hooks = type(exp).get_data is not Exp.get_data or overrides_loader_hooks(exp, training=True)
+def _names_a_dataset(exp: Exp) -> bool:
+    """Returns whether the Exp leads to a dataset other than the generated sample."""
+    has_hooks = has_own(exp, "get_data") or overrides_loader_hooks(exp, training=True)
     in_default_place = not exp.use_sample_data and default_data_folder().is_dir()
     return bool(has_hooks or exp.data_dir is not None or exp.train_ann or exp.val_ann or in_default_place)
 
 
-def open_run_data(exp: Exp, teachers: Sequence[TeacherSource]) -> RunData:
-    """Sets `exp.num_classes`."""
+def open_run_data(exp: Exp, options: TrainOptions, teachers: Sequence[TeacherSource]) -> RunData:
+    """Returns all the images of a run, and sets `exp.num_classes`."""
+    if options.alone:
+        exp.unlabeled_dir = None
     if exp.unlabeled_dir is None:
         if teachers and exp.was_overridden("unlabeled_share"):
             raise UserError("unlabeled_share is set, but no unlabelled images are named. Pass --unlabeled DIR.")
@@ -68,7 +71,7 @@ def open_run_data(exp: Exp, teachers: Sequence[TeacherSource]) -> RunData:
         raise UserError("Only a teacher can supervise unlabelled images. Pass --teacher FILE, or drop --unlabeled.")
 
     folder = Path(exp.unlabeled_dir)
-    if names_a_dataset(exp):
+    if _names_a_dataset(exp):
         dataset = open_data(exp)
         val = dataset.for_evaluation()
         scored = [val, *(table for split, table in dataset.tables().items() if split != "train")]
@@ -84,7 +87,7 @@ def open_run_data(exp: Exp, teachers: Sequence[TeacherSource]) -> RunData:
     return RunData(None, unlabeled, held_out)
 
 
-def can_train_on(dataset: Dataset) -> bool:
+def _can_train_on(dataset: Dataset) -> bool:
     return isinstance(dataset, HookedDataset) or "train" in dataset.split_names
 
 

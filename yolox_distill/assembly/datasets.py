@@ -13,16 +13,18 @@ from yolox_distill.data.images import read_image
 from yolox_distill.data.synthetic import SAMPLE_SIDE, write_sample
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import ReadImage
-from yolox_distill.exp.base import Exp, call_hook
+from yolox_distill.exp.base import Exp, call_hook, has_own
 from yolox_distill.exp.review import refuse_unsupported_hooks
 from yolox_distill.text import listed
 from yolox_distill.user_code import naming_the_users_line
 
 SAMPLE_FOLDER = Path("datasets/sample")
+_EVALUATION_HOOKS = ("get_eval_dataset", "get_eval_loader", "get_evaluator")
+_TRAINING_HOOKS = ("get_dataset", "get_data_loader")
 
 
 def open_data(exp: Exp) -> Dataset:
-    """The Exp's dataset, to train on. Sets `exp.num_classes` from it."""
+    """Returns the Exp's dataset, to train on. Sets `exp.num_classes` from it."""
     dataset = find_data(exp, training=True)
     take_class_count(exp, dataset.classes, str(dataset.root))
     return dataset
@@ -39,9 +41,9 @@ def take_class_count(exp: Exp, classes: tuple[str, ...], owner: str) -> None:
 
 @naming_the_users_line()
 def find_data(exp: Exp, *, training: bool) -> Dataset:
-    """From `get_data`, or through YOLOX's loader hooks where the Exp overrides one."""
+    """Returns the dataset from `get_data`, or through YOLOX's loader hooks where the Exp overrides one."""
     refuse_unsupported_hooks(exp)
-    if exp.data_dir is None and exp.use_sample_data and type(exp).get_data is Exp.get_data:
+    if exp.data_dir is None and exp.use_sample_data and not has_own(exp, "get_data"):
         _use_sample(exp)
     if overrides_loader_hooks(exp, training=training):
         return open_through_hooks(exp, training=training)
@@ -52,7 +54,7 @@ def find_data(exp: Exp, *, training: bool) -> Dataset:
 
 
 def image_reader(dataset: Dataset | None) -> ReadImage:
-    """How the images to score are read."""
+    """Returns the function that reads the images to score."""
     return dataset.read if isinstance(dataset, HookedDataset) else read_image
 
 
@@ -75,17 +77,12 @@ def _use_sample(exp: Exp) -> None:
     )
 
 
-_TRAINING_HOOKS = ("get_dataset", "get_data_loader")
-_EVALUATION_HOOKS = ("get_eval_dataset", "get_eval_loader", "get_evaluator")
-
-
 def overrides_loader_hooks(exp: Exp, *, training: bool) -> bool:
-    hooks = _EVALUATION_HOOKS + (_TRAINING_HOOKS if training else ())
-    return any(getattr(type(exp), name) is not getattr(Exp, name) for name in hooks)
+    return has_own(exp, *_EVALUATION_HOOKS, *(_TRAINING_HOOKS if training else ()))
 
 
 def open_through_hooks(exp: Exp, *, training: bool) -> HookedDataset:
-    """What was typed on the command line wins over what a hook has written into it."""
+    """Returns the dataset of YOLOX's loader hooks, and takes over the settings that they chose, but no override."""
     typed_folder = Path(exp.data_dir).resolve() if exp.data_dir and exp.was_overridden("data_dir") else None
     opening, ranks = Opening(exp.class_names, typed_folder), get_world_size()
     exp.test_size = exp.test_size or exp.input_size

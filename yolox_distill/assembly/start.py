@@ -2,15 +2,34 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from loguru import logger
 from torch import nn
 
-from yolox_distill.checkpoint.contents import CLASS_OUTPUTS, Checkpoint
-from yolox_distill.checkpoint.weights import read_architecture
+from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.checkpoint.contents import CLASS_OUTPUTS, Checkpoint, load_checkpoint
+from yolox_distill.checkpoint.weights import can_be_legacy, for_plain_input, read_architecture
 from yolox_distill.data.classes import match_names
 from yolox_distill.errors import UserError
 from yolox_distill.text import listed
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a student begins its run as."""
+
+    is_trained: bool = False
+    weights: Checkpoint | None = None  # None from scratch, and in a resumed run
+
+
+def choose_start(options: TrainOptions, resumed: Checkpoint | None) -> Start:
+    if resumed:
+        return Start(resumed.contents.get("run", {}).get("fine_tuning", False))
+    if not options.checkpoint:
+        return Start()
+    weights = load_checkpoint(options.checkpoint)
+    return Start(True, for_plain_input(weights) if options.legacy and can_be_legacy(weights) else weights)
 
 
 def load_for_fine_tuning(network: nn.Module, checkpoint: Checkpoint, classes: Sequence[str]) -> None:

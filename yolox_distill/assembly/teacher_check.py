@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 from loguru import logger
 
-from yolox_distill.assembly.teachers import LoadedTeacher, Member
 from yolox_distill.data.classes import COCO_CLASSES
+from yolox_distill.distill.teachers.frozen import Teacher
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.matching import apparent_class_rows
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP
@@ -17,30 +17,30 @@ from yolox_distill.precision import Precision
 _BANNER = "!" * 80
 
 
-def check_teacher(loaded: LoadedTeacher, evaluator: Evaluator, precision: Precision, images: int) -> float | None:
+def check_teacher(teacher: Teacher, evaluator: Evaluator, precision: Precision, images: int) -> float | None:
     """Scores each detector on at most `images` validation images. Returns the AP of what will teach, if it has one."""
     if not images:
         return None
     truth = evaluator.annotations
     truth = truth.select(np.unique(np.linspace(0, len(truth) - 1, images).round().astype(int)).tolist())
     evaluator = replace(evaluator, annotations=truth, workers=0)
-    several = len(loaded.members) > 1
+    several = len(teacher.members) > 1
     aps = [
         _check_member(member, f"The teacher {member.name}" if several else "The teacher", evaluator, precision)
-        for member in loaded.members
+        for member in teacher.members
         if member.class_count
     ]
-    if len(aps) > 1 and loaded.knows_every_class:
-        scores = evaluator.evaluate(loaded.teacher.predict, precision)
+    if len(aps) > 1 and teacher.knows_every_class:
+        scores = evaluator.evaluate(teacher.predict, precision)
         logger.info(f"The teachers averaged, on {len(truth)} validation images: {scores.headline}")
         return scores.ap
     return aps[0] if len(aps) == 1 else None
 
 
-def _check_member(member: Member, title: str, evaluator: Evaluator, precision: Precision) -> float | None:
+def _check_member(member: Teacher, title: str, evaluator: Evaluator, precision: Precision) -> float | None:
     truth = evaluator.annotations
     # The bare network, in its own classes, so that a wrong order can be seen.
-    detections = evaluator.detect(member.teacher.network, precision)
+    detections = evaluator.detect(member.network, precision)
 
     ap = None
     if member.class_rows:

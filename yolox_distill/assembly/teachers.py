@@ -1,7 +1,7 @@
 """Opening a run's teachers, and lining their classes up with the student's."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,16 +10,16 @@ import torch
 from loguru import logger
 from torch import nn
 
-from yolox_distill.assembly.networks import load_network
+from yolox_distill.assembly.networks import open_model
 from yolox_distill.assembly.options import TrainOptions, is_hub_name
-from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.checkpoint.files import file_hash
-from yolox_distill.data.classes import COCO_CLASSES, distinct_names, match_names, merged_names
+from yolox_distill.data.classes import COCO_CLASSES, distinct_names, merged_names
 from yolox_distill.distill.teachers.ensemble import Ensemble
 from yolox_distill.distill.teachers.foreign import FeatureTeacher, load_hub_teacher
 from yolox_distill.distill.teachers.frozen import Teacher
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, get_exp
+from yolox_distill.exp.base import has_own
 from yolox_distill.inference.latency import parameter_count
 from yolox_distill.models.network import YOLOX
 from yolox_distill.precision.pins import pin_matching
@@ -28,21 +28,25 @@ from yolox_distill.text import listed
 
 @dataclass(frozen=True)
 class TeacherSource:
+    """A teacher as it was named, before the student and its classes are known."""
+
     name: str
     network: nn.Module
     sha256: str  # of the file, or else of the weights
-    classes: tuple[str, ...] | None = None
+    classes: Sequence[str] | None = None
     class_count: int | None = None  # None where only running the network can tell
 
 
 def has_teacher(exp: Exp, options: TrainOptions) -> bool:
-    return not options.alone and bool(options.teachers or type(exp).get_teacher is not Exp.get_teacher)
+    return not options.alone and bool(options.teachers or has_own(exp, "get_teacher"))
 
 
 def open_teachers(exp: Exp, options: TrainOptions) -> list[TeacherSource]:
-    """Those of the flags in their order, then the Exp's own."""
+    """Returns the teachers of the flags in their order, then the Exp's own."""
     if options.alone:
         return []
+    if exp.was_overridden("distill") and not has_teacher(exp, options):
+        raise UserError("Distillation would never run without a teacher. Pass --teacher FILE, or drop --distill.")
     files = [name for name in options.teachers if not is_hub_name(name)]
     if len(options.teacher_exps) > len(files):
         raise UserError("--teacher-exp only builds a teacher's network. Pass its weights with --teacher FILE.")
@@ -57,14 +61,12 @@ def open_teachers(exp: Exp, options: TrainOptions) -> list[TeacherSource]:
 
 
 def _from_file(path: Path, exp_file: Path | None, legacy: bool) -> TeacherSource:
-    checkpoint = load_checkpoint(path)
     exp = get_exp(exp_file) if exp_file else None
-    if exp:
-        exp.check()
-    network = load_network(checkpoint, exp, "--teacher-exp", legacy=legacy)
-    classes = checkpoint.info.classes or (exp.class_names if exp else None)
-    count = checkpoint.class_count or (exp.num_classes if exp else None)
-    return TeacherSource(str(path), network, file_hash(checkpoint.path), classes, count)
+    model = open_model(path, exp, legacy=legacy, exp_flag="--teacher-exp")
+    if model.checkpoint is None:
+        raise UserError(f"{path} is an ONNX file, which cannot teach. Pass the checkpoint that it was exported from.")
+    count = model.checkpoint.class_count or (exp.num_classes if exp else None) or len(model.classes or ()) or None
+    return TeacherSource(str(path), model.network, file_hash(model.path), model.classes, count)
 
 
 def _from_exp(exp: Exp) -> list[TeacherSource]:
@@ -109,59 +111,30 @@ def _with_given_names(sources: Sequence[TeacherSource], given: tuple[str, ...] |
     return [replace(source, classes=names) if source in fitting else source for source in sources]
 
 
-@dataclass(frozen=True)
-class Member:
-    name: str
-    teacher: Teacher
-    class_count: int  # its own, before any selection; 0 for a feature teacher
-    class_rows: Mapping[int, int]  # its class for each class of the student that it knows
+def teachers_hash(sources: Sequence[TeacherSource]) -> str:
+    joined = "".join(source.sha256 for source in sources)
+    return joined if len(sources) == 1 else hashlib.sha256(joined.encode()).hexdigest()
 
 
-@dataclass(frozen=True)
-class LoadedTeacher:
-    """One teacher, or the ensemble of several."""
-
-    teacher: Teacher
-    members: Sequence[Member]
-    voters: Sequence[int]  # the places of the members whose predictions teach; the others give only features
-    sha256: str
-
-    @property
-    def knows_every_class(self) -> bool:
-        return bool(self.voters)
-
-    @property
-    def name(self) -> str:
-        return " + ".join(member.name for member in self.members)
-
-
-def prepare_teachers(
+def build_teacher(
     sources: Sequence[TeacherSource],
     exp: Exp,
     classes: Sequence[str],
     device: torch.device,
     strides: tuple[int, ...] = (8, 16, 32),
-) -> LoadedTeacher:
-    members = [_member(source, exp, classes, device, strides) for source in sources]
-    unknown = [name for label, name in enumerate(classes) if not any(label in one.class_rows for one in members)]
-    voters = [] if unknown else [place for place, member in enumerate(members) if member.class_rows]
-    for voter in (members[place] for place in voters):
-        voter.teacher.select_classes([voter.class_rows.get(label, -1) for label in range(len(classes))])
-    for place, (member, source) in enumerate(zip(members, sources, strict=True)):
-        if member.class_count and place not in voters:
+) -> Teacher:
+    """Returns the finished teacher of a student with these classes and strides; of several, their ensemble."""
+    members = [_freeze(source, exp, classes, device, strides) for source in sources]
+    teacher = members[0] if len(members) == 1 else Ensemble(members)
+    for index, (member, source) in enumerate(zip(members, sources, strict=True)):
+        if member.class_count and index not in teacher.voters:
             logger.warning(_why_only_features(member, source, classes))
-
-    if len(members) == 1:
-        teacher, sha256 = members[0].teacher, sources[0].sha256
-    else:
-        teacher = Ensemble([member.teacher for member in members], voters)
-        sha256 = hashlib.sha256("".join(source.sha256 for source in sources).encode()).hexdigest()
     pin_matching(teacher.network, exp.teacher_fp32_modules, "teacher_fp32_modules")
-    return LoadedTeacher(teacher, members, voters, sha256)
+    return teacher
 
 
 def taught_classes(sources: Sequence[TeacherSource]) -> tuple[str, ...]:
-    """The classes of a student that has nothing but its teachers to go by."""
+    """Returns the classes of a student that has nothing but its teachers to go by."""
     detectors = [source for source in sources if source.class_count]
     if not detectors:
         raise UserError(
@@ -178,12 +151,20 @@ def taught_classes(sources: Sequence[TeacherSource]) -> tuple[str, ...]:
     return COCO_CLASSES if is_coco else tuple(map(str, range(count)))
 
 
-def _member(
+def _freeze(
     source: TeacherSource, exp: Exp, classes: Sequence[str], device: torch.device, strides: tuple[int, ...]
-) -> Member:
+) -> Teacher:
     parameters = parameter_count(source.network)
     try:
-        teacher = Teacher(source.network, device, exp.input_size, strides)
+        teacher = Teacher(
+            source.network,
+            device,
+            exp.input_size,
+            strides,
+            name=source.name,
+            classes=source.classes,
+            student_classes=classes,
+        )
     except (RuntimeError, ValueError, AssertionError) as error:
         if source.class_count or isinstance(error, torch.OutOfMemoryError):
             raise
@@ -192,26 +173,19 @@ def _member(
             f"{source.name} fails on images of {height}x{width} px: {str(error).partition(chr(10))[0]} "
             "Choose a model that takes any size, or set input_size to its own and multiscale_range to 0."
         ) from error
-    count = teacher.spec.num_classes
+    count = teacher.class_count
     if teacher.spec.strides != strides:
         raise UserError(f"The student's strides are {strides}, the teacher's {teacher.spec.strides}. They must agree.")
     gives = f"{count} classes" if count else f"feature maps of {teacher.spec.widths} channels"
     logger.info(f"Teacher: {source.name}, {parameters / 1e6:.2f} M parameters, {gives}")
-
-    rows = {}
-    if source.classes:
-        if len(source.classes) != count:
-            raise UserError(f"{source.name} has {count} classes and {len(source.classes)} names. Set teacher_classes.")
-        rows = {
-            label: row for label, row in enumerate(match_names(classes, distinct_names(source.classes))) if row >= 0
-        }
-    elif count == len(classes):
-        rows = dict(enumerate(range(count)))
+    if source.classes and len(source.classes) != count:
+        raise UserError(f"{source.name} has {count} classes and {len(source.classes)} names. Set teacher_classes.")
+    if teacher.class_rows and not source.classes:
         logger.info("The teacher's file names no classes, so they are taken to be the data's, in the same order")
-    return Member(source.name, teacher, count, rows)
+    return teacher
 
 
-def _why_only_features(member: Member, source: TeacherSource, classes: Sequence[str]) -> str:
+def _why_only_features(member: Teacher, source: TeacherSource, classes: Sequence[str]) -> str:
     start = f"Only features are distilled from {member.name}, because the teacher"
     if source.classes:
         unknown = [name for label, name in enumerate(classes) if label not in member.class_rows]

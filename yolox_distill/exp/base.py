@@ -15,6 +15,7 @@ from yolox_distill.compat.datasets import RecognisedSplit, get_yolox_datadir
 from yolox_distill.compat.helpers import get_world_size
 from yolox_distill.compat.loaders import COCOEvaluator, DataLoader, InfiniteSampler, MosaicDetection, YoloBatchSampler
 from yolox_distill.compat.transforms import TrainTransform, ValTransform
+from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.data.dataset import Dataset, open_dataset
 from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.methods import LAD, METHODS, method_weights
@@ -28,6 +29,8 @@ from yolox_distill.training.schedule import RateScheduler, rate_schedule
 
 
 class YoloxHooks(Settings):
+    """The loader hooks of YOLOX's Exp. A run calls them only where a subclass overrides one."""
+
     # Overrides read these without setting them.
     dataset: Any = None
     perspective = 0.0
@@ -78,9 +81,6 @@ def call_hook(hook: Callable[..., Any], *arguments: Any, **offered: Any) -> Any:
     return hook(*arguments, **{key: value for key, value in offered.items() if takes_any or key in parameters})
 
 
-_COCO_CLASS_COUNT = 80
-
-
 class Exp(YoloxHooks):
     """Subclass it and set attributes, on the class or in `__init__`. Most hooks are called once a run."""
 
@@ -90,7 +90,7 @@ class Exp(YoloxHooks):
         optimizer: Optimizer
 
     def get_data(self) -> Dataset:
-        """The dataset. For a format of your own, return `Dataset.from_records(...)`."""
+        """Returns the dataset. For a format of your own, return `Dataset.from_records(...)`."""
         folder = self.data_dir
         if folder is None:
             folder = str(default_data_folder())
@@ -111,19 +111,19 @@ class Exp(YoloxHooks):
         return open_dataset(Path(folder).expanduser(), classes=self.class_names, annotation_files=named)
 
     def get_model(self) -> nn.Module:
-        """The network. By now `num_classes` is set, from the data if need be."""
-        num_classes = self.num_classes or _COCO_CLASS_COUNT
+        """Returns the network. By now `num_classes` is set, from the data if need be."""
+        num_classes = self.num_classes or len(COCO_CLASSES)
         self.model = Architecture(self.depth, self.width, self.depthwise, num_classes, self.act).build()
         return self.model
 
     def get_teacher(self) -> nn.Module | Sequence[nn.Module] | None:
-        """A trained module that teaches, or several, besides those of --teacher. See `FeatureTeacher`."""
+        """Returns a trained module that teaches, or several, besides those of --teacher. See `FeatureTeacher`."""
         return None
 
     def get_distill_losses(
         self, student: NetworkSpec, teacher: NetworkSpec
     ) -> Mapping[str, DistillLoss] | Sequence[DistillLoss]:
-        """The distillation losses, by name or as a list. It is called once for each teacher."""
+        """Returns the distillation losses, by name or as a list. It is called once for each teacher."""
         losses = {}
         for name, weight in method_weights(self.distill).items():
             if name != LAD:
@@ -132,13 +132,13 @@ class Exp(YoloxHooks):
         return losses
 
     def get_optimizer(self, batch_size: int) -> Optimizer:
-        """The optimizer of `self.model`, which is on its device. The run adds the adapters afterwards."""
+        """Returns the optimizer of `self.model`, which is on its device. The run adds the adapters afterwards."""
         rate = self.basic_lr_per_img * batch_size
         self.optimizer = build_optimizer(self.optimizer_name, self.model, rate, self.momentum, self.weight_decay)
         return self.optimizer
 
     def get_lr_scheduler(self, lr: float, iters_per_epoch: int) -> RateScheduler:
-        """An object whose `update_lr(step)` gives each step's rate."""
+        """Returns an object whose `update_lr(step)` gives each step's learning rate, which peaks at `lr`."""
         return rate_schedule(
             self.scheduler,
             lr,
@@ -157,12 +157,17 @@ class Exp(YoloxHooks):
         review_attributes(self, Exp)
 
 
+def has_own(exp: Exp, *hooks: str) -> bool:
+    """Returns whether the Exp's class overrides any of these hooks."""
+    return any(getattr(type(exp), hook) is not getattr(Exp, hook) for hook in hooks)
+
+
 def default_data_folder() -> Path:
     return Path(get_yolox_datadir()) / "COCO"
 
 
 def checked_copy(exp: Exp) -> Exp:
-    """For a workflow to fill in, so that the caller's Exp stays as it was."""
+    """Returns a checked copy to fill in, so that the caller's Exp stays as it was."""
     exp = copy.deepcopy(exp)
     exp.check()
     return exp

@@ -153,10 +153,11 @@ class Settings:
                 checked = conform(value, hint)
             except Mismatch:
                 raise UserError(f"The Exp's {key} must be {describe_type(hint)}, not {value!r}.") from None
-            if not isinstance(getattr(type(self), key), property):
+            if repr(checked) != repr(value) and not isinstance(getattr(type(self), key), property):
                 setattr(self, key, checked)
 
     def was_overridden(self, key: str) -> bool:
+        """Returns whether the command line, or a keyword of the Python API, gave this setting."""
         return key in self._overridden
 
     def own_settings(self) -> list[str]:
@@ -174,3 +175,9 @@ class Settings:
 @cache
 def setting_types() -> dict[str, Any]:
     return {key: hint for key, hint in get_type_hints(Settings, include_extras=True).items() if key[0] != "_"}
+
+
+def is_set_by_user(exp: Settings, key: str) -> bool:
+    """Returns whether an override or the user's Exp gave this setting, even if with its default value."""
+    owner = next(owner for owner in (exp, *type(exp).__mro__) if key in vars(owner))
+    return owner is exp or owner.__module__ not in (__name__, "yolox_distill.exp.presets")

@@ -17,7 +17,9 @@ def compiled(networks: Iterable[nn.Module], multi_scale: bool, backend: str = "i
     State-dict keys stay as they are, and copies of a network are eager again.
     """
     for network in networks:
-        compile_network(network, multi_scale, backend)
+        # Part by part, since the teacher's head is often skipped.
+        for part in network.children():
+            part.compile(backend=backend, dynamic=multi_scale)
     with (
         # By default the compiled backward pass assumes the forward's autocast, and halves what islands keep whole.
         torch._functorch.config.patch(backward_pass_autocast="off"),
@@ -25,12 +27,6 @@ def compiled(networks: Iterable[nn.Module], multi_scale: bool, backend: str = "i
         torch._dynamo.config.patch(recompile_limit=max(torch._dynamo.config.recompile_limit, _RECOMPILES)),
     ):
         yield
-
-
-def compile_network(network: nn.Module, multi_scale: bool, backend: str = "inductor") -> None:
-    # Part by part, since the teacher's head is often skipped.
-    for part in network.children():
-        part.compile(backend=backend, dynamic=multi_scale)
 
 
 def eagerly(wanted: bool = True) -> AbstractContextManager[Any]:

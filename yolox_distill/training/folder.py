@@ -91,13 +91,15 @@ class RunFolder:
             finally:
                 _held.remove(lock)
 
+    def check_replaceable(self) -> None:
+        """Refuses a path that holds anything but an earlier run."""
+        is_empty = not self.path.exists() or (self.path.is_dir() and not any(self.path.iterdir()))
+        if not (is_empty or self.log.exists() or self.latest.exists()):
+            raise UserError(f"{self.path} exists and is not a run folder. Name the run with -expn, or set output_dir.")
+
     def open(self, resume: bool) -> None:
-        """A new run moves an old one of the same name aside."""
-        if not resume and self.path.exists() and not (self.path.is_dir() and not any(self.path.iterdir())):
-            if not (self.log.exists() or self.latest.exists()):
-                raise UserError(
-                    f"{self.path} exists and is not a run folder. Name the run with -expn, or set output_dir."
-                )
+        """Makes the folder. A new run moves an old one of the same name aside."""
+        if not resume and (self.log.exists() or self.latest.exists()):
             names = (self.path.with_name(f"{self.path.name}.old{number}") for number in count(1))
             aside = next(name for name in names if not name.exists())
             self.path.rename(aside)

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import inspect
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,22 +9,18 @@ from pathlib import Path
 
 from loguru import logger
 
-from yolox_distill.assembly.data import can_train_on, names_a_dataset
-from yolox_distill.assembly.datasets import open_data
 from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.resume import decisive
-from yolox_distill.assembly.teacher_check import check_teacher
-from yolox_distill.assembly.teachers import has_teacher, open_teachers, prepare_teachers
-from yolox_distill.checkpoint.files import file_hash
+from yolox_distill.assembly.resolve import Plan, resolve, run_folder
+from yolox_distill.assembly.resume import identity
+from yolox_distill.assembly.teachers import has_teacher
 from yolox_distill.distill.methods import method_weights
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
-from yolox_distill.exp.base import checked_copy
-from yolox_distill.exp.settings import setting_types
+from yolox_distill.exp.base import checked_copy, has_own
 from yolox_distill.inference.latency import latency_ms, parameter_count
-from yolox_distill.models.network import describe
 from yolox_distill.precision import Precision
+from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.workflows.comparison import Comparison, Contestant, draw_curves, read_curve
 from yolox_distill.workflows.evaluate import prepare_evaluation
@@ -47,12 +42,14 @@ def compare(
     if not has_teacher(exp, options):
         raise UserError("compare needs a teacher to distil from. Pass --teacher FILE.")
     exp = checked_copy(exp)
-    if exp.unlabeled_dir and not (names_a_dataset(exp) and can_train_on(open_data(copy.deepcopy(exp)))):
+    with logger.contextualize(file_only=True), random_state_kept(Precision.choose(options.device).device):
+        plan = resolve(exp, replace(options, resume=False), world)
+    if not (plan.data.dataset and plan.data.labelled):
         raise UserError("compare trains the student alone too, which takes labelled training images. Pass --data PATH.")
     for recipe in recipes:
         method_weights([recipe])
     if split:
-        open_data(copy.deepcopy(exp)).split(split)
+        plan.data.dataset.split(split)
     folder = Path(exp.output_dir).expanduser() / f"{exp.exp_name or 'exp'}_compare"
     titled: dict[str, str | None] = {recipe: recipe for recipe in recipes} or {_own_title(exp): None}
     numbers = [(exp.seed or 0) + offset for offset in range(seeds)]
@@ -75,7 +72,7 @@ def compare(
     comparison = Comparison(
         split or "val",
         numbers,
-        _teacher(exp, options, alone[0], precision, split),
+        _teacher(plan, precision, split),
         _students(exp, alone, precision, split),
         {title: _students(exp, results, precision, split) for title, results in distilled.items()},
     )
@@ -85,7 +82,7 @@ def compare(
 
 
 def _own_title(exp: Exp) -> str:
-    if type(exp).get_distill_losses is not Exp.get_distill_losses:
+    if has_own(exp, "get_distill_losses"):
         return "custom"
     return ",".join(method_weights(exp.distill)) or "lad"
 
@@ -104,21 +101,14 @@ def _students(exp: Exp, results: Sequence[TrainResult], precision: Precision, sp
     )
 
 
-def _teacher(
-    exp: Exp, options: TrainOptions, student: TrainResult, precision: Precision, split: str | None
-) -> Contestant:
-    """Scored on the same images, at the same size, as the students."""
-    evaluation = prepare_evaluation(student.best_checkpoint, exp, precision, split)
-    evaluator, strides = evaluation.evaluator, describe(evaluation.network, evaluation.evaluator.size).strides
-    loaded = prepare_teachers(
-        open_teachers(exp, options), exp, evaluator.annotations.classes, precision.device, strides
-    )
-    ap = check_teacher(loaded, evaluator, precision, len(evaluator.annotations)) if loaded.knows_every_class else None
-    parameters = parameter_count(loaded.teacher.network)
-    return Contestant([] if ap is None else [ap], parameters, latency_ms(loaded.teacher, evaluator.size, precision))
-
-
-ALONE_TITLE = "alone"
+def _teacher(plan: Plan, precision: Precision, split: str | None) -> Contestant:
+    """Returns the teacher's figures on the same images, at the same size, as the students'."""
+    teacher, evaluator = plan.teacher, plan.evaluator
+    assert teacher and plan.data.dataset
+    if split:
+        evaluator = replace(evaluator, annotations=plan.data.dataset.split(split))
+    aps = [evaluator.evaluate(teacher.predict, precision).ap] if teacher.knows_every_class else []
+    return Contestant(aps, parameter_count(teacher.network), latency_ms(teacher, evaluator.size, precision))
 
 
 def run_trial(
@@ -126,51 +116,15 @@ def run_trial(
 ) -> TrainResult:
     """Trains under `folder` with `recipe` as `distill`, or with the Exp's own if that is None.
 
-    Without a teacher in `options` it trains the student alone. A finished run is only read back.
+    The run is named by its identity, so an unfinished one is resumed and a finished one is only read back.
     """
     exp = copy.deepcopy(exp)
-    if recipe:
-        exp.merge(["distill", recipe])
-    exp.check()
-    exp.seed, exp.output_dir = seed, str(folder)
-    title = re.sub(r"[^\w.=]+", "+", recipe or "distilled")[:80] if has_teacher(exp, options) else ALONE_TITLE
-    exp.exp_name = f"{title}_seed{seed}_{_identity(exp, options, world)}"
-    started = world.gather(RunFolder(folder / exp.exp_name).latest.exists())[0]
+    exp.merge(["seed", str(seed), "output_dir", str(folder.absolute()), *(["distill", recipe] if recipe else [])])
+    options = replace(options, resume=False, allow_changes=False)
+    with logger.contextualize(file_only=True), random_state_kept(Precision.choose(options.device).device):
+        record = resolve(exp, options, world).record
+    title = re.sub(r"[^\w.=]+", "+", recipe or "distilled")[:80] if record["teacher"] else "alone"
+    digest = hashlib.sha256(repr(identity(record)).encode()).hexdigest()[:8]
+    exp.merge(["exp_name", f"{title}_seed{seed}_{digest}"])
+    started = world.gather(run_folder(exp).latest.exists())[0]
     return train(exp, replace(options, resume=started), world)
-
-
-def _identity(exp: Exp, options: TrainOptions, world: World) -> str:
-    settings = {key: getattr(exp, key) for key in (*setting_types(), *exp.own_settings())}
-    kept = decisive(settings, with_teacher=has_teacher(exp, options))
-    # A run may be extended or moved to other data, but it is then no fair partner for a fresh one.
-    kept |= {key: settings[key] for key in ("max_epoch", "patience", "eval_interval", "train_ann", "val_ann")}
-    for key in ("data_dir", "unlabeled_dir") if has_teacher(exp, options) else ("data_dir",):
-        kept[key] = settings[key] and str(Path(settings[key]).expanduser().resolve())
-    # Only what differs from the defaults, so that a release with new settings finds the old runs.
-    changed = sorted((key, repr(value)) for key, value in kept.items() if value != getattr(Exp, key, None))
-    recipe = method_weights(exp.distill) if has_teacher(exp, options) else None
-    files: list[str | Path | None] = [
-        *options.teachers,
-        *options.teacher_exps,
-        options.checkpoint,
-        _file_with_hooks(exp),
-    ]
-    how = [options.fp16, options.bf16, options.accumulate, options.legacy, world.size]
-    return hashlib.sha256(
-        repr([changed, recipe, [file and _contents(file) for file in files], how]).encode()
-    ).hexdigest()[:8]
-
-
-def _contents(file: str | Path) -> str:
-    """A release or a hub's model is known by its name."""
-    return file_hash(Path(file)) if Path(file).is_file() else str(file)
-
-
-def _file_with_hooks(exp: Exp) -> Path | None:
-    """Settings say all about an Exp unless it overrides a hook."""
-    for name in dir(exp):
-        hook = getattr(type(exp), name, None)
-        if name.startswith("get_") and inspect.isfunction(hook) and hook is not getattr(Exp, name, None):
-            file = Path(hook.__code__.co_filename)
-            return file if file.is_file() else None
-    return None

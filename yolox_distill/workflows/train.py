@@ -1,6 +1,7 @@
-"""Training a student, with or without a teacher."""
+"""Training a student, with or without a teacher, and checking a run without training it."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -8,24 +9,28 @@ from pathlib import Path
 from loguru import logger
 
 from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.resume import continues_in, find_resume_checkpoint, prepare_to_resume, provenance, resume
-from yolox_distill.assembly.run import Assembly, assemble, cached_images, compile_networks
-from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
+from yolox_distill.assembly.parts import training_sizes
+from yolox_distill.assembly.resolve import Plan, resolve, run_folder
+from yolox_distill.assembly.resume import continues_in, float32_islands, resume
+from yolox_distill.assembly.run import assemble
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
+from yolox_distill.training.compiling import compiled
 from yolox_distill.training.folder import RunFolder, RunLog
 from yolox_distill.training.loop import LoopSettings, TrainingLoop
 from yolox_distill.training.monitor import Monitor
 from yolox_distill.training.pictures import Pictures
 from yolox_distill.training.preflight import Preflight
-from yolox_distill.training.trackers import Tracker, check_installed, open_trackers
+from yolox_distill.training.trackers import Tracker, open_trackers
 
 
 @dataclass(frozen=True)
 class TrainResult:
+    """Where a finished run is, and how well it did."""
+
     folder: Path
     best_checkpoint: Path
     best_ap: float | None  # a fraction, on the validation split; None where there is none
@@ -39,115 +44,98 @@ class TrainResult:
 
 def train(exp: Exp, options: TrainOptions, world: World = ALONE) -> TrainResult:
     """Runs `exp`, which is left as it was. Nothing is written until every check has passed."""
-    exp = checked_copy(exp)
-    folder = _run_folder(exp)
-    check_installed(options.tracker)
-    precision = Precision.choose(options.device, fp16=options.fp16, bf16=options.bf16)
+    folder = run_folder(checked_copy(exp))
     with ExitStack() as stack:
-        stack.enter_context(random_state_kept(precision.device))
+        stack.enter_context(random_state_kept(Precision.choose(options.device).device))
         log = stack.enter_context(RunLog())
         if world.is_main:
             stack.enter_context(folder.locked())
-        assembly, resumed, checked = _prepare(exp, options, precision, world)
-        teacher_ap = assembly.score_teacher()
-        loop = _build_loop(assembly, folder, resumed, checked)
+        plan = resolve(exp, options, world)
+        loop, _ = _build_loop(plan)
 
         trackers: list[Tracker] = []
         if world.is_main:
-            folder.open(resume=continues_in(folder, resumed))
+            folder.open(resume=continues_in(folder, plan.resumed))
             log.open(folder.log)
-            settings = loop.settings.provenance["settings"]
+            settings = plan.record["settings"]
             logger.bind(file_only=True).info(f"Settings: {settings}")
             trackers = stack.enter_context(open_trackers(options.tracker, folder, loop.progress.step, settings))
         world.gather(None)  # The others wait for the folder.
         if options.compile:
-            compile_networks(assembly)
+            logger.info("Compiling: the first steps take minutes")
+            teachers = [member.network for member in plan.teacher.members] if plan.teacher else []
+            stack.enter_context(compiled([plan.model.student, *teachers], len(training_sizes(plan.exp)) > 1))
         if options.cache:
-            stack.enter_context(cached_images(assembly, folder))
+            stack.enter_context(_cached_images(plan, folder))
 
-        logger.info(
-            f"{exp.max_epoch} epochs, {loop.schedule.steps} steps of {exp.batch_size} images, into {folder.path}"
-        )
-        figure, pictures = assembly.data.figure_name, _pictures(assembly, folder) if world.is_main else None
-        progress = loop.run(Monitor(loop.schedule, exp.batch_size, trackers, world.is_main, figure, pictures))
+        schedule, batch_size, figure = plan.schedule, plan.exp.batch_size, plan.data.figure_name
+        logger.info(f"{schedule.epochs} epochs, {schedule.steps} steps of {batch_size} images, into {folder.path}")
+        pictures = _pictures(plan, folder) if world.is_main else None
+        progress = loop.run(Monitor(schedule, batch_size, trackers, world.is_main, figure, pictures))
         best = progress.best_ap or 0.0
-        beside = "" if teacher_ap is None else f" (the teacher: {100 * teacher_ap:.2f})"
+        beside = "" if plan.teacher_ap is None else f" (the teacher: {100 * plan.teacher_ap:.2f})"
         logger.success(
             f"Training is done. Best {figure} {100 * best:.2f}{beside}, in epoch {progress.best_epoch}: {folder.best}"
         )
-    is_ap = assembly.data.dataset is not None
+    is_ap = plan.data.dataset is not None
     return TrainResult(
         folder.path,
         folder.best,
         best if is_ap else None,
         progress.best_epoch,
         progress.ap or 0.0 if is_ap else None,
-        teacher_ap,
-        assembly.seed,
+        plan.teacher_ap,
+        loop.settings.seed,
         progress.seconds,
         None if is_ap else best,
     )
 
 
 def doctor(exp: Exp, options: TrainOptions, world: World = ALONE) -> Preflight:
-    """All that `train` checks before its first step. No run folder is touched."""
-    precision = Precision.choose(options.device, fp16=options.fp16, bf16=options.bf16)
-    with random_state_kept(precision.device):
-        assembly, _, checked = _prepare(checked_copy(exp), options, precision, world)
-        assembly.score_teacher()
-    return checked
+    """Does all that `train` does before its first step, and returns the check's result. No run folder is touched."""
+    with random_state_kept(Precision.choose(options.device).device):
+        return _build_loop(resolve(exp, options, world))[1]
 
 
-def _run_folder(exp: Exp) -> RunFolder:
-    return RunFolder(Path(exp.output_dir).expanduser() / (exp.exp_name or type(exp).__name__.lower()))
-
-
-def _prepare(
-    exp: Exp, options: TrainOptions, precision: Precision, world: World
-) -> tuple[Assembly, Checkpoint | None, Preflight]:
-    resumed = find_resume_checkpoint(_run_folder(exp), options) if options.resume else None
-    saved_run = resumed.contents["run"] if resumed and resumed.is_ours else {}
-    if saved_run and exp.seed is None:
-        exp.seed = saved_run["settings"]["seed"]
-    start = load_checkpoint(options.checkpoint) if options.checkpoint and not resumed else None
-    fine_tuning = bool(start or saved_run.get("fine_tuning"))
-    if fine_tuning and exp.fine_tune_lr_per_img and not exp.was_overridden("basic_lr_per_img"):
-        exp.basic_lr_per_img = exp.fine_tune_lr_per_img
-        logger.info(f"Fine-tuning at fine_tune_lr_per_img: a peak rate of {exp.basic_lr_per_img * exp.batch_size:g}")
-    assembly = assemble(exp, options, precision, world, start, fine_tuning)
-    if resumed:
-        prepare_to_resume(assembly, _run_folder(exp), resumed)
-    return assembly, resumed, assembly.check()
-
-
-def _build_loop(assembly: Assembly, folder: RunFolder, resumed: Checkpoint | None, checked: Preflight) -> TrainingLoop:
-    exp = assembly.exp
+def _build_loop(plan: Plan) -> tuple[TrainingLoop, Preflight]:
+    exp, folder = plan.exp, run_folder(plan.exp)
+    if not continues_in(folder, plan.resumed):
+        folder.check_replaceable()
+    trainer, checked = assemble(plan)
     settings = LoopSettings(
-        seed=assembly.seed,
+        seed=plan.record["settings"]["seed"],
         print_interval=exp.print_interval,
         eval_interval=exp.eval_interval,
         save_minutes=exp.save_minutes,
         history=exp.max_history_ckpts if exp.save_history_ckpt else 0,
         patience=exp.patience,
         max_bad_steps=exp.max_bad_steps,
-        figure_name=assembly.data.figure_name,
-        info=assembly.info,
-        provenance=provenance(assembly, folder, resumed),
+        figure_name=plan.data.figure_name,
+        info=plan.info,
+        provenance=plan.record | {"islands": float32_islands(plan.model)},
     )
     # In float32: a young network's lagging statistics can overflow half, and `eval` then repeats the figure.
-    evaluate = partial(
-        assembly.evaluator.evaluate, precision=Precision(assembly.precision.device), world=assembly.world
-    )
-    loop = TrainingLoop(
-        assembly.trainer(checked.loss_scale), assembly.loader, assembly.schedule, evaluate, folder, settings
-    )
-    if resumed:
-        resume(loop, resumed)
-    return loop
+    evaluate = partial(plan.evaluator.evaluate, precision=Precision(plan.precision.device), world=plan.world)
+    loop = TrainingLoop(trainer, plan.loader, plan.schedule, evaluate, folder, settings)
+    if plan.resumed:
+        resume(loop, plan.resumed)
+    return loop, checked
 
 
-def _pictures(assembly: Assembly, folder: RunFolder) -> Pictures:
-    loaded = assembly.loaded_teacher
-    teacher = loaded.teacher.predict if loaded and loaded.knows_every_class else None
-    labelled = assembly.data.dataset is not None
-    return Pictures(folder.pictures, assembly.evaluator, assembly.precision, teacher, labelled=labelled)
+@contextmanager
+def _cached_images(plan: Plan, folder: RunFolder) -> Iterator[None]:
+    file = folder.path / f".image_cache_{plan.world.rank}" if plan.options.cache == "disk" else None
+    try:
+        if file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        plan.loader.cache(file)
+        yield
+    finally:
+        for written in file.parent.glob(f"{file.name}_*") if file else ():
+            with suppress(OSError):
+                written.unlink()
+
+
+def _pictures(plan: Plan, folder: RunFolder) -> Pictures:
+    teacher = plan.teacher.predict if plan.teacher and plan.teacher.knows_every_class else None
+    return Pictures(folder.pictures, plan.evaluator, plan.precision, teacher, labelled=plan.data.dataset is not None)

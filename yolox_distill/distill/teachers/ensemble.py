@@ -17,18 +17,19 @@ _EPSILON = 1e-7
 
 
 class Ensemble(Teacher):
-    """Averages the predictions of the members at `voters`, whose classes are the student's by now.
+    """Several teachers whose predictions are averaged, if together they know all the student's classes.
 
-    Each member keeps its own feature maps. Their layers' paths start with the member's place, from 0.
+    Each member keeps its own feature maps. Their layers' paths start with the member's index, from 0.
     """
 
-    def __init__(self, members: Sequence[Teacher], voters: Sequence[int]) -> None:
-        self._members, self._voters = tuple(members), tuple(voters)
+    def __init__(self, members: Sequence[Teacher]) -> None:
+        self._members, self.name = tuple(members), " + ".join(member.name for member in members)
         self.network = nn.ModuleList(member.network for member in members)
-        self.device, self.detects = members[0].device, bool(voters)
-        self._lead = voters[0] if voters else 0
+        self.knows_every_class = all(map(any, zip(*(member.known_classes for member in members), strict=True)))
+        self.device, self.detects = members[0].device, self.knows_every_class
+        self._lead = self.voters[0] if self.voters else 0
         self.spec = members[self._lead].spec
-        self._knows = torch.tensor([members[place].known_classes for place in voters], device=self.device)
+        self._knows = torch.tensor([members[index].known_classes for index in self.voters], device=self.device)
 
     @property
     def members(self) -> Sequence[Teacher]:
@@ -37,20 +38,20 @@ class Ensemble(Teacher):
     @torch.no_grad()
     def __call__(self, images: Tensor, *, with_head: bool = True) -> TeacherOutput:
         outputs = [
-            member(images, with_head=with_head and place in self._voters) for place, member in enumerate(self._members)
+            member(images, with_head=with_head and index in self.voters) for index, member in enumerate(self._members)
         ]
         votes = [output.predictions for output in outputs if output.predictions]
         if votes:
             with float32_region():
                 mean = average_predictions(votes, self._knows)
-            for place, vote in zip(self._voters, votes, strict=True):
+            for index, vote in zip(self.voters, votes, strict=True):
                 with_own_maps = replace(mean, features=vote.features, branch_features=vote.branch_features)
-                outputs[place] = outputs[place]._replace(predictions=with_own_maps)
+                outputs[index] = outputs[index]._replace(predictions=with_own_maps)
         return outputs[self._lead]._replace(members=tuple(outputs))
 
 
 def average_predictions(votes: Sequence[Predictions], knows: Tensor) -> Predictions:
-    """Predictions whose score for each class is the mean score of the teachers that know it.
+    """Returns predictions whose score for each class is the mean score of the teachers that know it.
 
     `knows` is [teachers, classes]. A teacher's classes and boxes mean nothing where it sees no object, so each
     counts by its objectness. Where all teachers know all classes, the objectness is their mean.
@@ -81,7 +82,7 @@ class ForEachTeacher(DistillLoss):
 
     def __init__(self, name: str, copies: Mapping[int, DistillLoss]) -> None:
         nn.Module.__init__(self)
-        self.name, self.by_place = name, dict(copies)
+        self.name, self.by_index = name, dict(copies)
         self.copies = nn.ModuleList(copies.values())
         self.needs_predictions = any(copy.needs_predictions for copy in copies.values())
         self.loss_weight = sum(copy.loss_weight for copy in copies.values()) / len(copies)
@@ -89,7 +90,7 @@ class ForEachTeacher(DistillLoss):
 
     def forward(self, context: DistillContext) -> dict[str, Tensor]:
         mean: dict[str, Tensor] = {}
-        for (place, copy), part in zip(self.by_place.items(), self._parts, strict=True):
-            for term, value in checked_terms(self.name, copy, context.for_each_teacher[place]).items():
+        for (index, copy), part in zip(self.by_index.items(), self._parts, strict=True):
+            for term, value in checked_terms(self.name, copy, context.for_each_teacher[index]).items():
                 mean[term] = mean.get(term, 0) + part * value
         return mean

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
+from yolox_distill.data.classes import distinct_names, match_names
 from yolox_distill.distill.teachers.foreign import maps_at_strides, own_stages
 from yolox_distill.models.blocks import fold_batch_norm
 from yolox_distill.models.network import YOLOX, spec_of, to_channels_last
@@ -28,10 +29,11 @@ class TeacherOutput(NamedTuple):
 
 
 class Teacher:
-    """Takes over a network and prepares it once for speed.
+    """A frozen network, prepared once for speed, whose classes are lined up with the student's.
 
     The network is a detector, which returns `Predictions`, or gives feature maps alone, which are then matched
     to `strides`. This is not a module on purpose: no `.train()`, optimizer, EMA or checkpoint can reach it.
+    Without `classes`, its own are taken to be the student's if there are as many.
     """
 
     def __init__(
@@ -40,11 +42,15 @@ class Teacher:
         device: torch.device,
         input_size: tuple[int, int],
         strides: tuple[int, ...] = (8, 16, 32),
+        *,
+        name: str = "the teacher",
+        classes: Sequence[str] | None = None,
+        student_classes: Sequence[str] | None = None,
     ) -> None:
+        self.name, self.device = name, device
         fold_batch_norm(network.float())
         self.network = network.eval().requires_grad_(False)
         to_channels_last(network.to(device))
-        self.device = device
         output = network(torch.zeros(1, 3, *input_size, device=device))
         self.detects = isinstance(output, Predictions)
         if self.detects:
@@ -53,23 +59,32 @@ class Teacher:
             widths = tuple(level.shape[1] for level in maps_at_strides(output, input_size, strides))
             stage_widths = {stride: stage.shape[1] for stride, stage in own_stages(output, input_size).items()}
             self.spec = NetworkSpec(widths, strides, num_classes=0, stage_widths=stage_widths)
-        self.known_classes = [True] * self.spec.num_classes
-        self._class_rows: Tensor | None = None
+        self.class_count = self.spec.num_classes  # its own; 0 for a teacher of features alone
+        own = list(range(self.class_count))
+        if student_classes and classes:
+            rows = match_names(student_classes, distinct_names(classes))
+        else:
+            rows = own if not student_classes or len(student_classes) == len(own) else [-1] * len(student_classes)
+        self.known_classes = [row >= 0 for row in rows]
+        self.class_rows = {label: row for label, row in enumerate(rows) if row >= 0}  # its class for the student's
+        self.knows_every_class = self.detects and all(self.known_classes)
+        self._selection: Tensor | None = None
+        if self.class_rows and list(rows) != own:
+            self._selection = torch.tensor([row if row >= 0 else len(own) for row in rows], device=device)
+            self.spec = replace(self.spec, num_classes=len(rows))
 
     @property
     def members(self) -> Sequence["Teacher"]:
         return (self,)
 
-    def select_classes(self, rows: Sequence[int]) -> None:
-        """Makes the teacher's class `rows[i]` the student's class `i`; -1 marks one that the teacher lacks."""
-        own_count = self.spec.num_classes
-        if list(rows) != list(range(own_count)):
-            self._class_rows = torch.tensor([row if row >= 0 else own_count for row in rows], device=self.device)
-            self.known_classes = [row >= 0 for row in rows]
-            self.spec = replace(self.spec, num_classes=len(rows))
+    @property
+    def voters(self) -> Sequence[int]:
+        """The indices of the members whose predictions teach; the others give only features."""
+        knowing = [index for index, member in enumerate(self.members) if member.class_rows]
+        return knowing if self.knows_every_class else []
 
     def cast_weights(self, dtype: torch.dtype, paths: Iterable[str]) -> None:
-        """Autocast would cast the weights of these layers on every step, since they need no gradient."""
+        """Casts the weights of these layers once. Autocast would on every step, since they need no gradient."""
         for layer in map(self.network.get_submodule, paths):
             if type(layer) in (nn.Conv2d, nn.Linear) and not is_float32_island(layer):
                 layer.to(dtype)
@@ -77,7 +92,7 @@ class Teacher:
     # Not inference_mode: its tensors cannot be saved for a loss's backward pass.
     @torch.no_grad()
     def __call__(self, images: Tensor, *, with_head: bool = True) -> TeacherOutput:
-        """Float32 features and predictions. Call it inside the run's autocast."""
+        """Returns float32 features and predictions. Call it inside the run's autocast."""
         predictions = None
         stages: Mapping[int, Tensor]
         if not self.detects:
@@ -92,7 +107,7 @@ class Teacher:
         return TeacherOutput(features, predictions if with_head else None, partial(self._finish_head, features), stages)
 
     def predict(self, images: Tensor) -> Predictions:
-        """In the student's classes. Only for a teacher that knows them."""
+        """Returns predictions in the student's classes. It is only for a teacher that knows them."""
         predictions = self(images).predictions
         assert predictions is not None
         return predictions
@@ -107,12 +122,12 @@ class Teacher:
         return type(self.network).forward is YOLOX.forward and not is_float32_island(self.network)
 
     def _in_student_classes(self, predictions: Predictions) -> Predictions:
-        if self._class_rows is None:
+        if self._selection is None:
             return predictions
         own, objectness = predictions.classes, predictions.objectness
-        padded = own if all(self.known_classes) else nn.functional.pad(own, (0, 1), value=_UNKNOWN_CLASS_LOGIT)
-        classes = padded.index_select(2, self._class_rows)
-        if sum(self.known_classes) < own.shape[2]:
+        padded = own if self.knows_every_class else nn.functional.pad(own, (0, 1), value=_UNKNOWN_CLASS_LOGIT)
+        classes = padded.index_select(2, self._selection)
+        if len(self.class_rows) < own.shape[2]:
             # An object of a class that the student lacks is background to the student.
             log_kept = logsigmoid(classes.amax(2)) - logsigmoid(own.amax(2))
             objectness = (logsigmoid(objectness) + log_kept).exp().logit(eps=1e-7)
