@@ -1,9 +1,41 @@
 import errno
+import signal
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
-from yolox_distill.atomic import explaining_failure, replacing
+from yolox_distill.atomic import check_output, explaining_failure, replacing, write_whole
 from yolox_distill.errors import UserError
+
+
+@contextmanager
+def disk_full_after(size):
+    """A write that takes a file past `size` bytes is cut short, as on a full disk."""
+    resource = pytest.importorskip("resource")
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_write_that_is_cut_short_leaves_the_earlier_file(tmp_path):
+    write_whole(tmp_path / "a.bin", b"earlier")
+    with pytest.raises(UserError, match="could not be written"), disk_full_after(100):
+        write_whole(tmp_path / "a.bin", bytes(101))
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"earlier"]
+
+
+@pytest.mark.parametrize(
+    ("contents", "overwrite", "refused"),
+    [("1", False, False), ("", False, False), ("0", False, True), ("no number", False, True), ("0", True, False)],
+)
+def test_an_output_replaces_only_its_own_kind_or_an_empty_file(contents, overwrite, refused, tmp_path):
+    (tmp_path / "a").write_text(contents)
+    with pytest.raises(UserError, match="is not a one") if refused else nullcontext():
+        check_output(tmp_path / "a", "a one", lambda file: int(file.read_text()) == 1, overwrite)
 
 
 def test_a_failed_write_leaves_the_earlier_file_and_no_draft(tmp_path):

@@ -122,6 +122,7 @@ def evaluate(
     best_f1: bool = False,
     plots: str | Path | None = None,
     latency: bool = False,
+    overwrite: bool = False,
     **settings: Any,
 ) -> Scores:
     """Scores a network on a dataset.
@@ -134,6 +135,7 @@ def evaluate(
         best_f1: Finds the score threshold with the best F1, as the result's `best_f1`.
         plots: A folder to draw precision-recall curves, F1 and a confusion matrix into. It implies `best_f1`.
         latency: Times the network on one image, as the result's `latency_ms`.
+        overwrite: Lets the plots replace other pictures than earlier plots.
         settings: Any setting of the Exp, such as `test_size=416`.
     """
     options = _options(EvalOptions, locals())
@@ -155,6 +157,7 @@ def export(
     max_detections: int | None = None,
     fp16: bool = False,
     legacy: bool = False,
+    overwrite: bool = False,
     **settings: Any,
 ) -> ExportResult:
     """Writes a network as a file to deploy, once that file has agreed with PyTorch.
@@ -169,6 +172,7 @@ def export(
         confidence, nms_iou, max_detections: With `with_nms`, its two thresholds and the rows for an image.
         fp16: Stores the weights in float16.
         legacy: The checkpoint expects normalised RGB, as before August 2021.
+        overwrite: Lets `output` replace another file than an earlier export, such as a run's checkpoint.
         settings: Any setting of the Exp. `test_size` is the input size.
     """
     options = _options(ExportOptions, locals())

@@ -1,12 +1,32 @@
-"""Writing a file so that there is no moment in which it is broken."""
+"""Losing nothing: an output replaces only an earlier one of its kind, and is written whole or not at all."""
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from yolox_distill.errors import UserError
+
+
+def check_output(path: Path, kind: str, is_earlier: Callable[[Path], bool], overwrite: bool) -> None:
+    """Refuses to replace a file that has contents, unless `is_earlier` knows it as an output of this `kind`."""
+    if overwrite or not (path.is_file() and path.stat().st_size):
+        return
+    # The file may be anything, and each parser has its own exceptions for what is not its format.
+    with suppress(Exception):
+        if is_earlier(path):
+            return
+    raise UserError(
+        f"{path} exists and is not {kind}, so it was left as it is. Choose another name, or pass --overwrite "
+        "(in Python, overwrite=True)."
+    )
+
+
+def write_whole(path: Path, contents: bytes, *, sync: bool = True) -> None:
+    """Replaces `path` with these contents, or leaves it as it was and says why."""
+    with explaining_failure(path, "Make room, or choose another folder."), replacing(path, sync=sync) as draft:
+        draft.write_bytes(contents)
 
 
 @contextmanager

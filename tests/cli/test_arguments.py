@@ -1,4 +1,3 @@
-import argparse
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +7,7 @@ import pytest
 from tests.support.commands import command
 from tests.support.processes import REPOSITORY
 from yolox_distill.cli import main
-from yolox_distill.cli.arguments import check_json_output, exp_from
+from yolox_distill.cli.arguments import exp_from
 from yolox_distill.cli.entry import COMMANDS, command_parser
 from yolox_distill.workflows.side_by_side import titled
 
@@ -54,6 +53,10 @@ def test_the_flags_that_yolox_and_its_forks_use():
         ("train -n yolox-z", "Did you mean"),
         ("train -n yolox-s --techer x", "Did you mean '--teacher'"),
         ("train -n yolox-s --teacher missing.pth", "there is no missing.pth"),
+        ("train -n yolox-s --batch 8", "Did you mean '--batch-size'"),
+        ("train -n yolox-s -c missing.pth", "there is no missing.pth"),
+        ("eval", "with -c FILE"),
+        ("eval -n yolox-s", "There is no YOLOX_outputs/yolox_s/best_ckpt.pth"),
         ("train -n yolox-s --fp16 --bf16", "exclude each other"),
         ("train -n yolox-s max_epochs 3", "Did you mean 'max_epoch'"),
         ("train -n yolox-s input_size 250", "multiples of 32"),
@@ -109,29 +112,11 @@ def test_a_report_never_replaces_a_file_that_the_command_names(words, capsys, tm
     assert {file.read_text() for file in tmp_path.iterdir()} == {"kept"}
 
 
-@pytest.mark.parametrize(
-    ("name", "contents"),
-    [
-        ("instances_val.json", b'{"images": [{"id": 1}], "annotations": []}'),
-        ("cut_short.json", b'{"images": [{"id": 1}], "annot'),
-        ("detections.json", b'[{"image_id": 1}]'),
-        ("data.yaml", b"names: [cell]"),
-        ("image.jpg", b"\xff\xd8\xff\xe0"),
-    ],
-)
-def test_a_report_never_replaces_a_file_of_the_dataset(name, contents, capsys, tmp_path):
-    (tmp_path / name).write_bytes(contents)
-    assert command("check-data", tmp_path, "--json", tmp_path / name) == 1
-    assert "is not a report" in capsys.readouterr().err
-    assert (tmp_path / name).read_bytes() == contents
-
-
-@pytest.mark.parametrize("contents", ["", '{"AP": 0.5, "images": 128}'])
-def test_a_report_may_replace_an_empty_file_or_an_earlier_report(contents, tmp_path):
-    (tmp_path / "report.json").write_text(contents)
-    assert check_json_output(argparse.Namespace(json=tmp_path / "report.json", data_dir=tmp_path)) is None
-
-
 def test_a_release_goes_by_its_name_side_by_side_and_not_by_the_current_folders():
     release, run = Path("yolox-s"), Path("runs/student/best_ckpt.pth")
     assert titled([release, run]) == {"yolox-s": release, "student": run}
+
+
+def test_a_resumed_run_may_name_weights_that_are_gone():
+    args = parsed("-n", "yolox-s", "-c", "gone.pth", "--teacher", "moved.pth", "--teacher", "hf:a/b", "--resume")
+    assert (args.checkpoint, args.teacher) == (Path("gone.pth"), [Path("moved.pth"), "hf:a/b"])

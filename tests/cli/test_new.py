@@ -52,3 +52,8 @@ def test_a_mistake_writes_nothing(words, message, tmp_path, monkeypatch, capsys)
     assert new(*words.split()) in (1, 2)
     assert message in capsys.readouterr().err
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"mine.py": "my work"}
+
+
+def test_only_an_unedited_starter_is_replaced_without_overwrite(tmp_path):
+    file = tmp_path / "mine.py"
+    assert [new(file), new(file), new(file, "--teacher"), new(file, "--teacher", "--overwrite")] == [0, 0, 1, 0]

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import weakref
 
 import cv2
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from PIL import Image
 from pycocotools.coco import COCO
 
+from tests.test_atomic import disk_full_after
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
 from yolox_distill.cli import main
 from yolox_distill.data.formats.recognition import recognise
@@ -145,7 +147,9 @@ def test_results_inside_the_source_are_never_read_as_input(run, tmp_path):
 def test_a_folder_of_other_files_is_used_once(run, tmp_path):
     photos(tmp_path, "in/a.jpg", "other/b.jpg")
     run("predict", "in", "--output", "other")
-    assert "would be replaced" in run("predict", "in", "--output", "other", status=1)
+    assert "--overwrite" in run("predict", "in", "--output", "other", status=1)
+    run("predict", "in", "--output", "other", "--overwrite")
+    assert "would replace the input" in run("predict", "in", "--output", "in", "--overwrite", status=1)
 
 
 @pytest.mark.parametrize(
@@ -262,3 +266,44 @@ def test_interrupted_labels_are_kept_apart_from_earlier_ones(run, tmp_path, monk
     run("label", "in", "--overwrite", "-b", 2, status=130)
     assert (tmp_path / "model_labels.json").read_text() == "earlier"
     assert len(COCO(tmp_path / "model_labels.json.partial").imgs) == 2
+
+
+@pytest.mark.parametrize("home", ["images", "images/default"])
+def test_labels_in_coco_s_layout_name_their_images_as_datumaro_does(run, tmp_path, home):
+    source = photos(tmp_path / "task" / home, "a.jpg", "day 1/b.jpg")
+    output = tmp_path / "task/annotations/instances_default.json"
+    assert "warning" not in run("label", source, "--conf", 0.3, "--output", output)
+    assert [image["file_name"] for image in json.loads(output.read_text())["images"]] == ["a.jpg", "day 1/b.jpg"]
+    paths = recognise(tmp_path / "task", None, {}).readers["train"]().paths
+    assert paths == [str(source / "a.jpg"), str(source / "day 1/b.jpg")]
+
+
+def test_labels_in_coco_s_layout_warn_of_images_elsewhere(run, tmp_path):
+    photos(tmp_path / "in", "a.jpg")
+    assert str(tmp_path / "images") in run("label", "in", "--output", "annotations/instances_default.json")
+
+
+@pytest.mark.parametrize("name", ["predict", "label"])
+def test_large_images_are_not_held_a_whole_batch_at_a_time(run, tmp_path, monkeypatch, name):
+    photos(tmp_path / "in", *(f"{number}.jpg" for number in range(9)))
+    decoded, most_alive = [], []
+
+    def read_40_megapixels(_):
+        image = np.zeros((5000, 8000, 3), np.uint8)  # never written, so it takes no memory
+        decoded.append(weakref.ref(image))
+        most_alive.append(sum(earlier() is not None for earlier in decoded))
+        return image
+
+    monkeypatch.setattr("yolox_distill.inference.passes.read_image", read_40_megapixels)
+    assert "in 9 images" in run(name, "in", *["--no-pictures"] * (name == "predict"))
+    assert max(most_alive) == 2
+
+
+@pytest.mark.parametrize("source", ["a.jpg", "a.png", "a.avi"])
+def test_a_full_disk_fails_the_command_and_spoils_no_earlier_result(run, tmp_path, source):
+    video(tmp_path / source) if source == "a.avi" else photos(tmp_path, source)
+    run("predict", source, "--output", "out")
+    before = contents(tmp_path)
+    with disk_full_after(700):
+        assert "Make room" in run("predict", source, "--output", "out", status=1)
+    assert contents(tmp_path) == before

@@ -1,5 +1,7 @@
 import contextlib
+import importlib.util
 import io
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -12,10 +14,12 @@ from yolox_distill.data.dataset import open_dataset
 from yolox_distill.data.table import Annotations, TextColumn
 from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.evaluators.thresholds import study_thresholds
 from yolox_distill.evaluators.voc import voc_scores
 from yolox_distill.inference.detections import DetectionTable
 
 METRICS = ("coco", "voc07", "voc")
+BACKENDS = [name for name in ("pycocotools", "hotcoco") if importlib.util.find_spec(name)]
 
 
 def table(rows, images=1, classes=("a", "b", "c")):
@@ -49,17 +53,17 @@ def score(truth, detections, metric, max_dets=100):
     return Evaluator(truth, (64, 64), max_dets=max_dets, metric=metric).score(detected(detections))
 
 
-def noisy_scene(boxes=300, images=6):
+def noisy_scene(boxes=300, images=6, classes=2):
     """Boxes of all sizes, a few of them crowds, and up to three rough detections of each."""
     rng = np.random.default_rng(0)
     low = rng.uniform(0, 200, (boxes, 2))
     corners = np.hstack([low, low + rng.uniform(8, 150, (boxes, 1)) * rng.uniform(0.7, 1.3, (boxes, 2))])
-    rows = np.column_stack([np.sort(rng.integers(images - 1, size=boxes)), corners, rng.integers(2, size=boxes)])
-    truth = replace(table(rows, images), crowd=rng.random(boxes) < 0.03)
+    rows = np.column_stack([np.sort(rng.integers(images - 1, size=boxes)), corners, rng.integers(classes, size=boxes)])
+    truth = replace(table(rows, images, ("a", "b", *map(str, range(classes - 1)))), crowd=rng.random(boxes) < 0.03)
     found = np.repeat(given_back(truth), rng.integers(4, size=boxes), axis=0)
     found[:, 1:5] += rng.normal(0, 0.06, (len(found), 4)) * (found[:, [3]] - found[:, [1]])
     found[:, 5] = rng.random(len(found))
-    found[::17, 6], found[::23, 0] = 2, images - 1
+    found[::17, 6], found[::23, 0] = classes, images - 1
     return truth, found
 
 
@@ -102,8 +106,10 @@ def test_max_dets_lets_a_dense_scene_be_found():
     assert score(truth, given_back(truth), "coco", max_dets=200).ap == pytest.approx(1)
 
 
-def test_the_twelve_figures_are_pycocotools_own():
-    truth, found = noisy_scene()
+@pytest.mark.parametrize(("images", "classes"), [(6, 2), (12, 150)])
+def test_the_twelve_figures_are_pycocotools_own(images, classes):
+    truth, found = noisy_scene(600, images, classes)
+    found[:, 5] = found[:, 5].round(2)  # with ties
 
     def entry(row):
         image, x1, y1, x2, y2, confidence, label = row.tolist()
@@ -119,7 +125,7 @@ def test_the_twelve_figures_are_pycocotools_own():
     coco.dataset = {
         "info": {},
         "images": [{"id": image} for image in range(len(truth))],
-        "categories": [{"id": label} for label in range(3)],
+        "categories": [{"id": label} for label in range(classes + 1)],
         "annotations": [
             entry(row) | {"id": n, "area": area, "iscrowd": crowd} for n, (row, area, crowd) in enumerate(boxes, 1)
         ],
@@ -130,9 +136,31 @@ def test_the_twelve_figures_are_pycocotools_own():
         reference.evaluate()
         reference.accumulate()
         reference.summarize()
-    figures = coco_scores(truth, detected(found), backend="pycocotools").figures
-    assert list(figures.values()) == pytest.approx(reference.stats.tolist(), abs=1e-12)
-    assert 0.1 < figures["AP"] < 0.9
+    per_class = [values.mean() if values.min() >= 0 else None for values in reference.eval["precision"][..., 0, -1].T]
+    for backend in BACKENDS:
+        scores = coco_scores(truth, detected(found), backend=backend)
+        assert list(scores.figures.values()) == pytest.approx(reference.stats.tolist(), abs=1e-12)
+        assert [row["AP"] for row in scores.per_class.values()] == pytest.approx(per_class, abs=1e-12)
+        assert 0.1 < scores.ap < 0.9
+
+
+@pytest.mark.parametrize("scorer", [*BACKENDS, "voc", "thresholds"])
+def test_classes_and_pairs_that_do_not_occur_cost_no_memory(scorer):
+    """All 13,000 classes against all 3,000 images, or against each other, would take gigabytes."""
+    truth = table([(10 * at, 0, 0, 50, 50, 40 * at) for at in range(300)], 3000, tuple(map(str, range(13_000))))
+    found = detected(given_back(truth)[::2])
+    tracemalloc.start()
+    try:
+        if scorer == "thresholds":
+            figures = study_thresholds(truth, found).as_json()
+            assert len(figures["confusion"]["pairs"]) == 300 and figures["best_f1"]["recall"] == 0.5
+        elif scorer == "voc":
+            assert voc_scores(truth, found, eleven_points=False).ap == pytest.approx(0.5)
+        else:
+            assert coco_scores(truth, found, backend=scorer).ap == pytest.approx(0.5)
+        assert tracemalloc.get_traced_memory()[1] < 150e6
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("case", ["crowds", "no detections", "difficult", "max_dets", "tied scores"])

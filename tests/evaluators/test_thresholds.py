@@ -8,7 +8,7 @@ from PIL import Image
 from tests.evaluators.test_scoring import HIT_REPEAT_HIT, THREE, detected, noisy_scene, table
 from tests.support.commands import CPU, scored
 from yolox_distill.evaluators.coco import coco_scores
-from yolox_distill.evaluators.matching import confusion_matrix
+from yolox_distill.evaluators.matching import confusions
 from yolox_distill.evaluators.plots import draw_plots
 from yolox_distill.evaluators.thresholds import study_thresholds
 from yolox_distill.inference.latency import latency_ms
@@ -27,7 +27,7 @@ def test_the_best_threshold_by_hand():
     study = study_thresholds(table(THREE), detected([*HIT_REPEAT_HIT, (0, 0, 90, 9, 99, 0.6, 0)]))
     assert study.overall.f1 == pytest.approx([2 / 4, 2 / 5, 4 / 6, 4 / 7])
     assert astuple(study.overall.best()) == pytest.approx((0.7, 2 / 3, 2 / 3, 2 / 3))
-    assert study.confusion[[0, 0, 3], [0, 3, 0]].tolist() == [2, 1, 1]
+    assert study.matrix()[[0, 0, 3], [0, 3, 0]].tolist() == [2, 1, 1]
 
 
 def test_no_threshold_parts_equal_scores():
@@ -44,14 +44,14 @@ def test_confusion_by_hand():
         (0, 100, 0, 150, 50, 0.7, 2),  # an a, taken for a c
         (0, 0, 100, 50, 150, 0.6, 1),  # on the difficult box
     ]
-    assert confusion_matrix(truth, detected(found)).tolist() == [[1, 0, 1, 1], [0] * 4, [0] * 4, [0, 1, 0, 0]]
+    assert confusions(truth, detected(found)) == {(0, 0): 1, (0, 2): 1, (0, 3): 1, (3, 1): 1}
 
 
 def test_class_names_stay_text_and_nothing_need_be_found(tmp_path):
     truth = table([(0, 0, 0, 9, 9, label) for label in range(3)], classes=("$x^$", "_hidden", "猫"))
     study = study_thresholds(truth, detected(np.zeros((0, 7))))
     assert "No threshold is best" in study.report() and study.as_json()["best_f1"] is None
-    assert study.confusion[:, -1].tolist() == [1, 1, 1, 0]
+    assert study.matrix()[:, -1].tolist() == [1, 1, 1, 0]
     assert [Image.open(path).format for path in draw_plots(study, tmp_path)] == ["PNG"] * 3
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torchvision.ops import batched_nms
 
@@ -11,6 +12,7 @@ import yolox_distill as yd
 from tests.inference import toy
 from tests.support.builders import tiny_network
 from tests.support.commands import CPU, command
+from tests.test_atomic import disk_full_after
 from yolox_distill.assembly.evaluation import prepare_evaluation
 from yolox_distill.assembly.networks import open_model
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint
@@ -188,7 +190,7 @@ def test_a_failed_export_leaves_the_earlier_file(change, message, toy_file, tmp_
     file = tmp_path / "model.pt2"
     file.write_text("earlier")
     with pytest.raises(UserError, match=message) as error:
-        yd.export(toy_file, file, exp=Faulty)
+        yd.export(toy_file, file, exp=Faulty, overwrite=True)
     assert "\n" not in str(error.value) and "def forward" not in "".join(capfd.readouterr())
     assert list(tmp_path.iterdir()) == [file] and file.read_text() == "earlier"
 
@@ -212,3 +214,27 @@ def test_mistakes_are_named(words, message, toy_file, capsys):
     assert command("export", "-c", toy_file, "--output", toy_file.with_name(name), *flags) == 1
     assert message in capsys.readouterr().err
     assert toy_file.read_bytes() == before and not list(toy_file.parent.glob("model.*"))
+
+
+@pytest.mark.parametrize(
+    "ending", [".pth", ".safetensors", *(pytest.param(one, marks=pytest.mark.slow) for one in (".onnx", ".pt2"))]
+)
+def test_an_export_replaces_only_an_earlier_export(ending, toy_file, tmp_path):
+    file = tmp_path / f"model{ending}"
+    foreign = {
+        ".pth": lambda: toy.toy_checkpoint(file),
+        ".safetensors": lambda: safetensors.torch.save_file(toy.toy_network().state_dict(), file),
+        ".onnx": lambda: yolox_style_file(file, "0, 0, 0, 0, 0, 0, 0"),
+        ".pt2": lambda: torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), file),
+    }
+    foreign[ending]()
+    before = file.read_bytes()
+    with pytest.raises(UserError, match="is not an earlier export"):
+        yd.export(toy_file, file, exp=toy.Exp)
+    assert file.read_bytes() == before
+    assert command("export", "-c", toy_file, "-f", toy.__file__, "--output", file, "--overwrite") == 0
+    before = file.read_bytes()
+    with pytest.raises(UserError, match="could not be written"), disk_full_after(1000):
+        yd.export(toy_file, file, exp=toy.Exp)
+    assert [one.read_bytes() for one in tmp_path.iterdir()] == [before]
+    assert yd.export(toy_file, file, exp=toy.Exp, test_size=32).size == (32, 32) and file.read_bytes() != before

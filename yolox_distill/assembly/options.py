@@ -48,6 +48,11 @@ class ModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    overwrite: bool = flag(False, "replace a file that is not an earlier output of the same kind")
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainOptions(ModelOptions):
     teacher: OneOrMore | None = flag(
         None, "a checkpoint, a release (yolox-l), timm:NAME or hf:NAME", "--teacher", "--T_model_file", path="model"
@@ -74,7 +79,7 @@ class TrainOptions(ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringOptions(ModelOptions):
+class ScoringOptions(OutputOptions, ModelOptions):
     split: str | None = flag(None, "train, val or test (default: the one that training validates on)")
 
 
@@ -82,11 +87,11 @@ class ScoringOptions(ModelOptions):
 class EvalOptions(ScoringOptions):
     best_f1: bool = flag(False, "add the score threshold with the best F1")
     plots: Path | None = flag(None, "draw precision-recall curves, F1 and a confusion matrix here", path="folder")
-    latency: bool = flag(False, "add the network's time for one image")
+    latency: bool = flag(False, "add the network's time for one image", "--latency", "--speed")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(ModelOptions):
+class PredictOptions(OutputOptions, ModelOptions):
     output: Path | None = flag(None, "for the results (default: YOLOX_outputs/predict/<source>)", path="folder")
     no_pictures: bool = flag(False, "write only the detections")
     font: Path | None = flag(None, "a font for the class names", path="file")
@@ -94,12 +99,16 @@ class PredictOptions(ModelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class LabelOptions(ModelOptions):
-    output: Path | None = flag(None, f"the COCO file (default: {LABELS_FILE})", path="output")
+    output: Path | None = flag(
+        None,
+        f"the COCO file (default: {LABELS_FILE}); CVAT wants annotations/instances_default.json",
+        path="nested output",
+    )
     overwrite: bool = flag(False, "replace that file if it exists")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportOptions:
+class ExportOptions(OutputOptions):
     decode: bool = flag(False, "give boxes as centre and size in pixels", "--decode", "--decode_in_inference")
     with_nms: bool = flag(False, "give finished detections: corners, score and class")
     confidence: float | None = flag(None, f"with --with-nms, the score threshold (default: {CONFIDENCE})", "--conf")

@@ -1,21 +1,29 @@
-"""The parser, the checks of paths, and the flags that several commands share."""
+"""The parser, the checks of paths, and the flags that several commands share, --json among them."""
 
 import argparse
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
-from yolox_distill.assembly.options import OneOrMore, is_hub_name
-from yolox_distill.errors import UserError, suggestion
+from yolox_distill.assembly.options import OneOrMore, OutputOptions, is_hub_name
+from yolox_distill.atomic import check_output, write_whole
+from yolox_distill.errors import UserError
 from yolox_distill.release_names import named_release, remedy_for_missing
 
 if TYPE_CHECKING:
     from yolox_distill.exp import Exp
 
 Options = TypeVar("Options")
+# The keys that tell each command's report from any other JSON.
+_REPORT_KEYS = {
+    "eval": {"AP", "AP50", "per_class"},
+    "compare": {"baseline_ap", "distilled_ap", "gain"},
+    "check-data": {"format", "root", "classes", "splits"},
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -30,12 +38,25 @@ class Parser(argparse.ArgumentParser):
             "--cache=ram" if word == "--cache" and after not in ("ram", "disk") else word
             for word, after in zip(argv, following, strict=False)
         ]
+        if "--resume" in words:
+            # The run has recorded these files, and may need them no more, or know where they went.
+            for action in (action for action in self._actions if action.type in (weights_file, model_name)):
+                action.type = lambda text: text if is_hub_name(text) else Path(text).expanduser()
         args, unknown = self.parse_known_intermixed_args(words)
         if unknown:
-            flag = unknown[0].partition("=")[0]
-            known = [name for name in self._option_string_actions if name.startswith("--")]
-            self.error(f"unrecognised argument {flag}. {suggestion(flag, known)}")
+            self.error(self._unrecognised(unknown[0].partition("=")[0]))
+        if getattr(args, "device", None) == "gpu":  # as YOLOX's demo calls it
+            args.device = "cuda"
         return args
+
+    def _unrecognised(self, flag: str) -> str:
+        """The message for an unknown flag. It suggests another only for a slip of the pen, or for a beginning."""
+        shown = (action for action in self._actions if action.help != argparse.SUPPRESS)
+        known = {name[2:]: name for action in shown for name in action.option_strings if name.startswith("--")}
+        typed = flag.lstrip("-")
+        close = get_close_matches(typed, known, n=1, cutoff=0.75)
+        close += [name for name in known if len(typed) > 2 and name.startswith(typed)]
+        return f"unrecognised argument {flag}." + (f" Did you mean {known[close[0]]!r}?" if close else "")
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}\nSee {self.prog} --help.\n")
@@ -78,10 +99,16 @@ def output_folder(text: str) -> Path:
     return path
 
 
-def output_file(text: str) -> Path:
+def nested_output_file(text: str) -> Path:
+    """A file to write, whose folders are made if need be."""
     path = Path(text).expanduser()
     if path.is_dir():
         raise argparse.ArgumentTypeError(f"{path} is a folder. Name a file.")
+    return output_folder(str(path.parent)) / path.name
+
+
+def output_file(text: str) -> Path:
+    path = nested_output_file(text)
     if not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"the folder {path.parent} does not exist. Create it first.")
     return path
@@ -97,7 +124,7 @@ PATH_CHECKS: dict[str, Callable[[str], object]] = {
     "file": existing_file,
     "weights": weights_file,
     "model": model_name,
-    "output": output_file,
+    "nested output": nested_output_file,
     "folder": output_folder,
 }
 # Flags that are shorthand for a setting: their names, placeholder and type.
@@ -145,6 +172,10 @@ def add_exp_arguments(parser: argparse.ArgumentParser, example: str, **setting_h
     add_exp_file(choice, "the Exp file")
     choice.add_argument("-n", "--name", help="a YOLOX recipe: yolox-nano, -tiny, -s, -m, -l or -x")
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help=f"Exp settings to change, as in: {example}")
+    add_setting_flags(parser, **setting_helps)
+
+
+def add_setting_flags(parser: argparse.ArgumentParser, **setting_helps: str) -> None:
     for setting, help in setting_helps.items():
         names, metavar, convert = _SETTING_FLAGS[setting]
         parser.add_argument(*names.split(), dest=setting, type=convert, metavar=metavar, help=help)
@@ -158,25 +189,37 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=output_file, metavar="FILE", help="write the figures here, as fractions")
 
 
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    add_options(parser, OutputOptions)
+
+
 def check_json_output(args: argparse.Namespace) -> None:
-    """A report may replace an earlier one, but no input, be it named or found inside the dataset's folder."""
+    """Refuses a --json that is an input of the command, or else another file than its earlier report."""
     if not (args.json and args.json.is_file()):
         return
     for name, value in vars(args).items():
         for path in value if isinstance(value, list) else [value]:
             if name != "json" and isinstance(path, Path) and path.exists() and path.samefile(args.json):
                 raise UserError(f"--json {args.json} is an input of this command. Give it another name.")
-    if not _is_empty_or_report(args.json):
-        raise UserError(f"--json {args.json} exists and is not a report. Give it another name, or delete the file.")
+
+    def is_report(file: Path) -> bool:
+        document = json.loads(file.read_bytes())
+        return isinstance(document, dict) and _REPORT_KEYS[args.command] <= document.keys()
+
+    check_output(args.json, f"a report of {args.command}", is_report, getattr(args, "overwrite", False))
 
 
-def _is_empty_or_report(file: Path) -> bool:
+def print_report(args: argparse.Namespace, text: str, figures: Mapping[str, Any]) -> None:
+    """Writes the file and prints the text, so that a failure of either does not lose the other."""
     try:
-        document = json.loads(file.read_bytes().strip() or b"{}")
-    except (ValueError, RecursionError):
-        return False
-    coco_lists = ("images", "annotations", "categories")
-    return isinstance(document, dict) and not any(isinstance(document.get(key), list) for key in coco_lists)
+        if args.json:
+            contents = f"{json.dumps(figures, indent=2)}\n".encode()
+            if args.json.exists() and not args.json.is_file():
+                args.json.write_bytes(contents)  # a pipe or a device, such as /dev/stdout
+            else:
+                write_whole(args.json.resolve(), contents)
+    finally:
+        print(text)
 
 
 def exp_from(args: argparse.Namespace, *, required: bool) -> "Exp":
@@ -187,5 +230,10 @@ def exp_from(args: argparse.Namespace, *, required: bool) -> "Exp":
     for key in _SETTING_FLAGS:
         if (value := getattr(args, key, None)) is not None:
             exp.override(key, value)
+    if wandb := [key for key in args.overrides[::2] if key.startswith("wandb-")]:
+        raise UserError(
+            f"YOLOX's {wandb[0]} is not supported: wandb reads its own variables here, such as WANDB_PROJECT and "
+            "WANDB_ENTITY. The run's name is that of -expn, and checkpoints stay in the run folder."
+        )
     exp.merge(args.overrides)
     return exp

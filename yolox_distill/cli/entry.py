@@ -6,10 +6,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from loguru import logger
+
 from yolox_distill import __version__
 from yolox_distill.cli import check_data, inference, training
 from yolox_distill.cli.arguments import Parser
 from yolox_distill.cli.reporting import run_reporting_errors, set_up_console
+from yolox_distill.cli.yolox_flags import add_yolox_flags
 from yolox_distill.user_code import naming_the_users_line
 
 # For each command: what adds its arguments, what runs it, and its summary.
@@ -37,6 +40,8 @@ def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> No
     args = command_parser(command, program).parse_command(argv)
     args.argv = argv
     set_up_console()
+    for note in args.notes:
+        logger.info(note)
     try:
         sys.exit(run_reporting_errors(naming_the_users_line()(lambda: COMMANDS[command][1](args)), command))
     except KeyboardInterrupt:
@@ -46,7 +51,9 @@ def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> No
 def command_parser(command: str, program: str | None = None) -> Parser:
     add_arguments, _, summary = COMMANDS[command]
     parser = Parser(prog=program, description=f"{summary[0].upper()}{summary[1:]}.")
+    parser.set_defaults(command=command)
     add_arguments(parser)
+    add_yolox_flags(parser, command)
     return parser
 
 

@@ -1,7 +1,6 @@
 """The commands that take a trained network: eval, side-by-side, export, predict and label."""
 
 import argparse
-import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,20 +24,21 @@ def eval_arguments(parser: argparse.ArgumentParser) -> None:
     _add_scoring_settings(parser)
     add_options(parser, options.EvalOptions)
     arguments.add_json(parser)
+    parser.add_argument("--test", dest="split", action="store_const", const="test", help="the same as --split test")
 
 
 def evaluate(args: argparse.Namespace) -> None:
     arguments.check_json_output(args)
     from yolox_distill.workflows.evaluate import evaluate
 
-    report = evaluate(args.ckpt, exp_from(args, required=False), options_from(args, options.EvalOptions))
-    print(report.text)
-    if args.json:
-        args.json.write_text(json.dumps(report.figures, indent=2) + "\n")
+    exp = exp_from(args, required=False)
+    report = evaluate(_checkpoint(args, exp), exp, options_from(args, options.EvalOptions))
+    arguments.print_report(args, report.text, report.figures)
 
 
 def side_by_side_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_checkpoint(parser, "one for each model", action="append")
+    check, help = arguments.weights_file, "one for each model"
+    parser.add_argument("-c", "--ckpt", type=check, action="append", required=True, metavar="FILE", help=help)
     _add_scoring_settings(parser)
     add_options(parser, options.ScoringOptions)
     parser.add_argument("--output", type=output_file, default="side_by_side.png", metavar="FILE", help="the picture")
@@ -54,18 +54,28 @@ def side_by_side(args: argparse.Namespace) -> None:
 
 def export_arguments(parser: argparse.ArgumentParser) -> None:
     _add_checkpoint(parser, "a checkpoint, or a release such as yolox-s")
-    endings = "its ending chooses the format, such as .onnx, .pt2, .pth or .safetensors"
-    parser.add_argument("--output", "--output-name", type=output_file, required=True, metavar="FILE", help=endings)
+    help = "its ending chooses the format: .onnx, .pt2, .pth or .safetensors (default: yolox.onnx)"
+    parser.add_argument("--output", type=output_file, metavar="FILE", help=help)
+    parser.add_argument("--output-name", type=output_file, metavar="FILE", help="the same, as YOLOX calls it")
     data = "a dataset, to name nameless classes and to compare the export on"
     add_exp_arguments(parser, "class_names cat,dog", test_size=_SIZE, data_dir=data)
     add_options(parser, options.ExportOptions)
 
 
 def export(args: argparse.Namespace) -> None:
-    chosen = options_from(args, options.ExportOptions)
+    chosen, output = options_from(args, options.ExportOptions), args.output_name or args.output or Path("yolox.onnx")
+    if args.output and (args.output_name or not args.output.suffix):
+        # In YOLOX, --output names the graph's output, and not the file.
+        if str(args.output) != "output":
+            raise UserError(
+                f"--output {args.output} must be the one file to write, with an ending such as .onnx. YOLOX's "
+                "--output NAME is not supported: the graph's output is always named output."
+            )
+        output = args.output_name or Path("yolox.onnx")
     from yolox_distill.workflows.export import export
 
-    export(args.ckpt, args.output, exp_from(args, required=False), chosen)
+    exp = exp_from(args, required=False)
+    export(_checkpoint(args, exp), output, exp, chosen)
 
 
 def predict_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,20 +83,24 @@ def predict_arguments(parser: argparse.ArgumentParser) -> None:
     _add_checkpoint(parser, _ANY_MODEL)
     _add_detector_settings(parser, CONFIDENCE)
     add_options(parser, options.PredictOptions)
-    # YOLOX's demo is called as: demo.py image --path SOURCE --save_result
+    # YOLOX's demo is called as: demo.py image --path SOURCE
     parser.add_argument("--path", help=argparse.SUPPRESS)
-    parser.add_argument("--save_result", action="store_true", help=argparse.SUPPRESS)
 
 
 def predict(args: argparse.Namespace) -> None:
+    if args.source == "webcam" and not Path(args.source).exists():
+        raise UserError(
+            "YOLOX's webcam mode is not supported: cameras are not read. Record a video, and name its file."
+        )
     if args.path and args.source not in ("image", "video"):
         raise UserError(f"Both {args.source} and --path {args.path} are given as the source. Leave --path out.")
     source = Path(args.path or args.source).expanduser()
     if not source.exists():
-        raise UserError(f"There is no {source}. Name an image, a folder or a video file; cameras are not read.")
+        raise UserError(f"There is no {source}. Name an image, a folder or a video file.")
     from yolox_distill.workflows.predict import predict
 
-    _finish(*predict(source, args.ckpt, _detector_exp(args), options_from(args, options.PredictOptions)))
+    exp = _detector_exp(args)
+    _finish(*predict(source, _checkpoint(args, exp), exp, options_from(args, options.PredictOptions)))
 
 
 def label_arguments(parser: argparse.ArgumentParser) -> None:
@@ -108,9 +122,21 @@ def label(args: argparse.Namespace) -> None:
     _finish(*label(args.folder, teacher, _detector_exp(args), options_from(args, options.LabelOptions)))
 
 
-def _add_checkpoint(parser: argparse.ArgumentParser, help: str, action: str = "store") -> None:
-    check = arguments.weights_file
-    parser.add_argument("-c", "--ckpt", type=check, action=action, required=True, metavar="FILE", help=help)
+def _add_checkpoint(parser: argparse.ArgumentParser, help: str) -> None:
+    help = f"{help} (default: the best of the run that -f, -n or -expn names)"
+    parser.add_argument("-c", "--ckpt", type=arguments.weights_file, metavar="FILE", help=help)
+    arguments.add_setting_flags(parser, exp_name="without -c, the run folder's name")
+
+
+def _checkpoint(args: argparse.Namespace, exp: "Exp") -> Path:
+    from yolox_distill.training.folder import RunFolder
+
+    if args.ckpt:
+        return args.ckpt
+    best = RunFolder(Path(exp.output_dir).expanduser() / exp.exp_name).best if exp.exp_name else None
+    if not (best and best.is_file()):
+        raise UserError(f"{f'There is no {best}. ' if best else ''}Name the model with -c FILE.")
+    return best
 
 
 def _add_scoring_settings(parser: argparse.ArgumentParser) -> None:

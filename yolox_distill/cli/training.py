@@ -1,7 +1,6 @@
 """The commands that train or prepare for it: train, doctor, compare and new."""
 
 import argparse
-import json
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -31,7 +30,7 @@ def train(args: argparse.Namespace) -> None:
 
         train(exp_from(args, required=True), options, world)
 
-    on_every_rank("train", args, job)
+    on_every_rank(args, job)
 
 
 def doctor(args: argparse.Namespace) -> None:
@@ -41,7 +40,7 @@ def doctor(args: argparse.Namespace) -> None:
         doctor(exp_from(args, required=True), options, world)
         logger.success("Ready to train. Nothing was changed.")
 
-    on_every_rank("doctor", args, job)
+    on_every_rank(args, job)
 
 
 def compare_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +50,7 @@ def compare_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seeds", type=positive_int, default=3, metavar="N", help="runs of each kind (default: 3)")
     add("--split", help="where to score the best checkpoints, such as test (default: where they were chosen)")
     arguments.add_json(parser)
+    arguments.add_overwrite(parser)
 
 
 def compare(args: argparse.Namespace) -> None:
@@ -58,12 +58,10 @@ def compare(args: argparse.Namespace) -> None:
         from yolox_distill.workflows.compare import compare
 
         if comparison := compare(exp_from(args, required=True), options, args.recipes, args.seeds, args.split, world):
-            print(f"\n{comparison.report()}")
-            if args.json:
-                args.json.write_text(json.dumps(comparison.as_json(), indent=2) + "\n")
+            arguments.print_report(args, f"\n{comparison.report()}", comparison.as_json())
 
     arguments.check_json_output(args)
-    on_every_rank("compare", args, job)
+    on_every_rank(args, job)
 
 
 def new_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,10 +69,11 @@ def new_arguments(parser: argparse.ArgumentParser) -> None:
     add("file", type=output_file, metavar="FILE", help="the Exp file to write, such as my_exp.py")
     add("--teacher", action="store_true", help="a YOLOX-s teacher (default: a YOLOX-Nano student)")
     add("--data", type=existing_path, metavar="PATH", help="the dataset to name in it")
+    arguments.add_overwrite(parser)
 
 
 def new(args: argparse.Namespace) -> None:
-    print(printable(write_starter(args.file, "teacher" if args.teacher else "student", args.data)))
+    print(printable(write_starter(args.file, "teacher" if args.teacher else "student", args.data, args.overwrite)))
 
 
 def _add_run_arguments(parser: argparse.ArgumentParser, **more_settings: str) -> None:
@@ -90,18 +89,23 @@ def _add_run_arguments(parser: argparse.ArgumentParser, **more_settings: str) ->
     )
     arguments.add_options(parser, TrainOptions)
     add = parser.add_argument_group("several devices (or start this under torchrun)").add_argument
-    add("-d", "--devices", type=positive_int, metavar="N", help="GPUs, or CPU processes, on this machine (default: 1)")
+    add("-d", "--devices", type=_device_count, metavar="N", help="GPUs, or CPU processes, on this machine (default: 1)")
     add("--num_machines", "--num-machines", type=positive_int, default=1, metavar="N")
     add("--machine_rank", "--machine-rank", type=int, default=0, metavar="N", help="this machine's number, from 0")
     add("--dist-url", metavar="URL", help="where the machines meet: tcp://HOST:PORT on machine 0")
     add("--dist-backend", choices=("nccl", "gloo"), help="default: nccl on GPUs, gloo on CPUs")
 
 
-def on_every_rank(command: str, args: argparse.Namespace, job: Callable[[TrainOptions, "World"], None]) -> None:
+def _device_count(text: str) -> int:
+    """YOLOX runs in one process for 0 too."""
+    return 1 if text == "0" else positive_int(text)
+
+
+def on_every_rank(args: argparse.Namespace, job: Callable[[TrainOptions, "World"], None]) -> None:
     """Runs `job` here, or starts the ranks that the flags ask for, which each come back here and run it."""
     devices, options = args.devices or 1, arguments.options_from(args, TrainOptions)
     if not launcher.is_rank() and (devices * args.num_machines > 1 or args.machine_rank):
-        launcher.launch([command, *args.argv], devices, args.num_machines, args.machine_rank, args.dist_url)
+        launcher.launch([args.command, *args.argv], devices, args.num_machines, args.machine_rank, args.dist_url)
         return
     launcher.end_with_launcher()
     from yolox_distill.cli.ranks import joined, rank_device

@@ -1,5 +1,6 @@
 """Pairing detections with boxes at IoU 0.5 by COCO's rule, and lining a network's classes up with the data's."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,10 +23,10 @@ def match(truth: Annotations, detections: DetectionTable) -> NDArray[np.int64]:
     return _match(truth, detections, np.ones(len(truth.boxes), dtype=bool), same_class=True)
 
 
-def confusion_matrix(truth: Annotations, detections: DetectionTable) -> NDArray[np.int64]:
-    """The counts by [true class, detected class], with a last row for false alarms and a last column for misses.
+def confusions(truth: Annotations, detections: DetectionTable) -> Counter[tuple[int, int]]:
+    """The counts by true and detected class. One more class stands for no object, and for a miss.
 
-    Only what `match` leaves over is paired across classes, so the diagonal holds exactly its hits.
+    Only what `match` leaves over is paired across classes, so the pairs of equal classes are exactly its hits.
     """
     rows = match(truth, detections)
     free = ~(truth.crowd | truth.difficult)
@@ -35,10 +36,9 @@ def confusion_matrix(truth: Annotations, detections: DetectionTable) -> NDArray[
     free[rows[rows >= 0]] = False
 
     none, counted = len(truth.classes), rows != IGNORED
-    counts = np.zeros((none + 1, none + 1), dtype=np.int64)
     true_labels = np.append(truth.labels, none)[rows[counted]]  # UNMATCHED picks the last
-    np.add.at(counts, (true_labels, detections.labels[counted]), 1)
-    counts[:none, none] = np.bincount(truth.labels[free], minlength=none)
+    counts = Counter(zip(true_labels.tolist(), detections.labels[counted].tolist(), strict=True))
+    counts.update((label, none) for label in truth.labels[free].tolist())
     return counts
 
 

@@ -1,10 +1,14 @@
 """The pictures of a `ThresholdStudy`."""
 
+import io
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from PIL import Image
 
+from yolox_distill.atomic import check_output, write_whole
 from yolox_distill.evaluators.matching import SAME_OBJECT
 from yolox_distill.evaluators.thresholds import RECALLS, ThresholdStudy, shown_threshold
 from yolox_distill.inference.drawing import Fonts
@@ -12,18 +16,35 @@ from yolox_distill.inference.drawing import Fonts
 _NAMED_CURVES = 10  # matplotlib's colours
 _MATRIX_CLASSES = 20
 _LONGEST_NAME = 28
+_FILE_NAMES = ("precision_recall.png", "f1.png", "confusion_matrix.png")
+_DPI = 120
+
+
+def check_plots(folder: Path, overwrite: bool) -> None:
+    """Refuses to replace other pictures of the same names, as other trainers draw them."""
+
+    def is_plot(file: Path) -> bool:
+        with Image.open(file) as picture:
+            return "Matplotlib" in picture.info["Software"] and round(picture.info["dpi"][0]) == _DPI
+
+    for name in _FILE_NAMES:
+        check_output(folder / name, "a plot of eval", is_plot, overwrite)
 
 
 def draw_plots(study: ThresholdStudy, folder: Path) -> list[Path]:
-    fonts = Fonts()
-    figures = {
-        folder / "precision_recall.png": _precision_recall(study, fonts),
-        folder / "f1.png": _f1(study),
-        folder / "confusion_matrix.png": _confusion(study, fonts),
-    }
-    for path, figure in figures.items():
-        figure.savefig(path, dpi=120)
-    return list(figures)
+    fonts, files = Fonts(), [folder / name for name in _FILE_NAMES]
+    for figure, file in zip(
+        (_precision_recall(study, fonts), _f1(study), _confusion(study, fonts)), files, strict=True
+    ):
+        save_figure(figure, file)
+    return files
+
+
+def save_figure(figure: Figure, path: Path, dpi: int = _DPI) -> None:
+    """Writes a PNG file, whole or not at all."""
+    encoded = io.BytesIO()
+    figure.savefig(encoded, format="png", dpi=dpi)
+    write_whole(path, encoded.getvalue())
 
 
 def _precision_recall(study: ThresholdStudy, fonts: Fonts) -> Figure:
@@ -66,13 +87,18 @@ def _f1(study: ThresholdStudy) -> Figure:
 
 
 def _confusion(study: ThresholdStudy, fonts: Fonts) -> Figure:
-    whole = study.confusion
     # A class counts by its boxes and its detections, so that one which only raises false alarms shows too.
-    seen = (whole.sum(axis=0) + whole.sum(axis=1))[:-1]
-    frequent = [label for label in np.argsort(-seen, kind="stable").tolist() if seen[label]]
+    seen, none = Counter[int](), len(study.classes)
+    for pair, count in sorted(study.confusion.items()):
+        for label in pair:
+            seen[label] += count
+    frequent = [label for label, _ in seen.most_common() if label != none]
     named, others = frequent[:_MATRIX_CLASSES], frequent[_MATRIX_CLASSES:]
-    groups = [*([label] for label in named), *([others] if others else []), [len(whole) - 1]]
-    counts = np.array([[whole[np.ix_(rows, columns)].sum() for columns in groups] for rows in groups])
+    groups = [*([label] for label in named), *([others] if others else []), [none]]
+    group_of = {label: index for index, group in enumerate(groups) for label in group}
+    counts = np.zeros((len(groups), len(groups)), dtype=int)
+    for (labelled, detected), count in study.confusion.items():
+        counts[group_of[labelled], group_of[detected]] += count
     shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
 
     side = 4 + 0.3 * len(groups)

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yolox_distill.data.table import Annotations
-from yolox_distill.evaluators.matching import IGNORED, SAME_OBJECT, confusion_matrix, match
+from yolox_distill.evaluators.matching import IGNORED, SAME_OBJECT, confusions, match
 from yolox_distill.evaluators.scores import OperatingPoint, percent
-from yolox_distill.inference.detections import DetectionTable
+from yolox_distill.inference.detections import DetectionTable, grouped
 from yolox_distill.text import table
 
 RECALLS = np.linspace(0, 1, 101)
+_MOST_CLASSES_IN_MATRIX = 2000  # a full matrix grows with their square
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +55,7 @@ class ThresholdStudy:
     overall: Curve  # every class's detections and boxes together
     per_class: Mapping[int, Curve]  # by label, for the classes that have boxes
     confusion_threshold: float  # the best overall, if there is one
-    confusion: NDArray[np.int64]  # as `confusion_matrix` gives it
+    confusion: Mapping[tuple[int, int], int]  # as `confusions` gives them
 
     def report(self) -> str:
         if self.overall.best() is None:
@@ -74,9 +75,17 @@ class ThresholdStudy:
             "confusion": {
                 "threshold": self.confusion_threshold,
                 "classes": self.classes,
-                "counts": self.confusion.tolist(),
+                "counts": self.matrix().tolist() if len(self.classes) <= _MOST_CLASSES_IN_MATRIX else None,
+                "pairs": sorted([*pair, count] for pair, count in self.confusion.items()),
             },
         }
+
+    def matrix(self) -> NDArray[np.int64]:
+        """The counts by [true class, detected class], with a last row for false alarms and a last column for misses."""
+        counts = np.zeros((len(self.classes) + 1,) * 2, dtype=np.int64)
+        for pair, count in self.confusion.items():
+            counts[pair] = count
+        return counts
 
 
 def study_thresholds(truth: Annotations, detections: DetectionTable) -> ThresholdStudy:
@@ -85,13 +94,13 @@ def study_thresholds(truth: Annotations, detections: DetectionTable) -> Threshol
     scores, labels, hits = (values[rows != IGNORED] for values in (detections.scores, detections.labels, rows >= 0))
     boxes = np.bincount(truth.labels[~(truth.crowd | truth.difficult)], minlength=len(truth.classes))
     overall = Curve.of(scores, hits, int(boxes.sum()))
-    per_class = {
-        label: Curve.of(scores[labels == label], hits[labels == label], int(boxes[label]))
-        for label in np.flatnonzero(boxes).tolist()
-    }
+    rows_by_label, per_class = dict(grouped(labels, scores)), {}
+    for label in np.flatnonzero(boxes).tolist():
+        own = rows_by_label.get(label, [])
+        per_class[label] = Curve.of(scores[own], hits[own], int(boxes[label]))
     best = overall.best()
     threshold = best.threshold if best else 0.0
-    confusion = confusion_matrix(truth, detections[detections.scores >= threshold])
+    confusion = confusions(truth, detections[detections.scores >= threshold])
     return ThresholdStudy(truth.classes, overall, per_class, threshold, confusion)
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from yolox_distill.data.table import Annotations
 from yolox_distill.evaluators.matching import box_overlaps
 from yolox_distill.evaluators.scores import Scores
-from yolox_distill.inference.detections import DetectionTable
+from yolox_distill.inference.detections import DetectionTable, grouped
 
 _THRESHOLDS = np.arange(10, 20) / 20
 _AT_50, _AT_75 = 0, 5
@@ -16,13 +16,12 @@ _AT_50, _AT_75 = 0, 5
 
 def voc_scores(truth: Annotations, detections: DetectionTable, *, eleven_points: bool) -> Scores:
     """AP, AP50 and AP75 by VOC's rule. AP50 is VOC's own mAP; 2007's is read at eleven recalls."""
-    detections = detections[np.argsort(-detections.scores, kind="stable")]
     nearest, overlap = _nearest_boxes(truth, detections)
     ignored = truth.difficult | truth.crowd
     counts = np.bincount(truth.labels[~ignored], minlength=len(truth.classes))
-    curves = {}
+    curves, rows_by_label = {}, dict(grouped(detections.labels, detections.scores))
     for label in np.flatnonzero(counts):
-        own = detections.labels == label
+        own = rows_by_label.get(label, [])
         outcomes = (_hits(nearest[own], overlap[own] >= threshold, ignored) for threshold in _THRESHOLDS)
         curves[truth.classes[label]] = [_average_precision(hits, counts[label], eleven_points) for hits in outcomes]
 

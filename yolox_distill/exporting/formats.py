@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from yolox_distill.checkpoint.contents import load_checkpoint, write_slim
+from yolox_distill.checkpoint.contents import ModelInfo, description, load_checkpoint, write_slim
 from yolox_distill.errors import UserError
 from yolox_distill.exporting import onnx
-from yolox_distill.exporting.graph import Deployable, Run, Source, read_program, write_program
+from yolox_distill.exporting.graph import Deployable, Run, Source, is_program, read_program, write_program
 from yolox_distill.inference.layouts import ExportInfo
 from yolox_distill.inference.preparing import with_weights
 
@@ -17,6 +17,7 @@ from yolox_distill.inference.preparing import with_weights
 class Format:
     write: Callable[[Source, Path], None]  # in the raw or the decoded layout
     read: Callable[[Source, Path], Run]  # to compare the file with PyTorch
+    is_export: Callable[[Path], bool]  # whether `write` made this file, so that it may be replaced
     holds_graph: bool = True  # and so can decode, and normalise for --legacy
     add_nms: Callable[[ExportInfo, Path], None] | None = None
 
@@ -30,11 +31,16 @@ def _read_weights(source: Source, path: Path) -> Run:
     return Deployable(with_weights(load_checkpoint(path), custom, "-f", legacy=False), source.info)
 
 
+def _is_slim(path: Path) -> bool:
+    """Every checkpoint of a run holds more, such as its epoch."""
+    return load_checkpoint(path).contents.keys() == {"model", *description(ModelInfo())}
+
+
 FORMATS = {
-    ".onnx": Format(onnx.write_onnx, onnx.read_onnx, add_nms=onnx.add_nms),
-    ".pt2": Format(write_program, read_program),
-    ".pth": Format(_write_weights, _read_weights, holds_graph=False),
-    ".safetensors": Format(_write_weights, _read_weights, holds_graph=False),
+    ".onnx": Format(onnx.write_onnx, onnx.read_onnx, onnx.is_export, add_nms=onnx.add_nms),
+    ".pt2": Format(write_program, read_program, is_program),
+    ".pth": Format(_write_weights, _read_weights, _is_slim, holds_graph=False),
+    ".safetensors": Format(_write_weights, _read_weights, _is_slim, holds_graph=False),
 }
 
 

@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -18,7 +19,7 @@ from torch.export import Dim, ExportedProgram
 from yolox_distill.checkpoint.contents import ModelInfo
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
-from yolox_distill.inference.layouts import ExportInfo
+from yolox_distill.inference.layouts import VERSION_KEY, ExportInfo
 from yolox_distill.inference.preparing import fit_to_half
 from yolox_distill.models.blocks import fold_batch_norm
 from yolox_distill.precision import Precision
@@ -114,6 +115,13 @@ def write_program(source: Source, path: Path) -> None:
 def read_program(_: Source, path: Path) -> Run:
     with exporting("torch.export"):
         return torch.export.load(path).module()
+
+
+def is_program(path: Path) -> bool:
+    """Whether `write_program` made this file. It is not loaded, since that can run code."""
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if name.endswith(f"/{METADATA_FILE}")]
+        return any(VERSION_KEY in json.loads(archive.read(name)) for name in names)
 
 
 @contextlib.contextmanager

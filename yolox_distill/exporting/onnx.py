@@ -15,6 +15,7 @@ from yolox_distill.precision import Precision
 _OPSET = 18  # the oldest that the exporter writes without converting
 _IR_VERSION = 8  # the oldest that holds it; runtimes refuse any newer than they know
 _BATCH = "batch"
+_PRODUCER = "yolox_distill"
 _MAX_BYTES = 2**31 - 1
 
 # Each anchor competes only in its best class. The survivors are marked on the anchors, so that TopK has a fixed shape.
@@ -92,6 +93,10 @@ def read_onnx(_: Source, path: Path) -> Run:
     return OnnxModel(path, Precision(torch.device("cpu"))).run
 
 
+def is_export(path: Path) -> bool:
+    return bool(require_onnx().load_from_string(path.read_bytes()).producer_name == _PRODUCER)
+
+
 def add_nms(info: ExportInfo, path: Path) -> None:
     """Turns a file in the decoded layout into one in the nms layout."""
     assert info.nms
@@ -124,7 +129,7 @@ def _save(model: Any, info: ExportInfo, path: Path) -> None:
     onnx = require_onnx()
     if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _MAX_BYTES:
         raise UserError("The weights pass the 2 GB that one ONNX file can hold. Try --fp16, or export to .pt2.")
-    model.producer_name, model.producer_version = "yolox_distill", __version__
+    model.producer_name, model.producer_version = _PRODUCER, __version__
     onnx.helper.set_model_props(model, info.as_metadata())
     with exporting("ONNX's checker"):
         onnx.checker.check_model(model, full_check=True)

@@ -57,9 +57,14 @@ class DetectionTable:
 
     def by_image(self) -> Iterator[tuple[int, NDArray[np.int64]]]:
         """Each image that has detections, and their rows, best first."""
-        order = np.lexsort((-self.scores, self.images))
-        images, starts = np.unique(self.images[order], return_index=True)
-        return zip(images.tolist(), np.split(order, starts[1:]), strict=False)
+        return grouped(self.images, self.scores)
+
+
+def grouped(keys: NDArray[Any], scores: NDArray[Any]) -> Iterator[tuple[int, NDArray[np.int64]]]:
+    """Each key that occurs, and its rows from the highest score down. Equal scores keep their order."""
+    order = np.lexsort((-scores, keys))
+    present, starts = np.unique(keys[order], return_index=True)
+    return zip(present.tolist(), np.split(order, starts[1:]), strict=False)
 
 
 def candidates(output: Predictions | Tensor) -> Tensor:

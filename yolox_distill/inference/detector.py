@@ -140,9 +140,10 @@ class Detector:
 
     @torch.no_grad()
     def _detect(self, images: Sequence[Any], rgb: bool) -> list[Detections]:
-        originals = [to_bgr(image, rgb=rgb) for image in images]
-        fitted = torch.from_numpy(np.stack([letterbox(image, self.size) for image in originals]))
-        batch = network_input(fitted.to(self.precision.device))
+        # One at a time, so that a batch of large files is never in memory at full size.
+        originals = (to_bgr(image, rgb=rgb) for image in images)
+        sizes, fitted = zip(*((image.shape[:2], letterbox(image, self.size)) for image in originals), strict=True)
+        batch = network_input(torch.from_numpy(np.stack(fitted)).to(self.precision.device))
         found = self._candidates(batch)
         if self.precision.is_half and isinstance(self._model, nn.Module) and not found.isfinite().all():
             fit_to_half(self._model, batch, self.precision)
@@ -153,7 +154,7 @@ class Detector:
                 "if it is so there too, its weights have diverged."
             )
         selected = select_detections(found, self.confidence, self.nms_iou)
-        return [self._in_original(rows.cpu().numpy(), image) for rows, image in zip(selected, originals, strict=True)]
+        return [self._in_original(rows.cpu().numpy(), size) for rows, size in zip(selected, sizes, strict=True)]
 
     def _candidates(self, batch: Tensor) -> Tensor:
         if not self._fits_precision and isinstance(self._model, nn.Module):
@@ -162,9 +163,8 @@ class Detector:
         with self.precision.autocast():
             return candidates(self._model(batch))
 
-    def _in_original(self, rows: NDArray[Any], image: NDArray[Any]) -> Detections:
-        boxes = rows[:, :4] / fit_scale(image.shape[:2], self.size)
-        return inside_image(boxes, rows[:, 4], rows[:, 5], image.shape, self.classes)
+    def _in_original(self, rows: NDArray[Any], size: Size) -> Detections:
+        return inside_image(rows[:, :4] / fit_scale(size, self.size), rows[:, 4], rows[:, 5], size, self.classes)
 
 
 def _checked_size(size: int | Sequence[int]) -> Size:

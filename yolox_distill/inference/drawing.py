@@ -1,6 +1,7 @@
 """Pictures of boxes."""
 
 import colorsys
+import io
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -14,6 +15,7 @@ from matplotlib.ft2font import FT2Font
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont, features
 
+from yolox_distill.atomic import write_whole
 from yolox_distill.errors import UserError
 from yolox_distill.inference.detections import Detections, DetectionTable
 from yolox_distill.text import printable
@@ -25,6 +27,7 @@ _NO_FONT = "Give predict a font with its letters in --font, or install one (on D
 _NO_SHAPING = "Pillow needs FriBiDi to order and join its letters (on Debian: apt install libfribidi0)."
 _GAP = 4
 _TITLE_HEIGHT, _TITLE_SIZE = 24, 15
+_NEARLY_WHITE = 200  # JPEG blurs the pictures into the gaps
 
 _sized_font = cache(ImageFont.truetype)
 
@@ -85,9 +88,11 @@ def draw_boxes(
     scores: Sequence[float] | None = None,
 ) -> Image.Image:
     """The image with named boxes, coloured by label; scaled first so that its longer side is `side`."""
-    picture = Image.fromarray(np.ascontiguousarray(bgr[..., ::-1]))
+    # Pillow reorders the colours as it copies, which spares a large photograph a second copy.
+    picture = Image.frombytes("RGB", bgr.shape[1::-1], np.ascontiguousarray(bgr).data, "raw", "BGR")
     scale = side / max(picture.size) if side else 1.0
-    picture = picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
+    if side:
+        picture = picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
     pen, size = ImageDraw.Draw(picture), max(max(picture.size) // 50, 11)
     height = round(1.35 * size)  # room for the marks above and below the letters
     corners = (boxes.reshape(-1, 4) * scale).clip(0, [picture.width - 1, picture.height - 1] * 2).tolist()
@@ -131,6 +136,29 @@ def sheet(rows: Sequence[Sequence[Image.Image]], titles: Sequence[str] = ()) -> 
         for column, picture in enumerate(pictures):
             page.paste(picture, (column * width, top + row * height))
     return page
+
+
+def is_sheet(file: Path, side: int, *, titled: bool = False) -> bool:
+    """Whether the file is what `sheet` makes of pictures with this longer side.
+
+    Such a file has no metadata, the size of a grid of them, and a band of titles or else white gaps.
+    """
+    with Image.open(file) as picture:
+        if any(not key.startswith("jfif") for key in picture.info):
+            return False
+        white = np.asarray(picture.convert("L")) > _NEARLY_WHITE
+    height, width = white.shape
+    top = _TITLE_HEIGHT if titled else 0
+    is_grid = any((length + _GAP) % (side + _GAP) == 0 for length in (width, height - top))
+    return is_grid and bool(white[0].all() and not white[:top].all() if titled else white.all(axis=0).any())
+
+
+def save_picture(picture: Image.Image, path: Path, **options: Any) -> None:
+    """Writes the format that the ending names, whole or not at all. `options` are those of Pillow's `save`."""
+    # Through memory, since Pillow ignores a write that a full disk cuts short.
+    encoded = io.BytesIO()
+    picture.save(encoded, Image.registered_extensions()[path.suffix.lower()], **options)
+    write_whole(path, encoded.getvalue(), sync=False)  # Waiting for the disk would slow a pass over many images.
 
 
 def _colour(label: int) -> tuple[int, ...]:

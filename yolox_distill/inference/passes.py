@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -31,6 +31,7 @@ Pixels = NDArray[Any]
 Results = Generator[tuple[Key, Pixels, Detections], None, None]
 _SECONDS_BETWEEN_LINES = 30
 _LISTED_CLASSES = 20
+_PIXELS_IN_BATCH = 16_000_000  # eight frames of full HD
 
 
 @dataclass(frozen=True)
@@ -103,17 +104,17 @@ class DetectionPass:
         return self.over(self._readable(files), len(files))
 
     def over(self, images: Iterable[tuple[Key, Pixels]], total: int | None) -> Results[Key]:
-        remaining, done, last_line = iter(images), 0, time.monotonic()
+        done, last_line = 0, time.monotonic()
         bar = rich.progress.Progress(console=console, transient=True, disable=not console.is_terminal)
         task = bar.add_task("detecting", total=total)
         with StopRequest(announce=False) as stop, bar:
-            while batch := list(islice(remaining, self.detector.batch_size)):
+            for batch in _batches(images, self.detector.batch_size):
                 if done and stop.signal_number:
                     self.signal_number = stop.signal_number
                     logger.warning(f"Stopped early. Only the {self.unit}s up to number {done} are in the results.")
                     return
-                keys, pixels = zip(*batch, strict=True)
-                yield from zip(keys, pixels, self.detector(list(pixels)), strict=True)
+                found = self.detector([pixels for _, pixels in batch])
+                yield from ((key, pixels, one) for (key, pixels), one in zip(batch, found, strict=True))
                 done += len(batch)
                 bar.update(task, completed=done + len(self.unreadable))
                 if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
@@ -156,12 +157,24 @@ class DetectionPass:
             raise UserError(f"None of the {len(files)} images can be read. Replace them.")
 
 
+def _batches(images: Iterable[tuple[Key, Pixels]], most: int) -> Iterator[list[tuple[Key, Pixels]]]:
+    """Batches of at most so many images. One ends early once its decoded images take much memory."""
+    batch = []
+    for image in images:
+        batch.append(image)
+        if len(batch) == most or sum(pixels.shape[0] * pixels.shape[1] for _, pixels in batch) >= _PIXELS_IN_BATCH:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
 @contextmanager
 def result_file(path: Path) -> Iterator[Path]:
-    """A draft to write `path` through. Waiting for the disk after each of many pictures would slow the pass."""
+    """A draft that becomes `path` once it is whole, for a file that is too large to build in memory."""
     with explaining_failure(path, "Make room, or name another --output."):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path, keep_suffix=True, sync=False) as draft:
+        with replacing(path, keep_suffix=True) as draft:
             yield draft
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from yolox_distill.data.images import UnreadableImage
 from yolox_distill.evaluators.evaluator import Evaluator, Predict
-from yolox_distill.inference.drawing import draw_boxes, draw_detections, sheet
+from yolox_distill.inference.drawing import draw_boxes, draw_detections, save_picture, sheet
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.structures import Batch
@@ -104,5 +104,5 @@ class Pictures:
     def _save(self, name: str, picture: Image.Image) -> Path:
         file = self._folder / f"{name}.jpg"
         self._folder.mkdir(exist_ok=True)
-        picture.save(file, quality=85)
+        save_picture(picture, file, quality=85)
         return file

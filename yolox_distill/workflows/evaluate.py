@@ -22,6 +22,11 @@ class EvalReport:
 
 
 def evaluate(path: Path, exp: Exp, options: EvalOptions) -> EvalReport:
+    """Scores the checkpoint, ONNX file or release at `path`, and adds what `options` ask for."""
+    if options.plots:
+        from yolox_distill.evaluators import plots  # matplotlib's figures are slow to import
+
+        plots.check_plots(options.plots, options.overwrite)
     evaluation = prepare_evaluation(path, exp, options.precision(), options.split, legacy=options.legacy)
     evaluator = evaluation.evaluator
     if options.plots:
@@ -45,7 +50,7 @@ def evaluate(path: Path, exp: Exp, options: EvalOptions) -> EvalReport:
         text += f"\n\nOne image takes the network {scores.latency_ms:.1f} ms, in {evaluation.runs_in}"
         figures["latency_ms"] = scores.latency_ms
     if options.plots:
-        from yolox_distill.evaluators.plots import draw_plots  # matplotlib's figures are slow to import
-
-        logger.info(f"Drew {', '.join(file.name for file in draw_plots(study, options.plots))} in {options.plots}")
+        logger.info(
+            f"Drew {', '.join(file.name for file in plots.draw_plots(study, options.plots))} in {options.plots}"
+        )
     return EvalReport(scores, text, figures)

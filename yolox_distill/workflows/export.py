@@ -9,7 +9,7 @@ from loguru import logger
 from yolox_distill.assembly.evaluation import sample_of_data
 from yolox_distill.assembly.networks import architecture_of, open_model
 from yolox_distill.assembly.options import MAX_DETECTIONS, ExportOptions
-from yolox_distill.atomic import explaining_failure, replacing
+from yolox_distill.atomic import check_output, explaining_failure, replacing
 from yolox_distill.checkpoint.contents import ModelInfo
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
@@ -41,6 +41,7 @@ def export(path: Path, output: Path, exp: Exp, options: ExportOptions) -> Export
         raise UserError(f"{path} is an export already. Pass the checkpoint that it was exported from.")
     if output.exists() and output.samefile(model.path):
         raise UserError(f"{output} is the checkpoint itself. Give --output another name.")
+    check_output(output, "an earlier export", chosen.is_export, options.overwrite)
     if options.legacy and not (chosen.holds_graph or model.checkpoint.is_ours):
         raise UserError(
             "Slim weights cannot hold the normalisation that --legacy adds. Export to .onnx or .pt2, which can."

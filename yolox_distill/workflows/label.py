@@ -11,6 +11,7 @@ from loguru import logger
 
 from yolox_distill.assembly.networks import open_detector
 from yolox_distill.assembly.options import LABEL_CONFIDENCE, LABELS_FILE, LabelOptions
+from yolox_distill.atomic import check_output
 from yolox_distill.data.formats.recognition import recognise
 from yolox_distill.data.unlabeled import image_files
 from yolox_distill.errors import UserError
@@ -30,11 +31,13 @@ def label(folder: Path, model: str | Path, exp: Exp, options: LabelOptions) -> t
             Finding(_absolute(file).as_posix(), pixels.shape[0], pixels.shape[1], found)
             for file, pixels, found in results
         ]
-    home = _absolute(output).parent
+    home = _images_home(_absolute(output))
     findings = absolute
     # A path that climbs out of the file's folder would go astray behind a link.
     if all(Path(finding.file_name).is_relative_to(home) for finding in absolute):
         findings = [replace(one, file_name=Path(one.file_name).relative_to(home).as_posix()) for one in absolute]
+    elif output.absolute().parent.name == "annotations":
+        logger.warning(f"Datumaro and CVAT look for this file's images in {home}. Move them there, and label again.")
     advice = f"Look at the labels with: yolox-distill check-data {shlex.quote(str(output))}"
     if run.signal_number:
         # Under a name that no dataset reader takes.
@@ -48,10 +51,20 @@ def label(folder: Path, model: str | Path, exp: Exp, options: LabelOptions) -> t
 def _check_output(output: Path, overwrite: bool) -> None:
     if output.suffix.lower() != ".json":
         raise UserError(f"--output {output} must end in .json.")
-    if output.exists() and not overwrite:
-        raise UserError(f"{output} exists, and may hold corrected labels. Name another --output, or pass --overwrite.")
-    if not os.access(output.parent, os.W_OK):
-        raise UserError(f"The folder {output.parent.absolute()} cannot be written. Name another --output.")
+    # Not even earlier labels are replaced, since nothing shows whether someone has corrected them.
+    check_output(output, "safe to replace (it may hold corrected labels)", lambda _: False, overwrite)
+    folder = next(folder for folder in output.absolute().parents if folder.exists())
+    if not os.access(folder, os.W_OK):
+        raise UserError(f"The folder {folder} cannot be written. Name another --output.")
+
+
+def _images_home(output: Path) -> Path:
+    """The folder that file names start from: in COCO's layout, where Datumaro looks, and else the file's own."""
+    if output.parent.name != "annotations":
+        return output.parent
+    images = output.parent.parent / "images"
+    subset = images / output.stem.removeprefix("instances_")
+    return subset if subset.is_dir() else images
 
 
 def _absolute(path: Path) -> Path:

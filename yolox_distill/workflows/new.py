@@ -5,18 +5,17 @@ import shlex
 from importlib.resources import files
 from pathlib import Path
 
-from yolox_distill.atomic import explaining_failure, replacing
+from yolox_distill.atomic import check_output, write_whole
 from yolox_distill.errors import UserError
 
 
-def write_starter(file: Path, role: str, data: Path | None) -> str:
+def write_starter(file: Path, role: str, data: Path | None, overwrite: bool) -> str:
     """Writes the Exp of a "student" or a "teacher", and returns what to tell the user."""
     if file.suffix != ".py":
         raise UserError(f"An Exp is a Python file. Name it {file.with_suffix('.py')}.")
-    if file.exists():
-        raise UserError(f"{file} exists, and was left as it is. Choose another name.")
-    with explaining_failure(file, "Make room, or choose another folder."), replacing(file) as draft:
-        draft.write_text(_starter(role, data), encoding="utf-8")
+    text = _starter(role, data).encode()
+    check_output(file, "this starter, unedited", lambda earlier: earlier.read_bytes() == text, overwrite)
+    write_whole(file, text)
     command = ["yolox-distill", "train", "-f", str(file)]
     command += [] if data else ["--data", "PATH"]
     command += ["-c", "yolox-s"] if role == "teacher" else ["--teacher", "TEACHER.pth"]

@@ -11,12 +11,13 @@ from PIL import Image
 
 from yolox_distill.assembly.networks import open_detector
 from yolox_distill.assembly.options import PredictOptions
+from yolox_distill.atomic import check_output
 from yolox_distill.data.formats.finder import IMAGE_SUFFIXES
 from yolox_distill.data.unlabeled import PREDICTIONS_MARK, image_files
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.inference.detections import Detections
-from yolox_distill.inference.drawing import Fonts, draw_detections
+from yolox_distill.inference.drawing import Fonts, draw_detections, save_picture
 from yolox_distill.inference.passes import DetectionPass, Finding, Pixels, result_file
 from yolox_distill.inference.video import VIDEO_SUFFIXES, VideoReader, VideoWriter
 
@@ -29,7 +30,7 @@ def predict(source: Path, model: Path, exp: Exp, options: PredictOptions) -> tup
     folder = options.output or Path(exp.output_dir, "predict", source.resolve().name).expanduser()
     names, fonts, draws = _picture_names(source), Fonts(options.font), not options.no_pictures
     targets = [folder / name for name in (*(names.values() if draws else ()), DETECTIONS_FILE)]
-    _check_folder(folder, source, list(names), targets)
+    _check_folder(folder, source, list(names), targets, options.overwrite)
     detector = open_detector(model, exp, options)
     logger.info(f"Detecting in {source} with {detector}")
     run = DetectionPass(detector, str(model), "frame" if _is_video(source) else "image")
@@ -63,8 +64,8 @@ def _in_images(names: dict[Path, str], folder: Path, run: DetectionPass, paint: 
                 _claim(folder)
             findings.append(Finding(names[file], pixels.shape[0], pixels.shape[1], found))
             if paint:
-                with result_file(folder / names[file]) as temporary:
-                    paint(pixels, found).save(temporary, **_encoding(file))
+                (folder / names[file]).parent.mkdir(parents=True, exist_ok=True)
+                save_picture(paint(pixels, found), folder / names[file], **_encoding(file))
     return findings
 
 
@@ -94,18 +95,16 @@ def _encoding(file: Path) -> dict[str, Any]:
     return {"compression": "tiff_lzw"} if file.suffix.lower() in (".tif", ".tiff") else {"quality": 92}
 
 
-def _check_folder(folder: Path, source: Path, inputs: Sequence[Path], targets: Sequence[Path]) -> None:
+def _check_folder(folder: Path, source: Path, inputs: Sequence[Path], targets: Sequence[Path], overwrite: bool) -> None:
     remedy = "Give --output a new folder."
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"--output {folder} is a file. {remedy}")
     existing = [target for target in targets if target.exists()]
     real_inputs = {file.resolve() for file in inputs} if existing else set()
     if folder.resolve() == source.resolve() or any(target.resolve() in real_inputs for target in existing):
         raise UserError(f"The results in {folder} would replace the input. {remedy}")
     if (folder / PREDICTIONS_MARK).exists():
         return
-    if existing:
-        raise UserError(f"{existing[0]} exists, and would be replaced. {remedy}")
+    for target in existing:
+        check_output(target, "in a folder that predict made", lambda _: False, overwrite)
     if folder.resolve().is_relative_to(source.resolve()) and any(folder.glob("*")):
         raise UserError(f"{folder} is a part of {source}, and the results would mix with its files. {remedy}")
 

@@ -1,0 +1,99 @@
+"""Reports and pictures replace only earlier ones of their kind, and are written whole."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from PIL import Image
+
+import yolox_distill as yd
+from tests.support.commands import command
+from tests.test_atomic import disk_full_after
+from yolox_distill.cli.arguments import check_json_output
+from yolox_distill.cli.entry import command_parser
+
+# As version 0.1.0 wrote them, without most of their keys.
+REPORTS = {
+    "eval": {"AP": 0.5, "AP50": 0.7, "per_class": {}, "images": 5},
+    "compare": {"split": "val", "baseline_ap": [0.1], "distilled_ap": {"cwd": [0.2]}, "gain": {"cwd": 0.1}},
+    "check-data": {"format": "coco", "root": "data", "classes": ["a"], "splits": {}, "notes": []},
+}
+OTHER_FILES = [
+    b'{"images": [{"id": 1}], "annotations": []}',
+    b'{"images": [{"id": 1}], "annot',
+    b'{"version": "5.2", "shapes": [], "imagePath": "a.jpg"}',
+    b'[{"image_id": 1}]',
+    b"names: [cell]",
+    b"\xff\xd8\xff\xe0",
+]
+
+
+@pytest.fixture
+def scoring(tiny_teacher, tiny_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return ["-c", tiny_teacher, "--data", tiny_data, "--tsize", 64]
+
+
+@pytest.mark.parametrize("name", REPORTS)
+def test_a_report_replaces_only_one_of_the_same_command(name, tmp_path):
+    file = tmp_path / "report.json"
+    args = command_parser(name).parse_command(["--json", str(file)])
+    for contents in (*OTHER_FILES, *(json.dumps(report).encode() for one, report in REPORTS.items() if one != name)):
+        file.write_bytes(contents)
+        with pytest.raises(yd.UserError, match=f"is not a report of {name}"):
+            check_json_output(args)
+    for contents in ("", json.dumps(REPORTS[name])):
+        file.write_text(contents)
+        check_json_output(args)
+
+
+def test_a_report_is_repeated_through_its_link_and_survives_a_full_disk(scoring):
+    Path("mine.json").write_text('{"shapes": []}')
+    Path("link.json").symlink_to("mine.json")
+    words = ("eval", *scoring, "--json", "link.json")
+    assert [command(*words), command(*words, "--overwrite"), command(*words)] == [1, 0, 0]
+    with disk_full_after(100):
+        assert command(*words) == 1
+    assert Path("link.json").is_symlink() and json.loads(Path("mine.json").read_text())["images"] == 5
+
+
+def test_a_report_may_go_into_a_pipe(scoring):
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        assert command("eval", *scoring, "--json", "pipe") == 0
+        assert json.load(reader)["images"] == 5
+
+
+def test_a_report_is_written_although_printing_fails(scoring, monkeypatch):
+    def failing(text):
+        raise OSError("the console is gone")
+
+    monkeypatch.setattr("yolox_distill.cli.arguments.print", failing, raising=False)
+    with pytest.raises(OSError, match="console is gone"):
+        command("eval", *scoring, "--json", "report.json")
+    assert json.loads(Path("report.json").read_text())["images"] == 5
+
+
+@pytest.mark.parametrize("name", ["sheet.png", "sheet.jpg"])
+def test_side_by_side_replaces_only_its_own_picture(name, scoring, capsys):
+    words = ("side-by-side", *scoring, "--output", name)
+    for photo in (np.full((240, 320, 3), 255, np.uint8), np.zeros((344, 320, 3), np.uint8)):
+        Image.fromarray(photo).save(name)
+        assert command(*words) == 1 and "--overwrite" in capsys.readouterr().err
+    assert [command(*words, "--overwrite"), command(*words)] == [0, 0]
+    assert Image.open(name).size == (320, 24 + 4 * 324 - 4)
+
+
+@pytest.mark.slow
+def test_plots_replace_only_earlier_plots(tiny_teacher, tiny_data, tmp_path):
+    file, keywords = tmp_path / "confusion_matrix.png", {"data": tiny_data, "test_size": 64, "plots": tmp_path}
+    Figure(figsize=(1, 1)).savefig(file, dpi=250)
+    with pytest.raises(yd.UserError, match="overwrite=True"):
+        yd.evaluate(tiny_teacher, **keywords)
+    assert list(tmp_path.iterdir()) == [file] and Image.open(file).size == (250, 250)
+    yd.evaluate(tiny_teacher, **keywords, overwrite=True)
+    yd.evaluate(tiny_teacher, **keywords)
+    assert Image.open(file).width > 500

@@ -1,0 +1,80 @@
+"""Every flag of YOLOX's train, eval, demo and export_onnx tools works, is noted, or is refused with its reason."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import command, scored
+from yolox_distill.cli.entry import command_parser
+
+RANKS = "--dist-backend gloo|--dist-url auto|-d 1|--devices 0|--num_machines 1|--machine_rank 0"
+EVERY_TOOL = "-expn a|--experiment-name a|-n yolox-s|--name yolox-s|-f FILE|--exp_file FILE|-c FILE|--ckpt FILE"
+DETECTING = "--conf 0.1|--nms 0.5|--tsize 320|--fp16|--legacy"
+WORKING = {
+    "train": f"{EVERY_TOOL}|{RANKS}|-b 8|--batch-size 8|--resume|--fp16|--cache|--cache disk|-l wandb|--logger mlflow",
+    "eval": f"{EVERY_TOOL}|{DETECTING}|-b 8|--batch-size 8|--test|--speed",
+    "predict image": f"{EVERY_TOOL}|{DETECTING}|--path FILE|--device cpu|--device gpu",
+    "export": f"{EVERY_TOOL}|--output-name a.onnx|--output output|--decode_in_inference",
+}
+NOTED = {
+    "train": "-o|--occupy|--local_rank 0",
+    "eval": f"{RANKS}|--local_rank 0|--seed 1|--fuse",
+    "predict image": "--save_result|--fuse",
+    "export": "--input images|-o 18|--opset 18|--batch-size 1|--dynamic|--no-onnxsim",
+}
+
+
+def parsed(tool, flag):
+    name, *words = f"{tool} {flag}".split()
+    return command_parser(name).parse_command([__file__ if word == "FILE" else word for word in words])
+
+
+@pytest.mark.parametrize("tool", WORKING)
+def test_a_flag_works_or_gets_a_note(tool):
+    for flag in WORKING[tool].split("|"):
+        assert not parsed(tool, flag).notes, flag
+    for flag in NOTED[tool].split("|"):
+        (note,) = parsed(tool, flag).notes
+        assert note.startswith(f"{flag.split()[0]} has no effect here: ")
+
+
+def test_flags_that_have_other_names_here():
+    args = parsed("eval", "--test --speed --device gpu")
+    assert (args.split, args.latency, args.device) == ("test", True, "cuda")
+
+
+def test_the_training_command_of_yolox_s_readme():
+    args = parsed("train", "-n yolox-s -d 8 -b 64 --fp16 -o --cache")
+    assert (args.devices, args.batch_size, args.fp16, args.cache, len(args.notes)) == (8, 64, True, "ram", 1)
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ("train -n yolox-s --resume -e 5", "step that the checkpoint records"),
+        ("train -n yolox-s --start_epoch 5", "step that the checkpoint records"),
+        ("train -n yolox-s --logger wandb wandb-project mine", "WANDB_PROJECT"),
+        ("eval --trt", "TensorRT"),
+        ("predict image --trt", "TensorRT"),
+        ("predict webcam", "cameras are not read"),
+        ("predict webcam --camid 0", "cameras are not read"),
+        ("export --input data", "always named images"),
+        ("export --output-name a.onnx --output boxes", "always named output"),
+        ("export -o 11", "opset 18"),
+        ("eval --trace", "unrecognised argument --trace"),
+    ],
+)
+def test_a_refusal_gives_the_reason_and_no_other_flag(words, reason, capsys):
+    assert command(*words.split()) in (1, 2)
+    printed = capsys.readouterr().err
+    assert reason in printed and "Did you mean" not in printed
+
+
+def test_without_c_the_run_s_best_checkpoint_is_taken(tiny_teacher, tiny_data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("YOLOX_outputs/mine").mkdir(parents=True)
+    shutil.copy(tiny_teacher, "YOLOX_outputs/mine/best_ckpt.pth")
+    assert scored(tmp_path, "-expn", "mine", "--data", tiny_data, "--tsize", 64, "-d", 8, "--fuse")["images"] == 5
+    printed = capsys.readouterr().err
+    assert "Scoring YOLOX_outputs/mine/best_ckpt.pth" in printed and printed.count("has no effect here") == 2
