@@ -62,7 +62,7 @@ def test_a_report_is_repeated_through_its_link_and_survives_a_full_disk(scoring)
 
 def test_a_report_may_go_into_a_pipe(scoring):
     os.mkfifo("pipe")
-    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
+    with os.fdopen(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
         assert command("eval", *scoring, "--json", "pipe") == 0
         assert json.load(reader)["images"] == 5
 

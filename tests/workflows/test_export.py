@@ -216,9 +216,8 @@ def test_mistakes_are_named(words, message, toy_file, capsys):
     assert toy_file.read_bytes() == before and not list(toy_file.parent.glob("model.*"))
 
 
-@pytest.mark.parametrize(
-    "ending", [".pth", ".safetensors", *(pytest.param(one, marks=pytest.mark.slow) for one in (".onnx", ".pt2"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [".pth", ".safetensors", ".onnx", ".pt2"])
 def test_an_export_replaces_only_an_earlier_export(ending, toy_file, tmp_path):
     file = tmp_path / f"model{ending}"
     foreign = {

@@ -16,7 +16,7 @@ from pycocotools.cocoeval import COCOeval, Params
 
 from yolox_distill.data.table import Annotations
 from yolox_distill.evaluators.scores import Scores
-from yolox_distill.inference.detections import DetectionTable, grouped
+from yolox_distill.inference.detections import NO_ROWS, DetectionTable, grouped
 
 _PARAMS = Params("bbox")
 _AT_50, _AT_75 = 0, 5  # indices of the IoU thresholds 0.50, 0.55 ... 0.95
@@ -94,7 +94,7 @@ def _with_pycocotools(truth: Annotations, detections: DetectionTable, limits: li
     figures, rows_by_label = _Figures.unmeasured(len(truth.classes)), dict(grouped(found.labels, found.scores))
     for size, counted in enumerate(_in_size_ranges(_truth_areas(truth)) & ~truth.crowd):
         for label, boxes in zip(*np.unique(truth.labels[counted], return_counts=True), strict=True):
-            rows = rows_by_label.get(label, [])
+            rows = rows_by_label.get(label, NO_ROWS)
             scored = ~ignored[size][:, rows]
             right = hits[size][:, rows] & scored
             figures.ap[:, label, size] = _average_precision(right, scored, boxes)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from yolox_distill.data.table import Annotations
 from yolox_distill.evaluators.matching import IGNORED, SAME_OBJECT, confusions, match
 from yolox_distill.evaluators.scores import OperatingPoint, percent
-from yolox_distill.inference.detections import DetectionTable, grouped
+from yolox_distill.inference.detections import NO_ROWS, DetectionTable, grouped
 from yolox_distill.text import table
 
 RECALLS = np.linspace(0, 1, 101)
@@ -96,7 +96,7 @@ def study_thresholds(truth: Annotations, detections: DetectionTable) -> Threshol
     overall = Curve.of(scores, hits, int(boxes.sum()))
     rows_by_label, per_class = dict(grouped(labels, scores)), {}
     for label in np.flatnonzero(boxes).tolist():
-        own = rows_by_label.get(label, [])
+        own = rows_by_label.get(label, NO_ROWS)
         per_class[label] = Curve.of(scores[own], hits[own], int(boxes[label]))
     best = overall.best()
     threshold = best.threshold if best else 0.0

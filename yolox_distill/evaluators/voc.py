@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from yolox_distill.data.table import Annotations
 from yolox_distill.evaluators.matching import box_overlaps
 from yolox_distill.evaluators.scores import Scores
-from yolox_distill.inference.detections import DetectionTable, grouped
+from yolox_distill.inference.detections import NO_ROWS, DetectionTable, grouped
 
 _THRESHOLDS = np.arange(10, 20) / 20
 _AT_50, _AT_75 = 0, 5
@@ -20,8 +20,8 @@ def voc_scores(truth: Annotations, detections: DetectionTable, *, eleven_points:
     ignored = truth.difficult | truth.crowd
     counts = np.bincount(truth.labels[~ignored], minlength=len(truth.classes))
     curves, rows_by_label = {}, dict(grouped(detections.labels, detections.scores))
-    for label in np.flatnonzero(counts):
-        own = rows_by_label.get(label, [])
+    for label in np.flatnonzero(counts).tolist():
+        own = rows_by_label.get(label, NO_ROWS)
         outcomes = (_hits(nearest[own], overlap[own] >= threshold, ignored) for threshold in _THRESHOLDS)
         curves[truth.classes[label]] = [_average_precision(hits, counts[label], eleven_points) for hits in outcomes]
 

@@ -15,6 +15,7 @@ from yolox_distill.structures import Predictions
 
 # Maps what `network_input` makes to a network's predictions, or straight to candidates.
 Predict = Callable[[Tensor], Predictions | Tensor]
+NO_ROWS = np.zeros(0, dtype=np.int64)
 
 
 @dataclass(frozen=True, eq=False)

@@ -144,7 +144,7 @@ def is_sheet(file: Path, side: int, *, titled: bool = False) -> bool:
     Such a file has no metadata, the size of a grid of them, and a band of titles or else white gaps.
     """
     with Image.open(file) as picture:
-        if any(not key.startswith("jfif") for key in picture.info):
+        if any(not str(key).startswith("jfif") for key in picture.info):
             return False
         white = np.asarray(picture.convert("L")) > _NEARLY_WHITE
     height, width = white.shape
