@@ -170,7 +170,7 @@ def add_exp_arguments(parser: argparse.ArgumentParser, example: str, **setting_h
     """Adds -f, -n, overrides such as `example`, and the flag of each setting that is given a help text."""
     choice = parser.add_mutually_exclusive_group()
     add_exp_file(choice, "the Exp file")
-    choice.add_argument("-n", "--name", help="a YOLOX recipe: yolox-nano, -tiny, -s, -m, -l or -x")
+    choice.add_argument("-n", "--name", help="a YOLOX recipe: yolox-nano, -tiny, -s, -m, -l, -x or yolov3")
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help=f"Exp settings to change, as in: {example}")
     add_setting_flags(parser, **setting_helps)
 

@@ -18,7 +18,7 @@ def write_starter(file: Path, role: str, data: Path | None, overwrite: bool) -> 
     write_whole(file, text)
     command = ["yolox-distill", "train", "-f", str(file)]
     command += [] if data else ["--data", "PATH"]
-    command += ["-c", "yolox-s"] if role == "teacher" else ["--teacher", "TEACHER.pth"]
+    command += [] if role == "teacher" else ["--teacher", "TEACHER.pth"]
     return f"Wrote the {role}'s Exp to {file}. Edit it, then run:\n    {shlex.join(command)}"
 
 
