@@ -38,6 +38,17 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(choices)}."
 
 
+def batch_norm_failure(error: BaseException) -> str | None:
+    """Returns the cause and the remedy, if `error` is BatchNorm's complaint of a single value to normalise."""
+    if not (isinstance(error, ValueError) and "more than 1 value per channel" in str(error)):
+        return None
+    return (
+        "BatchNorm cannot train on one image whose map has shrunk to one cell, as it does at 32 px. Raise -b so that "
+        "each device, and each part of --accumulate, gets 2 images, or keep input_size and its multi-scale range at "
+        "64 px or more."
+    )
+
+
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Imports `module`, or raises an error that says how to install it. `purpose` starts the sentence."""
     try:

@@ -4,7 +4,15 @@ from difflib import get_close_matches
 from pathlib import Path
 
 # The side of the square input that each was trained and scored at.
-RELEASES = {"yolox-nano": 416, "yolox-tiny": 416, "yolox-s": 640, "yolox-m": 640, "yolox-l": 640, "yolox-x": 640}
+RELEASES = {
+    "yolox-nano": 416,
+    "yolox-tiny": 416,
+    "yolox-s": 640,
+    "yolox-m": 640,
+    "yolox-l": 640,
+    "yolox-x": 640,
+    "yolox-darknet": 640,
+}
 
 
 def named_release(path: str | Path) -> str | None:

@@ -14,7 +14,9 @@ from tests.support.builders import tiny_network
 from yolox_distill.assembly.networks import load_network
 from yolox_distill.assembly.start import load_for_fine_tuning
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
+from yolox_distill.checkpoint.weights import load_strictly
 from yolox_distill.errors import UserError
+from yolox_distill.models.network import Architecture
 
 CLASSES = ("cat", "dog", "fox")
 
@@ -55,6 +57,13 @@ FORMS = {
     "bare": torch.save,
     "before torch 1.6": lambda weights, path: torch.save(weights, path, _use_new_zipfile_serialization=False),
     "module prefix": lambda weights, path: torch.save({"model": {f"module.{k}": v for k, v in weights.items()}}, path),
+    "compiled": lambda weights, path: torch.save({f"_orig_mod.{k}": v for k, v in weights.items()}, path),
+    "compiled and parallel": lambda weights, path: torch.save(
+        {f"_orig_mod.module.{k}": v for k, v in weights.items()}, path
+    ),
+    "compiled parts": lambda weights, path: torch.save(
+        {f"module.{k.replace('.', '._orig_mod.', 1)}": v for k, v in weights.items()}, path
+    ),
     "half": lambda weights, path: torch.save({"model": {k: v.half() for k, v in weights.items()}}, path),
     "cuda": from_cuda,
     "numpy 1": with_numpy_scalars(b"numpy.core"),
@@ -75,8 +84,17 @@ def test_every_form_gives_the_same_network(form, network, tmp_path):
     assert_holds(tmp_path / "weights.pth", network)
 
 
-def mmdetection_weights(network):
-    """Walks the modules in MMDetection's layout, rather than inverting the table under test."""
+def test_a_network_with_compiled_parts_takes_weights_with_or_without_them(network, tmp_path):
+    wrapped = tiny_network(0.0625, depthwise=True)
+    wrapped.head = torch.nn.ModuleDict({"_orig_mod": wrapped.head})  # as torch.compile names it
+    torch.save(network.state_dict(), tmp_path / "plain.pth")
+    load_strictly(wrapped, load_checkpoint(tmp_path / "plain.pth"), "")
+    save_checkpoint(tmp_path / "wrapped.pth", wrapped, ModelInfo(Architecture(0.33, 0.0625, True, 3)))
+    assert_holds(tmp_path / "wrapped.pth", network)
+
+
+def mmdetection_weights(network, mmyolo=False):
+    """Walks the modules in MMDetection's or MMYOLO's layout, rather than inverting the table under test."""
     weights = {}
 
     def put(name, module):
@@ -96,16 +114,21 @@ def mmdetection_weights(network):
     neck, head = network.backbone, network.head
     for name, stage in zip(("stem", "stage1", "stage2", "stage3", "stage4"), neck.backbone.children(), strict=True):
         put(f"backbone.{name}", stage)
-    put("neck.reduce_layers", [neck.lateral_conv0, neck.reduce_conv1])
-    put("neck.top_down_blocks", [neck.C3_p4, neck.C3_p3])
-    put("neck.downsamples", [neck.bu_conv2, neck.bu_conv1])
-    put("neck.bottom_up_blocks", [neck.C3_n3, neck.C3_n4])
-    put("neck.out_convs", head.stems)
-    put("bbox_head.multi_level_cls_convs", head.cls_convs)
-    put("bbox_head.multi_level_reg_convs", head.reg_convs)
-    put("bbox_head.multi_level_conv_cls", head.cls_preds)
-    put("bbox_head.multi_level_conv_reg", head.reg_preds)
-    put("bbox_head.multi_level_conv_obj", head.obj_preds)
+    if mmyolo:
+        put("neck.reduce_layers.2", neck.lateral_conv0)
+        put("neck.top_down_layers", [[neck.C3_p4, neck.reduce_conv1], neck.C3_p3])
+    else:
+        put("neck.reduce_layers", [neck.lateral_conv0, neck.reduce_conv1])
+        put("neck.top_down_blocks", [neck.C3_p4, neck.C3_p3])
+    put("neck.downsample_layers" if mmyolo else "neck.downsamples", [neck.bu_conv2, neck.bu_conv1])
+    put("neck.bottom_up_layers" if mmyolo else "neck.bottom_up_blocks", [neck.C3_n3, neck.C3_n4])
+    put("neck.out_layers" if mmyolo else "neck.out_convs", head.stems)
+    prefix = "bbox_head.head_module" if mmyolo else "bbox_head"
+    put(f"{prefix}.multi_level_cls_convs", head.cls_convs)
+    put(f"{prefix}.multi_level_reg_convs", head.reg_convs)
+    put(f"{prefix}.multi_level_conv_cls", head.cls_preds)
+    put(f"{prefix}.multi_level_conv_reg", head.reg_preds)
+    put(f"{prefix}.multi_level_conv_obj", head.obj_preds)
     return weights
 
 
@@ -116,9 +139,9 @@ class HistoryBuffer:
         pass
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, "mmyolo"])
 def test_mmdetection(version, network, tmp_path, monkeypatch):
-    weights = mmdetection_weights(network)
+    weights = mmdetection_weights(network, version == "mmyolo")
     if version == 2:
         averaged = {f"ema_{name.replace('.', '_')}": tensor + 1 for name, tensor in weights.items()}
         torch.save({"meta": {"CLASSES": CLASSES}, "state_dict": weights | averaged}, tmp_path / "epoch.pth")
@@ -164,6 +187,7 @@ def test_code_in_a_file_is_refused_and_not_run(tmp_path):
     [
         (torch.nn.Linear(2, 2), "holds code"),
         (torch.nn.Linear(2, 2).state_dict(), "not a standard YOLOX .*first tensor is weight"),
+        ({"state_dict": {"bbox_head.head_module.convs_pred.0.weight": torch.ones(1)}}, "MMYOLO .* another detector"),
         ({"epoch": 3}, "holds no network weights"),
         ([1, 2], "holds no network weights"),
         ({"weight": torch.tensor([torch.nan])}, "NaN"),

@@ -127,7 +127,7 @@ def test_a_release_knows_its_classes_and_size():
     info = load_checkpoint("yolox-tiny").info
     assert (info.classes[0], info.classes[79], info.test_size) == ("person", "toothbrush", (416, 416))
     assert {name: (side, side) for name, side in RELEASES.items()} == {
-        name: preset.test_size for name, preset in PRESETS.items()
+        name.replace("yolov3", "yolox-darknet"): preset.test_size for name, preset in PRESETS.items()
     }
 
 

@@ -1,6 +1,7 @@
 """Exp files that were written for YOLOX."""
 
 import multiprocessing
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +98,30 @@ def test_a_coco_dataset_hook_gives_the_batches_of_the_plain_run(reads_itself, tm
     ):
         torch.testing.assert_close(ours, theirs)
     assert (hooked.batches.augmenter.source._cache is None) == reads_itself
+
+
+COCO_HOOKS = """
+def get_dataset(self):
+    return COCODataset("datasets/COCO", {train!r}, img_size=self.input_size)
+def get_eval_dataset(self):
+    return COCODataset("datasets/COCO", "instances_val2017.json", "val2017", self.test_size)
+"""
+
+
+@pytest.mark.parametrize("train", ["instances_train2017.json", "train/_annotations.coco.json", "night.json"])
+def test_coco_hooks_on_a_roboflow_export_read_it_or_name_its_files(train, tiny_data, tmp_path, tiny_overrides):
+    for split, folder in (("train", "train"), ("val", "valid")):
+        images = shutil.copytree(tiny_data / f"{split}2017", tmp_path / "export" / folder)
+        shutil.copy(tiny_data / f"annotations/instances_{split}2017.json", images / "_annotations.coco.json")
+    exp = get_exp(exp_file(tmp_path / "exp.py", COCO_HOOKS.format(train=train), "from yolox.data import COCODataset\n"))
+    overrides = [*tiny_overrides, "data_dir", tmp_path / "export"]
+    if train == "night.json":
+        with pytest.raises(UserError, match=r"json_file: train/_annotations.coco.json, valid/_annotations.coco.json"):
+            assembled(exp, *overrides)
+        return
+    run = assembled(exp, *overrides)
+    tables = (run.loader.batches.augmenter.source.annotations, run.evaluator.annotations)
+    assert [(len(table), Path(table.paths[0]).parent.name) for table in tables] == [(12, "train"), (5, "valid")]
 
 
 def test_a_dataset_class_of_ones_own_is_augmented_and_scored():

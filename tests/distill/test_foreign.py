@@ -121,3 +121,20 @@ def test_both_real_models_teach_together_under_autocast_as_in_float32(hub, tiny_
     (name,) = run.model.losses
     assert not checked.islands
     assert checked.half_terms[name] == pytest.approx(checked.float32_terms[name], rel=0.1)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_masked_autoencoder_gives_every_patch_in_its_place(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    masked = transformers.ViTMAEModel(transformers.ViTMAEConfig(image_size=64, **sizes))
+    masked.save_pretrained(tmp_path)
+    statistics = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+    transformers.ViTImageProcessor(**statistics).save_pretrained(tmp_path)
+    # An ordinary ViT has the same layers, and never masks.
+    plain = transformers.ViTModel(transformers.ViTConfig(image_size=64, **sizes), add_pooling_layer=False).eval()
+    plain.load_state_dict(masked.state_dict())
+    tokens = plain(as_imagenet_models_take_it(BGR), interpolate_pos_encoding=True).last_hidden_state[0, 1:]
+    features = Teacher(load_hub_teacher(f"hf:{tmp_path}"), CPU, (64, 96))(BGR).features
+    torch.testing.assert_close(features[1][0].flatten(1).T, tokens, atol=1e-4, rtol=1e-4)

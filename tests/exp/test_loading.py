@@ -58,7 +58,7 @@ def test_a_parent_may_come_from_the_working_folder_or_from_yolox(source, tmp_pat
         ("width = 1 / 0", r"exp.py, line 3: ZeroDivisionError.*\n    width = 1 / 0"),
         ("width = (", "exp.py, line 3: SyntaxError"),
         ("def __init__(self):\n    import no_such_module", "line 4: ModuleNotFoundError.*'no_such_module'"),
-        ("from yolox.models import YoloxHead", "line 3: .*yolox.models.YoloxHead is not supported"),
+        ("from yolox.models import YoloxHead; YoloxHead(1)", "line 3: .*yolox.models.YoloxHead is not supported"),
         ("import sibling", "sibling.py, line 2: NameError"),
         *(
             (f"def {hook}(self, *_):\n    return {{}}['key']", "exp.py, line 4: KeyError")

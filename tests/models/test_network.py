@@ -5,8 +5,11 @@ import pytest
 import torch
 
 from tests.support.builders import raw_outputs, tiny_network
+from tests.support.commands import command, exp_file
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.checkpoint.weights import load_strictly, read_architecture
+from yolox_distill.errors import UserError
+from yolox_distill.models import YOLOX, YOLOXHead
 from yolox_distill.models.blocks import fold_batch_norm
 from yolox_distill.models.network import Architecture, describe
 from yolox_distill.structures import NetworkSpec
@@ -52,3 +55,45 @@ def test_class_and_objectness_outputs_start_at_one_percent():
     head = tiny_network().head
     for output in (*head.cls_preds, *head.obj_preds):
         assert output.bias.sigmoid().tolist() == pytest.approx([0.01] * len(output.bias))
+
+
+WRONG_STRIDES = """
+depth, width = 0.33, 0.125
+def get_model(self):
+    model = super().get_model()
+    model.head.strides = [4, 8, 16]
+    return model
+"""
+
+
+@pytest.mark.parametrize("role", ["student", "teacher", "eval", "predict", "export"])
+def test_a_head_whose_strides_are_not_its_maps_is_refused(
+    role, tiny_overrides, tiny_teacher, tiny_data, tmp_path, capsys
+):
+    file = exp_file(tmp_path / "exp.py", WRONG_STRIDES)
+    loaded = ["-f", file, "-c", tiny_teacher, "--tsize", 64]
+    words = {
+        "student": ["doctor", "-f", file, *tiny_overrides],
+        "teacher": ["doctor", "-n", "yolox-s", "--teacher", tiny_teacher, "--teacher-exp", file, *tiny_overrides],
+        "eval": ["eval", *loaded, "--data", tiny_data],
+        "predict": ["predict", *loaded, tiny_data / "val2017", "--output", tmp_path / "found"],
+        "export": ["export", *loaded, "--output", tmp_path / "slim.pth"],
+    }
+    assert command(*words[role]) == 1
+    assert "strides are (4, 8, 16), but its maps have the strides (8, 16, 32)" in capsys.readouterr().err
+
+
+class Pooling(torch.nn.Module):
+    def forward(self, images):
+        return [torch.nn.functional.avg_pool2d(images, stride, ceil_mode=True) for stride in (8, 16, 32, 64)]
+
+
+def test_a_head_needs_one_stride_a_map_and_the_maps_may_be_rounded():
+    def spec(*strides):
+        return describe(YOLOX(Pooling(), YOLOXHead(1, 1 / 64, strides, [3 * 64] * 4)), (96, 160))
+
+    assert spec(8, 16, 32, 64).strides == (8, 16, 32, 64)
+    with pytest.raises(UserError, match="gets 4 maps, but has 3 strides"):
+        spec(8, 16, 32)
+    with pytest.raises(UserError, match="its maps have the strides"):
+        spec(64, 32, 16, 8)

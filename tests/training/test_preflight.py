@@ -78,3 +78,8 @@ def test_a_loss_that_reads_a_head_it_did_not_ask_for_is_told_so():
     parts = parts_returning(lambda context: {"x": context.teacher.objectness.mean()}, needs_predictions=False)
     with pytest.raises(UserError, match="needs_predictions = True"):
         preflight(*parts, random_batch(), Precision(CPU))
+
+
+def test_one_image_of_one_cell_is_refused_with_the_remedy():
+    with pytest.raises(UserError, match=r"BatchNorm cannot train on one image.*Raise -b"):
+        preflight(*tiny_parts(), random_batch(images=1, size=32), Precision(CPU))

@@ -1,13 +1,26 @@
 """The real libraries, in their local and offline modes."""
 
+import errno
 import sys
+import threading
+import time
 
 import pytest
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.tensorboard import RecordWriter
 
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.errors import UserError
-from yolox_distill.training.trackers import JsonLinesTracker, MlflowTracker, WandbTracker
+from yolox_distill.training.folder import RunFolder
+from yolox_distill.training.trackers import (
+    JsonLinesTracker,
+    MlflowTracker,
+    TensorBoardTracker,
+    WandbTracker,
+    open_trackers,
+    read_metrics,
+)
 from yolox_distill.workflows.train import train
 
 
@@ -18,6 +31,62 @@ def test_json_lines_past_the_resumed_step_are_dropped_with_any_half_line(tmp_pat
     tracker.log(3, {"lr": 1})
     tracker.close(finished=True)
     assert path.read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3, "lr": 1}\n'
+
+
+@pytest.mark.parametrize("line", [b"", b"  \r", b'{"ste', b"\0\0\xff", b"[1]", b'{"note": "mine"}'])
+def test_a_blank_or_broken_line_loses_no_other(line, tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    path.write_bytes(b'\xef\xbb\xbf{"step": 1}\r\n' + line + b'\n{"step": 2}')
+    assert read_metrics(path) == [{"step": 1}, {"step": 2}]
+    tracker = JsonLinesTracker(path, start=2)
+    tracker.log(3, {})
+    tracker.close(finished=True)
+    assert path.read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3}\n'
+
+
+def test_tensorboard_shows_a_repeated_step_once(tmp_path):
+    for start, values in ((0, {1: 0.5, 2: 0.25, 3: 9}), (2, {3: 0.125})):
+        tracker = TensorBoardTracker(tmp_path, start)
+        for step, value in values.items():
+            tracker.log(step, {"loss": value})
+        tracker.close(finished=True)
+    points = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
+    assert [(point.step, point.value) for point in points] == [(1, 0.5), (2, 0.25), (3, 0.125)]
+
+
+def test_a_full_disk_under_tensorboard_is_one_warning_and_it_is_tried_again(tmp_path, monkeypatch, logged):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def log(step):
+        for tracker in trackers:
+            tracker.log(step, {"loss": 1.0})
+
+    threads, later = set(threading.enumerate()), time.monotonic() + 601
+    with open_trackers("tensorboard", RunFolder(tmp_path), 0, {}) as trackers:
+        assert set(threading.enumerate()) <= threads
+        with monkeypatch.context() as patch:
+            patch.setattr(RecordWriter, "write", full)
+            log(1)
+            log(2)
+        monkeypatch.setattr(time, "monotonic", lambda: later)
+        log(3)
+    assert ["No space left" in line for line in logged] == [True]
+    assert [record["step"] for record in read_metrics(tmp_path / "metrics.jsonl")] == [1, 2, 3]
+    assert [point.step for point in EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")] == [3]
+
+
+@pytest.mark.parametrize("method", ["__init__", "log", "close"])
+def test_no_failure_of_a_tracker_ends_the_run(method, tiny_exp, monkeypatch, logged):
+    def fail(*_):
+        raise RuntimeError("the server is down")
+
+    close = TensorBoardTracker.close
+    monkeypatch.setattr(TensorBoardTracker, method, (lambda *both: fail(close(*both))) if method == "close" else fail)
+    tiny_exp.merge(["max_epoch", "1", "batch_size", "12"])
+    result = train(tiny_exp, TrainOptions())
+    assert "val/AP" in read_metrics(result.folder / "metrics.jsonl")[-1]
+    assert sum("the server is down" in line for line in logged) == 1
 
 
 @pytest.mark.slow
@@ -37,6 +106,13 @@ def test_mlflow_gets_one_run_across_a_resume(tiny_exp, tmp_path, monkeypatch):
     Image.new("RGB", (8, 8)).save(tmp_path / "validation.jpg")
     MlflowTracker(tmp_path / "runs/run", {}).log_picture(6, tmp_path / "validation.jpg")
     assert len(list(tmp_path.glob(f"runs/mlruns/{run.info.run_id}/artifacts/pictures/validation.jpg"))) == 1
+
+    (folder := tmp_path / "runs/names").mkdir()
+    tracker = MlflowTracker(folder, {"class_names": [f"product_number_{n:04}" for n in range(400)]})
+    tracker.log(1, {"loss/l2@p3": 1, "loss/l2#p3": 2, "loss/../特征//": 3, "x" * 300: 4})
+    recorded = client.get_run((folder / "mlflow_run_id.txt").read_text()).data
+    assert recorded.metrics == {"loss/l2_p3": 1, "loss/l2_p3_": 2, "loss/_/特征/_/_": 3, "x" * 240: 4}
+    assert recorded.params["class_names"].startswith("['product_number_0000'")
 
 
 @pytest.mark.slow

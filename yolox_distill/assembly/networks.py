@@ -1,6 +1,7 @@
 """Building a network from an Exp, and opening a trained one from its file."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from yolox_distill.inference.detector import Detector
 from yolox_distill.inference.hub_detector import HubDetector
 from yolox_distill.inference.onnx_model import OnnxModel, is_onnx
 from yolox_distill.inference.preparing import Model, with_weights
+from yolox_distill.models.darknet import YOLOFPN
 from yolox_distill.models.network import Architecture
 from yolox_distill.precision import Precision
 from yolox_distill.precision.pins import pin_matching
@@ -45,8 +47,10 @@ def standard_architecture(exp: Exp, network: nn.Module) -> Architecture | None:
     if type(exp).get_model is Exp.get_model:
         return architecture
     # Many overrides only pass depthwise=True, or freeze a part.
-    for depthwise in (False, True):
-        candidate = Architecture(exp.depth, exp.width, depthwise, architecture.num_classes, exp.act)
+    candidates = [replace(architecture, depthwise=depthwise) for depthwise in (False, True)]
+    if isinstance(getattr(network, "backbone", None), YOLOFPN):
+        candidates = [Architecture.darknet53(architecture.num_classes)]
+    for candidate in candidates:
         if _blueprint(candidate.build()) == _blueprint(network):
             return candidate
     return None

@@ -81,8 +81,11 @@ def _read_checkpoint(path: Path) -> Checkpoint:
             f"{path} holds no network weights: expected a state dict, alone or under 'model'. "
             "Pass a checkpoint saved by YOLOX or by this trainer."
         )
+    info = _read_info(contents, path)
+    # Our own files keep their names, which are those of the network that their Exp builds.
+    renamed = str if "format_version" in contents else uncompiled
     weights = {
-        name.removeprefix("module."): tensor.float() if tensor.is_floating_point() else tensor
+        renamed(name).removeprefix("module."): tensor.float() if tensor.is_floating_point() else tensor
         for name, tensor in entries
     }
     if broken := first_non_finite(weights):
@@ -90,7 +93,12 @@ def _read_checkpoint(path: Path) -> Checkpoint:
     if mmdetection.is_mmdetection(weights):
         info = ModelInfo(classes=mmdetection.recorded_classes(contents, weights))
         return Checkpoint(path, mmdetection.with_yolox_names(weights), info, contents)
-    return Checkpoint(path, weights, _read_info(contents, path), contents)
+    return Checkpoint(path, weights, info, contents)
+
+
+def uncompiled(name: str) -> str:
+    """Returns a tensor's name without the wrappers that torch.compile puts around a network or its parts."""
+    return ".".join(word for word in name.split(".") if word != "_orig_mod")
 
 
 def _read_info(contents: Mapping[str, Any], path: Path) -> ModelInfo:
@@ -124,9 +132,12 @@ def first_non_finite(value: Any, name: str = "") -> str | None:
 
 def description(info: ModelInfo) -> dict[str, Any]:
     """Returns `info` in plain types, as files hold it."""
+    architecture = asdict(info.architecture) if info.architecture else None
+    if architecture and architecture["backbone"] == Architecture.backbone:
+        del architecture["backbone"]  # Earlier releases do not know the key.
     return {
         "format_version": FORMAT_VERSION,
-        "architecture": asdict(info.architecture) if info.architecture else None,
+        "architecture": architecture,
         "class_names": list(info.classes) if info.classes else None,
         "input_size": list(info.input_size) if info.input_size else None,
         "test_size": list(info.test_size) if info.test_size else None,

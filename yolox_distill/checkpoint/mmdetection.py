@@ -1,4 +1,4 @@
-"""MMDetection's YOLOX is the same network under other names."""
+"""The YOLOX of MMDetection and of MMYOLO, which is the same network under other names."""
 
 import re
 from collections.abc import Mapping
@@ -6,10 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-_MARK = "bbox_head.multi_level_conv_obj.0.weight"
+_HEAD = {
+    **{f"multi_level_{kind}_convs": f"head.{kind}_convs" for kind in ("cls", "reg")},
+    **{f"multi_level_conv_{kind}": f"head.{kind}_preds" for kind in ("cls", "reg", "obj")},
+}
+_HEAD_PREFIXES = ("bbox_head.", "bbox_head.head_module.")
 _PARTS = {
     "backbone.stem": "backbone.backbone.stem",
     **{f"backbone.stage{stage}": f"backbone.backbone.dark{stage + 1}" for stage in (1, 2, 3, 4)},
+    **{prefix + name: ours for prefix in _HEAD_PREFIXES for name, ours in _HEAD.items()},
+    # MMDetection's neck
     "neck.reduce_layers.0": "backbone.lateral_conv0",
     "neck.reduce_layers.1": "backbone.reduce_conv1",
     "neck.top_down_blocks.0": "backbone.C3_p4",
@@ -19,8 +25,16 @@ _PARTS = {
     "neck.bottom_up_blocks.0": "backbone.C3_n3",
     "neck.bottom_up_blocks.1": "backbone.C3_n4",
     "neck.out_convs": "head.stems",
-    **{f"bbox_head.multi_level_{kind}_convs": f"head.{kind}_convs" for kind in ("cls", "reg")},
-    **{f"bbox_head.multi_level_conv_{kind}": f"head.{kind}_preds" for kind in ("cls", "reg", "obj")},
+    # MMYOLO's neck
+    "neck.reduce_layers.2": "backbone.lateral_conv0",
+    "neck.top_down_layers.0.0": "backbone.C3_p4",
+    "neck.top_down_layers.0.1": "backbone.reduce_conv1",
+    "neck.top_down_layers.1": "backbone.C3_p3",
+    "neck.downsample_layers.0": "backbone.bu_conv2",
+    "neck.downsample_layers.1": "backbone.bu_conv1",
+    "neck.bottom_up_layers.0": "backbone.C3_n3",
+    "neck.bottom_up_layers.1": "backbone.C3_n4",
+    "neck.out_layers": "head.stems",
 }
 _LAYERS = {
     "main_conv": "conv1",
@@ -34,7 +48,7 @@ _PART = re.compile("|".join(f"^{re.escape(part)}(?=\\.)" for part in _PARTS))
 
 
 def is_mmdetection(weights: Mapping[str, Tensor]) -> bool:
-    return _MARK in weights
+    return any(f"{prefix}multi_level_conv_obj.0.weight" in weights for prefix in _HEAD_PREFIXES)
 
 
 def with_yolox_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -53,5 +67,5 @@ def recorded_classes(contents: Mapping[str, Any], weights: Mapping[str, Tensor])
         return None
     dataset = meta.get("dataset_meta")
     names = dataset.get("classes") if isinstance(dataset, Mapping) else meta.get("CLASSES")
-    count = len(weights.get("bbox_head.multi_level_conv_cls.0.weight", ()))
+    count = max(len(weights.get(f"{prefix}multi_level_conv_cls.0.weight", ())) for prefix in _HEAD_PREFIXES)
     return tuple(map(str, names)) if isinstance(names, tuple | list) and len(names) == count else None

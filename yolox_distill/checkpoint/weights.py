@@ -8,7 +8,7 @@ import torch
 from loguru import logger
 from torch import Tensor, nn
 
-from yolox_distill.checkpoint.contents import Checkpoint
+from yolox_distill.checkpoint.contents import Checkpoint, uncompiled
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import Architecture
 
@@ -17,6 +17,8 @@ _MEAN = 255 * torch.tensor([0.485, 0.456, 0.406])
 _DEVIATION = 255 * torch.tensor([0.229, 0.224, 0.225])
 _STEM = "backbone.backbone.stem.conv."
 _STEM_WEIGHT = f"{_STEM}conv.weight"
+_DARKNET_STEM = "backbone.backbone.stem.0."
+_DARKNET53_MARK = "backbone.backbone.dark4.8.layer2.conv.weight"  # Darknet21 has fewer blocks
 _BATCH_NORM_EPS = 1e-3
 
 
@@ -40,11 +42,12 @@ def for_plain_input(checkpoint: Checkpoint) -> Checkpoint:
 
     Only the stem's outermost outputs change: its zero padding stood for the mean colour, and now stands for black.
     """
-    names = [f"{_STEM}{name}" for name in ("conv.weight", "bn.running_mean", "bn.running_var")]
+    stem = _STEM if _STEM_WEIGHT in checkpoint.weights else _DARKNET_STEM
+    names = [f"{stem}{name}" for name in ("conv.weight", "bn.running_mean", "bn.running_var")]
     if not all(name in checkpoint.weights for name in names):
         raise UserError(f"--legacy needs YOLOX's standard stem to fine-tune from, and {checkpoint.path} has another.")
     weight, mean, variance = (checkpoint.weights[name] for name in names)
-    by_colour = weight.unflatten(1, (4, 3)) / _DEVIATION[:, None, None]
+    by_colour = weight.unflatten(1, (-1, 3)) / _DEVIATION[:, None, None]
     offset = (by_colour * _MEAN[:, None, None]).flatten(1).sum(1)
     # BatchNorm takes the common scale. Weights 58 times smaller would learn 3,400 times too fast.
     scale = _DEVIATION.mean()
@@ -66,6 +69,13 @@ def read_architecture(checkpoint: Checkpoint, exp_flag: str) -> Architecture:
     if checkpoint.info.architecture:
         return checkpoint.info.architecture
     weights, num_classes = checkpoint.weights, checkpoint.class_count
+    if _DARKNET53_MARK in weights and num_classes and not checkpoint.is_ours:
+        return Architecture.darknet53(num_classes)
+    if any(name.startswith("bbox_head.") for name in weights) and not checkpoint.is_ours:
+        raise UserError(
+            f"{checkpoint.path} is an MMYOLO or MMDetection checkpoint of another detector than YOLOX. "
+            "Of their networks, only YOLOX can be loaded."
+        )
     if checkpoint.is_ours or _STEM_WEIGHT not in weights or num_classes is None:
         raise UserError(
             f"{checkpoint.path} is not a standard YOLOX (its first tensor is {next(iter(weights))}). "
@@ -78,7 +88,10 @@ def read_architecture(checkpoint: Checkpoint, exp_flag: str) -> Architecture:
 
 def load_strictly(network: nn.Module, checkpoint: Checkpoint, remedy: str) -> None:
     """Loads every tensor, or none."""
-    expected, saved = network.state_dict(), checkpoint.weights
+    expected = network.state_dict()
+    # Either side may have compiled parts.
+    own_names = {uncompiled(name): name for name in expected}
+    saved = {own_names.get(uncompiled(name), name): tensor for name, tensor in checkpoint.weights.items()}
     # Converters often drop BatchNorm's step counters, which no output depends on.
     counters = {name: tensor for name, tensor in expected.items() if name.endswith(".num_batches_tracked")}
     saved = counters | saved

@@ -1,6 +1,7 @@
 """What reaches the console: log lines, and one message when a command fails."""
 
 import errno
+import io
 import os
 import re
 import shlex
@@ -12,7 +13,7 @@ from typing import Any
 from loguru import logger
 
 from yolox_distill.cli.launcher import is_rank
-from yolox_distill.errors import Interrupted, ReportedElsewhere, UserError
+from yolox_distill.errors import Interrupted, ReportedElsewhere, UserError, batch_norm_failure
 from yolox_distill.text import console, printable
 
 _STYLES = {"WARNING": "yellow", "ERROR": "bold red", "SUCCESS": "green"}
@@ -30,6 +31,10 @@ _TO_CONTINUE = {
 
 
 def set_up_console() -> None:
+    """Sends log lines to the console, where characters that its encoding lacks are spelt out."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     speaks = not is_rank() or os.environ["RANK"] == "0"
 
     def shown(record: Any) -> bool:
@@ -67,11 +72,13 @@ def explain(error: BaseException, command: str = "train") -> str | None:
     if isinstance(error, UserError):
         # A user's line may be where memory ran out, but it is not the cause.
         cause = error.__cause__
-        return (isinstance(cause, RuntimeError | MemoryError) and explain(cause, command)) or str(error)
+        return (isinstance(cause, RuntimeError | MemoryError | ValueError) and explain(cause, command)) or str(error)
     text, to_continue = str(error), _TO_CONTINUE.get(command, "")
     if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory", text):
         remedy = _FOR_LESS_MEMORY.get(command, "Close other programs.")
         return f"Memory ran out on the {'GPU' if 'CUDA' in text else 'host'}. {remedy}{to_continue}"
+    if message := batch_norm_failure(error):
+        return message
     if worker := re.search(r"DataLoader worker \(pid.*?(is killed by signal: [^.]*|exited unexpectedly)", text):
         return (
             f"A loader worker {worker[1]}. Most often memory or /dev/shm ran out: lower data_num_workers, or in "

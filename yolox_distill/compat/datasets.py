@@ -1,6 +1,7 @@
 """YOLOX's stock datasets, read by our readers, and the base classes that users' own are written with."""
 
 import os
+import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from yolox_distill.data.classes import alphabetical, merged_names
 from yolox_distill.data.dataset import Dataset as OpenedDataset
 from yolox_distill.data.draft import Draft, Note
 from yolox_distill.data.formats.coco import read_categories, read_coco
+from yolox_distill.data.formats.coco_layout import find_coco_files
 from yolox_distill.data.formats.finder import Finder, Tree
 from yolox_distill.data.formats.text import read_lines
 from yolox_distill.data.formats.voc import Unlabelled, read_voc
@@ -27,6 +29,7 @@ from yolox_distill.data.splits import split_mentioned
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.matching import in_classes
+from yolox_distill.text import listed
 
 _READING = ("pull_item", "load_anno", "read_img", "load_resized_img", "load_image")
 _NEVER_CALLED = ("load_anno_from_ids", "_load_coco_annotations")
@@ -188,10 +191,29 @@ class COCODataset(StockDataset):
         file = self.root / "annotations" / (json_file or f"instances_{split}2017.json")
         file = Path(os.path.normpath(file))
         if not file.is_file():
-            raise UserError(f"There is no annotation file {file}. Check data_dir and json_file.")
+            file = _file_elsewhere(tree, file, json_file)
         self.data_dir, self.json_file, self.name = str(self.root), json_file, name
         self.names = read_categories(file)
         self._draft = read_coco(file, Finder(tree), [self.root / name], split)
+
+
+def _file_elsewhere(tree: Tree, missing: Path, json_file: str | None) -> Path:
+    """Returns the COCO file that stands for `missing` in a folder that is not laid out as COCO is, such as Roboflow's.
+
+    That is the file at `json_file` below the folder or, for a name of COCO's own, the only file of that split.
+    """
+    if json_file and (tree.root / json_file).is_file():
+        return tree.root / json_file
+    present = [file.relative_to(tree.root) for file in find_coco_files(tree)]
+    if stock := re.fullmatch(r"instances_(train|val|test)2017\.json", missing.name):
+        fitting = [file for file in present if split_mentioned(str(file)) == stock[1]]
+        if len(fitting) == 1:
+            logger.info(f"COCODataset reads {fitting[0]}, since {tree.root} has no annotations/{missing.name}")
+            return tree.root / fitting[0]
+    choice = f"Name one of these in json_file: {listed(list(map(str, present)))}. Or remove" if present else "Remove"
+    raise UserError(
+        f"There is no annotation file {missing}. {choice} the Exp's dataset hooks, and --data reads any known format."
+    )
 
 
 class VOCDetection(StockDataset):

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from difflib import get_close_matches
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from yolox_distill import models
-from yolox_distill.compat import datasets, helpers, loaders, transforms
+from yolox_distill.compat import boxes, datasets, helpers, loaders, transforms
 from yolox_distill.data.classes import COCO_CLASSES
+from yolox_distill.errors import UserError
 from yolox_distill.training.schedule import rate_schedule
 
 _OWN_LOSS = "The detection loss is fixed; add terms with get_distill_losses()."
@@ -19,6 +20,31 @@ _REMEDIES = {
     "losses": _OWN_LOSS,
     "core": "The training loop cannot be replaced.",
 }
+
+
+class Unsupported:
+    """Stands in for a name of YOLOX's that we lack. Many files import more than they use, so only a use fails."""
+
+    _name: str
+    _remedy: str
+
+    def __init__(self, name: str, remedy: str) -> None:
+        vars(self).update(_name=name, _remedy=_REMEDIES.get(name.rpartition(".")[2], remedy))
+
+    def __repr__(self) -> str:
+        return f"{self._name} is not supported. {self._remedy}"
+
+    def __getattr__(self, name: str) -> "Unsupported":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return Unsupported(f"{self._name}.{name}", self._remedy)
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise UserError(repr(self))
+
+    # Calling, subclassing, isinstance, patching, and reading it as a list or a flag.
+    __call__ = __mro_entries__ = __instancecheck__ = __subclasscheck__ = __setattr__ = _refuse
+    __iter__ = __len__ = __getitem__ = __bool__ = _refuse
 
 
 class _Package(ModuleType):
@@ -33,8 +59,7 @@ class _Package(ModuleType):
             raise AttributeError(name)
         close = get_close_matches(name, self.__all__, n=1, cutoff=0.85)
         remedy = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(self.__all__)}."
-        # An ImportError, so that a file's own fallback for a missing name still works.
-        raise ImportError(f"{self.__name__}.{name} is not supported. {_REMEDIES.get(name, remedy)}")
+        return Unsupported(f"{self.__name__}.{name}", remedy)
 
 
 def yolox_package(exp_names: Mapping[str, Any], presets: Mapping[str, type]) -> ModuleType:
@@ -50,6 +75,8 @@ def yolox_package(exp_names: Mapping[str, Any], presets: Mapping[str, type]) -> 
         "COCO_CLASSES": COCO_CLASSES,
     }
     utils = taken(helpers, "freeze_module get_local_rank get_rank get_world_size is_main_process wait_for_the_master")
+    utils |= taken(boxes, "adjust_box_anns bboxes_iou cxcywh2xyxy filter_box matrix_iou postprocess")
+    utils |= taken(boxes, "xyxy2cxcywh xyxy2xywh")
     packages = {
         "exp": (
             {**exp_names, "default": _Package("yolox.exp.default", default)},
@@ -57,13 +84,13 @@ def yolox_package(exp_names: Mapping[str, Any], presets: Mapping[str, type]) -> 
         ),
         "models": (
             taken(models, " ".join(models.__all__)),
-            "darknet network_blocks yolo_head yolo_pafpn yolox",
+            "darknet network_blocks yolo_fpn yolo_head yolo_pafpn yolox",
         ),
         "data": (
             data,
             "datasets datasets_wrapper coco coco_classes voc mosaicdetection data_augment dataloading samplers",
         ),
         "evaluators": (taken(loaders, "COCOEvaluator VOCEvaluator"), "coco_evaluator voc_evaluator"),
-        "utils": ({**utils, "LRScheduler": rate_schedule}, "dist lr_scheduler model_utils"),
+        "utils": ({**utils, "LRScheduler": rate_schedule}, "boxes dist lr_scheduler model_utils"),
     }
     return _Package("yolox", {name: _Package(f"yolox.{name}", *package) for name, package in packages.items()})

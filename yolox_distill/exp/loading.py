@@ -4,9 +4,12 @@ Each file gets an `__import__` of its own, which its functions keep wherever and
 spells out its path, so namesakes in two folders do not collide, and a spawned worker can import it by that name.
 """
 
+import ast
 import builtins
 import importlib
+import linecache
 import os
+import re
 import sys
 from collections.abc import Sequence
 from functools import cache, partial, reduce
@@ -15,10 +18,10 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from itertools import count
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
-from yolox_distill.compat.names import yolox_package
+from yolox_distill.compat.names import Unsupported, yolox_package
 from yolox_distill.errors import UserError, suggestion
 from yolox_distill.exp.base import Exp
 from yolox_distill.exp.presets import PRESETS
@@ -85,6 +88,10 @@ class UserFiles(MetaPathFinder):
         top, *parts = name.split(".")
         if top == "yolox" and not level:
             module = reduce(getattr, parts, self._yolox)
+            wanted = [getattr(module, key, None) if key != "*" else module for key in fromlist or "*"]
+            lacking = [value for value in wanted if isinstance(value, Unsupported)]
+            if lacking and _has_fallback(sys._getframe(1)):
+                raise ImportError(repr(lacking[0]))
             return module if fromlist else self._yolox
         home = None if level else _home(top, folder)
         if home is None:
@@ -107,6 +114,18 @@ class _Loader(SourceFileLoader):
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._importer}
         # From the source: cached bytecode misses an edit made within the same second.
         exec(self.source_to_code(self.get_data(self.path), self.path), vars(module))
+
+
+def _has_fallback(frame: FrameType) -> bool:
+    """Returns whether the import that `frame` is running stands in a `try` that would catch an ImportError."""
+    linecache.checkcache(file := frame.f_code.co_filename)
+    return any(
+        node.body[0].lineno <= frame.f_lineno < node.handlers[0].lineno
+        and (handler.type is None or re.search("ImportError|Exception", ast.unparse(handler.type)))
+        for node in ast.walk(ast.parse("".join(linecache.getlines(file))))
+        if isinstance(node, ast.Try)
+        for handler in node.handlers
+    )
 
 
 def _module_name(path: Path, serial: int = 0) -> str:

@@ -1,6 +1,10 @@
-"""YOLOX's six published configurations, for 300 epochs of COCO."""
+"""YOLOX's published configurations, for 300 epochs of COCO."""
 
+from torch import nn
+
+from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.exp.base import Exp
+from yolox_distill.models.network import Architecture
 
 
 class YoloxS(Exp):
@@ -34,6 +38,14 @@ class YoloxNano(YoloxTiny):
     mosaic_prob = 0.5
 
 
+class YoloxDarknet53(Exp):
+    """YOLOX on YOLOv3's backbone and neck, which `depth`, `width`, `depthwise` and `act` do not change."""
+
+    def get_model(self) -> nn.Module:
+        self.model = Architecture.darknet53(self.num_classes or len(COCO_CLASSES)).build()
+        return self.model
+
+
 PRESETS: dict[str, type[Exp]] = {
     "yolox-nano": YoloxNano,
     "yolox-tiny": YoloxTiny,
@@ -41,4 +53,5 @@ PRESETS: dict[str, type[Exp]] = {
     "yolox-m": YoloxM,
     "yolox-l": YoloxL,
     "yolox-x": YoloxX,
+    "yolov3": YoloxDarknet53,
 }

@@ -11,33 +11,10 @@ NECK_INPUTS = ("dark3", "dark4", "dark5")
 NECK_CHANNELS = (256, 512, 1024)
 
 
-class CSPDarknet(nn.Module):
+class StagedBackbone(nn.Module):
     """Maps images to the outputs of the stages in `out_features`, by name."""
 
-    def __init__(
-        self,
-        depth: float,
-        width: float,
-        out_features: Sequence[str] = NECK_INPUTS,
-        depthwise: bool = False,
-        act: str = "silu",
-    ) -> None:
-        super().__init__()
-        self.out_features = tuple(out_features)
-        base, repeats = scaled_width(64, width), scaled_depth(depth)
-
-        def stage(channels: int, bottlenecks: int, last: bool = False) -> nn.Sequential:
-            return nn.Sequential(
-                conv3x3(channels // 2, channels, 2, depthwise, act),
-                *([SPPBottleneck(channels, act)] if last else []),
-                CSPLayer(channels, channels, bottlenecks, shortcut=not last, depthwise=depthwise, act=act),
-            )
-
-        self.stem = Focus(base, act)
-        self.dark2 = stage(2 * base, repeats)
-        self.dark3 = stage(4 * base, 3 * repeats)
-        self.dark4 = stage(8 * base, 3 * repeats)
-        self.dark5 = stage(16 * base, repeats, last=True)
+    out_features: tuple[str, ...]
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         outputs = {}
@@ -46,6 +23,47 @@ class CSPDarknet(nn.Module):
             if name in self.out_features:
                 outputs[name] = x
         return outputs
+
+
+def stage_maps(stages: Mapping[str, Tensor] | Sequence[Tensor]) -> list[Tensor]:
+    """Returns the maps among a backbone's outputs. A user's own may return a list, and more than maps."""
+    outputs = stages.values() if isinstance(stages, Mapping) else stages
+    return [output for output in outputs if isinstance(output, Tensor) and output.dim() == 4]
+
+
+class CSPDarknet(StagedBackbone):
+    """YOLOX's backbone. `dep_mul` and `wid_mul` are YOLOX's names for `depth` and `width`."""
+
+    def __init__(
+        self,
+        depth: float | None = None,
+        width: float | None = None,
+        out_features: Sequence[str] = NECK_INPUTS,
+        depthwise: bool = False,
+        act: str = "silu",
+        *,
+        dep_mul: float | None = None,
+        wid_mul: float | None = None,
+    ) -> None:
+        depth, width = depth if dep_mul is None else dep_mul, width if wid_mul is None else wid_mul
+        if depth is None or width is None:
+            raise TypeError("CSPDarknet needs a depth and a width")
+        super().__init__()
+        self.out_features = tuple(out_features)
+        base, repeats = scaled_width(64, width), scaled_depth(depth)
+
+        def stage(channels: int, bottlenecks: int, last: bool = False) -> nn.Sequential:
+            return nn.Sequential(
+                conv3x3(channels // 2, channels, 2, depthwise, act),
+                *([SPPBottleneck(channels, channels, activation=act)] if last else []),
+                CSPLayer(channels, channels, bottlenecks, shortcut=not last, depthwise=depthwise, act=act),
+            )
+
+        self.stem = Focus(3, base, 3, act=act)
+        self.dark2 = stage(2 * base, repeats)
+        self.dark3 = stage(4 * base, 3 * repeats)
+        self.dark4 = stage(8 * base, 3 * repeats)
+        self.dark5 = stage(16 * base, repeats, last=True)
 
 
 class YOLOPAFPN(nn.Module):
@@ -61,7 +79,7 @@ class YOLOPAFPN(nn.Module):
         act: str = "silu",
     ) -> None:
         super().__init__()
-        self.in_features = tuple(in_features)
+        self.in_features, self.in_channels = tuple(in_features), tuple(in_channels)
         fine, middle, coarse = (scaled_width(channels, width) for channels in in_channels)
 
         def join(inputs: int, outputs: int) -> CSPLayer:
@@ -89,11 +107,7 @@ class YOLOPAFPN(nn.Module):
 
         middle = self.C3_n3(torch.cat([self.bu_conv2(fine), middle], dim=1))
         coarse = self.C3_n4(torch.cat([self.bu_conv1(middle), coarse], dim=1))
-        if not with_stages:
-            return fine, middle, coarse
-        # A user's own backbone may return a list, and more than maps.
-        outputs = stages.values() if isinstance(stages, Mapping) else stages
-        return fine, middle, coarse, *(output for output in outputs if isinstance(output, Tensor) and output.dim() == 4)
+        return fine, middle, coarse, *(stage_maps(stages) if with_stages else ())
 
     def _top_down(self, above: Tensor, beside: Tensor) -> Tensor:
         return torch.cat([self.upsample(above), beside], dim=1)

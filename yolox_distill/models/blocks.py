@@ -1,6 +1,6 @@
 """The layers that backbone, neck and head are made of, and folding their BatchNorm for inference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +14,21 @@ class SiLU(nn.SiLU):
     """A SiLU that works in place only without gradient: autograd needs the input, and would first copy it."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.silu(input, inplace=not input.requires_grad)
+        return F.silu(input, inplace=self.inplace and not input.requires_grad)
 
 
-ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+ACTIVATIONS: dict[str, Callable[[bool], nn.Module]] = {
     "silu": SiLU,
-    "relu": lambda: nn.ReLU(inplace=True),
-    "lrelu": lambda: nn.LeakyReLU(0.1, inplace=True),
+    "relu": nn.ReLU,
+    "lrelu": lambda inplace: nn.LeakyReLU(0.1, inplace),
 }
+
+
+def get_activation(name: str = "silu", inplace: bool = True) -> nn.Module:
+    """Returns a new activation layer: "silu", "relu" or "lrelu"."""
+    if name not in ACTIVATIONS:
+        raise UserError(f"There is no activation {name!r}. {suggestion(name, ACTIVATIONS)}")
+    return ACTIVATIONS[name](inplace)
 
 
 def scaled_width(channels: int, width: float) -> int:
@@ -47,14 +54,16 @@ class BaseConv(nn.Module):
         act: str = "silu",
     ) -> None:
         super().__init__()
-        if act not in ACTIVATIONS:
-            raise UserError(f"There is no activation {act!r}. {suggestion(act, ACTIVATIONS)}")
-        self.conv = nn.Conv2d(in_channels, out_channels, ksize, stride, ksize // 2, groups=groups, bias=bias)
+        self.conv = nn.Conv2d(in_channels, out_channels, ksize, stride, (ksize - 1) // 2, groups=groups, bias=bias)
         self.bn: nn.Module = nn.BatchNorm2d(out_channels, eps=1e-3, momentum=0.03)
-        self.act = ACTIVATIONS[act]()
+        self.act = get_activation(act)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.act(self.bn(self.conv(x)))
+
+    def fuseforward(self, x: Tensor) -> Tensor:
+        """Runs the block without its BatchNorm, for a caller that has folded that into the convolution."""
+        return self.act(self.conv(x))
 
 
 class DWConv(nn.Module):
@@ -74,6 +83,8 @@ def conv3x3(in_channels: int, out_channels: int, stride: int, depthwise: bool, a
 
 
 class Bottleneck(nn.Module):
+    """A 1×1 block and a 3×3 block, with the input added to their result if `shortcut` is set and it fits."""
+
     def __init__(
         self,
         in_channels: int,
@@ -87,11 +98,23 @@ class Bottleneck(nn.Module):
         inner = int(out_channels * expansion)
         self.conv1 = BaseConv(in_channels, inner, 1, act=act)
         self.conv2 = conv3x3(inner, out_channels, 1, depthwise, act)
-        self.shortcut = shortcut and in_channels == out_channels
+        self.use_add = shortcut and in_channels == out_channels
 
     def forward(self, x: Tensor) -> Tensor:
         branch = self.conv2(self.conv1(x))
-        return x + branch if self.shortcut else branch
+        return x + branch if self.use_add else branch
+
+
+class ResLayer(nn.Module):
+    """Darknet's residual block, which halves the channels and restores them."""
+
+    def __init__(self, in_channels: int) -> None:
+        super().__init__()
+        self.layer1 = BaseConv(in_channels, in_channels // 2, 1, act="lrelu")
+        self.layer2 = BaseConv(in_channels // 2, in_channels, 3, act="lrelu")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.layer2(self.layer1(x))
 
 
 class CSPLayer(nn.Module):
@@ -119,30 +142,35 @@ class CSPLayer(nn.Module):
 
 
 class SPPBottleneck(nn.Module):
-    """Joins a map with its maxima over windows of 5, 9 and 13 (He et al. 2015)."""
+    """Spatial pyramid pooling (He et al. 2015): joins a map with its maxima over windows of `kernel_sizes`."""
 
-    def __init__(self, channels: int, act: str) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_sizes: Sequence[int] = (5, 9, 13), activation: str = "silu"
+    ) -> None:
         super().__init__()
-        self.conv1 = BaseConv(channels, channels // 2, 1, act=act)
-        self.conv2 = BaseConv(4 * (channels // 2), channels, 1, act=act)
+        half = in_channels // 2
+        self.conv1 = BaseConv(in_channels, half, 1, act=activation)
+        self.m = nn.ModuleList(nn.MaxPool2d(window, 1, window // 2) for window in kernel_sizes)
+        self.conv2 = BaseConv((1 + len(self.m)) * half, out_channels, 1, act=activation)
 
     def forward(self, x: Tensor) -> Tensor:
         maps = [self.conv1(x)]
-        # Pooling a pooled map by 5 widens its window by 4, at a fraction of the wide window's cost.
-        for _ in range(3):
-            maps.append(F.max_pool2d(maps[-1], 5, stride=1, padding=2))
+        is_usual = [type(pool) is nn.MaxPool2d and pool.kernel_size for pool in self.m] == [5, 9, 13]
+        for pool in self.m:
+            # Pooling a pooled map by 5 widens its window by 4, at a fraction of the wide window's cost.
+            maps.append(F.max_pool2d(maps[-1], 5, stride=1, padding=2) if is_usual else pool(maps[0]))
         return self.conv2(torch.cat(maps, dim=1))
 
 
 class Focus(nn.Module):
     """Stacks each 2×2 square's pixels as channels: top left, bottom left, top right, bottom right."""
 
-    def __init__(self, out_channels: int, act: str) -> None:
+    def __init__(self, in_channels: int, out_channels: int, ksize: int = 1, stride: int = 1, act: str = "silu") -> None:
         super().__init__()
-        self.conv = BaseConv(12, out_channels, 3, act=act)
+        self.conv = BaseConv(4 * in_channels, out_channels, ksize, stride, act=act)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.device.type == "cpu":
+        if x.device.type == "cpu" and x.shape[1] == 3:
             # A CPU copies runs of three values ten times as slowly as it applies these one-hot kernels.
             picks = torch.eye(12, dtype=x.dtype, device=x.device).view(12, 2, 2, 3).permute(0, 3, 2, 1)
             return self.conv(F.conv2d(x, picks, stride=2))

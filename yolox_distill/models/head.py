@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from yolox_distill.errors import UserError
 from yolox_distill.models.backbone import NECK_CHANNELS
 from yolox_distill.models.blocks import BaseConv, conv3x3, scaled_width
 from yolox_distill.structures import Predictions
@@ -15,6 +16,8 @@ Layer = Callable[[Tensor], Tensor]
 
 class YOLOXHead(nn.Module):
     """Maps the neck's feature maps to raw boxes, objectness and class logits."""
+
+    n_anchors = 1  # in each cell; older subclasses size their outputs by it
 
     def __init__(
         self,
@@ -53,6 +56,11 @@ class YOLOXHead(nn.Module):
             nn.init.constant_(output.get_parameter("bias"), math.log(prior_prob / (1 - prior_prob)))
 
     def forward(self, features: Sequence[Tensor]) -> Predictions:
+        if not len(features) == len(self.strides) <= min(len(self.stems), len(self.cls_preds)):
+            raise UserError(
+                f"The head gets {len(features)} maps, but has {len(self.strides)} strides and {len(self.stems)} "
+                "in_channels. Give it one of each for every map."
+            )
         midway = []
         for level, feature in enumerate(features):
             shared = self.stems[level](feature)
@@ -68,7 +76,7 @@ class YOLOXHead(nn.Module):
             boxes.append(self.reg_preds[level](regression))
             objectness.append(self.obj_preds[level](regression))
         outputs = _by_anchor(boxes), _by_anchor(objectness).squeeze(2), _by_anchor(classes)
-        return Predictions(*outputs, tuple(features), self.strides, tuple(midway))
+        return Predictions(*outputs, tuple(features), tuple(self.strides), tuple(midway))
 
 
 def _halves(branch: nn.Module) -> tuple[Layer, Layer]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from yolox_distill.errors import UserError
 from yolox_distill.models.backbone import YOLOPAFPN
+from yolox_distill.models.darknet import FPN_CHANNELS, YOLOFPN
 from yolox_distill.models.head import YOLOXHead
 from yolox_distill.structures import NetworkSpec, Predictions
 
@@ -15,21 +17,26 @@ from yolox_distill.structures import NetworkSpec, Predictions
 class YOLOX(nn.Module):
     """Maps BGR images, 0 to 255, with sides that are multiples of 32, to `Predictions`."""
 
-    def __init__(self, backbone: nn.Module, head: nn.Module) -> None:
+    def __init__(self, backbone: nn.Module | None = None, head: nn.Module | None = None) -> None:
+        """`backbone` maps images to feature maps, and `head` those to predictions. The defaults make YOLOX-l."""
         super().__init__()
-        self.backbone = backbone
-        self.head = head
+        self.backbone = YOLOPAFPN() if backbone is None else backbone
+        self.head = YOLOXHead(80) if head is None else head
 
     def forward(self, images: Tensor) -> Predictions:
         features, stages = self.maps(images)
         # Each map also feeds later ones. The gradient at an alias is only what comes straight from a loss or the head.
         stages = {stride: stage.view_as(stage) for stride, stage in stages.items()}
         output = self.head([level.view_as(level) for level in features])
-        return replace(output, stage_features=stages) if isinstance(output, Predictions) else output
+        if not isinstance(output, Predictions):
+            return output
+        if not torch.compiler.is_compiling():
+            check_strides(output, images.shape[2:])
+        return replace(output, stage_features=stages)
 
     def maps(self, images: Tensor) -> tuple[Sequence[Tensor], dict[int, Tensor]]:
         """Returns the neck's maps, and the backbone's by stride."""
-        if type(self.backbone).forward is not YOLOPAFPN.forward or torch.compiler.is_exporting():
+        if type(self.backbone).forward not in (YOLOPAFPN.forward, YOLOFPN.forward) or torch.compiler.is_exporting():
             return self.backbone(images), {}
         maps = self.backbone(images, with_stages=True)
         return maps[:3], {images.shape[2] // stage.shape[2]: stage for stage in maps[3:]}
@@ -44,14 +51,24 @@ class Architecture:
     depthwise: bool
     num_classes: int
     act: str = "silu"
+    backbone: Literal["cspdarknet", "darknet53"] = "cspdarknet"
+
+    @classmethod
+    def darknet53(cls, num_classes: int) -> "Architecture":
+        """Returns YOLOX-Darknet53, which has one size."""
+        return cls(1.0, 1.0, False, num_classes, "lrelu", "darknet53")
 
     def build(self) -> YOLOX:
+        if self.backbone == "darknet53":
+            return YOLOX(YOLOFPN(), YOLOXHead(self.num_classes, in_channels=FPN_CHANNELS, act=self.act))
         return YOLOX(
             YOLOPAFPN(self.depth, self.width, depthwise=self.depthwise, act=self.act),
             YOLOXHead(self.num_classes, self.width, depthwise=self.depthwise, act=self.act),
         )
 
     def __str__(self) -> str:
+        if self.backbone == "darknet53":
+            return f"Darknet53 (-n yolov3), {self.num_classes} classes"
         kind = ", depthwise" if self.depthwise else ""
         return f"depth {self.depth:g}, width {self.width:g}{kind}, {self.num_classes} classes"
 
@@ -70,10 +87,29 @@ def describe(network: nn.Module, size: tuple[int, int]) -> NetworkSpec:
             "Have get_model() return YOLOX(backbone, YOLOXHead(...)) from yolox_distill.models."
         )
     trained = {stride: stage for stride, stage in output.stage_features.items() if stage.requires_grad}
-    return spec_of(replace(output, stage_features=trained))
+    return spec_of(replace(output, stage_features=trained), size)
 
 
-def spec_of(output: Predictions) -> NetworkSpec:
+def check_strides(output: Predictions, size: Sequence[int]) -> None:
+    """Refuses a head whose strides are not those of its maps, since every box would then be misplaced."""
+    shapes, strides = output.level_shapes, output.level_strides
+
+    def fits(shape: tuple[int, int], stride: int) -> bool:
+        # Padding and rounding change a map's side a little.
+        return all(abs(cells - side / stride) < max(1, cells / 10) for cells, side in zip(shape, size, strict=True))
+
+    if len(shapes) != len(strides) or not all(map(fits, shapes, strides)):
+        real = tuple(round(size[0] / rows) for rows, _ in shapes)
+        raise UserError(
+            f"The head says that its strides are {tuple(strides)}, but its maps have the strides {real}. "
+            f"Pass strides={real} to the head, or give it other maps."
+        )
+
+
+def spec_of(output: Predictions, size: Sequence[int] | None = None) -> NetworkSpec:
+    """Returns what `output` shows of its network. With the `size` of the input, it also checks the strides."""
+    if size:
+        check_strides(output, size)
     widths, branch_widths = (
         tuple(level.shape[1] for level in maps) for maps in (output.features, output.branch_features)
     )

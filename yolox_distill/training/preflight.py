@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from yolox_distill import __version__
 from yolox_distill.distill.teachers.frozen import Teacher
-from yolox_distill.errors import UserError
+from yolox_distill.errors import UserError, batch_norm_failure
 from yolox_distill.inference.preparing import island_warning
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import largest_magnitude, make_islands, new_graph_nodes, state_kept, watch_pass
@@ -72,7 +72,12 @@ class _Trial:
         self.gradients_fit(self.total(precision), _LOSS_SCALES[-1])
 
     def losses(self, precision: Precision) -> dict[str, Terms]:
-        return compute_losses(self.model, self.teacher, self.batch, self.plan, precision).terms
+        try:
+            return compute_losses(self.model, self.teacher, self.batch, self.plan, precision).terms
+        except ValueError as error:
+            if message := batch_norm_failure(error):
+                raise UserError(message) from error
+            raise
 
     def total(self, precision: Precision) -> Tensor:
         if self.teacher and not self.model.needs_teacher_head:

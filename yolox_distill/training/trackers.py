@@ -1,7 +1,9 @@
 """Where a run's figures go besides the log: metrics.jsonl, TensorBoard, MLflow and Weights & Biases."""
 
 import json
+import math
 import os
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -9,15 +11,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
+from loguru import logger
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import RecordWriter
 
+from yolox_distill.atomic import replacing
 from yolox_distill.errors import UserError, require
 from yolox_distill.training.folder import RunFolder
 
 _PROJECT = "yolox_distill"
+_RETRY_MINUTES = 10
+_MLFLOW_LONGEST_NAME, _MLFLOW_LONGEST_VALUE = 240, 6000
 
 
 class Tracker(Protocol):
@@ -29,19 +35,25 @@ class Tracker(Protocol):
     def close(self, finished: bool) -> None: ...
 
 
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Returns the records of a metrics.jsonl, without the blank or broken lines that editors and kills leave."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        with suppress(ValueError):
+            record = json.loads(line)
+            if isinstance(record, dict) and isinstance(record.get("step"), int):
+                records.append(record)
+    return records
+
+
 class JsonLinesTracker:
     """Writes one JSON object a line. On resuming, it drops the lines of the steps that will be run again."""
 
     def __init__(self, path: Path, start: int) -> None:
-        self._file = path.open("ab+")
-        self._file.seek(0)
-        kept = 0
-        for line in self._file:
-            # A killed run can leave half a line.
-            if not line.endswith(b"\n") or json.loads(line)["step"] > start:
-                break
-            kept += len(line)
-        self._file.truncate(kept)
+        kept = [record for record in read_metrics(path) if record["step"] <= start]
+        with replacing(path) as draft:
+            draft.write_bytes("".join(f"{json.dumps(record)}\n" for record in kept).encode())
+        self._file = path.open("ab")
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         self._file.write(f"{json.dumps({'step': step, **values})}\n".encode())
@@ -87,6 +99,7 @@ class MlflowTracker:
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         import mlflow
 
+        self._names: dict[str, str] = {}
         server, home = os.environ.get("MLFLOW_TRACKING_URI"), folder.absolute().parent
         self._client = mlflow.MlflowClient(server or f"sqlite:///{(home / 'mlflow.db').as_posix()}")
         id_file = folder / "mlflow_run_id.txt"
@@ -100,21 +113,32 @@ class MlflowTracker:
         experiment = known.experiment_id if known else self._client.create_experiment(name, artifacts)
         self._run = self._client.create_run(experiment, run_name=folder.name).info.run_id
         id_file.write_text(self._run)
-        self._client.log_batch(
-            self._run, params=[mlflow.entities.Param(key, str(value)) for key, value in settings.items()]
-        )
+        values = {self._name(key): str(value)[:_MLFLOW_LONGEST_VALUE] for key, value in settings.items()}
+        self._client.log_batch(self._run, params=[mlflow.entities.Param(*entry) for entry in values.items()])
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        self._client.log_batch(self._run, [Metric(name, value, now, step) for name, value in values.items()])
+        self._client.log_batch(
+            self._run, [Metric(self._name(name), value, now, step) for name, value in values.items()]
+        )
 
     def log_picture(self, step: int, file: Path) -> None:
         self._client.log_artifact(self._run, str(file), "pictures")
 
     def close(self, finished: bool) -> None:
         self._client.set_terminated(self._run, "FINISHED" if finished else "KILLED")
+
+    def _name(self, name: str) -> str:
+        """Returns `name` as MLflow allows it: a plain relative path of few signs, and not another figure's."""
+        if name not in self._names:
+            parts = [re.sub(r"[^\w\-. ]|^\.+|^$", "_", part) for part in name[:_MLFLOW_LONGEST_NAME].split("/")]
+            allowed = "/".join(parts)
+            while allowed in self._names.values():
+                allowed += "_"
+            self._names[name] = allowed
+        return self._names[name]
 
 
 class WandbTracker:
@@ -135,7 +159,7 @@ class WandbTracker:
                 config=dict(settings),
             )
         except wandb.Error as error:
-            raise UserError(f"wandb could not start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+            raise UserError(f"{error} Run `wandb login`, or set WANDB_MODE=offline.") from error
         # As a figure of its own, because wandb drops steps that a resumed run repeats.
         self._run.define_metric("*", step_metric="step")
 
@@ -149,6 +173,45 @@ class WandbTracker:
 
     def close(self, finished: bool) -> None:
         self._run.finish(exit_code=0 if finished else 1)
+
+
+class _Expendable:
+    """Keeps the failures of a tracker from ending the run, whose own record is metrics.jsonl."""
+
+    def __init__(self, name: str, start: Callable[[], Tracker]) -> None:
+        self._name, self._start = name, start
+        self._tracker: Tracker | None = None
+        self._paused_until = -math.inf
+        self._attempt(lambda tracker: None)
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        self._attempt(lambda tracker: tracker.log(step, values))
+
+    def log_picture(self, step: int, file: Path) -> None:
+        # The monitor answers a refused picture by sending no more, which leaves the figures flowing.
+        if self._tracker and time.monotonic() >= self._paused_until:
+            self._tracker.log_picture(step, file)
+
+    def close(self, finished: bool) -> None:
+        try:
+            if self._tracker:
+                self._tracker.close(finished)
+        except Exception as error:
+            logger.warning(f"{self._name} could not finish its record: {error}")
+
+    def _attempt(self, action: Callable[[Tracker], None]) -> None:
+        if time.monotonic() < self._paused_until:
+            return
+        try:
+            self._tracker = self._tracker or self._start()
+            action(self._tracker)
+        except Exception as error:  # each library has types of its own
+            # A server that is down can hold up each call for minutes.
+            self._paused_until = time.monotonic() + 60 * _RETRY_MINUTES
+            logger.warning(
+                f"{self._name} failed, and is left out for {_RETRY_MINUTES} minutes. Training goes on, and "
+                f"metrics.jsonl has every figure. The cause: {error}"
+            )
 
 
 _REMOTE: dict[str, Callable[[Path, Mapping[str, Any]], Tracker]] = {
@@ -165,11 +228,13 @@ def check_installed(name: str) -> None:
 @contextmanager
 def open_trackers(name: str, folder: RunFolder, start: int, settings: Mapping[str, Any]) -> Iterator[list[Tracker]]:
     """Opens metrics.jsonl and the tracker that `name` chooses. `start` counts the steps that are done."""
-    trackers: list[Tracker] = [JsonLinesTracker(folder.metrics, start)]
-    if name in _REMOTE:
-        trackers.append(_REMOTE[name](folder.path, settings))
-    else:
-        trackers.append(TensorBoardTracker(folder.path / "tensorboard", start))
+
+    def start_chosen() -> Tracker:
+        if name in _REMOTE:
+            return _REMOTE[name](folder.path, settings)
+        return TensorBoardTracker(folder.path / "tensorboard", start)
+
+    trackers: list[Tracker] = [JsonLinesTracker(folder.metrics, start), _Expendable(name, start_chosen)]
     try:
         yield trackers
     except BaseException:

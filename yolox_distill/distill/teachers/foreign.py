@@ -156,16 +156,32 @@ class _TransformersMaps(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.options = {"output_hidden_states": True}
+        self.options: dict[str, Any] = {"output_hidden_states": True}
         if "interpolate_pos_encoding" in inspect.signature(model.forward).parameters:
             self.options["interpolate_pos_encoding"] = True
+        # A masked autoencoder (He et al. 2022) drops most patches, and sorts the rest by random noise.
+        self.shuffles = model.config.model_type == "vit_mae"
+        if self.shuffles:
+            model.config.mask_ratio = 0.0
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        output = self.model(pixel_values=images, **self.options)
+        options = self.options
+        if self.shuffles:
+            order = torch.arange(math.prod(self._grid(images)), device=images.device)
+            options = options | {"noise": order.expand(len(images), -1)}
+        output = self.model(pixel_values=images, **options)
         stages = getattr(output, "reshaped_hidden_states", None) or output.hidden_states
         if stages[-1].dim() == 4:
             return list(stages)
-        rows, columns = (side // self.model.config.patch_size for side in images.shape[2:])
+        rows, columns = self._grid(images)
+        if output.last_hidden_state.shape[1] < rows * columns:
+            raise UserError(
+                f"{type(self.model).__name__} drops or merges its patches, so its tokens make no feature map at any "
+                "input size. Choose another model, such as hf:facebook/dinov2-small."
+            )
         # The class token and any registers come first.
         patches = output.last_hidden_state[:, -rows * columns :]
         return [patches.unflatten(1, (rows, columns)).permute(0, 3, 1, 2)]
+
+    def _grid(self, images: Tensor) -> list[int]:
+        return [side // self.model.config.patch_size for side in images.shape[2:]]

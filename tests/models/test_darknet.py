@@ -1,0 +1,91 @@
+"""YOLOX-Darknet53, against values from the benchmark peer's."""
+
+import pytest
+import torch
+
+from tests.models.stock import assert_is_the_peers, filled, image
+from tests.support.commands import assembled, command, exp_file, scored
+from yolox_distill import models
+from yolox_distill.assembly.networks import open_model
+from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
+from yolox_distill.checkpoint.weights import for_plain_input, read_architecture
+from yolox_distill.exp import get_exp
+from yolox_distill.models.network import Architecture, describe
+
+pytestmark = pytest.mark.slow
+
+DARKNET_EXP = """
+def get_model(self, sublinear=False):
+    from yolox.models import YOLOFPN, YOLOX, YOLOXHead
+
+    if "model" not in vars(self):
+        self.model = YOLOX(YOLOFPN(), YOLOXHead(self.num_classes, 1.0, in_channels=[128, 256, 512], act="lrelu"))
+    self.model.head.initialize_biases(1e-2)
+    return self.model
+"""
+
+
+@pytest.fixture(scope="module")
+def network():
+    return filled(Architecture.darknet53(4).build())
+
+
+@pytest.fixture(scope="module")
+def weights(network, tmp_path_factory):
+    """Saved as YOLOX saves them, and with outputs small enough to make boxes."""
+    path = tmp_path_factory.mktemp("darknet") / "yolox_darknet.pth"
+    state = {name: tensor / 1e3 if "_preds" in name else tensor for name, tensor in network.state_dict().items()}
+    torch.save({"model": state}, path)
+    yield path
+    path.unlink()
+
+
+def test_it_is_the_peers_network(network):
+    assert_is_the_peers("Darknet53", network, network(image()).raw_boxes, network.backbone)
+    assert describe(network, (64, 96)).widths == (128, 256, 512)
+
+
+def test_a_checkpoint_of_ours_describes_it(tmp_path):
+    save_checkpoint(tmp_path / "own.pth", torch.nn.Linear(1, 1), ModelInfo(Architecture.darknet53(4)))
+    assert read_architecture(load_checkpoint(tmp_path / "own.pth"), "-f") == Architecture.darknet53(4)
+
+
+def test_yoloxs_exp_file_fine_tunes_its_weights(weights, network, tmp_path, tiny_overrides):
+    exp = get_exp(exp_file(tmp_path / "yolov3.py", DARKNET_EXP))
+    run = assembled(exp, *tiny_overrides, "batch_size", 2, "ema", False, checkpoint=weights)
+    assert run.info.architecture == Architecture.darknet53(4)
+    first, loaded = (one.backbone.backbone.stem[0].conv.weight for one in (run.model.student, network))
+    assert torch.equal(first, loaded)
+    assert run.trainer(1.0).step(run.loader.trial_batch(), run.schedule.at(1)).good
+    assert not torch.equal(first, loaded)
+
+
+def test_its_weights_teach_without_an_exp(weights, tiny_exp):
+    run = assembled(tiny_exp, teacher=weights)
+    assert run.teacher.spec.stage_widths == {4: 128, 8: 256, 16: 512, 32: 512}
+    assert run.trainer(1.0).step(run.loader.trial_batch(), run.schedule.at(1)).good
+
+
+@pytest.mark.parametrize("preset", [None, "yolov3"])
+def test_its_weights_open_as_the_peers_network(weights, preset):
+    opened = open_model(weights, preset and get_exp(exp_name=preset)).network
+    assert_is_the_peers("Darknet53", opened, 1e3 * opened(image()).raw_boxes.detach(), opened.backbone)
+
+
+def test_its_weights_are_scored_and_exported(weights, tiny_data, tmp_path):
+    pytest.importorskip("onnxscript")
+    graph, data = tmp_path / "darknet.onnx", ("--data", tiny_data, "--tsize", 64)
+    assert scored(tmp_path, "-c", weights, *data)["images"] == 5
+    # An export succeeds only once the graph has agreed with PyTorch.
+    assert command("export", "-c", weights, "--output", graph, *data) == 0
+    assert graph.stat().st_size > 4 * 63e6
+    graph.unlink()
+
+
+def test_legacy_weights_fold_into_its_stem(weights, network):
+    old, new = network.backbone.backbone.stem[0], filled(models.BaseConv(3, 32, 3, act="lrelu"))
+    prefix, folded = "backbone.backbone.stem.0.", for_plain_input(load_checkpoint(weights)).weights
+    new.load_state_dict({name: folded[prefix + name] for name in new.state_dict()})
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    wanted = old((image().flip(1) / 255 - mean) / deviation)
+    torch.testing.assert_close(new(image())[..., 1:-1, 1:-1], wanted[..., 1:-1, 1:-1], atol=1e-4, rtol=1e-4)
