@@ -16,6 +16,7 @@ from yolox_distill.compat.user_data import OwnLoader
 from yolox_distill.data.loading.loader import TrainLoader
 from yolox_distill.errors import UserError
 from yolox_distill.exp import get_exp
+from yolox_distill.inference.detections import DetectionTable
 
 EXPS = Path(__file__).parent / "exps"
 SMALL = ("batch_size", 4, "seed", 1)
@@ -130,9 +131,8 @@ def test_a_dataset_class_of_ones_own_is_augmented_and_scored():
     truth = run.evaluator.annotations
     assert truth.areas.tolist() == [32 * 32] * 3
     assert (run.evaluator[0].images[2, 8:24, 20:36] == 255).all()
-    assert run.evaluator.score(np.column_stack([range(3), truth.boxes, np.ones(3), truth.labels])).ap == pytest.approx(
-        1
-    )
+    perfect = DetectionTable(np.arange(3), truth.boxes, np.ones(3), truth.labels)
+    assert run.evaluator.score(perfect).ap == pytest.approx(1)
 
 
 @pytest.mark.slow

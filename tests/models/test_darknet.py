@@ -7,6 +7,7 @@ from tests.models.stock import assert_is_the_peers, filled, image
 from tests.support.commands import assembled, command, exp_file, scored
 from yolox_distill import models
 from yolox_distill.assembly.networks import open_model
+from yolox_distill.assembly.run import build_trainer
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.checkpoint.weights import for_plain_input, read_architecture
 from yolox_distill.exp import get_exp
@@ -56,14 +57,14 @@ def test_yoloxs_exp_file_fine_tunes_its_weights(weights, network, tmp_path, tiny
     assert run.info.architecture == Architecture.darknet53(4)
     first, loaded = (one.backbone.backbone.stem[0].conv.weight for one in (run.model.student, network))
     assert torch.equal(first, loaded)
-    assert run.trainer(1.0).step(run.loader.trial_batch(), run.schedule.at(1)).good
+    assert build_trainer(run, 1.0).step(run.loader.trial_batch(), run.schedule.at(1)).good
     assert not torch.equal(first, loaded)
 
 
 def test_its_weights_teach_without_an_exp(weights, tiny_exp):
     run = assembled(tiny_exp, teacher=weights)
     assert run.teacher.spec.stage_widths == {4: 128, 8: 256, 16: 512, 32: 512}
-    assert run.trainer(1.0).step(run.loader.trial_batch(), run.schedule.at(1)).good
+    assert build_trainer(run, 1.0).step(run.loader.trial_batch(), run.schedule.at(1)).good
 
 
 @pytest.mark.parametrize("preset", [None, "yolov3"])
