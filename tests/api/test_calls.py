@@ -253,4 +253,4 @@ def test_the_keywords_reach_the_options(started):
 def test_a_mistake_is_a_user_error(call, message, tmp_path):
     with pytest.raises(yd.UserError, match=message):
         call()
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("*/[!.]*"))  # the lock of a run folder is a hidden file
