@@ -17,3 +17,9 @@ def test_a_folder_without_images_is_refused(tmp_path, name, message):
     (tmp_path / "a.txt").touch()
     with pytest.raises(UserError, match=message):
         image_files(tmp_path / name)
+
+
+def test_images_that_cannot_be_decoded_are_listed_unless_they_have_a_converted_copy(tmp_path):
+    for name in ("a.heic", "b.CR2", "b.jpg", "c.jp2"):
+        (tmp_path / name).touch()
+    assert [file.name for file in image_files(tmp_path)] == ["a.heic", "b.jpg", "c.jp2"]

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from yolox_distill.data import images
-from yolox_distill.data.images import UnreadableImage, read_header, read_image
+from yolox_distill.data.images import UnreadableImage, read_header, read_image, why_one_colour
 
 NOISE = np.random.default_rng(0).integers(256, size=(48, 80, 3), dtype=np.uint8)
 
@@ -96,3 +96,42 @@ def test_too_many_pixels_are_refused(tmp_path, monkeypatch, name):
     monkeypatch.setattr(images, "MAX_PIXELS", 48 * 80 - 1)
     with pytest.raises(UnreadableImage, match="more than 3,839 pixels"):
         read_image(saved(tmp_path / name))
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "format"),
+    [
+        ("a.heic", lambda path: path.write_bytes(b"\0\0\0\x18ftypheic"), "HEIC"),
+        ("phone.jpg", lambda path: path.write_bytes(b"\0\0\0\x18ftypmif1"), "HEIC"),
+        ("a.jxl", lambda path: path.write_bytes(b"\xff\x0a"), "JPEG XL"),
+        ("a.NEF", lambda path: saved(path, format="TIFF"), r"camera raw \(NEF\)"),
+        ("a.tga", saved, "TGA"),
+        ("grey.tif", lambda path: cv2.imwrite(str(path), NOISE[..., 0].astype(np.float32)), "32-bit TIFF"),
+        ("whole.tif", lambda path: saved(path, Image.new("I", (8, 8))), "32-bit TIFF"),
+        (
+            "colour.tif",
+            lambda path: cv2.imwrite(str(path), np.dstack([NOISE, NOISE])[..., :4] / np.float32(9)),
+            "32-bit TIFF",
+        ),
+    ],
+)
+def test_an_image_that_cannot_be_decoded_is_named_for_its_format(tmp_path, name, save, format):
+    save(tmp_path / name)
+    for read in (read_header, read_image):
+        with pytest.raises(UnreadableImage, match=f"{name}: it is a {format} file.*Convert it"):
+            read(str(tmp_path / name))
+
+
+def test_a_jpeg_is_read_under_any_name(tmp_path):
+    assert read_image(saved(tmp_path / "a.heic", format="JPEG")).shape == NOISE.shape
+
+
+@pytest.mark.parametrize(("name", "pixels"), [("a.png", NOISE[..., 0]), ("a.png", NOISE), ("a.tif", NOISE)])
+def test_twelve_bit_values_in_a_sixteen_bit_file_get_one_warning_with_the_cause(tmp_path, logged, name, pixels):
+    path = str(tmp_path / name)
+    cv2.imwrite(path, pixels.astype(np.uint16) << 8)
+    assert why_one_colour(path, read_image(path)) is None and not logged
+    cv2.imwrite(path, pixels.astype(np.uint16) << 4)
+    assert "of 255, as a 16-bit file keeps only its top 8 bits" in why_one_colour(path, read_image(path))
+    read_image(path)
+    assert len(logged) == 1 and "WARNING" in logged[0] and "12-bit" in logged[0]

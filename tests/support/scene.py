@@ -119,3 +119,29 @@ def yolo_text(picture, classes=CLASSES, polygon=False, separator=" ", tail=""):
 def label_all(folder, pictures, **style):
     for picture in pictures:
         write(folder / f"{picture.stem}.txt", yolo_text(picture, **style))
+
+
+def labelme_document(picture, image_path=None, outline=False):
+    """With `outline`, rectangles have four points, as X-AnyLabeling writes them."""
+    shapes = [
+        {
+            "label": label,
+            "points": [[x1, y1], [x2, y1], [x2, y2], [x1, y2]] if outline else [[x2, y1], [x1, y2]],
+            "group_id": None,
+            "shape_type": "rectangle",
+            "flags": {},
+        }
+        for label, x1, y1, x2, y2 in picture.objects
+    ]
+    image = {"imagePath": image_path or f"{picture.stem}.jpg", "imageData": None}
+    return {"version": "5.0", "shapes": shapes, **image, "imageHeight": picture.height, "imageWidth": picture.width}
+
+
+def csv_text(pictures, name="{}.jpg"):
+    rows = [(name.format(p.stem), p.width, p.height, *row) for p in pictures for row in p.objects or [[""] * 5]]
+    return "filename,width,height,class,xmin,ymin,xmax,ymax\n" + "".join(",".join(map(str, row)) + "\n" for row in rows)
+
+
+def counted(dataset, start):
+    """The sum of the notes that start so."""
+    return sum(note.count for _, note in dataset.notes() if note.what.startswith(start))

@@ -44,6 +44,29 @@ def test_nothing_is_written_into_the_dataset(data, tmp_path, monkeypatch, capsys
     assert set(data.rglob("*")) == before
 
 
+def test_rare_classes_and_images_of_one_colour_get_warnings(data, tmp_path, monkeypatch, capsys):
+    file = data / "annotations" / "instances_train2017.json"
+    document = json.loads(file.read_text())
+    for number, box in enumerate(document["annotations"]):
+        box["category_id"] = 4 if number == 0 else 1 + number % 3
+    file.write_text(json.dumps(document))
+    Image.new("RGB", (64, 64), "red").save(data / "val2017" / "0002.jpg")
+    monkeypatch.chdir(tmp_path)
+    assert command("check-data", "data", "--json", "report.json") == 0
+    report, printed = json.loads((tmp_path / "report.json").read_text()), capsys.readouterr().out
+    assert (report["rare_classes"], list(report["one_colour"])) == ({"triangle": 1}, [str(data / "val2017/0002.jpg")])
+    assert "almost no boxes to learn from: 1\n  triangle: 1" in printed
+    assert "decode to nearly one colour: 1" in printed
+
+
+def test_a_sheet_replaces_only_an_earlier_sheet(tiny_data, tmp_path, capsys):
+    photo = shutil.copy(tiny_data / "val2017" / "0001.jpg", tmp_path / "labelled.jpg")
+    before, words = photo.read_bytes(), ("check-data", str(tiny_data), "--output", str(tmp_path))
+    assert command(*words) == 1
+    assert "--overwrite" in capsys.readouterr().err and photo.read_bytes() == before
+    assert (command(*words, "--overwrite"), command(*words)) == (0, 0)
+
+
 def test_help_needs_no_torch():
     script = (
         "import sys; sys.modules['torch'] = None; from yolox_distill.cli import main; main(['check-data', '--help'])"

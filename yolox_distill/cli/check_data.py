@@ -1,7 +1,6 @@
 """The `check-data` command."""
 
 import argparse
-import json
 from pathlib import Path
 
 from yolox_distill.cli import arguments
@@ -10,10 +9,11 @@ from yolox_distill.errors import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("data_dir", nargs="?", type=arguments.existing_path, metavar="PATH", help="a folder, zip, YAML or JSON file")
+    add("data_dir", nargs="?", type=arguments.existing_path, metavar="PATH", help="a dataset's folder, zip or file")
     arguments.add_exp_file(parser, "an Exp, for its data and augmentation")
     add("--json", type=arguments.output_file, metavar="FILE", help="write the findings here")
     add("--output", type=Path, metavar="FOLDER", help="for the two sheets (default: YOLOX_outputs/check_data)")
+    arguments.add_overwrite(parser)
     parser.set_defaults(name=None, overrides=[])
 
 
@@ -23,9 +23,5 @@ def run(args: argparse.Namespace) -> None:
     arguments.check_json_output(args)
     from yolox_distill.workflows.check_data import check_data
 
-    report, sheets = check_data(arguments.exp_from(args, required=False), args.output)
-    print(report.text())
-    for sheet in sheets:
-        print(f"Wrote {sheet}")
-    if args.json:
-        args.json.write_text(json.dumps(report.to_json(), indent=2) + "\n")
+    report, sheets = check_data(arguments.exp_from(args, required=False), args.output, overwrite=args.overwrite)
+    arguments.print_report(args, "\n".join([report.text(), *(f"Wrote {sheet}" for sheet in sheets)]), report.to_json())

@@ -1,6 +1,10 @@
 """A dataset on disk: its classes, its splits, and which of them training and evaluation use."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
@@ -12,20 +16,35 @@ from loguru import logger
 from yolox_distill import text
 from yolox_distill.data.classes import alphabetical, class_name, distinct_names, lookalikes
 from yolox_distill.data.draft import Draft, DraftBuilder, Layout, Note, Notes
+from yolox_distill.data.formats.pairing import refuse_shared_files
 from yolox_distill.data.formats.recognition import recognise
 from yolox_distill.data.limits import MAX_CLASSES
-from yolox_distill.data.repair import NoBoxes, validate
+from yolox_distill.data.relabelling import ClassMap, Relabelling
+from yolox_distill.data.repair import CROWD_NOTE, NoBoxes, validate
 from yolox_distill.data.splits import SPLITS, hold_out, photo_of, split_called
 from yolox_distill.data.table import Annotations, boxes_per_class
 from yolox_distill.errors import UserError, suggestion
 
 Record = tuple[str | PathLike[str], Any, Sequence[str]]  # an image's path, [n, 4] corners, and n class names
 
+# How the notes start, and the images are named, that show a dataset which the first release read otherwise.
+_NEW_CORRECTIONS = (
+    "duplicate rows",
+    "rotated boxes",
+    "rows with columns after the box",
+    "images listed more than once",
+    "images of the right name",
+    "label files of the right name",
+    "masks and other pictures",
+    "unreadable images",
+)
+_NEWLY_READ = re.compile(r"\.(jp2|j2k|mpo|dib|pbm|pnm)$")
+
 
 def open_dataset(
     path: Path, *, classes: Sequence[str] | None = None, annotation_files: Mapping[str, str] | None = None
 ) -> "Dataset":
-    """The dataset in a folder or a zip, or the one that a YAML or COCO JSON file describes.
+    """The dataset in a folder or a zip, or the one that a YAML, COCO JSON or CSV file describes.
 
     `classes` fixes the class list and its order; labels are matched to it by name. `annotation_files` names
     the COCO file of a split, under `annotations/` or by its path.
@@ -46,6 +65,7 @@ class Dataset:
         self._drafts: dict[str, Draft] = {}
         self._tables: dict[str, Annotations] = {}
         self._notes: dict[str, Notes] = {}
+        self._relabelled: tuple[Dataset, Relabelling] | None = None  # what the tables come from, if not from files
         self.classes = classes or layout.classes or self._classes_in_use()
         if len(self.classes) > MAX_CLASSES:
             raise UserError(f"{self.root} has more than {MAX_CLASSES:,} classes. Check its labels.")
@@ -70,15 +90,32 @@ class Dataset:
             layout.readers[_split_name(name)] = partial(read_records, list(records), name, folder)
         return cls(layout, _class_list(classes))
 
+    def relabelled(
+        self, class_map: ClassMap | None, *, classes: Sequence[str] | None = None, use_crowds: bool = False
+    ) -> "Dataset":
+        """A copy of the dataset with other labels, alike in every split.
+
+        `class_map` gives a class its new name, or None to drop its boxes. Classes that get one name merge, and those
+        that it does not name stay. `classes` orders the mapped classes. With `use_crowds`, crowds are ordinary boxes.
+        """
+        fixed, source = _class_list(classes), self
+        if class_map and fixed == self.classes and self._layout.readers and not self._relabelled:
+            source = Dataset(replace(self._layout, notes=Notes()))  # the list was meant for the mapped classes
+        relabelling = Relabelling(source.classes, class_map or {}, fixed, use_crowds)
+        dataset = copy.copy(self)
+        dataset.classes, dataset._relabelled = relabelling.classes, (source, relabelling)
+        dataset._tables, dataset._notes = {}, {}
+        for cached in ("_validation_split", "_held_out"):
+            vars(dataset).pop(cached, None)
+        return dataset
+
     def split(self, name: str) -> Annotations:
         """All of one split, whether or not training would hold a share of it out."""
         split = split_called(name)
         if split is None or split not in self.split_names:
             raise UserError(f"{self.root} has no {name!r} split. {self._splits_present()}")
         if split not in self._tables:
-            draft = self._drafts.pop(split, None) or self._layout.readers[split]()
-            self._tables[split] = validate(draft, self.classes)
-            self._notes[split] = draft.notes
+            self._tables[split], self._notes[split] = self._read(split)
         return self._tables[split]
 
     def for_training(self) -> tuple[Annotations, Annotations]:
@@ -86,11 +123,18 @@ class Dataset:
         if "train" not in self.split_names:
             raise UserError(f"{self.root} has no train split to train on. {self._splits_present()}")
         train = self.split("train") if self._validation_split else self._held_out[0]
+        if not train.learnt.any():
+            raise _only_crowds(train, "train", "nothing to learn from")
         return train, self.for_evaluation()
 
     def for_evaluation(self) -> Annotations:
         """The images that training validates on."""
-        return self.split(self._validation_split) if self._validation_split else self._held_out[1]
+        if self._validation_split is None:
+            return self._held_out[1]
+        table = self.split(self._validation_split)
+        if table.crowd.all():
+            raise _only_crowds(table, self._validation_split, "nothing to score")
+        return table
 
     def tables(self) -> dict[str, Annotations]:
         """Every split. A faulty test split that nothing depends on is left out, with a note."""
@@ -111,13 +155,24 @@ class Dataset:
         groups += [(split, self._notes[split]) for split in self.split_names]
         return [(scope, note) for scope, notes in groups for note in notes]
 
+    @property
+    def has_new_corrections(self) -> bool:
+        """Whether the first release may have read these files into other tables. It reads every split."""
+        noted = any(note.what.startswith(_NEW_CORRECTIONS) for _, note in self.notes())
+        paths = (path.lower() for table in self.tables().values() for path in table.paths)
+        followed = (file for file in self._layout.used_files if "imagesets" not in str(file).lower())
+        voc_lists = self.format == "voc" and any(file.name.lower() != "labelmap.txt" for file in followed)
+        return noted or voc_lists or any(map(_NEWLY_READ.search, paths))
+
     def summary(self) -> str:
         """A table of images and boxes by split and class, then the notes. It reads every split."""
         tables = self.tables()
-        titles = ["images", "  without boxes", "boxes", *(f"  {name}" for name in self.classes)]
+        titles = ["images", "  without boxes", "boxes", *(f"  {name}" for name in self.classes), "ignore regions"]
         columns = [[f"{count:,}" for count in _counts(table)] for table in tables.values()]
+        rows = list(zip(titles, *columns, strict=True))
+        shown = rows if any(table.ignore_regions.any() for table in tables.values()) else rows[:-1]
         heading = f"Dataset {self.root}: {self.format} format, {len(self.classes)} classes"
-        counts = text.table(["", *tables], list(zip(titles, *columns, strict=True)))
+        counts = text.table(["", *tables], shown)
         return "\n".join([one_line(heading), counts, *(one_line(f"{scope}: {note}") for scope, note in self.notes())])
 
     @cached_property
@@ -145,13 +200,30 @@ class Dataset:
         )
         return train, val
 
+    def _read(self, split: str) -> tuple[Annotations, Notes]:
+        if self._relabelled:
+            source, relabelling = self._relabelled
+            return _relabelled(source.split(split), source._notes.get(split, Notes()), relabelling, split)
+        if self._draft(split).by_name:
+            refuse_shared_files(self._draft(split), self._other_drafts(split))
+        draft = self._drafts.pop(split).with_each_image_once()
+        return validate(draft, self.classes), draft.notes
+
+    def _draft(self, split: str) -> Draft:
+        if split not in self._drafts:
+            self._drafts[split] = self._layout.readers[split]()
+        return self._drafts[split]
+
+    def _other_drafts(self, split: str) -> Iterator[Draft]:
+        for other in (other for other in self.split_names if other != split):
+            with suppress(UserError):  # it is reported when that split is asked for
+                yield self._layout.readers[other]() if other in self._tables else self._draft(other)
+
     def _classes_in_use(self) -> tuple[str, ...]:
-        self._drafts = {split: read() for split, read in self._layout.readers.items()}
-        return alphabetical(name for draft in self._drafts.values() for name in draft.names)
+        return alphabetical(name for split in self._layout.readers for name in self._draft(split).names)
 
     def _splits_present(self) -> str:
-        findings = "".join(f"\n  {note}" for note in self._layout.notes)
-        return f"Its splits are: {', '.join(self.split_names) or 'none'}.{findings}"
+        return f"Its splits are: {', '.join(self.split_names) or 'none'}.{self._layout.notes.as_lines()}"
 
 
 def one_line(line: str) -> str:
@@ -160,7 +232,30 @@ def one_line(line: str) -> str:
 
 
 def _counts(table: Annotations) -> list[int]:
-    return [len(table), int((np.diff(table.offsets) == 0).sum()), len(table.boxes), *boxes_per_class(table)]
+    boxes, blank = boxes_per_class(table), int((np.diff(table.offsets) == 0).sum())
+    return [len(table), blank, sum(boxes), *boxes, int(table.ignore_regions.sum())]
+
+
+def _relabelled(table: Annotations, notes: Notes, relabelling: Relabelling, split: str) -> tuple[Annotations, Notes]:
+    result, kept = relabelling.apply(table, split), Notes()
+    for note in notes:
+        used = relabelling.use_crowds and note.what == CROWD_NOTE
+        kept.add("crowd regions, used as ordinary boxes" if used else note.what, note.example, note.count)
+    gone = np.flatnonzero(np.diff(result.offsets) < np.diff(table.offsets))
+    if len(gone):
+        kept.add("boxes dropped or merged by class_map", table.paths[gone[0]], len(table.labels) - len(result.labels))
+    return result, kept
+
+
+def _only_crowds(table: Annotations, split: str, outcome: str) -> UserError:
+    if (table.crowd & ~table.ignore_regions).any():
+        return UserError(
+            f"The boxes of the {split} split are marked as crowds (iscrowd), so there is {outcome}. CVAT marks its "
+            "masks so. To use them as ordinary boxes, set use_crowds True."
+        )
+    return UserError(
+        f"The boxes of the {split} split are marked ignore or have no area, so there is {outcome}. Correct them."
+    )
 
 
 def _compare_splits(tables: Mapping[str, Annotations]) -> Notes:
@@ -168,6 +263,9 @@ def _compare_splits(tables: Mapping[str, Annotations]) -> Notes:
     if "train" not in tables:
         return notes
     train = tables["train"]
+    learnt = set(train.labels[train.learnt].tolist())
+    for label in sorted(set(train.labels[train.crowd & ~train.ignore_regions].tolist()) - learnt):
+        notes.add("classes that train has only as crowds, not learnt unless use_crowds is set", train.classes[label])
     paths = set(train.paths)
     photos = {photo_of(path) for path in paths if ".rf." in path}
     for split, table in tables.items():

@@ -1,16 +1,25 @@
 """What a reader hands over: a dataset's layout, and each split as it is written, before any check."""
 
+import math
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+# What the four numbers of a box are in its file: two corners, a corner and a size, or a centre and a size.
+BoxOrder = Literal["corners", "size", "centre"]
+# The flags of a box, which every format that has them spells alike.
+MARKS = ("iscrowd", "difficult", "ignore")
+
 
 @dataclass
 class Note:
+    """One kind of finding, with how often it occurs and its first example."""
+
     what: str
     count: int
     example: str
@@ -29,12 +38,25 @@ class Notes:
         if count:
             self._notes.setdefault(what, Note(what, 0, str(example))).count += count
 
+    def as_lines(self) -> str:
+        """The notes as indented lines, to follow a message."""
+        return "".join(f"\n  {note}" for note in self)
+
     def __iter__(self) -> Iterator[Note]:
         return iter(self._notes.values())
 
 
+class Claim(NamedTuple):
+    """Who takes a file that was found by its name alone, and how well it fits: see `Finder.closest`."""
+
+    owner: str
+    rank: tuple[int, ...]
+
+
 @dataclass
 class Draft:
+    """One split as its files give it. An ignore region is both `crowd` and `difficult`."""
+
     origin: str  # the file or folder to name in a message about the whole split
     paths: list[str]  # [images]: as written, where the image was not found
     found: NDArray[np.bool_]  # [images]
@@ -49,15 +71,34 @@ class Draft:
     where: Callable[[int], str]  # a row's file and line
     notes: Notes
     fractional: bool = False  # whether boxes are fractions of the image's sides, not pixels
+    order: BoxOrder = "corners"  # as written; `boxes` holds corners in any case
+    label_files: Collection[str] = ()  # where they are found from the images
+    by_name: dict[str, Claim] = field(default_factory=dict)  # by path: the images and label files found so
+
+    def with_each_image_once(self) -> "Draft":
+        """The draft in which entries that have led to one image file are one image."""
+        if len(set(self.paths)) == len(self.paths):
+            return self
+        numbers: dict[object, int] = {}
+        keys = (path if self.found[entry] else entry for entry, path in enumerate(self.paths))
+        merged = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+        first = np.unique(merged, return_index=True)[1]
+        for entry in np.delete(np.arange(len(merged)), first):
+            self.notes.add("images listed more than once, merged", self.paths[entry])
+        paths = [self.paths[entry] for entry in first]
+        return replace(self, paths=paths, found=self.found[first], sizes=self.sizes[first], images=merged[self.images])
 
 
 @dataclass
 class Layout:
+    """A dataset's format, classes and splits, as far as they are known before a split is read."""
+
     format: str
     root: Path
     readers: dict[str, Callable[[], Draft]]  # by split; nothing large is parsed until one is called
     classes: tuple[str, ...] | None = None  # None where the format has no list
     notes: Notes = field(default_factory=Notes)
+    used_files: set[Path] = field(default_factory=set)  # those that gave the splits or the classes
 
 
 class DraftBuilder:
@@ -71,20 +112,21 @@ class DraftBuilder:
         self._sources: list[str] = []
         self._names: dict[str, int] = {}
         self._corners = array("d")
-        self._rows = array("q")  # image, label, line, difficult
+        self._rows = array("q")  # image, label, line, crowd, difficult
 
-    def add_image(self, path: str, *, found: bool, source: str, size: tuple[float, float] = (0, 0)) -> None:
+    def add_image(self, path: str, *, found: bool = False, source: str, size: tuple[float, float] = (0, 0)) -> None:
         """Starts an image. `source` and a box's `line`, joined by a space, say where that box is written."""
         self._images.append((path, found, size))
         self._sources.append(source)
 
-    def add_box(self, corners: Sequence[float], name: str, line: int, *, difficult: bool = False) -> None:
+    def add_box(self, corners: Sequence[float], name: str, line: int, marks: Collection[str] = ()) -> None:
+        """Adds a box. `marks` are those of `MARKS` that it bears."""
         label = self._names.setdefault(name, len(self._names))
         self._corners.extend(corners)
-        self._rows.extend((len(self._images) - 1, label, line, difficult))
+        self._rows.extend((len(self._images) - 1, label, line, *crowd_and_difficult(marks)))
 
     def finish(self) -> Draft:
-        images, labels, lines, difficult = np.array(self._rows, dtype=np.int64).reshape(-1, 4).T
+        images, labels, lines, crowd, difficult = np.array(self._rows, dtype=np.int64).reshape(-1, 5).T
         return Draft(
             origin=self._origin,
             paths=[path for path, _, _ in self._images],
@@ -95,9 +137,26 @@ class DraftBuilder:
             names=list(self._names),
             labels=labels,
             areas=np.full(len(images), np.nan),
-            crowd=np.zeros(len(images), dtype=bool),
+            crowd=crowd.astype(bool),
             difficult=difficult.astype(bool),
             where=lambda row: f"{self._sources[images[row]]} {lines[row]}",
             notes=self.notes,
             fractional=self._fractional,
+            order="centre" if self._fractional else "corners",
         )
+
+
+def crowd_and_difficult(marks: Collection[str]) -> tuple[bool, bool]:
+    """The two columns of a box that bears these of `MARKS`."""
+    return "iscrowd" in marks or "ignore" in marks, "difficult" in marks or "ignore" in marks
+
+
+def rotated_hull(corners: Sequence[float], degrees: float, where: str, notes: Notes) -> Sequence[float]:
+    """The upright box around one that is turned about its centre."""
+    if not math.isfinite(degrees) or not degrees % 180:
+        return corners
+    notes.add("rotated boxes, read as the upright box around them", where)
+    x1, y1, x2, y2 = corners
+    cos, sin = (round(abs(part(math.radians(degrees))), 12) for part in (math.cos, math.sin))
+    width, height = abs(x2 - x1) * cos + abs(y2 - y1) * sin, abs(x2 - x1) * sin + abs(y2 - y1) * cos
+    return [(x1 + x2 - width) / 2, (y1 + y2 - height) / 2, (x1 + x2 + width) / 2, (y1 + y2 + height) / 2]

@@ -1,18 +1,47 @@
-"""Image files to BGR pixels."""
+"""Image files to BGR pixels, and what to tell the user about those that give none or nearly one colour."""
 
+import re
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, cast
 
 import cv2
 import numpy as np
+from loguru import logger
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from yolox_distill.data.limits import MAX_PIXELS
 from yolox_distill.errors import UserError
 
 Size = tuple[int, int]  # height, width
 
+DECODED_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".j2k", ".png", ".webp", ".avif", ".gif"}
+    | {".tif", ".tiff", ".bmp", ".dib", ".ppm", ".pgm", ".pbm", ".pnm"}
+)
+_RAW_SUFFIXES = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2")
+_UNDECODED_FORMATS = {
+    **dict.fromkeys([".heic", ".heif", ".hif"], "HEIC"),
+    **dict.fromkeys([".dcm", ".dicom"], "DICOM"),
+    **{suffix: f"camera raw ({suffix[1:].upper()})" for suffix in _RAW_SUFFIXES},
+    **{".jxl": "JPEG XL", ".exr": "OpenEXR", ".psd": "PSD", ".tga": "TGA", ".pcx": "PCX"},
+}
+# Those that cannot be decoded count as images too, so that they are reported and not passed over.
+IMAGE_SUFFIXES = DECODED_SUFFIXES.union(_UNDECODED_FORMATS)
+# Phones and browsers save these under the name .jpg.
+_SIGNATURES = {
+    "HEIC": re.compile(rb".{4}ftyp(hei[cxms]|hev[cx]|mif1|msf1)", re.DOTALL),
+    "JPEG XL": re.compile(rb"\xff\x0a|\0\0\0\x0cJXL "),
+    "DICOM": re.compile(rb".{128}DICM", re.DOTALL),
+}
+_DECODED_FORMATS = ("JPEG", "MPO", "JPEG2000", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "DIB", "PPM", "SUN")
+_NARROW_RANGE = 16  # of 255 levels: what 12-bit values keep of a 16-bit file's range
+_NARROW_CAUSE = (
+    "a 16-bit file keeps only its top 8 bits, and 10-bit, 12-bit or thermal data fills little of that range. "
+    "Scale the values to 0 to 255, and save them as 8-bit images."
+)
 _REDUCTIONS = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
 # By EXIF orientation: cv2.flip's code, applied after the transposition that 5 to 8 call for.
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
@@ -30,6 +59,7 @@ class Header(NamedTuple):
     stored: Size  # before any EXIF rotation
     orientation: int
     is_jpeg: bool
+    is_16_bit: bool
 
     @property
     def upright(self) -> Size:
@@ -42,13 +72,19 @@ def read_header(path: str) -> Header:
         with Image.open(path) as image:
             if image.height * image.width > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return Header((image.height, image.width), _orientation(image), image.format in ("JPEG", "MPO"))
+            bits = _bits(image)
+            # A raw file opens as the TIFF of its thumbnail.
+            is_raw = image.format == "TIFF" and path.lower().endswith(_RAW_SUFFIXES)
+            if image.format in _DECODED_FORMATS and bits <= 16 and not is_raw:
+                is_jpeg = image.format in ("JPEG", "MPO")
+                return Header((image.height, image.width), _orientation(image), is_jpeg, bits == 16)
     except Image.DecompressionBombError as error:
         raise OversizedImage(f"{path} has more than {MAX_PIXELS:,} pixels. Scale it down or tile it.") from error
     except UnidentifiedImageError as error:
         raise _unreadable(path, "it is empty, damaged or not an image") from error
     except Exception as error:  # Pillow's plugins raise many types on damaged headers
         raise _unreadable(path, getattr(error, "strerror", None) or f"its header is damaged ({error})") from error
+    raise _unreadable(path, f"its format, {image.format}, cannot be decoded")
 
 
 def read_image(path: str, size: Size | None = None, *, at_least: Size | None = None) -> NDArray[np.uint8]:
@@ -70,6 +106,8 @@ def read_image(path: str, size: Size | None = None, *, at_least: Size | None = N
         image = None if image is None or (image[-1, -1] == 128).all() else image
     if image is None:
         raise _unreadable(path, "it is cut short, damaged or of a kind that OpenCV cannot decode")
+    if header.is_16_bit and _spread(image) <= _NARROW_RANGE:
+        _warn_of_narrow_range(Path(path).parent)
 
     if header.orientation >= 5:
         image = cv2.transpose(image)
@@ -78,6 +116,34 @@ def read_image(path: str, size: Size | None = None, *, at_least: Size | None = N
     if size is not None and at_least is None and image.shape[:2] != tuple(size):
         image = cv2.resize(image, (int(size[1]), int(size[0])))
     return cast("NDArray[np.uint8]", image)
+
+
+def why_one_colour(path: str, pixels: NDArray[np.uint8]) -> str | None:
+    """The likely cause and its remedy, if the file has decoded to nearly one colour."""
+    if _spread(pixels) > _NARROW_RANGE:
+        return None
+    values = f"its values run from {pixels.min()} to {pixels.max()} of 255"
+    if read_header(path).is_16_bit:
+        return f"{values}, as {_NARROW_CAUSE}"
+    return f"{values}. It may be blank, a mask of class numbers, or drawn in its alpha channel alone. Replace it."
+
+
+def _spread(pixels: cv2.typing.MatLike) -> int:
+    """The range of values in the channel that has the widest."""
+    ranges = (cv2.minMaxLoc(channel) for channel in cv2.split(pixels))
+    return int(max(high - low for low, high, _, _ in ranges))
+
+
+@cache
+def _warn_of_narrow_range(folder: Path) -> None:
+    logger.warning(f"Images in {folder} decode to nearly one colour, as {_NARROW_CAUSE}")
+
+
+def _bits(image: Image.Image) -> int:
+    """The bits of a channel in the file. Pillow's mode hides them for colour images, and its raw mode tells."""
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        return int(np.max(image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, 1)))
+    return 16 if image.mode.startswith("I") or any(";16B" in str(tile[3]) for tile in getattr(image, "tile", ())) else 8
 
 
 def _decode(path: str, flags: int, ending: bytes = b"") -> cv2.typing.MatLike | None:
@@ -113,5 +179,26 @@ def _orientation(image: Image.Image) -> int:
     return orientation if 1 <= orientation <= 8 else 1
 
 
-def _unreadable(path: str, reason: str | None) -> UnreadableImage:
+def _unreadable(path: str, reason: str) -> UnreadableImage:
+    if name := _undecoded_format(path):
+        return UnreadableImage(
+            f"Cannot read the image {path}: it is a {name} file, which cannot be decoded. Convert it to an 8-bit "
+            "JPEG or PNG."
+        )
     return UnreadableImage(f"Cannot read the image {path}: {reason}. Replace or remove it.")
+
+
+def _undecoded_format(path: str) -> str | None:
+    """The name of the file's format, if it is one of those that are known and cannot be decoded."""
+    with suppress(Exception), Path(path).open("rb") as file:  # as for Pillow's plugins
+        start = file.read(132)
+        signed = (name for name, signature in _SIGNATURES.items() if signature.match(start))
+        if name := next(signed, None) or _UNDECODED_FORMATS.get(Path(path).suffix.lower()):
+            return name
+        # Pillow opens no colour TIFF of 32 bits, so its tags are read alone.
+        tags = TiffImagePlugin.ImageFileDirectory_v2(start[:8])
+        file.seek(tags.next)
+        tags.load(file)
+        bits = np.max(tags[TiffImagePlugin.BITSPERSAMPLE])
+        return f"{bits}-bit TIFF" if bits > 16 else None
+    return None

@@ -3,16 +3,18 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from yolox_distill.data.box_order import check_box_order
 from yolox_distill.data.classes import match_names
 from yolox_distill.data.draft import Draft
 from yolox_distill.data.images import Header, OversizedImage, Size, UnreadableImage, read_header
 from yolox_distill.data.limits import MAX_BOXES, MAX_PIXELS
-from yolox_distill.data.table import Annotations, TextColumn
+from yolox_distill.data.table import Annotations, TextColumn, repeated_rows
 from yolox_distill.errors import UserError, suggestion
 
 # Opening every file of a large split takes longer than parsing it, so the rest are opened only if
 # one of this many disagrees with its declared size.
 SPOT_CHECKS = 1000
+CROWD_NOTE = "crowd regions, neither trained on nor scored unless use_crowds is set"
 _NOMINAL_SIDE = 640
 _ROUNDING = 0.05  # pixels by which a box can pass the edge just through the digits it was written with
 
@@ -27,7 +29,7 @@ def validate(draft: Draft, classes: tuple[str, ...]) -> Annotations:
     _require_boxes(draft)
     labels = _match_labels(draft, classes)
     frames = settle_frames(draft)
-    boxes, kept = _fit_boxes(draft, frames)
+    boxes, kept = _fit_boxes(draft, labels, frames)
 
     rows = np.flatnonzero(kept)
     rows = rows[np.argsort(draft.images[rows], kind="stable")]
@@ -48,8 +50,7 @@ def validate(draft: Draft, classes: tuple[str, ...]) -> Annotations:
 
 def _require_boxes(draft: Draft) -> None:
     if not len(draft.boxes):
-        findings = "".join(f"\n  {note}" for note in draft.notes)
-        raise NoBoxes(f"{draft.origin} has no boxes. Export the dataset with its labels.{findings}")
+        raise NoBoxes(f"{draft.origin} has no boxes. Export the dataset with its labels.{draft.notes.as_lines()}")
     broken = ~np.isfinite(draft.boxes).all(axis=1)
     if broken.any():
         raise UserError(f"{draft.where(int(broken.argmax()))}: a box needs four finite numbers. Correct it.")
@@ -71,6 +72,7 @@ def _require_images(draft: Draft) -> None:
         raise UserError(
             f"{len(missing):,} of the {len(draft.paths):,} images of {draft.origin} are missing, the first "
             f"being {first}. Put the images, or a link to their folder, inside the dataset's folder."
+            f"{draft.notes.as_lines()}"
         )
     draft.notes.add("missing images, skipped", first, len(missing))
     _note_rows(draft, "boxes of missing images, skipped", orphaned)
@@ -83,15 +85,18 @@ def _match_labels(draft: Draft, classes: tuple[str, ...]) -> NDArray[np.int32]:
         row = int((labels < 0).argmax())
         name = draft.names[draft.labels[row]]
         raise UserError(
-            f"{draft.where(row)}: the label {name!r} is not in the class list. Correct it, or add it to the "
-            f"list. {suggestion(name, classes)}"
+            f"{draft.where(row)}: the label {name!r} is not in the class list. Correct it, add it to the "
+            f"list, or drop, merge or rename it with the setting class_map, as in {{{name!r}: None}}. "
+            f"{suggestion(name, classes)}"
         )
     respelled = np.array([classes[match] != name for name, match in zip(draft.names, matches, strict=True)])
     _note_rows(draft, "labels matched to a class in another letter case", respelled[draft.labels])
     return labels
 
 
-def _fit_boxes(draft: Draft, frames: NDArray[np.int32]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+def _fit_boxes(
+    draft: Draft, labels: NDArray[np.int32], frames: NDArray[np.int32]
+) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     """The boxes in pixels, clipped to their image, and which of them to keep."""
     present = draft.found[draft.images]
     edges = frames[draft.images][:, [1, 0, 1, 0]]
@@ -101,6 +106,7 @@ def _fit_boxes(draft: Draft, frames: NDArray[np.int32]) -> tuple[NDArray[np.floa
             f"{draft.where(0)}: every box lies within the first two pixels, so the coordinates seem to be "
             "fractions of the image. Multiply them by its width and height."
         )
+    check_box_order(draft, edges)
 
     backwards = (boxes[:, 2:] < boxes[:, :2]).any(axis=1)
     boxes[backwards] = np.sort(boxes[backwards].reshape(-1, 2, 2), axis=1).reshape(-1, 4)
@@ -114,13 +120,19 @@ def _fit_boxes(draft: Draft, frames: NDArray[np.int32]) -> tuple[NDArray[np.floa
             "order and the unit of the coordinates, and that these are the images that were labelled."
         )
 
-    kept = present & ~outside
+    columns = labels, draft.crowd, draft.difficult, np.nan_to_num(draft.areas)  # two masks may share a box
+    repeated = present & ~outside & repeated_rows(draft.images, draft.boxes, *columns)
+    kept = present & ~outside & ~repeated
+    _note_rows(draft, "duplicate rows, identical to an earlier one of their image, read once", repeated)
     _note_rows(draft, "boxes wholly outside their image, skipped", outside)
     _note_rows(draft, "boxes partly outside their image, clipped", kept & overhanging)
     _note_rows(draft, "boxes with swapped corners, put in order", kept & backwards)
     _note_rows(draft, "boxes with no area, scored but not trained on", kept & flat)
-    _note_rows(draft, "crowd regions, neither trained on nor scored", kept & draft.crowd)
-    _note_rows(draft, "difficult boxes, trained on but not scored", kept & draft.difficult)
+    _note_rows(draft, CROWD_NOTE, kept & draft.crowd & ~draft.difficult)
+    _note_rows(draft, "difficult boxes, trained on but not scored", kept & draft.difficult & ~draft.crowd)
+    _note_rows(
+        draft, "regions marked ignore, not trained on and neither hit nor miss", kept & draft.crowd & draft.difficult
+    )
     return boxes, kept
 
 
@@ -165,7 +177,7 @@ def _compare_with_files(
             raise
         except UnreadableImage as error:
             failures.append(str(error))
-            draft.notes.add("unreadable images, replaced in training and missed in scoring", path)
+            draft.notes.add("unreadable images, replaced in training and missed in scoring", error)
             if not all(declared):
                 frames[image] = reach[image].clip(_NOMINAL_SIDE, MAX_PIXELS**0.5)
             continue

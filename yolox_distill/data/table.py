@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_ROW_COLUMNS = ("boxes", "labels", "areas", "crowd", "difficult")
+
 
 class TextColumn:
     """Strings packed into one array, so that forked workers do not copy them by counting references."""
@@ -69,16 +71,49 @@ class Annotations:
     def rows(self, image: int) -> slice:
         return slice(self.offsets[image], self.offsets[image + 1])
 
+    @property
+    def owners(self) -> NDArray[np.int64]:
+        """Each row's image."""
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+
+    @property
+    def ignore_regions(self) -> NDArray[np.bool_]:
+        """Which rows mark no object, but a region to leave out. They are both `crowd` and `difficult`."""
+        return self.crowd & self.difficult
+
+    @property
+    def learnt(self) -> NDArray[np.bool_]:
+        """Which rows training learns from."""
+        return np.asarray(~self.crowd & (self.boxes[:, 2:] > self.boxes[:, :2]).all(axis=1))
+
+    def keeping(self, kept: NDArray[np.bool_]) -> "Annotations":
+        """The same images with just these rows."""
+        offsets = np.concatenate([[0], np.cumsum(kept)])[self.offsets]
+        return replace(self, offsets=offsets, **{name: getattr(self, name)[kept] for name in _ROW_COLUMNS})
+
     def select(self, images: Sequence[int]) -> "Annotations":
         """The table of just these images, in this order."""
         chosen = np.asarray(images, dtype=np.int64)
         counts = np.diff(self.offsets)[chosen]
         offsets = np.concatenate([[0], np.cumsum(counts)])
         rows = np.repeat(self.offsets[chosen] - offsets[:-1], counts) + np.arange(offsets[-1])
-        columns = {name: getattr(self, name)[rows] for name in ("boxes", "labels", "areas", "crowd", "difficult")}
+        columns = {name: getattr(self, name)[rows] for name in _ROW_COLUMNS}
         paths = TextColumn(self.paths[image] for image in images)
         return replace(self, paths=paths, sizes=self.sizes[chosen], offsets=offsets, **columns)
 
 
 def boxes_per_class(table: Annotations) -> list[int]:
-    return np.bincount(table.labels, minlength=len(table.classes)).tolist()
+    """How many objects of each class the table has."""
+    return np.bincount(table.labels[~table.ignore_regions], minlength=len(table.classes)).tolist()
+
+
+def repeated_rows(images: NDArray[Any], boxes: NDArray[Any], *columns: NDArray[Any]) -> NDArray[np.bool_]:
+    """Which rows equal an earlier one in their image, their box and all further columns."""
+    # Sorting one number first leaves few rows to compare in full.
+    keys = images * 1e4 + (boxes.clip(-1e9, 1e9) * np.sqrt([1, 2, 3, 5])).sum(axis=1)
+    _, groups, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    repeated = counts[groups] > 1
+    suspects = np.flatnonzero(repeated)
+    rows = np.column_stack([column[suspects] for column in (images, boxes, *columns)])
+    repeated[suspects[np.unique(rows, axis=0, return_index=True)[1]]] = False
+    return repeated

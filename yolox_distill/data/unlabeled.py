@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from loguru import logger
 
-from yolox_distill.data.formats.finder import IMAGE_SUFFIXES, Tree
+from yolox_distill.data.formats.tree import Tree
 from yolox_distill.data.images import UnreadableImage, read_header
 from yolox_distill.data.table import Annotations, TextColumn
 from yolox_distill.errors import UserError
@@ -26,7 +26,7 @@ def image_files(folder: Path) -> list[Path]:
     for inner in tree.folders():
         if inner != folder and (inner.parent in drawn or any(inner.glob(PREDICTIONS_MARK))):
             drawn.add(inner)
-    files = [file for file in tree.files(IMAGE_SUFFIXES) if file.parent not in drawn]
+    files = [file for file in tree.images() if file.parent not in drawn]
     if not files:
         raise UserError(f"{folder} holds no images, such as .jpg or .png files. Name the folder that does.")
     return files

@@ -14,8 +14,9 @@ from PIL import Image
 
 from yolox_distill.assembly import parts
 from yolox_distill.assembly.datasets import find_data, overrides_loader_hooks
+from yolox_distill.atomic import check_output, explaining_failure
 from yolox_distill.data.dataset import Dataset, one_line
-from yolox_distill.data.images import UnreadableImage, read_image
+from yolox_distill.data.images import UnreadableImage, read_image, why_one_colour
 from yolox_distill.data.loading.augment import Augmenter
 from yolox_distill.data.loading.batches import TrainBatches
 from yolox_distill.data.loading.source import ImageSource, Sample
@@ -23,20 +24,25 @@ from yolox_distill.data.table import Annotations, boxes_per_class
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
-from yolox_distill.inference.drawing import draw_boxes, sheet
+from yolox_distill.inference.drawing import draw_boxes, is_sheet, save_picture, sheet
 from yolox_distill.text import printable
 
 _COLUMNS, _ROWS = 4, 3
 _SIDE = 400
 _EXAMPLES = 10
+_FEW_BOXES = 10
 _THREADS = 4  # each holds one decoded image
 
 
 @dataclass(frozen=True)
 class DataReport:
+    """What `check-data` finds in a dataset."""
+
     dataset: Dataset
     unreadable: dict[str, str]  # the message, by path
     duplicates: list[dict[str, str]]  # paths with the same pixels, under "train" and under "val" or "test"
+    one_colour: dict[str, str]  # the likely cause, by path
+    rare_classes: dict[str, int]  # the boxes to learn from, by class
 
     def text(self) -> str:
         """The dataset's summary, and what decoding found."""
@@ -45,6 +51,15 @@ class DataReport:
             *_listed("Images that cannot be decoded", list(self.unreadable.values())),
             *_listed("Images of val or test that are also in train", pairs),
         ]
+        if self.one_colour:
+            causes = [f"{path}: {cause}" for path, cause in self.one_colour.items()]
+            lines += _listed("Warning: images that decode to nearly one colour", causes)
+        if self.rare_classes:
+            lines += _listed(
+                "Warning: classes with almost no boxes to learn from",
+                [f"{name}: {count}" for name, count in self.rare_classes.items()],
+            )
+            lines.append("  Label more of them, or merge or drop them with the setting class_map.")
         return "\n".join([self.dataset.summary(), *map(one_line, lines)])
 
     def to_json(self) -> dict[str, Any]:
@@ -57,24 +72,30 @@ class DataReport:
             "notes": [{"scope": scope, **asdict(note)} for scope, note in self.dataset.notes()],
             "unreadable": list(self.unreadable),
             "duplicates": self.duplicates,
+            "one_colour": self.one_colour,
+            "rare_classes": self.rare_classes,
         }
 
 
-def check_data(exp: Exp, folder: Path | None = None) -> tuple[DataReport, list[Path]]:
+def check_data(exp: Exp, folder: Path | None = None, *, overwrite: bool = False) -> tuple[DataReport, list[Path]]:
     """Checks the Exp's dataset, and returns the report and the files of the two sheets, drawn into `folder`."""
     exp = checked_copy(exp)
     if overrides_loader_hooks(exp, training=True):
         raise UserError("check-data does not run YOLOX's loader hooks. Give it the dataset's path, without -f.")
     dataset = find_data(exp, training=True)
     folder = _outside(dataset.root, folder, Path(exp.output_dir).expanduser() / "check_data")
+    files = [folder / "labelled.jpg", folder / "augmented.jpg"]
+    for file in files:
+        check_output(file, "sheet", lambda file: is_sheet(file, _SIDE), overwrite)
     report = check_dataset(dataset)
     tables = list(dataset.tables().values())
     rows = [row for table in tables for row in _labelled_rows(table, max(_ROWS // len(tables), 1))]
-    sheets = {folder / "labelled.jpg": sheet(rows), folder / "augmented.jpg": sheet(_augmented_rows(tables[0], exp))}
-    folder.mkdir(parents=True, exist_ok=True)
-    for file, picture in sheets.items():
-        picture.save(file, quality=90)
-    return report, list(sheets)
+    pictures = [sheet(rows), sheet(_augmented_rows(tables[0], exp))]
+    with explaining_failure(folder, "Name another folder with --output."):
+        folder.mkdir(parents=True, exist_ok=True)
+    for file, picture in zip(files, pictures, strict=True):
+        save_picture(picture, file, quality=90)
+    return report, files
 
 
 def check_dataset(dataset: Dataset) -> DataReport:
@@ -83,35 +104,42 @@ def check_dataset(dataset: Dataset) -> DataReport:
     if list(tables) == ["train"]:
         with suppress(UserError):  # too small to hold anything out, which need not stop a check
             tables["train"], tables["val"] = dataset.for_training()
-    unreadable = {}
-    duplicates = []
+    report = DataReport(dataset, {}, [], {}, _rare_classes(dataset.split("train")) if "train" in tables else {})
     in_train: dict[bytes, str] = {}
     with ThreadPoolExecutor(_THREADS) as pool:
         for split, table in tables.items():  # train comes first
-            for path, result in zip(table.paths, pool.map(_fingerprint, table.paths), strict=True):
-                if isinstance(result, str):
-                    unreadable[path] = result
-                elif split == "train":
-                    in_train.setdefault(result, path)
-                elif result in in_train:
-                    duplicates.append({"train": in_train[result], split: path})
-    return DataReport(dataset, unreadable, duplicates)
+            for path, (digest, fault) in zip(table.paths, pool.map(_decoded, table.paths), strict=True):
+                if fault:
+                    (report.one_colour if digest else report.unreadable)[path] = fault
+                if digest and split == "train":
+                    in_train.setdefault(digest, path)
+                elif digest in in_train:
+                    report.duplicates.append({"train": in_train[digest], split: path})
+    return report
 
 
-def _fingerprint(path: str) -> bytes | str:
-    """A hash of the pixels, or why there are none."""
+def _decoded(path: str) -> tuple[bytes, str | None]:
+    """A hash of the pixels, which is empty if there are none, and what is wrong with them."""
     try:
         pixels = read_image(path)
     except UnreadableImage as error:
-        return str(error)
+        return b"", str(error)
     digest = hashlib.sha256(str(pixels.shape).encode())
     digest.update(pixels.data)
-    return digest.digest()
+    return digest.digest(), why_one_colour(path, pixels)
+
+
+def _rare_classes(train: Annotations) -> dict[str, int]:
+    """The classes with a handful of boxes, where another has at least three times as many."""
+    counts = np.bincount(train.labels[train.learnt], minlength=len(train.classes)).tolist()
+    bound = min(_FEW_BOXES - 1, max(counts) / 3)
+    return {name: count for name, count in zip(train.classes, counts, strict=True) if count <= bound}
 
 
 def _counts(table: Annotations) -> dict[str, Any]:
     by_class = dict(zip(table.classes, boxes_per_class(table), strict=True))
-    return {"images": len(table), "boxes": len(table.boxes), "boxes_per_class": by_class}
+    counts = {"images": len(table), "boxes": sum(by_class.values()), "ignore_regions": int(table.ignore_regions.sum())}
+    return {**counts, "boxes_per_class": by_class}
 
 
 def _listed(title: str, findings: list[str]) -> list[str]:

@@ -10,9 +10,11 @@ from tests.support.scene import (
     TRAIN,
     VAL,
     coco_document,
+    csv_text,
     draw,
     draw_all,
     label_all,
+    labelme_document,
     voc_text,
     write,
     yolo_text,
@@ -276,3 +278,134 @@ def yolo_labelimg_with_a_class_file_for_each_split(root):
         draw_all(root / split / "photos", pictures)
         label_all(root / split / "boxes", pictures, classes=classes)
         write(root / split / "boxes/classes.txt", "\n".join(classes))
+
+
+@form()
+def yolo_with_masks_named_like_the_photos(root):
+    for split, pictures in BOTH.items():
+        draw_all(root / split / "images", pictures)
+        draw_all(root / split / "seg_masks", [picture._replace(shade=0) for picture in pictures], "{}.png")
+        label_all(root / split / "labels", pictures)
+    write(root / "classes.txt", NAMES)
+
+
+@form(has_splits=False)
+def yolo_named_like_paperwork(root):
+    stems = ["license_plate_1", "licence", "README", "labels", "test", "train2"]
+    pictures = [picture._replace(stem=stem) for picture, stem in zip(SCENE, stems, strict=True)]
+    draw_all(root / "photos", pictures)
+    label_all(root, [picture for picture in pictures if picture.objects])
+    write(root / "obj.names", NAMES)
+
+
+@form(has_splits=False)
+def yolo_label_studio_with_quoted_label_files(root):
+    draw_all(root / "images", SCENE, "étagère {}.jpg")
+    label_all(root / "labels", [picture._replace(stem=f"%C3%A9tag%C3%A8re%20{picture.stem}") for picture in SCENE])
+    write(root / "classes.txt", NAMES)
+
+
+@form(has_splits=False)
+def coco_label_studio_with_addresses(root):
+    document = coco_document(SCENE)
+    addresses = ["/data/local-files/?d=store/shelf%20{}.png", "/data/local-files/?d=store%5Cshelf%20{}.png"]
+    addresses += ["/data/local-files/?d=shelf%20{}.png", "s3://bucket/shelf {}.png", "images/shelf%20{}.png"]
+    addresses += ["https://bucket.example/shelf%20{}.png?Signature=a/b"]
+    for image, address, picture in zip(document["images"], addresses, SCENE, strict=True):
+        image["file_name"] = address.format(picture.stem)
+    write(root / "result.json", document)
+    draw_all(root / "images", SCENE, "shelf {}.png")
+
+
+@form(has_splits=False)
+def coco_with_masks_named_like_the_photos(root):
+    write(root / "annotations/annotations.json", coco_document(SCENE))
+    draw_all(root / "train_images", SCENE)
+    draw_all(root / "train_masks", [picture._replace(shade=0) for picture in SCENE])
+
+
+@form(has_splits=False)
+def coco_with_photos_of_face_masks(root):
+    write(root / "boxes.json", coco_document(SCENE))
+    draw_all(root / "with_mask", TRAIN)
+    draw_all(root / "plain", VAL)
+
+
+@form(classes=CLASSES[::-1])
+def voc_paddle(root):
+    for picture in SCENE:
+        write(root / f"annotations/box {picture.stem}.xml", voc_text(picture, "stale.jpg"))
+    draw_all(root / "images", SCENE, "photo {}.jpg")
+    for name, pictures in ROBOFLOW.items():
+        lines = (f"./images/photo {p.stem}.jpg ./annotations/box {p.stem}.xml\n" for p in pictures)
+        write(root / f"{name}.txt", "".join(lines))
+    write(root / "label_list.txt", "\n".join(CLASSES[::-1]))
+
+
+@form(has_splits=False)
+def voc_clips_whose_frames_share_names(root):
+    for index, picture in enumerate(SCENE):
+        clip, frame = f"clip{index // 2}", picture._replace(stem=f"{index % 2:06}")
+        write(root / f"Annotations/{clip}/{frame.stem}.xml", voc_text(frame))
+        draw_all(root / "Data" / clip, [frame])
+
+
+@form(has_splits=False)
+def voc_clips_that_each_have_two_folders(root):
+    for index, picture in enumerate(SCENE):
+        clip, frame = f"clip{index // 2}", picture._replace(stem=f"{index % 2:06}")
+        write(root / f"{clip}/boxes/{frame.stem}.xml", voc_text(frame))
+        draw_all(root / clip / "frames", [frame])
+
+
+@form(has_splits=False)
+def labelme_side_by_side(root):
+    for picture, written in zip(SCENE, ["a.jpg", "D:\\old\\b.jpg", "gone.png", "a.jpg", "E.JPG", "f"], strict=True):
+        write(root / f"{picture.stem}.json", labelme_document(picture, written))
+    draw_all(root, SCENE)
+    write(root / "settings.json", {"theme": "dark"})
+
+
+@form(classes=(*CLASSES[::-1], "unused"))
+def labelme_x_anylabeling_with_an_output_folder(root):
+    for split, pictures in BOTH.items():
+        for picture in pictures:
+            document = labelme_document(picture, f"..\\photos\\{picture.stem}.jpg", outline=True)
+            write(root / split / f"out/{picture.stem}.json", document)
+        draw_all(root / split / "photos", pictures)
+    write(root / "labels.txt", "\n".join(["__ignore__", "_background_", *CLASSES[::-1], "unused"]))
+
+
+@form()
+def labelme_with_lists(root):
+    for picture in SCENE:
+        write(root / f"annotations/{picture.stem}.json", labelme_document(picture))
+    draw_all(root / "images", SCENE)
+    for split, pictures in BOTH.items():
+        write(root / f"{split}_list.txt", "".join(f"{picture.stem}\n" for picture in pictures))
+
+
+@form()
+def csv_roboflow(root):
+    for split, pictures in ROBOFLOW.items():
+        write(root / split / "_annotations.csv", csv_text(pictures))
+        draw_all(root / split, pictures)
+
+
+@form()
+def csv_by_its_train_file(root):
+    for split, pictures in BOTH.items():
+        frames = [picture._replace(stem=str(index)) for index, picture in enumerate(pictures)]
+        write(root / f"images/{split}_labels.csv", csv_text(frames))
+        draw_all(root / "images" / split, frames)
+    return root / "images/train_labels.csv"
+
+
+@form()
+def csv_from_a_spreadsheet_with_a_split_column(root):
+    rows = [
+        f'{x1},0;{x2};{y1};{y2};"{name}"; {p.stem}.jpg;{p.split};' for p in SCENE for name, x1, y1, x2, y2 in p.objects
+    ]
+    header = "Boxes of May;;\n\nX Min;X Max;Y Min;Y Max;Label;File name;Split;Comment\n"
+    write(root / "boxes.csv", header + "\n".join([*rows, ";;;;;c.jpg;train", ";;;;;;;"]))
+    draw_all(root / "photos", SCENE)

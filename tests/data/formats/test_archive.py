@@ -2,7 +2,7 @@ import zipfile
 
 import pytest
 
-from yolox_distill.data.formats import recognition
+from yolox_distill.data.formats import archive
 from yolox_distill.errors import UserError
 
 
@@ -14,23 +14,23 @@ def pack(path, members):
 
 
 def test_an_archive_is_unpacked_once_and_again_when_it_changes(tmp_path, cache):
-    folder = recognition.unpack(pack(tmp_path / "a.zip", {"train\\a.txt": "one"}))
+    folder = archive.unpack(pack(tmp_path / "a.zip", {"train\\a.txt": "one"}))
     assert folder.is_relative_to(cache)
     (folder / "mark").touch()
-    assert (recognition.unpack(tmp_path / "a.zip") / "mark").exists()
-    assert (recognition.unpack(pack(tmp_path / "a.zip", {"train\\a.txt": "two"})) / "train/a.txt").read_text() == "two"
+    assert (archive.unpack(tmp_path / "a.zip") / "mark").exists()
+    assert (archive.unpack(pack(tmp_path / "a.zip", {"train\\a.txt": "two"})) / "train/a.txt").read_text() == "two"
 
 
 def test_unflagged_utf8_names_are_read_as_macos_meant_them(tmp_path):
     path = pack(tmp_path / "a.zip", {"seXXal.txt": ""})
     path.write_bytes(path.read_bytes().replace(b"XX", "ñ".encode()))
-    assert [file.name for file in recognition.unpack(path).iterdir()] == ["señal.txt"]
+    assert [file.name for file in archive.unpack(path).iterdir()] == ["señal.txt"]
 
 
 @pytest.mark.parametrize("name", ["../out.txt", "a\\..\\..\\out.txt", "C:\\out.txt"])
 def test_a_member_that_points_outside_is_refused(tmp_path, cache, name):
     with pytest.raises(UserError, match="points outside the archive"):
-        recognition.unpack(pack(tmp_path / "a.zip", {"fine.txt": "", name: ""}))
+        archive.unpack(pack(tmp_path / "a.zip", {"fine.txt": "", name: ""}))
     assert not list(cache.iterdir())
 
 
@@ -39,7 +39,7 @@ def test_an_archive_that_claims_a_huge_size_is_refused(tmp_path):
         packed.writestr("a.txt", "x")
         packed.getinfo("a.txt").file_size = 2**31 - 1
     with pytest.raises(UserError, match="over 200 times its size"):
-        recognition.unpack(tmp_path / "a.zip")
+        archive.unpack(tmp_path / "a.zip")
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:40], lambda data: data.replace(b"content", b"damaged")])
@@ -47,5 +47,5 @@ def test_a_damaged_archive_is_refused_and_leaves_nothing(tmp_path, cache, damage
     path = pack(tmp_path / "a.zip", {"a.txt": "fine", "b.txt": "content"})
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(UserError, match=r"Cannot unpack .*a.zip"):
-        recognition.unpack(path)
+        archive.unpack(path)
     assert not list(cache.glob("datasets/*"))

@@ -154,3 +154,11 @@ def test_a_file_without_a_split_means_the_images_beside_it_and_not_their_namesak
 
 def test_model_labels_are_named_as_such(tmp_path):
     assert "model-labelled" in opened(tmp_path, coco_document(SCENE) | {"info": {"model_labelled": True}}).summary()
+
+
+def test_a_stock_file_name_on_a_roboflow_export_gets_the_file_of_its_split_and_a_remedy(tmp_path):
+    with pytest.raises(UserError, match=r"valid/_annotations.coco.json.* Remove train_ann, val_ann") as caught:
+        open_dataset(coco_roboflow(tmp_path), annotation_files={"val": "instances_val2017.json"})
+    assert str(caught.value).count("_annotations.coco.json") == 1
+    dataset = open_dataset(tmp_path, annotation_files=dict.fromkeys(["train", "val"], "_annotations.coco.json"))
+    assert [observed(table) for table in dataset.for_training()] == [expected(TRAIN), expected(VAL)]

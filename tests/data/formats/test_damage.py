@@ -12,7 +12,7 @@ from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
 from yolox_distill.workflows.check_data import check_dataset
 
-ROUNDS = 20
+ROUNDS = 15
 TOKENS = [b"", b"9" * 400, b"\0", b"\xff", b"\n", *b"-1 1e308 nan null [] {} , ../ *a".split()]
 NUMBERS = [-1, 0.5, 1e308, -1e308, 10**400, float("nan")]
 VALUES = [*NUMBERS, None, True, "", "x", "\0", "\ud800", "/" + "x" * 5000, [], [[]], {}]

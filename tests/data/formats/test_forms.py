@@ -8,7 +8,7 @@ from tests.data.formats.forms import FORMS
 from tests.support.scene import SCENE, TRAIN, VAL, expected, observed
 from yolox_distill.data.dataset import open_dataset
 
-TEXT_SUFFIXES = (".json", ".xml", ".txt", ".yaml", ".yml", ".names")
+TEXT_SUFFIXES = (".json", ".xml", ".txt", ".yaml", ".yml", ".names", ".csv")
 SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
@@ -43,7 +43,9 @@ def test_every_form_gives_the_scene_and_is_left_untouched(name, tmp_path):
 
 
 @pytest.mark.parametrize("variant", SAVED_AS)
-@pytest.mark.parametrize("name", ["coco_fiftyone", "voc_cvat", "yolo_ultralytics", "yolo_darknet"])
+@pytest.mark.parametrize(
+    "name", ["coco_fiftyone", "voc_cvat", "yolo_ultralytics", "yolo_darknet", "labelme_with_lists", "csv_roboflow"]
+)
 def test_files_saved_another_way_give_the_scene(name, variant, tmp_path):
     path = FORMS[name].write(tmp_path)
     for file in tmp_path.rglob("*.*"):

@@ -93,7 +93,7 @@ def test_files_that_are_left_out_are_reported(tmp_path):
         ('<!DOCTYPE a [<!ENTITY x "y">]>' + TEXT, "a.xml: XML entities are not accepted"),
         ("<annotation>" * 10_000, "Excessive depth"),
         ('<!DOCTYPE a SYSTEM "a.dtd">' + TEXT.replace("cat", "&x;"), "XML entities are not accepted"),
-        ("<annotations><image/></annotations>", "(?s)has no boxes.*start with <annotations>"),
+        ("<project/>", "(?s)has no boxes.*start with <project>"),
     ],
     ids=range(10),
 )

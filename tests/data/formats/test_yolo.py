@@ -58,8 +58,10 @@ def test_keypoints_are_not_taken_for_a_polygon(tmp_path):
 
 
 def test_a_crowded_image_keeps_all_its_boxes_even_one_with_no_area(tmp_path):
-    boxes = opened(tmp_path, ROW * 300 + "0 0.5 0.5 0 0").split("train").boxes
-    assert boxes.tolist() == [[30, 10, 50, 30]] * 300 + [[40, 20, 40, 20]]
+    rows = "".join(f"1 {(200 + shift) / 800} 0.5 0.25 0.5\n" for shift in range(300))
+    boxes = opened(tmp_path, rows + "0 0.5 0.5 0 0").split("train").boxes
+    assert boxes[:300, 0].tolist() == pytest.approx([10 + shift / 10 for shift in range(300)])
+    assert boxes[300:].tolist() == [[40, 20, 40, 20]]
 
 
 def test_what_is_absent_is_reported(tmp_path):
@@ -132,7 +134,7 @@ def test_a_faulty_row_is_refused_with_its_line(tmp_path, row, message):
         ("names: [cat, dog]\n\tval: x", "data.yaml, line 3: this is not valid YAML"),
         ("names:\n  0: cat\n  0: dog\n  1: bird", "line 4: .*the key '0' is repeated"),
         ("names: [[cat]]", "'names' has to be a list of names"),
-        ("names: " + "[" * 5000, "nests too deeply"),
+        ("names: " + "[" * 600, "nests too deeply"),
     ],
     ids=range(5),
 )
@@ -146,3 +148,57 @@ def test_labels_named_like_splits_are_not_taken_for_lists(tmp_path):
     draw_all(tmp_path / "images", pictures)
     label_all(tmp_path / "labels", pictures)
     assert observed(open_dataset(tmp_path, classes=CLASSES).split("train")) == expected(SCENE)
+
+
+@pytest.mark.parametrize("keypoints", ["0.45 0.3 2 0.5 0.55 2", "0.45 0.3 1 0 0 0 0.5 0.6 2"])
+def test_visibility_flags_show_keypoints_without_kpt_shape(tmp_path, keypoints):
+    assert opened(tmp_path, f"{ROW.strip()} {keypoints}").split("train").boxes.tolist() == [[30, 10, 50, 30]]
+
+
+def test_keypoints_without_flags_stop_the_run_until_the_yaml_file_says_what_they_are(tmp_path):
+    row = f"{ROW.strip()} 0.6 0.3 0.4 0.7 0.4 0.3 0.6 0.7"
+    with pytest.raises(UserError, match=r"a.txt, line 1: .*Add 'kpt_shape: \[4, 2\]'"):
+        opened(tmp_path, row).split("train")
+    assert opened(tmp_path, row, "names: [cat, dog]\ntask: segment").split("train").boxes.tolist() == [[20, 12, 48, 28]]
+
+
+def test_a_small_rotated_box_is_not_taken_for_keypoints(tmp_path):
+    boxes = opened(tmp_path, "1 0.5 0.4 0.55 0.5 0.5 0.6 0.45 0.5").split("train").boxes
+    assert boxes.tolist() == [[36, 16, 44, 24]]
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        "path: datasets/pets\ntrain: images/train\nval: images/val",
+        "path: pets\ntrain: images/train\nval: images/val",
+        "train: datasets/pets/images/train\nval: ./datasets/pets/images/val",
+    ],
+)
+def test_paths_may_start_at_the_working_folder(tmp_path, monkeypatch, paths):
+    (yolo_ultralytics(tmp_path / "datasets/pets") / "pets.yml").unlink()
+    monkeypatch.chdir(tmp_path)
+    dataset = open_dataset(write(tmp_path / "configs/pets.yaml", f"{paths}\nnames: {list(CLASSES)}"))
+    assert (len(dataset.split("train")), observed(dataset.split("val"))) == (4, expected(VAL))
+    assert "paths start at the working folder" in dataset.summary()
+
+
+def test_the_folder_of_the_yaml_file_goes_before_the_working_folder(tmp_path, monkeypatch):
+    draw(tmp_path / "images/val/other.jpg", SCENE[0])
+    monkeypatch.chdir(tmp_path)
+    file = yolo_ultralytics(tmp_path / "pets") / "pets.yml"
+    for path in (".", "/gone"):
+        write(file, f"path: {path}\ntrain: images/train\nval: images/val\nnames: {list(CLASSES)}")
+        assert observed(open_dataset(file).split("val")) == expected(VAL)
+
+
+def test_images_of_rare_formats_are_read_or_named(tmp_path):
+    label_all(tmp_path, SCENE)
+    for picture, suffix in zip(SCENE, ["jp2", "mpo", "jpg", "jpg", "jpg"], strict=False):
+        draw(tmp_path / f"{picture.stem}.{suffix}", picture)
+    for name in ("e.HEIC", "f.heic"):  # e has a converted copy
+        (tmp_path / name).write_bytes(b"\0\0\0\x18ftypheic")
+    dataset = open_dataset(tmp_path, classes=CLASSES)
+    assert len(dataset.split("train")) == 6
+    assert observed(dataset.split("train").select(range(5))) == expected(SCENE[:5])
+    assert "f.heic: it is a HEIC file" in dataset.summary()

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yolox_distill.data.classes import class_name, distinct_names
-from yolox_distill.data.draft import Draft, Notes
+from yolox_distill.data.draft import MARKS, Draft, Notes, crowd_and_difficult, rotated_hull
 from yolox_distill.data.formats.finder import Finder
-from yolox_distill.data.formats.text import parse_flag, parse_number, read_text
+from yolox_distill.data.formats.pairing import pair_written, wanted_at
+from yolox_distill.data.formats.text import is_set, parse_angle, parse_flag, parse_json, parse_number, read_text
 from yolox_distill.errors import UserError
 
 Entry = dict[str, Any]
@@ -36,15 +37,7 @@ def read_categories(path: Path) -> tuple[str, ...]:
 
 
 def parse_document(text: str, path: Path) -> Entry:
-    try:
-        document = json.loads(text, object_hook=_without_mask)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON ({error.msg}). "
-            "Correct it, or export the file again."
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} nests too deeply or holds an endless number. Export it again.") from error
+    document = parse_json(text, path, _without_mask)
     if not isinstance(document, dict):
         raise UserError(f"{path} is not COCO JSON, which has images, annotations and categories. Export as COCO.")
     return document
@@ -104,6 +97,7 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def read_coco(path: Path, finder: Finder, bases: Sequence[Path], split: str) -> Draft:
+    """The draft of a COCO file, whose `file_name`s start at one of `bases`."""
     notes = Notes()
     document = parse_document(read_text(path, any_size=True), path)
     if isinstance(info := document.get("info"), dict) and info.get("model_labelled") is True:
@@ -121,27 +115,45 @@ def read_coco(path: Path, finder: Finder, bases: Sequence[Path], split: str) -> 
         return f"{path}, annotations[{positions[row]}]"
 
     written = [image["file_name"] for image in images]
-    paths = finder.find_all(written, bases, split, notes)
+    pairing = pair_written(finder, [wanted_at(finder, name, bases) for name in written], split, notes)
     sides = [
         _numbers([image.get(side) for image in images], lambda row: f"{path}, the size of {written[row]}")
         for side in ("height", "width")
     ]
-    crowd_flags = [entry.get("iscrowd") for entry in entries]
-    return Draft(
+    boxes = _corners([entry["bbox"] for entry in entries], where)
+    crowd, difficult = _apply_attributes(entries, boxes, where, notes).T
+    draft = Draft(
         origin=str(path),
-        paths=[found or name for found, name in zip(paths, written, strict=True)],
-        found=np.array([found is not None for found in paths], dtype=bool),
+        paths=written,
+        found=np.zeros(len(written), dtype=bool),
         sizes=np.nan_to_num(np.stack(sides, axis=1)),
         images=owners[positions],
-        boxes=_corners([entry["bbox"] for entry in entries], where),
+        boxes=boxes,
         names=list(categories.values()),
         labels=_labels(entries, list(categories), where),
         areas=_numbers([entry.get("area") for entry in entries], where),
-        crowd=np.array([bool(flag) and parse_flag(flag, where(row)) for row, flag in enumerate(crowd_flags)], bool),
-        difficult=np.zeros(len(entries), dtype=bool),
+        crowd=crowd,
+        difficult=difficult,
         where=where,
         notes=notes,
+        order="size",
     )
+    return pairing.applied_to(draft)
+
+
+def _apply_attributes(
+    entries: list[Entry], boxes: NDArray[np.float64], where: Callable[[int], str], notes: Notes
+) -> NDArray[np.bool_]:
+    """Turns `boxes` by CVAT's `rotation`, and returns each row's crowd and difficult flags."""
+    flags = np.zeros((len(entries), 2), dtype=bool)
+    for row in sorted({at for key in (*MARKS, "attributes") for at, entry in enumerate(entries) if entry.get(key)}):
+        entry = entries[row]
+        attributes = entry["attributes"] if isinstance(entry.get("attributes"), dict) else {}
+        marks = [mark for mark in MARKS if parse_flag(entry.get(mark) or 0, where(row)) or is_set(attributes.get(mark))]
+        flags[row] = crowd_and_difficult(marks)
+        if degrees := parse_angle(attributes.get("rotation", 0)):
+            boxes[row] = rotated_hull(boxes[row].tolist(), degrees, where(row), notes)
+    return flags
 
 
 def _images(document: Entry, path: Path, notes: Notes) -> tuple[list[Entry], dict[Id, int]]:

@@ -1,200 +1,102 @@
-"""A dataset's folders, each listed once, and the file that a path in an annotation means, by rule and not by guess."""
+"""The files that a path in an annotation may mean: the one at that path, or the closest of that name."""
 
 import os
-import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from loguru import logger
-
-from yolox_distill.data.draft import Notes
-from yolox_distill.data.splits import split_called, split_mentioned
+from yolox_distill.data.formats.tree import (
+    LABEL_SUFFIXES,
+    Tree,
+    as_path,
+    file_name,
+    fold,
+    folder_of,
+    stem_key,
+    suffix_of,
+)
+from yolox_distill.data.images import DECODED_SUFFIXES, IMAGE_SUFFIXES
 from yolox_distill.errors import UserError
 
-IMAGE_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm"}
-)
-_LABEL_SUFFIXES = (".xml", ".txt")
-# Their files have the names of the photos, and must not stand in for missing ones.
-_MASK_FOLDERS = ("segmentationclass", "segmentationobject", "masks")
-_MAX_DEPTH = 32
+_FEW = 8  # namesakes, which are quicker to go through than to index
 
 
-def fold(name: str) -> str:
-    """A file name as Windows and macOS compare it: without letter case or the encoding of its accents."""
-    return unicodedata.normalize("NFC", name).casefold()
+class Namesakes(NamedTuple):
+    """The files of one name that lie closest to a written path."""
 
-
-def suffix_of(name: str) -> str:
-    return name[name.rfind(".") :].lower() if "." in name else ""
-
-
-def file_name(written: str) -> str:
-    return written.replace("\\", "/").rpartition("/")[2]
-
-
-def stem_key(name: str) -> str:
-    """What an image, its annotation file and its line in a list have in common."""
-    known = suffix_of(name) in IMAGE_SUFFIXES or suffix_of(name) in _LABEL_SUFFIXES
-    return fold(name.rpartition(".")[0] if known else name)
-
-
-def exported_split(folder: Path) -> str | None:
-    """The split, if the folder is one of an export's and does not merely happen to be called "test"."""
-    split = split_called(folder.name)
-    return split if split and any(folder.parent.glob("[Tt]rain*/")) else None
-
-
-class Listing(NamedTuple):
-    folders: list[str]
-    files: dict[str, None]  # in order, and quick to look up
-
-
-class Tree:
-    """The folders below `root`. Links are followed but not resolved, so a linked `images/` keeps its `labels/`."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self._listings: dict[Path, Listing] = {}
-        self._own_split = exported_split(root)
-
-    def listing(self, folder: Path) -> Listing:
-        if folder not in self._listings:
-            self._listings[folder] = _list_folder(folder)
-        return self._listings[folder]
-
-    def folders(self, top: Path | None = None, depth: int = _MAX_DEPTH) -> Iterator[Path]:
-        """`top`, which is the root unless given, and the folders below it."""
-        return self._descend(top or self.root, depth, ())
-
-    def files(self, suffixes: Collection[str], top: Path | None = None, depth: int = _MAX_DEPTH) -> list[Path]:
-        endings = tuple(suffixes)
-        return [
-            folder / name
-            for folder in self.folders(top, depth)
-            for name in self.listing(folder).files
-            if name.lower().endswith(endings)
-        ]
-
-    def locate(self, base: Path, written: str) -> Path | None:
-        """The file or folder at a path written on any system, in any letter case."""
-        written = written.replace("\\", "/")
-        path = Path(os.path.normpath(base / written))
-        if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
-            return path
-        path = base
-        for part in Path(os.path.normpath(written)).parts:
-            if not path.is_dir():
-                return None
-            matches = [name for names in self.listing(path) for name in names if fold(name) == fold(part)]
-            if part != ".." and len(matches) != 1:
-                return None
-            path = path.parent if part == ".." else path / matches[0]
-        return path
-
-    def locate_folders(self, base: Path, *written: str) -> list[Path]:
-        """Those of these folders that exist."""
-        return [path for name in written if (path := self.locate(base, name)) and path.is_dir()]
-
-    def split_of(self, folder: Path) -> str | None:
-        """The split that a folder, or the nearest one above it in the dataset, is named after."""
-        parts = folder.relative_to(self.root).parts if folder.is_relative_to(self.root) else ()
-        for naming in (split_called, split_mentioned):
-            if split := next(filter(None, map(naming, reversed(parts))), None):
-                return split
-        return self._own_split
-
-    def by_split(self, files: Iterable[Path]) -> dict[str | None, list[Path]]:
-        """The files by the split of their folder. Those of no split are train, unless others are."""
-        groups, split_of = defaultdict(list), cache(self.split_of)
-        for file in files:
-            groups[split_of(file.parent)].append(file)
-        return {split or (None if "train" in groups else "train"): group for split, group in groups.items()}
-
-    def twins(self, folder: Path, ours: tuple[str, ...], theirs: tuple[str, ...]) -> list[Path]:
-        """The folders whose path has one of `theirs` for one of `ours`: labels/train for images/train."""
-        above = [above for above in (folder, *folder.parents) if above.name.lower() in ours]
-        places = [(top.parent, f"{name}/{folder.relative_to(top)}") for top in above for name in theirs]
-        return [twin for base, written in places for twin in self.locate_folders(base, written)]
-
-    def _descend(self, folder: Path, depth: int, above: tuple[Path, ...]) -> Iterator[Path]:
-        real = folder.resolve()
-        if any(ancestor.is_relative_to(real) for ancestor in above):  # a link back up the tree
-            return
-        yield folder
-        if depth:
-            for name in self.listing(folder).folders:
-                yield from self._descend(folder / name, depth - 1, (*above, real))
-
-
-def _list_folder(folder: Path) -> Listing:
-    """A folder's entries in order, without hidden files and those that macOS adds."""
-    listing = Listing([], {})
-    try:
-        entries = [entry for entry in os.scandir(folder) if entry.name[0] != "." and entry.name != "__MACOSX"]
-    except OSError as error:
-        logger.warning("Cannot list the folder {!r}: {}.", str(folder), error.strerror)
-        return listing
-    for entry in sorted(entries, key=lambda entry: entry.name):
-        try:
-            if entry.is_file():
-                listing.files[entry.name] = None
-            elif entry.is_dir():
-                listing.folders.append(entry.name)
-        except OSError as error:  # a link that leads to itself
-            logger.warning("Cannot open {!r}: {}.", entry.path, error.strerror)
-    return listing
+    paths: list[str]
+    last_folders: int  # how many of the written folders they share, counted from the file
+    first_folders: int  # and counted from the dataset's root
 
 
 class Finder:
-    """Finds files of one kind: images, XML files or label files."""
+    """Finds files of one kind: images, annotation files or label files."""
 
     def __init__(self, tree: Tree, suffixes: Collection[str] = IMAGE_SUFFIXES) -> None:
-        self._tree = tree
+        self.tree = tree
+        self.folders_of = cache(self._split_into_folders)
         self._suffixes = suffixes
         self._folders = cache(tree.locate_folders)
         self._by_stem = cache(self._index)
+        self._split_of = cache(lambda folder: tree.split_of(Path(folder)))
+        self._of_split = cache(self._namesakes_of_split)
+        self._branches: dict[tuple[object, ...], dict[str, list[str]]] = {}
 
     def find(self, written: str, bases: Iterable[Path]) -> str | None:
         """The file at this path from the first base that has it, in any letter case or with any suffix."""
-        parent, slash, name = written.replace("\\", "/").rpartition("/")
+        parent, slash, name = as_path(written).rpartition("/")
         for folder in (folder for base in bases for folder in self._folders(base, parent + slash)):
-            if name in self._tree.listing(folder).files and self._is_our_kind(name):
+            if name in self.tree.listing(folder).files and self._is_our_kind(name):
                 return f"{folder}{os.sep}{name}"
             if matches := self._by_stem(folder).get(stem_key(name)):
-                return _only(written, _same_name(name, matches))
+                return self.choose(written, matches)
         return None
 
-    def search(self, written: str, split: str, *, in_other_splits: bool = False) -> str | None:
-        """The one file of this name in the dataset. Of several, the folders written or the split decide."""
-        name = file_name(written)
-        candidates = self._everywhere.get(stem_key(name), [])
-        splits = {path: self._tree.split_of(Path(path).parent) for path in candidates}
-        own = [path for path in candidates if splits[path] in (split, None)]
-        candidates = _same_name(name, own or (candidates if in_other_splits else []))
-        if len(candidates) < 2:
-            return candidates[0] if candidates else None
-        ranks = {path: (_shared_folders(written, path), splits[path] == split) for path in candidates}
-        best = max(ranks.values())
-        return _only(written, [path for path in candidates if ranks[path] == best])
+    def find_tail(self, written: str, bases: Sequence[Path]) -> str | None:
+        """The file at this path without a stale prefix, but still with its own folder."""
+        parts = as_path(written).split("/")
+        tails = ("/".join(parts[start:]) for start in range(1, len(parts) - 1))
+        return next(filter(None, (self.find(tail, bases) for tail in tails)), None)
 
-    def find_all(self, written: Sequence[str], bases: Sequence[Path], split: str, notes: Notes) -> list[str | None]:
-        """A split's files: from the bases where they are there, and else by name."""
-        paths = [self.find(path, bases) for path in written]
-        lost = [index for index, path in enumerate(paths) if path is None]
-        for index in lost:
-            paths[index] = self._find_tail(written[index], bases) or self.search(written[index], split)
-        # When a split's images are in its own folder, a namesake in another's is a different picture.
-        if 2 * paths.count(None) > len(paths):
-            for index in lost:
-                paths[index] = paths[index] or self.search(written[index], split, in_other_splits=True)
-        for index in lost:
-            if paths[index]:
-                notes.add("images not at their written path, found by name", f"{written[index]} is {paths[index]}")
-        return paths
+    def closest(self, written: str, split: str | None) -> Namesakes:
+        """The files of this name that share most of the written folders, but none in the folder of another split.
+
+        They are narrowed down folder by folder through an index, since the frames of a thousand clips may share a name.
+        """
+        folder, _, name = as_path(written).rpartition("/")
+        key: tuple[object, ...] = (stem_key(name), split)
+        paths, folders, shared = self._of_split(*key), self.folders_of(folder), []
+        for positions in (range(-1, -len(folders) - 1, -1), range(len(folders))):
+            shared.append(0)
+            for position in positions:
+                if not (branch := self._by_folder((*key, position), paths, position).get(folders[position])):
+                    break
+                paths, key = branch, (*key, position, folders[position])
+                shared[-1] += 1
+        return Namesakes(paths, *shared)
+
+    def choose(self, written: str, paths: list[str], split: str | None = None) -> str:
+        """The one of these namesakes that is spelled most like the written name. A tie stops the run."""
+        name = file_name(written)
+
+        def likeness(path: str) -> tuple[bool, ...]:
+            folder, own = os.path.split(path)
+            same_stem = own.rpartition(".")[0] == name.rpartition(".")[0]
+            in_split = split is not None and self._split_of(folder) == split
+            return fold(own) == fold(name), in_split, suffix_of(own) in DECODED_SUFFIXES, same_stem
+
+        if len(paths) > 1:
+            best = max(map(likeness, paths))
+            paths = sorted(path for path in paths if likeness(path) == best)
+        for other in paths[1:]:
+            if not Path(paths[0]).samefile(other):
+                raise UserError(
+                    f"{written!r} could be {paths[0]} or {other}. Remove or rename one of them, or write the path "
+                    "in full where it is listed."
+                )
+        return paths[0]
 
     def exists(self, name: str) -> bool:
         """Whether any file of the dataset has this name, with any suffix."""
@@ -203,43 +105,38 @@ class Finder:
     def _is_our_kind(self, name: str) -> bool:
         """Whether a file of this name will do. An image that is named in full may have any suffix, or none."""
         suffix = suffix_of(name)
-        return suffix in self._suffixes or (self._suffixes is IMAGE_SUFFIXES and suffix not in _LABEL_SUFFIXES)
+        return suffix in self._suffixes or (self._suffixes is IMAGE_SUFFIXES and suffix not in LABEL_SUFFIXES)
 
-    def _find_tail(self, written: str, bases: Sequence[Path]) -> str | None:
-        """The file at this path without a stale prefix, but still with its own folder."""
-        parts = written.replace("\\", "/").split("/")
-        tails = ("/".join(parts[start:]) for start in range(1, len(parts) - 1))
-        return next(filter(None, (self.find(tail, bases) for tail in tails)), None)
+    def _split_into_folders(self, folder: str) -> list[str]:
+        """The folded names along a folder's path, from the dataset's root if it lies inside."""
+        inside = f"{as_path(folder)}/".removeprefix(f"{self.tree.root.as_posix().rstrip('/')}/")
+        return [fold(name) for name in inside.split("/") if name not in ("", ".")]
+
+    def _namesakes_of_split(self, stem: str, split: str | None) -> list[str]:
+        paths = self._everywhere.get(stem, [])
+        return [path for path in paths if split is None or self._split_of(folder_of(path)) in (split, None)]
+
+    def _by_folder(self, key: tuple[object, ...], paths: list[str], position: int) -> dict[str, list[str]]:
+        if key in self._branches:
+            return self._branches[key]
+        branches = defaultdict(list)
+        for path in paths:
+            folders = self.folders_of(folder_of(path))
+            if -len(folders) <= position < len(folders):
+                branches[folders[position]].append(path)
+        if len(paths) > _FEW:
+            self._branches[key] = branches
+        return branches
 
     def _index(self, *folders: Path) -> dict[str, list[str]]:
         by_stem = defaultdict(list)
         for folder in folders:
-            for name in self._tree.listing(folder).files:
+            for name in self.tree.listing(folder).files:
                 if suffix_of(name) in self._suffixes:
                     by_stem[stem_key(name)].append(f"{folder}{os.sep}{name}")
         return by_stem
 
     @cached_property
     def _everywhere(self) -> dict[str, list[str]]:
-        return self._index(*(folder for folder in self._tree.folders() if folder.name.lower() not in _MASK_FOLDERS))
-
-
-def _same_name(name: str, paths: list[str]) -> list[str]:
-    """The paths that agree in the suffix too, if any do."""
-    return [path for path in paths if fold(file_name(path)) == fold(name)] or paths
-
-
-def _shared_folders(written: str, path: str) -> int:
-    ours, theirs = (fold(text).replace("\\", "/").split("/")[-2::-1] for text in (written, path))
-    return next((at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), len(ours))
-
-
-def _only(written: str, paths: list[str]) -> str:
-    first, *others = sorted(paths)
-    for other in others:
-        if not Path(first).samefile(other):
-            raise UserError(
-                f"{written!r} could be {first} or {other}. Remove or rename one of them, or write the path "
-                "in full where it is listed."
-            )
-    return first
+        skipped = self.tree.derived_folders if self._suffixes is IMAGE_SUFFIXES else ()
+        return self._index(*(folder for folder in self.tree.folders() if folder not in skipped))

@@ -1,152 +1,135 @@
 """From the path that a user gives, be it a folder, a file or a zip, to the layout of the dataset there."""
 
-import hashlib
-import lzma
 import os
 import re
-import shutil
-import tempfile
-import zipfile
-import zlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path, PureWindowsPath
-
-from loguru import logger
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from yolox_distill.data.draft import Layout
+from yolox_distill.data.formats.archive import unpack
+from yolox_distill.data.formats.box_table import COLUMNS, is_box_table, table_file, table_folder
 from yolox_distill.data.formats.coco_layout import coco_file, coco_folder, find_coco_files
-from yolox_distill.data.formats.finder import Tree
-from yolox_distill.data.formats.voc import voc_folder
+from yolox_distill.data.formats.labelme import LABELME, find_labelme_files, is_labelme
+from yolox_distill.data.formats.lists import holds_yolo_rows, note_unused
+from yolox_distill.data.formats.per_image import per_image_layout
+from yolox_distill.data.formats.text import skim_text
+from yolox_distill.data.formats.tree import Tree
+from yolox_distill.data.formats.voc import VOC
 from yolox_distill.data.formats.yolo_layout import find_description, has_yolo_labels, yolo_file, yolo_folder
-from yolox_distill.data.limits import MAX_ZIP_RATIO
 from yolox_distill.data.splits import split_called
 from yolox_distill.errors import UserError
 
-_UTF8_FLAG = 0x800
-# RuntimeError covers passwords and unknown compression methods, and IndexError a member without a name.
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, IndexError)
-_FORMATS = "COCO JSON, Pascal VOC XML, or YOLO text files named after their images"
-_PAPERWORK = re.compile(r"readme|licen[cs]e|.*\.(md|pdf|zip)$", re.IGNORECASE)
+_FORMATS = "COCO JSON, Pascal VOC XML, LabelMe JSON, TensorFlow CSV, or YOLO text files named after their images"
+_PAPERWORK = re.compile(r"(readme|licen[cs]e)([^.]*|.*\.(txt|rst|html))|.*\.(md|pdf|zip)", re.IGNORECASE)
+_CONVERT = "Convert it to COCO JSON, or read it with Dataset.from_records"
+# Tools' own formats, which are not read: a mark near the start of the file, the name, and the remedy.
+_FOREIGN = [
+    (r"<annotations[\s>][\s\S]*<(version|meta|image|track)[\s>]", "CVAT's own XML", 'In CVAT, export as "COCO 1.0"'),
+    (r"<dataset[\s>][\s\S]*<images", "dlib's XML", _CONVERT),
+    (r'"from_name"|"rectanglelabels"', "Label Studio's own JSON", 'In Label Studio, export as "COCO"'),
+    (r'"categories"\s*:\s*\{\s*"label"', "Datumaro's JSON", 'Export as "COCO 1.0"'),
+    (r'"shape_attributes"|"_via_settings"|region_shape_attributes', "VIA's own format", "In VIA, export as COCO"),
+    (r'"imagefilename"|"coordinates"\s*:\s*\{\s*"(x|y|width|height)"', "Create ML's JSON", _CONVERT),
+    (r'"classTitle"', "Supervisely's JSON", _CONVERT),
+    (r'"asset"\s*:[\s\S]*"regions"', "VoTT's own JSON", "In VoTT, export as Pascal VOC"),
+]
+_SKIMMED_FILES = 50
 
 
 def recognise(path: Path, classes: Sequence[str] | None, annotation_files: Mapping[str, str]) -> Layout:
     """The layout of the dataset at `path`. `classes` names the numbers of YOLO labels that no file names."""
     path = Path(os.path.normpath(path.expanduser().absolute()))
-    suffix = path.suffix.lower()
-    if path.is_dir():
-        return _recognise_folder(path, classes, annotation_files)
     if not path.exists():
-        raise UserError(f"The dataset {path} does not exist. Give a folder, a zip, a YAML or a JSON file.")
-    if suffix == ".zip":
-        return _recognise_folder(unpack(path), classes, annotation_files)
-    if suffix == ".json":
+        raise UserError(f"The dataset {path} does not exist. Give a folder, a zip, or a YAML, JSON or CSV file.")
+    if path.is_dir() or path.suffix.lower() == ".zip":
+        tree = _unwrapped(Tree(path if path.is_dir() else unpack(path)))
+        layout = _recognise_folder(tree, classes, annotation_files)
+        note_unused(tree, layout, depth=4)
+    else:
+        layout = _recognise_file(path, classes, annotation_files)
+        note_unused(Tree(layout.root), layout, depth=0)
+    return layout
+
+
+def _recognise_file(path: Path, classes: Sequence[str] | None, annotation_files: Mapping[str, str]) -> Layout:
+    suffix = path.suffix.lower()
+    _refuse_foreign([path] if suffix in (".xml", ".json", ".csv") else [])
+    if suffix == ".json" and not is_labelme(path):
         return coco_file(path, annotation_files)
-    if suffix not in (".yaml", ".yml"):
-        raise UserError(f"{path} is not a zip, a YAML or a JSON file. Give the dataset's folder, unpacked.")
+    if suffix not in (".yaml", ".yml", ".csv"):
+        raise UserError(f"{path} is not a zip, or a YAML, COCO JSON or CSV file. Give the dataset's folder, unpacked.")
     if annotation_files:
-        raise UserError(f"{next(iter(annotation_files))}_ann is for COCO data, but {path} is YOLO. Leave it out.")
-    return yolo_file(path, classes)
+        raise UserError(f"{next(iter(annotation_files))}_ann is for COCO data, which {path} is not. Leave it out.")
+    return table_file(path) if suffix == ".csv" else yolo_file(path, classes)
 
 
-def _recognise_folder(folder: Path, classes: Sequence[str] | None, annotation_files: Mapping[str, str]) -> Layout:
-    tree = _unwrapped(Tree(folder))
+def _recognise_folder(tree: Tree, classes: Sequence[str] | None, annotation_files: Mapping[str, str]) -> Layout:
+    coco_files = find_coco_files(tree)
     if annotation_files:
-        return coco_folder(tree, find_coco_files(tree), annotation_files)
+        return coco_folder(tree, coco_files, annotation_files)
 
     description = find_description(tree)
-    coco_files = find_coco_files(tree)
-    xml_files = tree.files({".xml"})
     yolo = has_yolo_labels(tree)
-    # A lone XML file beside YOLO labels is a tool's project file.
-    voc = len(xml_files) > (1 if yolo else 0)
+    files = {
+        "coco": coco_files,
+        "voc": tree.files({".xml"}),
+        "labelme": find_labelme_files(tree, set(coco_files)),
+        "csv": list(filter(is_box_table, tree.files({".csv"}))),
+    }
+    readable = {name for name, paths in files.items() if not all(map(_foreign, paths))}
+    if len(files["voc"]) == 1 and (yolo or readable & {"labelme", "csv"}):  # a tool's project file
+        readable.discard("voc")
     # A YAML file says most about a dataset, but one may be left over beside labels of another format.
-    if description and (yolo or not (coco_files or xml_files)):
+    if description and (yolo or not any(files.values())):
         layout = yolo_file(description, classes)
-    elif coco_files:
+    elif "coco" in readable:
         layout = coco_folder(tree, coco_files, {})
-    elif voc:
-        layout = voc_folder(tree, xml_files)
+    elif "voc" in readable:
+        layout = per_image_layout(tree, VOC, files["voc"])
     elif yolo:
         layout = yolo_folder(tree, classes)
+    elif "labelme" in readable:
+        layout = per_image_layout(tree, LABELME, files["labelme"])
+    elif "csv" in readable:
+        layout = table_folder(tree, files["csv"])
     else:
-        raise UserError(f"Found no annotations in {folder}. Give the folder that holds the images and {_FORMATS}.")
+        raise _no_annotations(tree)
 
-    others = {"coco": coco_files, "voc": xml_files}
-    for name, files in others.items():
-        if files and name != layout.format:
-            layout.notes.add("annotation files of another format, not read", files[0], len(files))
+    for name, paths in files.items():
+        if paths and name != layout.format:
+            layout.notes.add("annotation files of another format, not read", paths[0], len(paths))
     if yolo and layout.format != "yolo":
         layout.notes.add("sets of YOLO label files with no YAML file, not read", tree.root)
     return layout
 
 
+def _no_annotations(tree: Tree) -> UserError:
+    _refuse_foreign(tree.files({".xml", ".json", ".csv"})[:_SKIMMED_FILES])
+    hints = [f" {file} has no header with the columns {COLUMNS}." for file in tree.files({".csv"})[:1]]
+    advice = f"Give the folder that holds the images and {_FORMATS}."
+    return UserError(f"Found no annotations in {tree.root}.{''.join(hints)} {advice}")
+
+
+def _foreign(file: Path) -> str | None:
+    """What to tell the user, if the file is in a tool's own format."""
+    start = skim_text(file, 2**16)
+    if re.search(r'"(images|image_id)"\s*:', start):  # COCO, with fields that a tool has added
+        return None
+    known = ((name, remedy) for mark, name, remedy in _FOREIGN if re.search(mark, start))
+    return next((f"{file} is {name}, which is not read. {remedy}." for name, remedy in known), None)
+
+
+def _refuse_foreign(files: Iterable[Path]) -> None:
+    if message := next(filter(None, map(_foreign, files)), None):
+        raise UserError(message)
+
+
 def _unwrapped(tree: Tree) -> Tree:
-    """Steps into the folder that archives wrap a dataset in, whose name must not be taken for a split's."""
+    """The tree inside the folder that archives wrap a dataset in, whose name must not be taken for a split's."""
     folders, files = tree.listing(tree.root)
-    paperwork = all(_PAPERWORK.match(name) for name in files)
-    if len(folders) == 1 and paperwork and not split_called(folders[0]):
+    if len(folders) == 1 and not split_called(folders[0]):
         inner = tree.root / folders[0]
-        if not inner.is_symlink():
+        paperwork = all(_PAPERWORK.fullmatch(name) and not holds_yolo_rows(tree.root / name) for name in files)
+        if paperwork and not inner.is_symlink():
             return _unwrapped(Tree(inner))
     return tree
-
-
-def unpack(path: Path) -> Path:
-    """The folder with the archive's files. It is named after their checksums, so it is never stale."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "yolox_distill")
-    cache = Path(os.environ.get("YOLOX_DISTILL_CACHE") or usual).expanduser().absolute()
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = [(member.filename, member.CRC, member.file_size) for member in archive.infolist()]
-            target = cache / "datasets" / hashlib.sha256(ascii(members).encode()).hexdigest()[:16]
-            if not target.is_dir():
-                _extract(archive, path, target)
-    except _ZIP_ERRORS as error:
-        raise UserError(f"Cannot unpack {path}: {error}. Download it again, or unpack it yourself.") from error
-    except OSError as error:
-        raise UserError(
-            f"Cannot unpack {path}: {error}. Unpack it yourself, or set YOLOX_DISTILL_CACHE to a folder that "
-            "you can write to."
-        ) from error
-    return target
-
-
-def _extract(archive: zipfile.ZipFile, path: Path, target: Path) -> None:
-    for member in archive.infolist():
-        member.filename = _portable_name(member, path)
-    size = sum(member.file_size for member in archive.infolist())
-    if size > max(2**30, MAX_ZIP_RATIO * path.stat().st_size):
-        raise UserError(
-            f"{path} would unpack to over {MAX_ZIP_RATIO} times its size, which images never do. If you "
-            "trust it, unpack it yourself."
-        )
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if size > shutil.disk_usage(target.parent).free:
-        raise UserError(
-            f"{path} unpacks to {size / 2**20:,.0f} MB, more than is free in {target.parent}. Set "
-            "YOLOX_DISTILL_CACHE to a folder with room."
-        )
-
-    logger.info("Unpacking {} into {}", path, target)
-    # By rename, so that neither an interrupted run nor a parallel one sees half a dataset.
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        staged = Path(scratch, "files")
-        staged.mkdir()
-        archive.extractall(staged, archive.infolist())
-        try:
-            staged.rename(target)
-        except OSError:
-            if not target.is_dir():
-                raise
-
-
-def _portable_name(member: zipfile.ZipInfo, path: Path) -> str:
-    name = member.filename.replace("\\", "/")
-    if not member.flag_bits & _UTF8_FLAG:  # macOS writes UTF-8 names without saying so
-        with suppress(UnicodeError):
-            name = name.encode("cp437").decode()
-    # zipfile would drop the part that points outside, and two members could then overwrite each other.
-    if ".." in name.split("/") or PureWindowsPath(name.lstrip("/")).drive:
-        raise UserError(f"{path} holds {name!r}, which points outside the archive. Pack it again without that.")
-    return name

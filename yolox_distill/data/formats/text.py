@@ -3,21 +3,24 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from yolox_distill.data.limits import MAX_SMALL_FILE_BYTES
 from yolox_distill.errors import UserError
 
+_TRUE = ("1", "1.0", "true", "yes")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
-def read_bytes(path: Path, *, any_size: bool = False) -> bytes:
+def read_bytes(path: Path, *, any_size: bool = False, limit: int = -1) -> bytes:
     try:
         if not any_size and path.stat().st_size > MAX_SMALL_FILE_BYTES:
-            limit = MAX_SMALL_FILE_BYTES // 2**20
-            raise UserError(f"{path} is over {limit} MB, the limit for its kind. Is it the right file?")
-        return path.read_bytes()
+            megabytes = MAX_SMALL_FILE_BYTES // 2**20
+            raise UserError(f"{path} is over {megabytes} MB, the limit for its kind. Is it the right file?")
+        with path.open("rb") as file:
+            return file.read(limit)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -32,9 +35,9 @@ def read_text(path: Path, *, any_size: bool = False) -> str:
         raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
 
 
-def skim_text(path: Path) -> str:
-    """A file's text, well enough to tell what it is. A file that is not ours must not stop the search."""
-    data = read_bytes(path, any_size=True)
+def skim_text(path: Path, limit: int = -1) -> str:
+    """A file's text, or that of its first bytes, to tell what it is. One that is not ours must not stop the search."""
+    data = read_bytes(path, any_size=True, limit=limit)
     return data.decode(json.detect_encoding(data), "replace")
 
 
@@ -62,9 +65,36 @@ def parse_number(text: str, where: str) -> float:
 
 
 def parse_flag(value: object, where: str) -> bool:
+    """A flag that the format defines, in any of its spellings."""
     text = str(value).strip().lower()
-    if text in ("1", "1.0", "true", "yes"):
+    if text in _TRUE:
         return True
     if text in ("0", "0.0", "false", "no", "", "none", "null", "unspecified"):
         return False
     raise UserError(f"{where}: {text[:40]!r} is neither 0 nor 1. Correct it.")
+
+
+def is_set(value: object) -> bool:
+    """Whether an attribute says yes. Users define attributes themselves, so no other value is an error."""
+    return str(value).strip().lower() in _TRUE
+
+
+def parse_json(text: str, path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    """The value that a file's text holds."""
+    try:
+        return json.loads(text, object_hook=object_hook)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON ({error.msg}). "
+            "Correct it, or export the file again."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} nests too deeply or holds an endless number. Export it again.") from error
+
+
+def parse_angle(value: object) -> float:
+    """The degrees in a `rotation` attribute, or 0 where a user has given that name to something else."""
+    try:
+        return float(str(value).replace(",", "."))
+    except ValueError:
+        return 0

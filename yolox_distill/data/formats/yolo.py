@@ -1,76 +1,114 @@
 """YOLO label files, which hold a row for each box of one image."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 
-from yolox_distill.data.draft import Draft, DraftBuilder, Notes
-from yolox_distill.data.formats.finder import Finder, Tree
+from yolox_distill.data.draft import Claim, Draft, DraftBuilder, Notes
+from yolox_distill.data.formats.finder import Finder
+from yolox_distill.data.formats.keypoints import are_keypoints
+from yolox_distill.data.formats.lists import holds_yolo_rows
+from yolox_distill.data.formats.pairing import Pairing, Wanted, contested, pair, pair_written, wanted_at
 from yolox_distill.data.formats.text import parse_number, read_lines
+from yolox_distill.data.formats.tree import Tree
 from yolox_distill.data.limits import MAX_CLASSES
 from yolox_distill.errors import UserError
 
 CLASS_FILES = ("classes.txt", "classes.names", "obj.names", "labels.txt", "_darknet.labels")
 _LIST_FILES = ("train.txt", "val.txt", "valid.txt", "test.txt")
 _LARGEST_FRACTION = 2  # a box may overhang its image, but past this the numbers are pixels
+_SAMPLED_ROWS = 200  # which tell keypoints from polygons
 
 
 @dataclass(frozen=True)
 class YoloSplit:
+    """What a dataset's YAML file or folders say about one split."""
+
     name: str
     sources: Sequence[Path]  # images, and text files that list further ones
     names: Mapping[int, str] | None  # without them, a class is called by its number
-    keypoints: bool = False
+    keypoints: bool | None = None  # whether long rows hold keypoints or polygons, where the YAML file says
 
 
 def read_yolo(tree: Tree, split: YoloSplit) -> Draft:
+    """The draft of a split's images and their label files."""
     builder = DraftBuilder(f"the {split.name} split of {tree.root}", fractional=True)
     lists = [path for path in split.sources if path.suffix.lower() == ".txt"]
-    listed = [image for file in lists for image in _listed_images(tree, file, split.name, builder)]
-    images = list(dict.fromkeys([*(str(path) for path in split.sources if path not in lists), *listed]))
-    labels = _label_files(tree, images, split.name)
-    for image, file in zip(images, labels, strict=True):
+    listed = _listed_images(tree, lists, split.name, builder)
+    images = list(
+        dict.fromkeys([*(str(path) for path in split.sources if path not in lists), *filter(None, listed.paths)])
+    )
+    labels, by_name = _label_files(tree, images, split.name, builder.notes)
+    files = [file for file in labels.values() if file]
+
+    @cache
+    def has_keypoints() -> bool:
+        if split.keypoints is not None:
+            return split.keypoints
+        long_rows = ((where, row[1:]) for file in files for _, where, row in _rows(file) if len(row) > 6)
+        return are_keypoints(dict(islice(long_rows, _SAMPLED_ROWS)))
+
+    for image, file in labels.items():
         builder.add_image(image, found=True, source=f"{file}, line")
         if file is None:
             builder.notes.add("images with no label file, used as background", image)
             continue
-        for number, line in read_lines(Path(file)):
-            if not line.startswith("#"):
-                name, corners = _parse_row(line, split, f"{file}, line {number}", builder.notes)
-                builder.add_box(corners, name, number)
+        for number, where, (label, *values) in _rows(file):
+            name = _class_of(label, split.names, where)
+            builder.add_box(_corners(values, has_keypoints, where, builder.notes), name, number)
     if not lists:  # a list may well choose among a folder's labels
-        _note_unused_labels(tree, labels, builder.notes)
-    return builder.finish()
+        _note_unused_labels(tree, files, len(labels), bool(by_name), builder.notes)
+    return replace(builder.finish(), label_files=files, by_name=listed.by_name | by_name)
 
 
-def is_label_name(name: str) -> bool:
-    """Whether a file of this name may hold labels, and is not another of a dataset's text files."""
-    name = name.lower()
-    other = name in CLASS_FILES or name in _LIST_FILES or name.startswith(("readme", "license"))
-    return name.endswith(".txt") and not other
+def is_label_file(file: Path) -> bool:
+    """Whether a text file may hold labels. One that is named like a list or a licence has to show some."""
+    name = file.name.lower()
+    other = name in CLASS_FILES or name in _LIST_FILES or name.startswith(("readme", "license", "licence"))
+    return not other or holds_yolo_rows(file)
 
 
-def _listed_images(tree: Tree, file: Path, split: str, builder: DraftBuilder) -> list[str]:
-    """The images of a list file that exist. The others are entered as missing."""
-    written = [line for _, line in read_lines(file, any_size=True) if not line.startswith("#")]
-    paths = Finder(tree).find_all(written, [file.parent, tree.root], split, builder.notes)
-    for name, path in zip(written, paths, strict=True):
+def _listed_images(tree: Tree, lists: list[Path], split: str, builder: DraftBuilder) -> Pairing:
+    """The images of the list files. Those that are not found are entered as missing."""
+    finder = Finder(tree)
+    lines = [(file, line) for file in lists for _, line in read_lines(file, any_size=True) if not line.startswith("#")]
+    wanted = [wanted_at(finder, line, [file.parent, tree.root]) for file, line in lines]
+    pairing = pair_written(finder, wanted, split, builder.notes)
+    if lines and not any(pairing.paths):  # Darknet starts them at the working folder
+        pairing = Pairing([finder.find(line, [Path.cwd()]) for _, line in lines], {})
+        if any(pairing.paths):
+            builder.notes.add("lists whose paths start at the working folder", lists[0])
+    for (file, line), path in zip(lines, pairing.paths, strict=True):
         if path is None:
-            builder.add_image(f"{name} in {file}", found=False, source=str(file))
-    return [path for path in paths if path]
+            builder.add_image(f"{line} in {file}", source=str(file))
+    return pairing
 
 
-def _label_files(tree: Tree, images: list[str], split: str) -> list[str | None]:
-    finder = Finder(tree, {".txt"})
-    labels, folders_for = [], cache(partial(_label_folders, tree))
-    for image in map(Path, images):
-        folders = folders_for(image.parent)
-        labels.append(finder.find(f"{image.stem}.txt", folders) or finder.find(f"{image.name}.txt", folders))
-    if any(labels):
-        return labels
-    return [finder.search(str(Path(image).with_suffix(".txt")), split) for image in images]
+def _label_files(
+    tree: Tree, images: list[str], split: str, notes: Notes
+) -> tuple[dict[str, str | None], dict[str, Claim]]:
+    """Each image's label file, and the claims on those found by name. Masks that have none are left out."""
+    finder, folders_for = Finder(tree, {".txt"}), cache(partial(_label_folders, tree))
+    labels: dict[str, str | None] = {}
+    owners: dict[str, str] = {}
+    for image in images:
+        path = Path(image)
+        file = finder.find(f"{path.name}.txt", folders := folders_for(path.parent))
+        file = file or finder.find(f"{path.stem}.txt", folders)
+        if file is None and path.parent in tree.derived_folders:
+            notes.add("masks and other pictures that are named after the photos, skipped", image)
+            continue
+        labels[image] = file
+        if file and owners.setdefault(file, image) != image:
+            raise contested(file, owners[file], image)
+    if owners:
+        return labels, {}
+    wanted = [Wanted(image, str(Path(image).with_suffix(".txt")), None, exact=False) for image in labels]
+    files, by_name = pair(finder, wanted, split, notes, "label files")
+    return dict(zip(labels, files, strict=True)), by_name
 
 
 def _label_folders(tree: Tree, folder: Path) -> list[Path]:
@@ -78,34 +116,39 @@ def _label_folders(tree: Tree, folder: Path) -> list[Path]:
     return [*twins[:1], *tree.locate_folders(folder, ".", "labels")]
 
 
-def _note_unused_labels(tree: Tree, labels: list[str | None], notes: Notes) -> None:
-    used = {Path(file) for file in labels if file}
-    images = Finder(tree)
+def _note_unused_labels(tree: Tree, files: list[str], image_count: int, by_name: bool, notes: Notes) -> None:
+    used, images = set(map(Path, files)), Finder(tree)
     unused = [
         file
         for folder in sorted({file.parent for file in used})
         for file in tree.files({".txt"}, folder, depth=0)
-        if file not in used and is_label_name(file.name)
-        # A folder that is not named after a split may hold the labels of them all.
-        if tree.split_of(folder) or not images.exists(file.name)
+        if file not in used and is_label_file(file)
+        # A folder that is not paired with the images, nor named after a split, may hold the labels of them all.
+        if not by_name or tree.split_of(folder) or not images.exists(file.name)
     ]
-    if len(unused) > len(labels):
+    if len(unused) > image_count:
         raise UserError(f"Most label files have no image, the first being {unused[0]}. Add the images.")
     if unused:
         notes.add("label files with no image, skipped", unused[0], len(unused))
 
 
-def _parse_row(line: str, split: YoloSplit, where: str, notes: Notes) -> tuple[str, list[float]]:
-    fields = [field.strip(",") for field in re.split(r"[\s;]+", line) if field.strip(",")]
-    if len(fields) < 5 and "," in line and ("." in line or len(fields) < 2):
-        # Its commas part the fields, and do not mark decimals.
-        fields = re.split(r"\s*,\s*", line.rstrip(","))
-    label, *values = (parse_number(field.replace(",", "."), where) for field in fields or [line])
-    name = _class_of(label, split.names, where)
+def _rows(file: str) -> Iterator[tuple[int, str, list[float]]]:
+    """Each row's line, that line as a message names it, and its numbers."""
+    for number, line in read_lines(Path(file)):
+        if line.startswith("#"):
+            continue
+        fields = [field.strip(",") for field in re.split(r"[\s;]+", line) if field.strip(",")]
+        if len(fields) < 5 and "," in line and ("." in line or len(fields) < 2):
+            # Its commas part the fields, and do not mark decimals.
+            fields = re.split(r"\s*,\s*", line.rstrip(","))
+        where = f"{file}, line {number}"
+        yield number, where, [parse_number(field.replace(",", "."), where) for field in fields or [line]]
 
-    if len(values) in (4, 5) or (len(values) > 5 and split.keypoints):
+
+def _corners(values: list[float], has_keypoints: Callable[[], bool], where: str, notes: Notes) -> list[float]:
+    if len(values) in (4, 5) or (len(values) > 5 and has_keypoints()):
         if len(values) > 4:
-            notes.add("rows with columns after the box, such as a confidence, read without them", where)
+            notes.add("rows with columns after the box, such as keypoints or a confidence, read without them", where)
         x, y, width, height = values = values[:4]
         corners = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
     elif len(values) >= 6 and len(values) % 2 == 0:
@@ -114,14 +157,14 @@ def _parse_row(line: str, split: YoloSplit, where: str, notes: Notes) -> tuple[s
     else:
         raise UserError(
             f"{where}: a row is 'class x y width height', or a class and a polygon's points, but this one "
-            f"has {len(fields)} fields. Correct it."
+            f"has {len(values) + 1} fields. Correct it, or for keypoints add kpt_shape to the YAML file."
         )
     if max(map(abs, values)) > _LARGEST_FRACTION:
         raise UserError(
             f"{where}: YOLO coordinates run from 0 to 1, but {max(values, key=abs):g} is here. Divide "
             "pixels by the image's width and height."
         )
-    return name, corners
+    return corners
 
 
 def _class_of(label: float, names: Mapping[int, str] | None, where: str) -> str:

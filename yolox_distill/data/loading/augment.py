@@ -120,8 +120,7 @@ class Augmenter:
         self.source = source
         self.recipe = recipe
         table = source.annotations
-        image_of_row = np.repeat(np.arange(len(table)), np.diff(table.offsets))
-        self._mixup_partners = np.unique(image_of_row[~table.crowd]) if len(table.boxes) else np.arange(len(table))
+        self._mixup_partners = np.unique(table.owners[~table.crowd]) if len(table.boxes) else np.arange(len(table))
 
     def sample(self, index: int, rng: np.random.Generator, size: Size, allow_mosaic: bool) -> Sample:
         """Image `index`, augmented, at `size`. The flip and the resize from the input size cost no extra pass."""

@@ -110,7 +110,7 @@ def _readable_sample(
         except UnreadableImage as error:
             faults.append(str(error))
             index = int(rng.integers(len(augmenter.source)))
-    raise UserError(f"{_REPLACEMENTS} training images in a row are unreadable. Is their disk there? {faults[-1]}")
+    raise UserError(f"{_REPLACEMENTS} training images in a row are unreadable. {faults[-1]}")
 
 
 def _batch_memory(shape: tuple[int, ...]) -> torch.Tensor:

@@ -1,0 +1,152 @@
+"""Which file each annotation gets, so that none takes an image, or labels, that belong to another.
+
+A file at its written path is certain. One that is found by name is taken only where nothing speaks against it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from yolox_distill.data.draft import Claim, Draft, Notes
+from yolox_distill.data.formats.finder import Finder, Namesakes
+from yolox_distill.data.formats.tree import file_name, fold, folder_of
+from yolox_distill.errors import UserError
+
+# The first part of a rank, from the weakest claim to the strongest.
+_IN_ANOTHER_SPLIT, _BY_NAME, _NEARLY_AS_WRITTEN, _AS_WRITTEN = range(4)
+
+
+class Wanted(NamedTuple):
+    """A file that an annotation needs."""
+
+    owner: str  # the annotation's file or entry
+    written: str  # the path that it gives or implies
+    found: str | None  # what lies there, or in a folder that is paired with its own
+    exact: bool  # whether `found` took no forgiveness, such as of a suffix or a stale prefix
+    any_split: bool = False  # whether the folder of another split may hold it
+
+
+class Pairing(NamedTuple):
+    """The file that each annotation gets, if any, and the claims on those found by name."""
+
+    paths: list[str | None]
+    by_name: dict[str, Claim]
+
+    def applied_to(self, draft: Draft) -> Draft:
+        """The draft with these images. Its own paths stay to name those that are missing."""
+        paths = [path or shown for path, shown in zip(self.paths, draft.paths, strict=True)]
+        found = np.array([path is not None for path in self.paths], dtype=bool)
+        return replace(draft, paths=paths, found=found, by_name=self.by_name)
+
+
+class _Offer(NamedTuple):
+    rank: tuple[int, ...]
+    paths: list[str]
+    closeness: tuple[float, ...]  # by folders alone
+
+
+def wanted_at(finder: Finder, written: str, bases: Sequence[Path]) -> Wanted:
+    """The file at a path that an annotation spells out, from the first of `bases` that has it."""
+    found = finder.find(written, bases)
+    exact = found is not None and found.endswith(file_name(written))
+    return Wanted(written, written, found or finder.find_tail(written, bases), exact)
+
+
+def pair_written(finder: Finder, wanted: Sequence[Wanted], split: str, notes: Notes) -> Pairing:
+    """Pairs the images of a split. One that has few of its own may have them in the folder of another."""
+    if 2 * sum(not (want.found or finder.closest(want.written, split).paths) for want in wanted) > len(wanted):
+        wanted = [want._replace(any_split=True) for want in wanted]
+    return pair(finder, wanted, split, notes)
+
+
+def pair(finder: Finder, wanted: Sequence[Wanted], split: str, notes: Notes, kind: str = "images") -> Pairing:
+    """Gives each file to the strongest claim on it. A weaker one gets none, and two equal ones stop the run."""
+    if all(want.exact for want in wanted):
+        return Pairing([want.found for want in wanted], {})
+    offers = {index: offer for index, want in enumerate(wanted) if (offer := _offer(finder, want, split))}
+    strays = _strays(finder, wanted, offers)
+    pairing = Pairing([None] * len(wanted), {})
+    taken: set[str] = set()
+    ranked = sorted(offers.keys() - strays, key=lambda index: (offers[index].rank, -index), reverse=True)
+    for rank, indices in groupby(ranked, lambda index: offers[index].rank):
+        owners: dict[str, str] = {}
+        for index in (index for index in indices if not taken.issuperset(offers[index].paths)):
+            want = wanted[index]
+            path = finder.choose(want.written, offers[index].paths, split)
+            if path in taken:
+                continue
+            if owners.setdefault(path, want.owner) != want.owner and rank[0] != _AS_WRITTEN:
+                raise contested(path, owners[path], want.owner)
+            pairing.paths[index] = path
+            if rank[0] <= _BY_NAME:
+                pairing.by_name[path] = Claim(want.owner, rank)
+                notes.add(f"{kind} not at their expected path, found by name", f"{path} for {want.owner}")
+        taken.update(owners)
+    for index in (index for index in offers if pairing.paths[index] is None):
+        example = f"{offers[index].paths[0]} for {wanted[index].owner}"
+        notes.add(f"{kind} of the right name that belong elsewhere, not used", example)
+    return pairing
+
+
+def refuse_shared_files(draft: Draft, others: Iterable[Draft]) -> None:
+    """Stops where a split has found by name a file to which another split has as good a claim."""
+    for other in others:
+        for path in sorted(draft.by_name.keys() & {*other.paths, *other.label_files}):
+            ours, theirs = draft.by_name[path], other.by_name.get(path)
+            if ours != theirs and (theirs is None or theirs.rank >= ours.rank):
+                raise contested(path, f"{ours.owner} of {draft.origin}", other.origin)
+
+
+def contested(path: str, one: str, other: str) -> UserError:
+    return UserError(
+        f"Both {one} and {other} lead to {path}, which can belong to only one of them. Restore the file that is "
+        "missing, rename one of the two, or write the path in full where it is listed."
+    )
+
+
+def _offer(finder: Finder, want: Wanted, split: str) -> _Offer | None:
+    if want.found:
+        return _Offer((_AS_WRITTEN if want.exact else _NEARLY_AS_WRITTEN,), [want.found], (math.inf,))
+    kind, namesakes = _BY_NAME, finder.closest(want.written, split)
+    if want.any_split and _is_closer(anywhere := finder.closest(want.written, None), namesakes):
+        kind, namesakes = _IN_ANOTHER_SPLIT, anywhere
+    if not namesakes.paths:
+        return None
+    same_suffix = fold(file_name(namesakes.paths[0])) == fold(file_name(want.written))
+    return _Offer((kind, *namesakes[1:], same_suffix), namesakes.paths, namesakes[1:])
+
+
+def _is_closer(one: Namesakes, other: Namesakes) -> bool:
+    return not other.paths or one[1:] > other[1:]
+
+
+def _strays(finder: Finder, wanted: Sequence[Wanted], offers: dict[int, _Offer]) -> set[int]:
+    """The entries whose own file is lost, to judge by where the other entries have theirs.
+
+    A namesake is another picture if most entries of the same folder have theirs closer by, or if it lies in a folder
+    that serves another one better and the entry's own folder is there.
+    """
+    groups = defaultdict(list)
+    served: dict[str, tuple[float, ...]] = {}
+    for index, offer in offers.items():
+        groups[folder_of(wanted[index].written)].append(index)
+        home = folder_of(offer.paths[0])
+        served[home] = max(served.get(home, ()), offer.closeness)
+    existing = {fold(folder.name) for folder in finder.tree.folders()}
+    strays = set()
+    for folder, members in groups.items():
+        names = finder.folders_of(folder)
+        usual = sorted(offers[index].closeness for index in members)[len(members) // 2]
+        for index in members:
+            _, paths, closeness = offers[index]
+            if wanted[index].found or closeness[1] == len(names):  # in the written folder, or below it
+                continue
+            if closeness < usual or (names[-1] in existing and closeness < served[folder_of(paths[0])]):
+                strays.add(index)
+    return strays

@@ -1,0 +1,201 @@
+"""A dataset's folders, each listed once, and file names as different systems spell them."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache, cached_property
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from loguru import logger
+
+from yolox_distill.data.images import DECODED_SUFFIXES, IMAGE_SUFFIXES
+from yolox_distill.data.splits import split_called, split_mentioned
+
+LABEL_SUFFIXES = (".xml", ".txt", ".json")
+_MAX_DEPTH = 32
+_MASK_FOLDERS = ("segmentationclass", "segmentationobject", "masks")
+_DERIVED_WORD = re.compile(
+    r"mask|segment|panoptic|thumb|overlay|visuali[sz]|ground.?truth|(?<![a-z])(segs?|gt|depth|labels?)(?![a-z])"
+)
+_ADDRESS = re.compile(r".*\?d=(?P<local>.+)|[a-z][a-z0-9]+://(?P<remote>[^?]+).*")
+
+
+def fold(name: str) -> str:
+    """A file name without letter case, the encoding of its accents, or the %20 of a URL."""
+    return unicodedata.normalize("NFC", unquote(name, errors="surrogateescape")).casefold()
+
+
+def as_path(written: str) -> str:
+    """A path with forward slashes, from a Windows path, a URL or Label Studio's address of a local file."""
+    if ("?d=" in written or "://" in written) and (address := _ADDRESS.fullmatch(written)):
+        written = re.sub("(?i)%2F|%5C", "/", address["local"] or address["remote"])
+    return written.replace("\\", "/")
+
+
+def file_name(written: str) -> str:
+    return as_path(written).rpartition("/")[2]
+
+
+def folder_of(written: str) -> str:
+    return as_path(written).rpartition("/")[0]
+
+
+def suffix_of(name: str) -> str:
+    return name[name.rfind(".") :].lower() if "." in name else ""
+
+
+def stem_key(name: str) -> str:
+    """What an image, its annotation file and its line in a list have in common."""
+    known = suffix_of(name) in IMAGE_SUFFIXES or suffix_of(name) in LABEL_SUFFIXES
+    return fold(name.rpartition(".")[0] if known else name)
+
+
+def exported_split(folder: Path) -> str | None:
+    """The split, if the folder is one of an export's and does not merely happen to be called "test"."""
+    split = split_called(folder.name)
+    return split if split and any(folder.parent.glob("[Tt]rain*/")) else None
+
+
+class Listing(NamedTuple):
+    folders: list[str]
+    files: dict[str, None]  # in order, and quick to look up
+
+
+class Tree:
+    """The folders below `root`. Links are followed but not resolved, so a linked `images/` keeps its `labels/`."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._listings: dict[Path, Listing] = {}
+        self._walks: dict[tuple[Path, int], list[Path]] = {}
+        self._folded: dict[Path, dict[str, list[str]]] = {}
+        self._own_split = exported_split(root)
+
+    def listing(self, folder: Path) -> Listing:
+        if folder not in self._listings:
+            self._listings[folder] = _list_folder(folder)
+        return self._listings[folder]
+
+    def folders(self, top: Path | None = None, depth: int = _MAX_DEPTH) -> list[Path]:
+        """`top`, which is the root unless given, and the folders below it."""
+        key = top or self.root, depth
+        if key not in self._walks:
+            self._walks[key] = list(self._descend(*key, ()))
+        return self._walks[key]
+
+    def files(self, suffixes: Collection[str], top: Path | None = None, depth: int = _MAX_DEPTH) -> list[Path]:
+        endings = tuple(suffixes)
+        return [
+            folder / name
+            for folder in self.folders(top, depth)
+            for name in self.listing(folder).files
+            if name.lower().endswith(endings)
+        ]
+
+    def images(self, top: Path | None = None) -> list[Path]:
+        """The image files, without a raw or HEIC original that has a converted copy beside it."""
+        files = self.files(IMAGE_SUFFIXES, top)
+        others = {file for file in files if suffix_of(file.name) not in DECODED_SUFFIXES}
+        decoded = {(file.parent, stem_key(file.name)) for file in files if file not in others} if others else set()
+        return [file for file in files if file not in others or (file.parent, stem_key(file.name)) not in decoded]
+
+    @cached_property
+    def derived_folders(self) -> set[Path]:
+        """The folders of masks, thumbnails and the like, whose files have the names of the photos.
+
+        The name of the folder is not enough, since `with_mask/` holds photos: most of its files must have namesakes
+        in a folder that is less named so.
+        """
+        hints = {f: len(_DERIVED_WORD.findall(str(f.relative_to(self.root)).lower())) for f in self.folders()}
+        derived = {folder for folder in hints if folder != self.root and folder.name.lower() in _MASK_FOLDERS}
+        if not any(count and self._image_stems(folder) for folder, count in hints.items()):
+            return derived
+        fewest: dict[str, int] = {}
+        for folder in sorted(hints, key=hints.__getitem__):
+            stems = self._image_stems(folder)
+            if 2 * sum(fewest.setdefault(stem, hints[folder]) < hints[folder] for stem in stems) > len(stems):
+                derived.add(folder)
+        return derived
+
+    def locate(self, base: Path, written: str) -> Path | None:
+        """The file or folder at a path written on any system, in any letter case."""
+        written = as_path(written)
+        path = Path(os.path.normpath(base / written))
+        if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+            return path
+        path = base
+        for part in Path(os.path.normpath(written)).parts:
+            if not path.is_dir():
+                return None
+            matches = self._by_folded_name(path).get(fold(part), [])
+            if part != ".." and len(matches) != 1:
+                return None
+            path = path.parent if part == ".." else path / matches[0]
+        return path
+
+    def locate_folders(self, base: Path, *written: str) -> list[Path]:
+        """Those of these folders that exist."""
+        return [path for name in written if (path := self.locate(base, name)) and path.is_dir()]
+
+    def split_of(self, folder: Path) -> str | None:
+        """The split that a folder, or the nearest one above it in the dataset, is named after."""
+        parts = folder.relative_to(self.root).parts if folder.is_relative_to(self.root) else ()
+        for naming in (split_called, split_mentioned):
+            if split := next(filter(None, map(naming, reversed(parts))), None):
+                return split
+        return self._own_split
+
+    def by_split(self, files: Iterable[Path]) -> dict[str | None, list[Path]]:
+        """The files by the split of their folder. Those of no split are train, unless others are."""
+        groups, split_of = defaultdict(list), cache(self.split_of)
+        for file in files:
+            groups[split_of(file.parent)].append(file)
+        return {split or (None if "train" in groups else "train"): group for split, group in groups.items()}
+
+    def twins(self, folder: Path, ours: tuple[str, ...], theirs: tuple[str, ...]) -> list[Path]:
+        """The folders whose path has one of `theirs` for one of `ours`: labels/train for images/train."""
+        above = [above for above in (folder, *folder.parents) if above.name.lower() in ours]
+        places = [(top.parent, f"{name}/{folder.relative_to(top)}") for top in above for name in theirs]
+        return [twin for base, written in places for twin in self.locate_folders(base, written)]
+
+    def _image_stems(self, folder: Path) -> list[str]:
+        return [stem_key(name) for name in self.listing(folder).files if suffix_of(name) in IMAGE_SUFFIXES]
+
+    def _by_folded_name(self, folder: Path) -> dict[str, list[str]]:
+        if folder not in self._folded:
+            self._folded[folder] = defaultdict(list)
+            for name in (*self.listing(folder).folders, *self.listing(folder).files):
+                self._folded[folder][fold(name)].append(name)
+        return self._folded[folder]
+
+    def _descend(self, folder: Path, depth: int, above: tuple[Path, ...]) -> Iterator[Path]:
+        real = folder.resolve()
+        if any(ancestor.is_relative_to(real) for ancestor in above):  # a link back up the tree
+            return
+        yield folder
+        if depth:
+            for name in self.listing(folder).folders:
+                yield from self._descend(folder / name, depth - 1, (*above, real))
+
+
+def _list_folder(folder: Path) -> Listing:
+    """A folder's entries in order, without hidden files and those that macOS adds."""
+    listing = Listing([], {})
+    try:
+        entries = [entry for entry in os.scandir(folder) if entry.name[0] != "." and entry.name != "__MACOSX"]
+    except OSError as error:
+        logger.warning("Cannot list the folder {!r}: {}.", str(folder), error.strerror)
+        return listing
+    for entry in sorted(entries, key=lambda entry: entry.name):
+        try:
+            if entry.is_file():
+                listing.files[entry.name] = None
+            elif entry.is_dir():
+                listing.folders.append(entry.name)
+        except OSError as error:  # a link that leads to itself
+            logger.warning("Cannot open {!r}: {}.", entry.path, error.strerror)
+    return listing
