@@ -1,7 +1,7 @@
 """Class names: their one spelling, how they are matched, and COCO's 80 (Lin et al. 2014) in their trained order."""
 
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 COCO_CLASSES = (
@@ -18,7 +18,7 @@ COCO_CLASSES = (
 
 def class_name(text: object) -> str:
     """The name without what cannot be seen: the kind and amount of space, and how accents are encoded."""
-    return " ".join(unicodedata.normalize("NFC", str(text)).replace("\u200b", "").split())
+    return " ".join(unicodedata.normalize("NFC", str(text)).replace("\u200b", "").replace("\0", "").split())
 
 
 def distinct_names(names: Iterable[object]) -> tuple[str, ...]:
@@ -44,6 +44,15 @@ def lookalikes(names: Sequence[str]) -> list[str]:
     """The names that differ from another only in letter case."""
     counts = Counter(name.casefold() for name in names)
     return [name for name in names if counts[name.casefold()] > 1]
+
+
+def near_misses(names: Sequence[str]) -> list[str]:
+    """The names that differ from another only in punctuation, spaces or full-width letters."""
+    spellings = defaultdict(list)
+    for name in names:
+        plain = unicodedata.normalize("NFKC", name).casefold()
+        spellings["".join(letter for letter in plain if unicodedata.category(letter)[0] not in "PZ")].append(name)
+    return [name for key, same in spellings.items() if key and len(set(map(str.casefold, same))) > 1 for name in same]
 
 
 def match_names(names: Sequence[str], classes: Sequence[str]) -> list[int]:

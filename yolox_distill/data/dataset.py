@@ -14,7 +14,7 @@ import numpy as np
 from loguru import logger
 
 from yolox_distill import text
-from yolox_distill.data.classes import alphabetical, class_name, distinct_names, lookalikes
+from yolox_distill.data.classes import alphabetical, class_name, distinct_names, lookalikes, near_misses
 from yolox_distill.data.draft import Draft, DraftBuilder, Layout, Note, Notes
 from yolox_distill.data.formats.pairing import refuse_shared_files
 from yolox_distill.data.formats.recognition import recognise
@@ -71,6 +71,8 @@ class Dataset:
             raise UserError(f"{self.root} has more than {MAX_CLASSES:,} classes. Check its labels.")
         for name in lookalikes(self.classes):
             layout.notes.add("class names that differ only in letter case, kept apart", name)
+        for name in near_misses(self.classes):
+            layout.notes.add("class names that differ only in punctuation or width, kept apart", name)
 
     @classmethod
     def from_records(

@@ -21,6 +21,11 @@ def test_names_stay_text(tmp_path):
     assert opened(tmp_path, text).classes == ("007", 'a "b", c', "NA")
 
 
+@pytest.mark.parametrize("spelling", ["cat.", "ｃａｔ", "CAT"])
+def test_a_class_that_is_typed_another_way_is_noted(tmp_path, spelling):
+    assert counted(opened(tmp_path, csv_text(SCENE).replace("cat", spelling, 1)), "class names that differ only") == 2
+
+
 def test_a_file_of_all_splits_beside_theirs_is_not_read_as_well(tmp_path):
     write(csv_roboflow(tmp_path) / "all.csv", csv_text(SCENE))
     dataset = open_dataset(tmp_path)
@@ -36,7 +41,7 @@ def test_a_file_of_all_splits_beside_theirs_is_not_read_as_well(tmp_path):
         ("a.jpg,80,40,,10,5,30,25", "line 12: this box has no class"),
         (",80,40,cat,10,5,30,25", "line 12: this row has no filename"),
         ('a.jpg,80,40,"cat,10,5,30,25', "line 12: this is not valid CSV"),
-        ("a.jpg,40,cat,10,5,30,25", "line 12, ymax: '' is not a number"),
+        ("a.jpg,80,40,cat,10,5,1.030,25", "line 12: the point in '1.030' could mark decimals or thousands"),
     ],
 )
 def test_a_faulty_row_is_refused_with_its_line(tmp_path, row, message):

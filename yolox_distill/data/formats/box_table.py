@@ -60,6 +60,7 @@ def table_folder(tree: Tree, files: list[Path]) -> Layout:
     splits: dict[str | None, dict[Path, list[_Row]]] = defaultdict(dict)
     for file in files:
         named, rows = split_of_file(tree, file), list(_rows(file))
+        _refuse_thousands(rows, file)
         if not rows:
             splits[named][file] = []
         for row in rows:
@@ -127,6 +128,17 @@ def _rows(file: Path) -> Iterator[_Row]:
             yield _Row(reader.line_num, named)
     except csv.Error as error:
         raise UserError(f"{file}, line {reader.line_num}: this is not valid CSV ({error}). Correct it.") from error
+
+
+def _refuse_thousands(rows: Sequence[_Row], file: Path) -> None:
+    """Stops where the only points in the numbers are those that a European spreadsheet puts after thousands."""
+    cells = ((row.line, row.cells.get(column, "")) for row in rows for column in ("width", "height", *_CORNERS))
+    pointed = [(line, cell) for line, cell in cells if "." in cell]
+    if pointed and all(re.fullmatch(r"[1-9]\.\d{3}", cell) for _, cell in pointed):
+        line, cell = pointed[0]
+        raise UserError(
+            f"{file}, line {line}: the point in {cell!r} could mark decimals or thousands. Write it without."
+        )
 
 
 def _header(text: str) -> _Header | None:

@@ -106,6 +106,7 @@ def _recognise_folder(tree: Tree, classes: Sequence[str] | None, annotation_file
 def _no_annotations(tree: Tree) -> UserError:
     _refuse_foreign(tree.files({".xml", ".json", ".csv"})[:_SKIMMED_FILES])
     hints = [f" {file} has no header with the columns {COLUMNS}." for file in tree.files({".csv"})[:1]]
+    hints = hints or [f" {file} is empty, or in no format that is read." for file in tree.files({".json"})[:1]]
     advice = f"Give the folder that holds the images and {_FORMATS}."
     return UserError(f"Found no annotations in {tree.root}.{''.join(hints)} {advice}")
 
