@@ -76,8 +76,7 @@ def test_every_command_has_only_flags_and_settings_that_exist(page):
 def test_every_flag_in_the_text_exists():
     benchmarks = "".join(file.read_text() for file in REPOSITORY.glob("benchmarks/*.py"))
     known = {*re.findall(r'"(--[\w-]+)"', benchmarks), "--shm-size"}.union(*flags().values())
-    # That page also names YOLOX's flags.
-    texts = {page.name: page.read_text() for page in PAGES if page.name != "from-yolox.md"}
+    texts = {page.name: page.read_text() for page in PAGES}
     named = {(name, flag) for name, text in texts.items() for flag in re.findall(r"(?<=\s`)--[\w-]+", text)}
     assert len(named) > 20
     assert sorted((name, flag) for name, flag in named if flag not in known) == []

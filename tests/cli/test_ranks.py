@@ -5,9 +5,9 @@ import torch
 
 from tests.support.builders import CPU, differences, run_outcome
 from tests.support.processes import RESUME, Run, free_port, last_scores
+from yolox_distill.assembly.evaluation import prepare_evaluation
 from yolox_distill.exp import Exp
 from yolox_distill.precision import Precision
-from yolox_distill.workflows.evaluate import prepare_evaluation
 
 pytestmark = pytest.mark.slow
 

@@ -10,6 +10,7 @@ import torch
 
 from tests.support.commands import CPU, assembled, command, exp_file, scored, write_devkit
 from tests.support.scene import CLASSES, TRAIN, VAL, expected, observed
+from yolox_distill.assembly.datasets import find_data
 from yolox_distill.assembly.run import build_trainer
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.compat.user_data import OwnLoader
@@ -109,13 +110,25 @@ def get_eval_dataset(self):
 """
 
 
-@pytest.mark.parametrize("train", ["instances_train2017.json", "train/_annotations.coco.json", "night.json"])
-def test_coco_hooks_on_a_roboflow_export_read_it_or_name_its_files(train, tiny_data, tmp_path, tiny_overrides):
+@pytest.fixture
+def roboflow_export(tiny_data, tmp_path):
     for split, folder in (("train", "train"), ("val", "valid")):
         images = shutil.copytree(tiny_data / f"{split}2017", tmp_path / "export" / folder)
         shutil.copy(tiny_data / f"annotations/instances_{split}2017.json", images / "_annotations.coco.json")
+    return tmp_path / "export"
+
+
+def test_coco_file_names_on_a_roboflow_export_get_its_paths_and_a_remedy(roboflow_export, tmp_path, tiny_overrides):
+    body = 'train_ann, val_ann = "instances_train2017.json", "instances_val2017.json"'
+    with pytest.raises(UserError, match=r"train/_annotations.coco.json") as refusal:
+        assembled(get_exp(exp_file(tmp_path / "exp.py", body)), *tiny_overrides, "data_dir", roboflow_export)
+    assert "train_ann" in str(refusal.value)
+
+
+@pytest.mark.parametrize("train", ["instances_train2017.json", "train/_annotations.coco.json", "night.json"])
+def test_coco_hooks_on_a_roboflow_export_read_it_or_name_its_files(train, roboflow_export, tmp_path, tiny_overrides):
     exp = get_exp(exp_file(tmp_path / "exp.py", COCO_HOOKS.format(train=train), "from yolox.data import COCODataset\n"))
-    overrides = [*tiny_overrides, "data_dir", tmp_path / "export"]
+    overrides = [*tiny_overrides, "data_dir", roboflow_export]
     if train == "night.json":
         with pytest.raises(UserError, match=r"json_file: train/_annotations.coco.json, valid/_annotations.coco.json"):
             assembled(exp, *overrides)
@@ -123,6 +136,27 @@ def test_coco_hooks_on_a_roboflow_export_read_it_or_name_its_files(train, tiny_d
     run = assembled(exp, *overrides)
     tables = (run.loader.batches.augmenter.source.annotations, run.evaluator.annotations)
     assert [(len(table), Path(table.paths[0]).parent.name) for table in tables] == [(12, "train"), (5, "valid")]
+
+
+def test_class_map_changes_the_labels_that_a_stock_dataset_trains_and_is_scored_on(tmp_path, tiny_overrides):
+    body = COCO_HOOKS.format(train="instances_train2017.json")
+    exp = get_exp(exp_file(tmp_path / "exp.py", body, "from yolox.data import COCODataset\n"))
+    exp.merge(tiny_overrides)
+    plain = find_data(exp, training=True)
+    mapped = plain.relabelled({"circle": None, "square": "angular", "triangle": "angular"})
+    assert (plain.classes, mapped.classes) == (("circle", "square", "star", "triangle"), ("angular", "star"))
+    for before, after in zip(plain.for_training(), mapped.for_training(), strict=True):
+        source = mapped.images(after, exp.input_size)
+        labels = np.concatenate([source.boxes(index)[1] for index in range(len(after))])
+        assert labels.tolist() == [int(label == 2) for label in before.labels if label != 0]
+
+
+@pytest.mark.parametrize(("name", "source"), [("own_dataset", "pull_item"), ("own_loader", "own loader")])
+def test_class_map_is_refused_where_the_users_code_gives_the_labels(name, source):
+    exp = get_exp(EXPS / f"{name}.py")
+    exp.merge(["batch_size", "2"])
+    with pytest.raises(UserError, match=f"class_map cannot change the labels that .*{source} gives"):
+        find_data(exp, training=True).relabelled({"0": None})
 
 
 def test_a_dataset_class_of_ones_own_is_augmented_and_scored():

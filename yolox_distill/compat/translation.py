@@ -1,5 +1,6 @@
 """From the objects that YOLOX's loader hooks return to our dataset and settings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.draft import Layout, Note
 from yolox_distill.data.images import read_image
 from yolox_distill.data.loading.source import ImageSource, Size
+from yolox_distill.data.relabelling import ClassMap
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import ReadImage
@@ -117,6 +119,19 @@ class HookedDataset(Dataset):
         """Returns the notes of every stock dataset, also of those inside a wrapper or a loader of the user's own."""
         val = self._stock.get("val")
         return [("val" if opened is val else "train", note) for opened in self._opened for note in opened.notes()]
+
+    def relabelled(
+        self, class_map: ClassMap | None, *, classes: Sequence[str] | None = None, use_crowds: bool = False
+    ) -> Dataset:
+        """Returns a copy with other labels, unless training takes them from the user's code and not from our table."""
+        loader, dataset = self.training.own_loader, self.training.dataset
+        if (class_map or use_crowds) and (loader is not None or (dataset is not None and "train" not in self._stock)):
+            source = "the Exp's own loader" if loader is not None else f"{type(dataset).__name__}.pull_item"
+            raise UserError(
+                f"{'class_map' if class_map else 'use_crowds'} cannot change the labels that {source} gives. Change "
+                "them there, or return the dataset from get_data() and remove the loader hooks."
+            )
+        return super().relabelled(class_map, classes=classes, use_crowds=use_crowds)
 
     def images(self, train: Annotations, size: Size) -> ImageSource:
         return ImageSource(train, size) if "train" in self._stock else OwnImages(self.training.dataset, train, size)
