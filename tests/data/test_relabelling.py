@@ -96,3 +96,9 @@ def test_a_class_of_crowds_alone_is_noted_and_regions_to_ignore_are_counted_apar
     assert "only as crowds, not learnt unless use_crowds is set: 1 (first: cat)" in dataset.summary()
     rows = [line.split() for line in dataset.summary().splitlines()]
     assert ["boxes", "4", "2"] in rows and ["ignore", "regions", "2", "1"] in rows
+
+
+def test_a_label_that_the_datas_class_file_lacks_can_be_dropped(tmp_path):
+    write(FORMS["labelme_with_lists"].write(tmp_path) / "labels.txt", "dog\ncat\n")
+    dataset = open_dataset(tmp_path).relabelled(MAP)
+    assert [observed(table) for table in dataset.for_training()] == [pets(TRAIN), pets(VAL)]

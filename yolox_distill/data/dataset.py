@@ -6,26 +6,31 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from loguru import logger
 
 from yolox_distill import text
-from yolox_distill.data.classes import alphabetical, class_name, distinct_names, lookalikes, near_misses
-from yolox_distill.data.draft import Draft, DraftBuilder, Layout, Note, Notes
+from yolox_distill.data.classes import (
+    alphabetical,
+    class_name,
+    distinct_names,
+    lookalikes,
+    match_names,
+    merged_names,
+    near_misses,
+)
+from yolox_distill.data.draft import Draft, Layout, Note, Notes
 from yolox_distill.data.formats.pairing import refuse_shared_files
 from yolox_distill.data.formats.recognition import recognise
+from yolox_distill.data.formats.records import Record, read_records
 from yolox_distill.data.limits import MAX_CLASSES
 from yolox_distill.data.relabelling import ClassMap, Relabelling
 from yolox_distill.data.repair import CROWD_NOTE, NoBoxes, validate
 from yolox_distill.data.splits import SPLITS, hold_out, photo_of, split_called
 from yolox_distill.data.table import Annotations, boxes_per_class
 from yolox_distill.errors import UserError, suggestion
-
-Record = tuple[str | PathLike[str], Any, Sequence[str]]  # an image's path, [n, 4] corners, and n class names
 
 # How the notes start, and the images are named, that show a dataset which the first release read otherwise.
 _NEW_CORRECTIONS = (
@@ -101,8 +106,11 @@ class Dataset:
         that it does not name stay. `classes` orders the mapped classes. With `use_crowds`, crowds are ordinary boxes.
         """
         fixed, source = _class_list(classes), self
-        if class_map and fixed == self.classes and self._layout.readers and not self._relabelled:
-            source = Dataset(replace(self._layout, notes=Notes()))  # the list was meant for the mapped classes
+        # The class list may be that of the mapped classes, or may lack those that the map is there to drop.
+        lacking = -1 in match_names(list(map(class_name, class_map or ())), self.classes)
+        if class_map and (lacking or fixed == self.classes) and self._layout.readers and not self._relabelled:
+            source = Dataset(replace(self._layout, notes=Notes()), self.classes)
+            source.classes = source._own_classes(() if fixed == self.classes else self.classes)
         relabelling = Relabelling(source.classes, class_map or {}, fixed, use_crowds)
         dataset = copy.copy(self)
         dataset.classes, dataset._relabelled = relabelling.classes, (source, relabelling)
@@ -162,9 +170,9 @@ class Dataset:
         """Whether the first release may have read these files into other tables. It reads every split."""
         noted = any(note.what.startswith(_NEW_CORRECTIONS) for _, note in self.notes())
         paths = (path.lower() for table in self.tables().values() for path in table.paths)
-        followed = (file for file in self._layout.used_files if "imagesets" not in str(file).lower())
-        voc_lists = self.format == "voc" and any(file.name.lower() != "labelmap.txt" for file in followed)
-        return noted or voc_lists or any(map(_NEWLY_READ.search, paths))
+        followed = [file.name.lower() for file in self._layout.used_files if "imagesets" not in str(file).lower()]
+        lists = set(followed) - {"labelmap.txt"} if self.format == "voc" else "label_list.txt" in followed
+        return noted or bool(lists) or any(map(_NEWLY_READ.search, paths))
 
     def summary(self) -> str:
         """A table of images and boxes by split and class, then the notes. It reads every split."""
@@ -220,6 +228,11 @@ class Dataset:
         for other in (other for other in self.split_names if other != split):
             with suppress(UserError):  # it is reported when that split is asked for
                 yield self._layout.readers[other]() if other in self._tables else self._draft(other)
+
+    def _own_classes(self, first: tuple[str, ...]) -> tuple[str, ...]:
+        """These classes, then the others that the files list or use."""
+        others = merged_names([self._layout.classes or (), self._classes_in_use()])
+        return (*first, *(name for name, index in zip(others, match_names(others, first), strict=True) if index < 0))
 
     def _classes_in_use(self) -> tuple[str, ...]:
         return alphabetical(name for split in self._layout.readers for name in self._draft(split).names)
@@ -295,29 +308,3 @@ def _class_list(classes: Sequence[str] | None) -> tuple[str, ...] | None:
     if isinstance(classes, str):
         raise UserError(f"The classes are the single text {classes!r}. Give a list, as in [{classes!r}].")
     return None if classes is None else distinct_names(classes)
-
-
-def read_records(records: Iterable[Record], split: str, root: Path) -> Draft:
-    """The draft of a split's records. Several may name one image, as the rows of a CSV file do."""
-    origin = f"the {split} split"
-    by_image: dict[Path, list[tuple[list[float], str, int]]] = {}
-    for number, record in enumerate(records, start=1):
-        try:
-            path, boxes, names = record
-            corners = np.asarray(boxes, dtype=np.float64)
-            if isinstance(names, str) or (corners.size and corners.shape[1:] != (4,)):
-                raise ValueError("boxes and names have to be lists, even of one")
-            rows = [(box, class_name(name), number) for box, name in zip(corners.tolist(), names, strict=True)]
-            by_image.setdefault(root / path, []).extend(rows)
-        except (TypeError, ValueError) as error:
-            raise UserError(
-                f"Record {number} of {origin} is not "
-                f"(image path, [[x1, y1, x2, y2], ...], [class name, ...]) with a name for each box: {error}."
-            ) from error
-
-    builder = DraftBuilder(origin)
-    for image, rows in by_image.items():
-        builder.add_image(str(image), found=image.is_file(), source=f"{image} in {origin}, record")
-        for row in rows:
-            builder.add_box(*row)
-    return builder.finish()

@@ -157,3 +157,18 @@ def test_the_work_of_finding_frames_grows_with_their_number_and_not_its_square(t
         assert len(open_dataset(tmp_path / str(clips)).split("train")) == clips
         counts.append(len(looks))
     assert 9 * counts[0] < counts[1] < 11 * counts[0]
+
+
+def test_labels_whose_whole_folder_of_images_is_gone_are_noted(tmp_path):
+    label_all(tmp_path / "labels", DAYS)
+    draw_all(tmp_path / "images", DAYS[:2])
+    dataset = open_dataset(tmp_path, classes=CLASSES)
+    assert observed(dataset.split("train")) == expected(DAYS[:2])
+    assert counted(dataset, "label files with no image") == 2
+
+
+def test_training_on_images_from_a_val_folder_is_noted(tmp_path):
+    for picture in SCENE:
+        write(tmp_path / f"annotations/{picture.stem}.xml", voc_text(picture))
+        draw_all(tmp_path / picture.split, [picture])
+    assert "found by name in the folder of another split: 2" in open_dataset(tmp_path).summary()

@@ -47,6 +47,8 @@ def test_an_ordinary_export_has_no_file_that_is_not_followed(tmp_path, name):
         ("coco_label_studio", "val.txt", "e.webp\nf.webp\n"),
         ("coco_standard", "classes.txt", "dog\ncat\n"),
         ("coco_standard", "data.yaml", "train: train2017\nnames: [dog]\n"),
+        ("coco_label_studio", "splits.json", '{"val": ["e.webp"]}'),
+        ("voc_labelimg_two_folders", "val.json", '["e", "f"]'),
         ("voc_devkit", "test.txt", "e\nf\n"),
         ("voc_devkit", "VOCdevkit/VOC2007/ImageSets/Main/val_small.txt", "e\n"),
         ("voc_roboflow", "label_map.pbtxt", "item { id: 1 name: 'dog' }"),

@@ -202,3 +202,8 @@ def test_images_of_rare_formats_are_read_or_named(tmp_path):
     assert len(dataset.split("train")) == 6
     assert observed(dataset.split("train").select(range(5))) == expected(SCENE[:5])
     assert "f.heic: it is a HEIC file" in dataset.summary()
+
+
+def test_a_label_list_names_the_classes_where_nothing_else_does(tmp_path):
+    write(tmp_path / "label_list.txt", "pallet\ncrate\n")
+    assert opened(tmp_path, settings=None).classes == ("pallet", "crate")

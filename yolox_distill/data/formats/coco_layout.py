@@ -71,7 +71,7 @@ def export_of(file: Path) -> tuple[Tree, dict[str, list[Path]]]:
 def _layout(tree: Tree, files: Mapping[str, list[Path]]) -> Layout:
     classes = merged_names(read_categories(files[split][0]) for split in SPLITS if len(files.get(split, [])) == 1)
     readers = {split: partial(_read_split, tree, split, candidates) for split, candidates in files.items()}
-    return Layout("coco", tree.root, dict(readers), classes)
+    return Layout("coco", tree.root, dict(readers), classes, used_files={f for own in files.values() for f in own})
 
 
 def _read_split(tree: Tree, split: str, files: list[Path]) -> Draft:

@@ -18,6 +18,8 @@ IMAGE_NAME = re.compile(rf".+?({'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))
 _CLASS_FILE = re.compile(
     r"(\w+_)?_?(class(es)?|categories|labels|names|(label|class)[_-]?(list|map|names))\.txt|.*\.(names|labels|pbtxt)"
 )
+_OTHER_LIST = re.compile(r"(class(es)?|categories|(label|class)[_-]?(list|map|names)|(\w+_)?splits?)\.(json|csv|ya?ml)")
+_SUFFIXES = (".txt", ".csv", ".json", ".lst", ".names", ".labels", ".pbtxt", ".yaml", ".yml", ".data")
 _NO_CLASSES = ("background", "_background_", "__background__", "__ignore__")
 _YOLO_ROW = re.compile(r"\s*\d[\d.]*([\s,;]+-?[\d.][\d.e+-]*){4}")
 _DARKNET_PATH = re.compile(r"^\s*(?:train|valid|names)\s*=\s*(.*\S)", re.MULTILINE)
@@ -65,13 +67,15 @@ def note_unused(tree: Tree, layout: Layout, depth: int) -> None:
     """Notes the files that name splits or classes and were not followed, since the user may rely on them."""
     images = Finder(tree)
     used_names = {file.name for file in layout.used_files}
-    for file in tree.files(
-        {".txt", ".csv", ".lst", ".names", ".labels", ".pbtxt", ".yaml", ".yml", ".data"}, None, depth
-    ):
+    for file in tree.files(_SUFFIXES, depth=depth):
         name = file.name.lower()
         if file in layout.used_files or file.parent.name.lower() in _OTHER_VOC_TASKS:
             continue
-        if name.endswith((".yaml", ".yml")):
+        if _OTHER_LIST.fullmatch(name):
+            unused = not images.exists(file.stem)
+        elif name.endswith(".json"):  # COCO files have their own note, and are no plain list
+            unused = bool(split_called(file.stem) and re.match(r'\s*\[\s*"', skim_text(file, _START)))
+        elif name.endswith((".yaml", ".yml")):
             unused = is_description(file)
         elif name.endswith(".data"):
             unused = not used_names.issuperset(map(file_name, _DARKNET_PATH.findall(skim_text(file, _START))))

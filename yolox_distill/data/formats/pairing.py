@@ -86,7 +86,8 @@ def pair(finder: Finder, wanted: Sequence[Wanted], split: str, notes: Notes, kin
             pairing.paths[index] = path
             if rank[0] <= _BY_NAME:
                 pairing.by_name[path] = Claim(want.owner, rank)
-                notes.add(f"{kind} not at their expected path, found by name", f"{path} for {want.owner}")
+                place = " in the folder of another split" if rank[0] == _IN_ANOTHER_SPLIT else ""
+                notes.add(f"{kind} not at their expected path, found by name{place}", f"{path} for {want.owner}")
         taken.update(owners)
     for index in (index for index in offers if pairing.paths[index] is None):
         example = f"{offers[index].paths[0]} for {wanted[index].owner}"

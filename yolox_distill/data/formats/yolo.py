@@ -128,8 +128,19 @@ def _note_unused_labels(tree: Tree, files: list[str], image_count: int, by_name:
     ]
     if len(unused) > image_count:
         raise UserError(f"Most label files have no image, the first being {unused[0]}. Add the images.")
+    unused += _orphaned_folders(tree, {file.parent for file in used})
     if unused:
         notes.add("label files with no image, skipped", unused[0], len(unused))
+
+
+def _orphaned_folders(tree: Tree, used: set[Path]) -> Iterator[Path]:
+    """The label files in the folders beside those used, within one split, whose folder of images is gone."""
+    places = {(folder.parent, tree.split_of(folder)) for folder in used}
+    for folder in tree.folders():
+        if folder not in used and (folder.parent, tree.split_of(folder)) in places:
+            homes = [folder, *tree.twins(folder, ("labels",), ("images", "JPEGImages"))]
+            if not any(map(tree.images, homes)):
+                yield from filter(holds_yolo_rows, tree.files({".txt"}, folder, depth=0))
 
 
 def _rows(file: str) -> Iterator[tuple[int, str, list[float]]]:

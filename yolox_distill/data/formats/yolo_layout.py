@@ -160,6 +160,7 @@ def _class_files(tree: Tree, layout: Layout) -> Mapping[str | None, dict[int, st
         if file.name.lower() in CLASS_FILES or file.suffix.lower() == ".names"
         if not holds_yolo_rows(file)
     ]
+    files = files or list(filter(None, [tree.locate(tree.root, "label_list.txt")]))
     layout.used_files.update(files)
     chosen: dict[str | None, Path] = {}
     for file in files:
