@@ -117,7 +117,7 @@ def test_the_python_blocks_run_and_so_do_the_hooks_that_they_define(page, reader
     names = {"__name__": "__main__"}
     for block in python_in(page):
         exec(compile(block, page.name, "exec"), names)
-        if exp_class := names.pop("Exp", None):
+        if (exp_class := names.get("Exp", Exp)) is not Exp:
             exp = exp_class()
             exp.merge(["num_classes", "2"])
             exp.check()
