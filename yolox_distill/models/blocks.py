@@ -100,6 +100,15 @@ class Bottleneck(nn.Module):
         self.conv2 = conv3x3(inner, out_channels, 1, depthwise, act)
         self.use_add = shortcut and in_channels == out_channels
 
+    @property
+    def shortcut(self) -> bool:
+        """`use_add`, which is YOLOX's name, under the name of the argument."""
+        return self.use_add
+
+    @shortcut.setter
+    def shortcut(self, value: bool) -> None:
+        self.use_add = value
+
     def forward(self, x: Tensor) -> Tensor:
         branch = self.conv2(self.conv1(x))
         return x + branch if self.use_add else branch
