@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OUT := YOLOX_outputs
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 HALF = $(shell $(BIN)/python -c "import torch; print('--fp16' * torch.cuda.is_available())")
 
-.PHONY: demo test lint installs gpu-check starters
+.PHONY: demo test test-fast lint installs gpu-check starters
 
 # The overrides make the teacher half as wide as YOLOX-s and the runs short, so that two cores suffice.
 demo: $(VENV)/installed
@@ -17,7 +18,10 @@ demo: $(VENV)/installed
 		$(foreach run,teacher student_alone student_distilled,-c $(OUT)/demo_$(run)/best_ckpt.pth)
 
 test: $(VENV)/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+test-fast: $(VENV)/installed-dev
+	$(PYTEST) -m "not slow"
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -1,82 +1,100 @@
-"""The training runs behind docs/distillation.md and docs/precision.md.
+"""The training runs behind docs/fine-tuning.md, docs/distillation.md and docs/precision.md.
 
-A case takes about three minutes a seed on one core. Results are kept as they come, so the script can be
-stopped, and several copies can run side by side on different cases.
+A case takes two to eight minutes a seed on one core. Results are kept as they come, so the script can be stopped, and
+several copies can run side by side on different cases.
 """
 
 import argparse
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock
 from loguru import logger
 from measuring import DEVICE, REPOSITORY, assets
 
+from yolox_distill.assembly.evaluation import prepare_evaluation
 from yolox_distill.assembly.options import TrainOptions, is_hub_name
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.precision import Precision
 from yolox_distill.text import table
 from yolox_distill.training.folder import RunFolder
-from yolox_distill.workflows.compare import run_trial
 from yolox_distill.workflows.comparison import mean_and_spread
-from yolox_distill.workflows.evaluate import prepare_evaluation
 from yolox_distill.workflows.train import TrainResult
+from yolox_distill.workflows.trials import Trials
 
-_SETTING = "input_size 256 width 0.125 max_epoch 20 data_num_workers 0 teacher_check_images 0"
-_COCO_WEIGHTS, _BCCD_WEIGHTS = "yolox_nano_coco.pth", "bccd_nano_best_ckpt.pth"
+_COCO, _RESCALED, _BCCD_TEACHER = "yolox_nano_coco.pth", "yolox_nano_coco_rescaled.pth", "bccd_nano_best_ckpt.pth"
 
 
 @dataclass(frozen=True)
 class Case:
-    recipe: str | None = None  # None trains the student alone
-    overrides: str = ""
-    seeds: int = 1
-    teachers: tuple[str, ...] = (_BCCD_WEIGHTS,)  # weights among the assets, hub names, or cases at seed 0
-    start: str | None = None
+    """One kind of run of a starter Exp. Weights are files among the assets, hub names, or cases at seed 0."""
+
+    data: str
+    overrides: str
+    seeds: int = 3
+    teacher: str | None = None
+    recipe: str | None = None  # None is the default one
+    pretrained: str | None = _COCO
+    start: str | None = None  # as -c
+    starter: str = "student"
     fp16: bool = False
     labelled: int | None = None  # how many training images keep their labels
     unlabeled: bool = False  # the others serve without them
 
+    def but(self, overrides: str = "", **changes: Any) -> "Case":
+        return replace(self, overrides=f"{self.overrides} {overrides}", **changes)
 
-_DEFAULT = Case("default", seeds=3)
-_TRAINED = Case(overrides="width 0.25 max_epoch 15", start=_COCO_WEIGHTS)
+
+_BCCD_NANO = Case("bccd", "input_size 256 max_epoch 10")
+_BCCD_HALF = _BCCD_NANO.but("width 0.125 max_epoch 20")
+_SHORT_HALF = _BCCD_NANO.but("width 0.125", seeds=1)
+_AQUARIUM_NANO = Case("aquarium", "input_size 192 max_epoch 10")
+_AQUARIUM_HALF = Case("aquarium", "input_size 256 max_epoch 20 width 0.125")
+_SCRATCH = _BCCD_HALF.but(pretrained=None, teacher=_BCCD_TEACHER)
 # Three steps an epoch, so about as many steps as on the whole split.
-_FEW = replace(_DEFAULT, overrides="max_epoch 170 warmup_epochs 9 no_aug_epochs 6 eval_interval 40", labelled=20)
-_FEW_TEACHER = "width 0.25 max_epoch 100 warmup_epochs 9 no_aug_epochs 6 eval_interval 40"
+_FEW = _SCRATCH.but("max_epoch 170 warmup_epochs 9 no_aug_epochs 6 eval_interval 40", labelled=20)
 CASES = {
-    "alone": Case(seeds=3),
-    "default": _DEFAULT,
-    "float32": Case("objectness,cwd", seeds=3),
-    "float16": Case("objectness,cwd", seeds=3, fp16=True),
-    "alone_sgd": Case(overrides="optimizer_name sgd weight_decay 0.0005 basic_lr_per_img 0.00625"),
-    **{f"alone_rate_{rate}": Case(overrides=f"basic_lr_per_img {rate / 8}") for rate in (0.01, 0.02, 0.08)},
-    "alone_less_decay": Case(overrides="weight_decay 0.01 warmup_epochs 2"),
-    "alone_always_mosaic": Case(overrides="basic_lr_per_img 0.0025 mosaic_prob 1"),
-    "sgd": Case("objectness,cwd", "optimizer_name sgd weight_decay 0.0005 basic_lr_per_img 0.00625"),
-    **{method: Case(method) for method in (*METHODS, "lad")},
-    **{recipe: Case(recipe) for recipe in ("objectness,pkd", "objectness,cwd,lad", "objectness=4,cwd=8")},
-    "objectness,backbone,lad": Case("objectness,backbone,lad", seeds=3),
-    "cosine": Case("objectness,cwd", "distill_schedule cosine"),
-    "held_share": Case("objectness,cwd", "distill_share 0.6 distill_share_interval 20"),
-    "trained_alone": _TRAINED,
-    "trained_default": replace(_TRAINED, recipe=_DEFAULT.recipe),
-    "trained_all": replace(_TRAINED, recipe=",".join(Exp.distill)),
-    "long_alone": Case(overrides="max_epoch 60"),
-    "long_default": Case(_DEFAULT.recipe, "max_epoch 60"),
-    "coco_teacher": replace(_DEFAULT, seeds=1, teachers=(_COCO_WEIGHTS,)),
-    "coco_teacher_cwd": Case("cwd", seeds=2, teachers=(_COCO_WEIGHTS,)),
-    "same_time_alone": Case(overrides="max_epoch 38"),
-    "dinov2": replace(_DEFAULT, seeds=1, teachers=("hf:facebook/dinov2-small",)),
-    "better_teacher": replace(_DEFAULT, seeds=1, teachers=("trained_alone",)),
-    "two_teachers": replace(_DEFAULT, seeds=1, teachers=("trained_alone", _BCCD_WEIGHTS)),
+    # Fine-tuning
+    "aquarium_nano": _AQUARIUM_NANO,
+    "aquarium_nano_rescaled": _AQUARIUM_NANO.but(pretrained=_RESCALED),
+    "aquarium_nano_384": _AQUARIUM_NANO.but("input_size 384", seeds=1),
+    "aquarium_nano_384_rescaled": _AQUARIUM_NANO.but("input_size 384", seeds=1, pretrained=_RESCALED),
+    "aquarium_teacher": _AQUARIUM_NANO.but("input_size 256 max_epoch 20", seeds=1),
+    "bccd_nano": _BCCD_NANO,
+    "bccd_dense_teacher": _BCCD_NANO.but("width 0.25", seeds=1, starter="teacher"),
+    # Half a nano, with and without a teacher
+    "bccd_half": _BCCD_HALF,
+    "bccd_half_distilled": _BCCD_HALF.but(teacher=_BCCD_TEACHER),
+    "bccd_half_distilled_short": _SHORT_HALF.but(teacher=_BCCD_TEACHER, seeds=3),
+    "bccd_half_distilled_fp16": _SHORT_HALF.but(teacher=_BCCD_TEACHER, fp16=True),
+    "aquarium_half": _AQUARIUM_HALF,
+    "aquarium_half_distilled": _AQUARIUM_HALF.but(teacher="aquarium_teacher"),
+    # The other cells of the default recipe
+    "bccd_nano_weak_teacher": _BCCD_NANO.but(teacher=_BCCD_TEACHER),
+    "aquarium_nano_distilled": _AQUARIUM_NANO.but(teacher="aquarium_teacher"),
+    "bccd_half_short": _SHORT_HALF,
+    "bccd_half_coco_teacher": _SHORT_HALF.but(teacher=_COCO),
+    "bccd_half_coco_hints": _SHORT_HALF.but(teacher=_COCO, recipe="backbone"),
+    "bccd_nano_coco_teacher": _BCCD_NANO.but(teacher=_COCO),
+    "bccd_nano_coco_hints": _BCCD_NANO.but(teacher=_COCO, recipe="backbone", seeds=1),
+    # The choice of a start
+    "start_coco": _SHORT_HALF.but(teacher=_BCCD_TEACHER, start=_COCO),
+    "start_dense": _SHORT_HALF.but(teacher=_BCCD_TEACHER, start="bccd_dense_teacher"),
+    "start_scratch": _SHORT_HALF.but(teacher=_BCCD_TEACHER, pretrained=None),
+    # From scratch
+    "scratch_alone": _SCRATCH.but(teacher=None),
+    "scratch": _SCRATCH,
+    "scratch_coco_teacher": _SCRATCH.but(teacher=_COCO, seeds=1),
+    "float32": _SCRATCH.but(recipe="objectness,cwd"),
+    "float16": _SCRATCH.but(recipe="objectness,cwd", fp16=True),
+    **{method: _SCRATCH.but(recipe=method, seeds=1) for method in (*METHODS, "lad")},
+    "dinov2": _SCRATCH.but(teacher="hf:facebook/dinov2-small", seeds=1),
     "few": _FEW,
-    "few_unlabeled": replace(_FEW, unlabeled=True),
-    "few_teacher": Case(overrides=_FEW_TEACHER, start=_COCO_WEIGHTS, labelled=20),
-    "few_own": replace(_FEW, seeds=1, teachers=("few_teacher",)),
-    "few_own_unlabeled": replace(_FEW, seeds=1, teachers=("few_teacher",), unlabeled=True),
+    "few_unlabeled": _FEW.but(unlabeled=True),
 }
 
 
@@ -97,32 +115,41 @@ def partly_labelled(count: int, folder: Path) -> tuple[Path, Path]:
     return data, raw
 
 
-def teacher(name: str, folder: Path) -> str | Path:
+def weights(name: str, folder: Path) -> str | Path:
     if name in CASES:
         return trained(CASES[name], 0, folder)[1].best_checkpoint
     return name if is_hub_name(name) else assets() / "weights" / name
 
 
 def trained(case: Case, seed: int, folder: Path) -> tuple[Exp, TrainResult]:
-    exp, weights = get_exp(REPOSITORY / "exps/student.py"), assets() / "weights"
-    data, raw = partly_labelled(case.labelled, folder) if case.labelled else (assets() / "data/bccd", None)
-    exp.merge([*_SETTING.split(), "data_dir", str(data), *case.overrides.split()])
+    exp = get_exp(REPOSITORY / f"exps/{case.starter}.py")
+    data, raw = partly_labelled(case.labelled, folder) if case.labelled else (assets() / "data" / case.data, None)
+    exp.merge(["data_num_workers", "0", "data_dir", str(data), *case.overrides.split()])
+    exp.override("pretrained", case.pretrained and weights(case.pretrained, folder))
     exp.unlabeled_dir = str(raw) if case.unlabeled else None
     options = TrainOptions(
-        teacher=[teacher(name, folder) for name in case.teachers] if case.recipe else None,
-        checkpoint=weights / case.start if case.start else None,
+        teacher=case.teacher and weights(case.teacher, folder),
+        checkpoint=Path(weights(case.start, folder)) if case.start else None,
         fp16=case.fp16,
         cache="ram",
     )
-    return exp, run_trial(exp, options, folder, None if case.recipe == "default" else case.recipe, seed)
+    trials = Trials(exp, options, folder)
+    return exp, trials.distilled(case.recipe, seed) if case.teacher else trials.alone(seed)
 
 
-def run(case: Case, seed: int, folder: Path) -> dict[str, float]:
-    """The best checkpoint is chosen on val, and scored on test."""
+def run(case: Case, seed: int, folder: Path) -> dict[str, Any]:
+    """Returns a run's figures. The best checkpoint is chosen on val, and scored on test."""
     exp, result = trained(case, seed, folder)
     test = prepare_evaluation(result.best_checkpoint, exp, Precision(DEVICE), "test").scores()
     state = torch.load(RunFolder(result.folder).latest)["training"]
-    return {"val": result.best_ap, "test": test.ap, "skipped": state["meter"]["skipped"] / state["progress"]["step"]}
+    return {
+        "val": result.best_ap,
+        "test": test.ap,
+        "skipped": state["meter"]["skipped"] / state["progress"]["step"],
+        "start": result.start,
+        "methods": result.methods,
+        "stopped_distilling": result.stopped_distilling,
+    }
 
 
 def report(results: list[dict]) -> str:

@@ -10,6 +10,9 @@ from tests.support.builders import tiny_network
 from yolox_distill.data.synthetic import write_sample
 from yolox_distill.exp import Exp
 
+# Nothing listens there, so no test, and no process that one starts, asks for a real release.
+os.environ["YOLOX_DISTILL_RELEASES_URL"] = "http://127.0.0.1:9"
+
 
 @pytest.fixture(scope="session")
 def assets():

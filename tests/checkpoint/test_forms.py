@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 
 from tests.support.builders import tiny_network
+from yolox_distill.assembly.fine_tuning import load_for_fine_tuning
 from yolox_distill.assembly.networks import load_network
-from yolox_distill.assembly.start import load_for_fine_tuning
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.checkpoint.weights import load_strictly
 from yolox_distill.errors import UserError

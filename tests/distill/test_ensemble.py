@@ -7,7 +7,7 @@ from tests.distill.test_foreign import with_teacher
 from tests.precision.test_cuda_path import fake_cuda, move
 from tests.support.builders import differences, predictions_from_raw, run_outcome, tiny_network
 from tests.support.commands import CPU, assembled
-from tests.workflows.test_resume import stop_after
+from tests.support.runs import stop_after
 from tests.workflows.test_teachers import loaded, numbered_teacher
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.distill.methods import METHODS

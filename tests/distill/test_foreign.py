@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.support.builders import CPU, differences, run_outcome
 from tests.support.commands import assembled
-from tests.workflows.test_resume import stop_after
+from tests.support.runs import stop_after
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.run import assemble
 from yolox_distill.distill import FeatureTeacher

@@ -1,20 +1,27 @@
 import json
+import shutil
 
 import pytest
+import torch
 
-from yolox_distill.cli import main
+from tests.support.builders import tiny_network
+from tests.support.commands import command, exp_file
+from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.exp import get_exp
 from yolox_distill.training.trainer import Trainer
+from yolox_distill.workflows.compare import compare
 from yolox_distill.workflows.comparison import Comparison, Contestant, Gain
+from yolox_distill.workflows.trials import Trials
 
 
+@pytest.mark.slow
 def test_compare_trains_each_run_once_and_reports_them(tiny_overrides, tiny_teacher, tmp_path, monkeypatch, capsys):
     step, steps = Trainer.step, []
     monkeypatch.setattr(Trainer, "step", lambda trainer, *args: steps.append(trainer) or step(trainer, *args))
 
     def compare(*more):
         arguments = ["compare", "-n", "yolox-s", "--teacher", str(tiny_teacher), "--json", str(tmp_path / "out.json")]
-        with pytest.raises(SystemExit, match="0"):
-            main([*arguments, *tiny_overrides, "max_epoch", "1", *more])
+        assert command(*arguments, *tiny_overrides, "max_epoch", "1", *more) == 0
         return json.loads((tmp_path / "out.json").read_text())
 
     first = compare("--seeds", "1", "--distill", "cwd")
@@ -46,3 +53,43 @@ def test_the_figures_by_hand():
     assert all(part in report for part in ("42.00 ± 3.00", "+10.00 ± 1.00", "50%", "good: distillation helped"))
     assert all(part in report for part in ("noisy: +2.00 AP is within the noise", "bad: distillation hurt"))
     assert Gain([0.2]).within_noise
+
+
+@pytest.mark.slow
+def test_the_baseline_starts_trained_but_never_from_the_teacher(tiny_exp, tiny_teacher, tmp_path):
+    torch.save(tiny_network(0.09375, num_classes=80).state_dict(), coco := tmp_path / "coco.pth")
+    tiny_exp.merge(["pretrained", str(coco), "max_epoch", "1", "batch_size", "12"])
+    comparison = compare(tiny_exp, TrainOptions(teacher=tiny_teacher, checkpoint=tiny_teacher), seeds=1)
+    report, figures = comparison.report(), comparison.as_json()
+    assert f"student alone, carved from {coco}" in report
+    assert f"objectness,cwd,backbone,lad, carved from {tiny_teacher}" in report
+    assert len(figures["seconds"]["baseline"]) == 1 and list(figures["distilled_ap"]) == ["objectness,cwd,backbone,lad"]
+
+
+def test_a_run_is_named_anew_when_anything_that_it_reads_has_changed(tiny_overrides, tiny_data, tmp_path, monkeypatch):
+    monkeypatch.setattr("yolox_distill.workflows.trials.train", lambda exp, options, *_: (exp.exp_name, options))
+    data = shutil.copytree(tiny_data, tmp_path / "data")
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/layers.py").write_text("from . import constants\n")
+    (tmp_path / "parts/constants.py").write_text("DECAY = 1\n")
+    file = exp_file(tmp_path / "exp.py", "def get_optimizer(self, batch_size):\n    from parts import layers")
+
+    def name(*overrides):
+        exp = get_exp(file)
+        exp.merge([*tiny_overrides, "data_dir", str(data), *overrides])
+        folder, options = Trials(exp, TrainOptions(allow_changes=True), tmp_path / "runs").alone(0)
+        assert not options.allow_changes
+        return folder
+
+    names = [name()]
+    assert name("print_interval", "7", "data_dir", str(tiny_data)) == names[0]
+    (tmp_path / "parts/constants.py").write_text("DECAY = 2\n")
+    names.append(name())
+    shutil.copy(*sorted((data / "val2017").iterdir())[:2])
+    names.append(name())
+    labels = data / "annotations/instances_train2017.json"
+    document = json.loads(labels.read_text())
+    document["annotations"].pop()
+    labels.write_text(json.dumps(document))
+    names += [name(), name("max_epoch", "3")]
+    assert len(set(names)) == 5

@@ -2,15 +2,20 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.builders import tiny_network
+from tests.support.builders import differences, run_outcome, tiny_network
 from tests.support.commands import assembled
+from tests.support.runs import stop_after
 from tests.workflows.test_teachers import numbered_teacher
 from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.resolve import resolve
 from yolox_distill.distill.methods import METHODS
+from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp import Exp
 from yolox_distill.models import YOLOPAFPN
 from yolox_distill.models.network import describe
-from yolox_distill.workflows.train import doctor
+from yolox_distill.training.trainer import Trainer
+from yolox_distill.workflows.train import train
 
 
 def subclassed(exp, **hooks):
@@ -69,11 +74,81 @@ def test_a_backbone_may_return_a_list_and_a_neck_may_hide_its_backbone():
     assert describe(network, (64, 96)).stage_widths == {}
 
 
-def test_a_trained_student_gets_neither_backbone_hints_nor_lad_unless_they_are_named(tiny_exp, tiny_teacher, logged):
-    tiny_exp.merge(["width", "0.125"])
-    options = TrainOptions(teacher=tiny_teacher, checkpoint=tiny_teacher)
-    doctor(tiny_exp, options)
-    tiny_exp.merge(["distill", ",".join(Exp.distill)])
-    doctor(tiny_exp, options)
-    default, named = (line for line in logged if "Distilling with" in line)
-    assert default.endswith("with objectness (weight 1), cwd (weight 2)\n") and "backbone (weight 4), lad" in named
+@pytest.mark.parametrize(
+    ("classes", "start", "methods"),
+    [
+        (4, "carved", ["objectness", "cwd", "backbone", "lad"]),
+        (4, "trained", ["objectness", "cwd"]),
+        (2, "carved", []),
+        (2, "trained", []),
+    ],
+)
+def test_it_depends_on_what_the_teacher_knows_and_how_the_student_starts(
+    tiny_exp, tmp_path, logged, classes, start, methods
+):
+    teacher, weights = numbered_teacher(tmp_path / "t.pth", range(classes), named=False), tmp_path / "start.pth"
+    torch.save(tiny_network(0.125 if start == "carved" else 0.0625).state_dict(), weights)
+    model = resolve(tiny_exp, TrainOptions(teacher=teacher, checkpoint=weights)).model
+    assert [*model.losses, *["lad"] * model.teacher_assigns] == methods
+    assert any("The teacher is not used" in line for line in logged) == (not methods)
+
+
+@pytest.mark.parametrize("where", ["class", "instance", "override"])
+def test_the_four_methods_run_for_a_trained_student_wherever_they_are_named(tiny_exp, tiny_teacher, where):
+    exp = subclassed(tiny_exp, **{"distill": Exp.distill} if where == "class" else {})
+    if where == "instance":
+        exp.distill = Exp.distill
+    overrides = ["distill", ",".join(Exp.distill)] * (where == "override")
+    plan = assembled(exp, "width", 0.125, *overrides, teacher=tiny_teacher, checkpoint=tiny_teacher)
+    assert (list(plan.model.losses), plan.model.teacher_assigns) == (["objectness", "cwd", "backbone"], True)
+    assert not plan.stops_when_overtaken
+
+
+@pytest.mark.slow
+def test_a_teacher_that_is_not_used_leaves_the_run_as_without_it(tiny_exp, tiny_teacher, tmp_path):
+    tiny_exp.merge(["width", "0.125", "max_epoch", "1", "pretrained", str(tiny_teacher)])
+    teachers = (None, numbered_teacher(tmp_path / "stranger.pth", "xy"))
+    assert not differences(*(run_outcome(train(tiny_exp, TrainOptions(teacher=one)).folder) for one in teachers))
+
+
+@pytest.fixture
+def overtaking(tiny_exp, monkeypatch):
+    """Each step's distillation weight and unlabelled images, in a run whose student passes the teacher in epoch 2."""
+    step, steps, taken = Trainer.step, [], []
+
+    def recorded(trainer, batch, plan):
+        steps.append((plan.distill_scale, batch.targets.labelled is not None))
+        taken[:] = [trainer.ema.updates]
+        return step(trainer, batch, plan)
+
+    def scores(*_, **__):
+        return Scores({"AP": 0.1 * int(taken[0]), "AP50": 0}, {"circle": {"AP": 0}})
+
+    monkeypatch.setattr(Trainer, "step", recorded)
+    monkeypatch.setattr(Evaluator, "evaluate", scores)
+    monkeypatch.setattr("yolox_distill.assembly.resolve.check_teacher", lambda *_: 0.45)
+    tiny_exp.merge(["max_epoch", "4", "no_aug_epochs", "0", "eval_interval", "3", "teacher_check_images", "2"])
+    return steps
+
+
+@pytest.mark.slow
+def test_it_stops_once_the_student_overtakes_its_teacher_and_resumes_exactly(
+    tiny_exp, tiny_teacher, tiny_data, overtaking, monkeypatch, logged
+):
+    tiny_exp.unlabeled_dir = str(tiny_data / "train2017")
+    result = train(tiny_exp, TrainOptions(teacher=tiny_teacher))
+    assert overtaking == [(1.0, True)] * 6 + [(0.0, False)] * 6 and result.stopped_distilling == 2
+    assert sum("AP 60.00 to 45.00. Distillation stops here" in line for line in logged) == 1
+    unbroken = run_outcome(result.folder)
+    stop_after(7, tiny_exp, TrainOptions(teacher=tiny_teacher), monkeypatch)
+    assert not differences(
+        unbroken, run_outcome(train(tiny_exp, TrainOptions(teacher=tiny_teacher, resume=True)).folder)
+    )
+
+
+@pytest.mark.slow
+def test_a_named_recipe_goes_on_and_says_so(tiny_exp, tiny_teacher, overtaking, logged):
+    tiny_exp.merge(["distill", "objectness"])
+    assert train(tiny_exp, TrainOptions(teacher=tiny_teacher)).stopped_distilling is None
+    assert overtaking == [(1.0, False)] * 12
+    assert any("overtaken its teacher" in line and "goes on" in line for line in logged)

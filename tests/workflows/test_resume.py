@@ -1,6 +1,4 @@
-import os
 import shutil
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -8,27 +6,16 @@ import pytest
 import torch
 
 from tests.support.builders import differences, run_outcome, tiny_network
+from tests.support.commands import command
+from tests.support.runs import stop_after
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.contents import load_checkpoint
-from yolox_distill.errors import Interrupted, UserError
+from yolox_distill.checkpoint.files import file_hash
+from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.training.optimizer import parameter_groups
 from yolox_distill.training.trainer import Trainer
 from yolox_distill.workflows.train import train
-
-
-def stop_after(steps, exp, options, monkeypatch):
-    step, taken = Trainer.step, []
-
-    def signalled(trainer, batch, plan):
-        taken.append(plan)
-        if len(taken) == steps:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return step(trainer, batch, plan)
-
-    with monkeypatch.context() as patched, pytest.raises(Interrupted):
-        patched.setattr(Trainer, "step", signalled)
-        train(exp, options)
 
 
 @pytest.mark.parametrize(
@@ -173,3 +160,53 @@ def test_a_change_to_the_exps_own_setting_is_named(tiny_exp, monkeypatch):
     tiny_exp.merge(["warmth", "4"])
     with pytest.raises(UserError, match=r"warmth was '2.0', is '4.0'"):
         train(tiny_exp, TrainOptions(resume=True))
+
+
+@pytest.mark.slow
+def test_the_same_command_resumes_after_the_project_is_renamed(tiny_exp, tmp_path, monkeypatch, logged):
+    (tmp_path / "old").mkdir()
+    monkeypatch.chdir(tmp_path / "old")
+    # With a training state of its own, so that it could be taken for the file to resume.
+    torch.save(
+        {"model": tiny_network(0.0625, num_classes=4).state_dict(), "start_epoch": 1}, start := Path("start.pth")
+    )
+    tiny_exp.merge(["output_dir", "runs", "max_epoch", "1"])
+    stop_after(1, tiny_exp, TrainOptions(checkpoint=start), monkeypatch)
+    monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new"))
+    stop_after(1, tiny_exp, TrainOptions(checkpoint=start, resume=True), monkeypatch)
+    start.unlink()
+    train(tiny_exp, TrainOptions(checkpoint=start, resume=True))
+    assert [line.split(" after ")[1] for line in logged if "Resuming" in line] == ["step 1 of 3\n", "step 2 of 3\n"]
+
+
+@pytest.mark.slow
+def test_the_same_command_resumes_when_its_teacher_and_start_were_moved_aside(
+    tiny_exp, tiny_overrides, monkeypatch, logged
+):
+    best = train(tiny_exp, TrainOptions()).best_checkpoint
+    stop_after(1, tiny_exp, TrainOptions(teacher=best, checkpoint=best), monkeypatch)
+    assert not best.exists()
+    stop_after(3, tiny_exp, TrainOptions(teacher=best, checkpoint=best, resume=True), monkeypatch)
+    assert best.exists()  # It is the student's own by now.
+    assert command("train", "-n", "yolox-s", *tiny_overrides, "--teacher", best, "-c", best, "--resume") == 0
+    assert "after step 4 of 6" in (best.parent / "train_log.txt").read_text()
+    assert torch.load(best)["run"]["teacher"]["sha256"] == file_hash(best.parent.with_name("run.old1") / best.name)
+
+
+@pytest.mark.slow
+def test_a_run_resumed_from_its_latest_checkpoint_alone_writes_a_best_one(tiny_exp):
+    best = train(tiny_exp, TrainOptions()).best_checkpoint
+    best.unlink()
+    assert train(tiny_exp, TrainOptions(resume=True)).best_checkpoint == best and load_checkpoint(best).is_ours
+
+
+@pytest.mark.slow
+def test_a_carved_run_resumes_exactly_without_the_file_that_it_was_carved_from(
+    tiny_exp, tiny_teacher, tmp_path, monkeypatch
+):
+    start = Path(shutil.copy(tiny_teacher, tmp_path / "start.pth"))
+    tiny_exp.merge(["pretrained", str(start), "optimizer_name", "adamw", "max_epoch", "1"])
+    unbroken = run_outcome(train(tiny_exp, TrainOptions()).folder)
+    stop_after(1, tiny_exp, TrainOptions(), monkeypatch)
+    start.unlink()
+    assert not differences(unbroken, run_outcome(train(tiny_exp, TrainOptions(resume=True)).folder))

@@ -125,4 +125,4 @@ def test_on_data_without_the_unused_category_it_gets_the_remedy(bccd, rearranged
     classes, path = bccd.annotations.classes, rearranged(None, 0, 1, 2)
     assert check_teacher(loaded(path, classes), bccd, CPU, IMAGES) is None
     remedy = ast.literal_eval(re.search(r"teacher_classes = (.*)", logged[-1])[1])
-    assert loaded(path, classes, remedy).members[0].class_rows == {0: 1, 1: 2, 2: 3}
+    assert loaded(path, classes, remedy).labels == [-1, 0, 1, 2]

@@ -1,5 +1,6 @@
 import json
 import math
+import sys
 
 import pytest
 import torch
@@ -156,3 +157,19 @@ def test_distillation_that_would_never_run_is_refused(tiny_exp, tiny_teacher, ov
 def test_a_batch_that_does_not_divide_is_refused(tiny_exp):
     with pytest.raises(UserError, match="does not divide"):
         doctor(tiny_exp, TrainOptions(accumulate=3))
+
+
+def test_doctor_refuses_what_train_refuses(tiny_exp, tmp_path, monkeypatch):
+    broken = type("Broken", (type(tiny_exp),), {"get_optimizer": lambda self, batch_size: None})()
+    vars(broken).update(vars(tiny_exp))
+    with pytest.raises(UserError, match="Return the optimizer"):
+        doctor(broken, TrainOptions())
+    monkeypatch.setitem(sys.modules, "mlflow", None)
+    with pytest.raises(UserError, match="mlflow"):
+        doctor(tiny_exp, TrainOptions(tracker="mlflow"))
+    (tmp_path / "runs/run/thesis").mkdir(parents=True)
+    with pytest.raises(UserError, match="not a run folder"):
+        doctor(tiny_exp, TrainOptions())
+    tiny_exp.merge(["distill", "cwd"])
+    with pytest.raises(UserError, match="without a teacher"):
+        doctor(tiny_exp, TrainOptions())

@@ -11,7 +11,7 @@ import torch
 from tests.distill.test_methods import IMAGES, anchors, bce, lively, sigmoid
 from tests.support.builders import differences, leaves, random_batch, run_outcome, tiny_network
 from tests.support.commands import assembled, command
-from tests.workflows.test_resume import stop_after
+from tests.support.runs import stop_after
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.distill.stand_in import with_stand_in

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ from loguru import logger
 from yolox_distill.assembly import parts
 from yolox_distill.assembly.datasets import open_data, overrides_loader_hooks, take_class_count
 from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.teachers import TeacherSource, taught_classes
+from yolox_distill.assembly.teachers import TeacherSource, taught_classes, under_class_map
 from yolox_distill.compat.translation import HookedDataset, HookedSplit
 from yolox_distill.compat.user_data import OwnLoader
 from yolox_distill.data.classes import distinct_names
@@ -77,7 +77,9 @@ def open_run_data(exp: Exp, options: TrainOptions, teachers: Sequence[TeacherSou
         scored = [val, *(table for split, table in dataset.tables().items() if split != "train")]
         return RunData(dataset, read_unlabeled(folder, dataset.classes, scored), val)
 
-    classes = distinct_names(exp.class_names) if exp.class_names else taught_classes(teachers)
+    classes = (
+        distinct_names(exp.class_names) if exp.class_names else taught_classes(under_class_map(teachers, exp, None))
+    )
     take_class_count(exp, classes, "the teacher")
     unlabeled, held_out = hold_out_unlabeled(read_unlabeled(folder, classes))
     logger.info(
@@ -97,6 +99,17 @@ def training_augmenter(exp: Exp, dataset: Dataset) -> Augmenter:
     return Augmenter(source, parts.augmentation(exp))
 
 
+def calibration_images(exp: Exp, data: RunData, count: int) -> torch.Tensor:
+    """Returns `count` augmented training images in uint8, the same whatever the seed and the number of ranks."""
+    augmenter = training_augmenter(exp, data.labelled) if data.labelled else _unlabeled_augmenter(exp, data)
+    assert augmenter
+    return TrainBatches(augmenter, count, 0, (exp.input_size,), mosaic_steps=1)[0][0].images
+
+
+def _unlabeled_augmenter(exp: Exp, data: RunData) -> Augmenter | None:
+    return Augmenter(ImageSource(data.unlabeled, exp.input_size), parts.augmentation(exp)) if data.unlabeled else None
+
+
 def build_loader(
     exp: Exp, data: RunData, seed: int, device: torch.device, world: World
 ) -> tuple[BatchLoader, Schedule]:
@@ -111,7 +124,7 @@ def build_loader(
         schedule = parts.schedule(exp, min(world.gather(len(hooks.own_loader))))
         return OwnLoader(hooks.own_loader, len(data.classes), seed, sizes, schedule.mosaic_steps, device), schedule
 
-    raw = Augmenter(ImageSource(data.unlabeled, exp.input_size), parts.augmentation(exp)) if data.unlabeled else None
+    raw = _unlabeled_augmenter(exp, data)
     augmenter = training_augmenter(exp, data.labelled) if data.labelled else raw
     assert augmenter
     schedule = parts.schedule(exp, steps_per_epoch(len(augmenter.source), exp.batch_size))
@@ -122,6 +135,13 @@ def build_loader(
     if hooks.wants_cache:
         loader.cache(None)
     return loader, schedule
+
+
+def labelled_only(loader: BatchLoader, world: World) -> BatchLoader:
+    """Returns a loader of the same batches, with labelled images in place of the unlabelled ones."""
+    if not (isinstance(loader, TrainLoader) and loader.batches.unlabeled):
+        return loader
+    return TrainLoader(replace(loader.batches, unlabeled=None), loader.workers, loader.device, world)
 
 
 def _mix(exp: Exp, augmenter: Augmenter, share: float, schedule: Schedule) -> UnlabeledMix:

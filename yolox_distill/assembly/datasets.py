@@ -34,7 +34,7 @@ def take_class_count(exp: Exp, classes: tuple[str, ...], owner: str) -> None:
     if exp.num_classes not in (None, len(classes)):
         raise UserError(
             f"num_classes is {exp.num_classes}, but {owner} has {len(classes)} classes: {listed(classes)}. "
-            "Remove num_classes, or list the classes in class_names."
+            "Remove num_classes, or list the classes in class_names; class_map drops, merges and renames them."
         )
     exp.num_classes = len(classes)
 
@@ -45,12 +45,18 @@ def find_data(exp: Exp, *, training: bool) -> Dataset:
     refuse_unsupported_hooks(exp)
     if exp.data_dir is None and exp.use_sample_data and not has_own(exp, "get_data"):
         _use_sample(exp)
-    if overrides_loader_hooks(exp, training=training):
-        return open_through_hooks(exp, training=training)
-    dataset = exp.get_data()
+    has_hooks = overrides_loader_hooks(exp, training=training)
+    dataset = open_through_hooks(exp, training=training) if has_hooks else exp.get_data()
     if not isinstance(dataset, Dataset):
         raise UserError(f"get_data() returned a {type(dataset).__name__}. Return Dataset.from_records(...).")
+    if exp.class_map or exp.use_crowds:
+        return dataset.relabelled(exp.class_map, classes=exp.class_names, use_crowds=exp.use_crowds)
     return dataset
+
+
+def runs_on_sample(exp: Exp) -> bool:
+    """Returns whether the data that was opened for this Exp is the generated sample."""
+    return exp.data_dir is not None and Path(exp.data_dir).resolve() == SAMPLE_FOLDER.resolve()
 
 
 def image_reader(dataset: Dataset | None) -> ReadImage:
@@ -84,7 +90,7 @@ def overrides_loader_hooks(exp: Exp, *, training: bool) -> bool:
 def open_through_hooks(exp: Exp, *, training: bool) -> HookedDataset:
     """Returns the dataset of YOLOX's loader hooks, and takes over the settings that they chose, but no override."""
     typed_folder = Path(exp.data_dir).resolve() if exp.data_dir and exp.was_overridden("data_dir") else None
-    opening, ranks = Opening(exp.class_names, typed_folder), get_world_size()
+    opening, ranks = Opening(None if exp.class_map else exp.class_names, typed_folder), get_world_size()
     exp.test_size = exp.test_size or exp.input_size
     token = OPENING.set(opening)
     try:

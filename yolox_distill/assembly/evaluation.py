@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from yolox_distill.assembly import parts
 from yolox_distill.assembly.datasets import find_data, image_reader
 from yolox_distill.assembly.networks import open_model
-from yolox_distill.data.classes import match_names
+from yolox_distill.data.classes import labels_of, match_names
 from yolox_distill.data.dataset import Dataset
+from yolox_distill.data.relabelling import network_names
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
@@ -20,6 +21,7 @@ from yolox_distill.evaluators.matching import in_classes
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
+from yolox_distill.exp.settings import is_set_by_user
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.inference.preparing import Model, fit_to_half
 from yolox_distill.precision import Precision
@@ -65,9 +67,16 @@ def prepare_evaluation(
         exp.merge(["test_size", str(model.size)])
     dataset, annotations = _open_split(exp, split, model)
     model.classes = model.recorded.classes  # Here class_names names the data's classes.
-    annotations = _known_to_network(annotations, model.class_names(dataset.classes) or (), path)
+    names = None
+    if exp.class_map and not (model.checkpoint and model.checkpoint.setting("class_map") == exp.class_map):
+        names = network_names(
+            model.classes, model.class_count, dataset.unmapped_classes, dataset.classes, exp.class_map
+        )
+    classes = tuple(dict.fromkeys(filter(None, names))) if names else model.class_names(dataset.classes) or ()
+    annotations = _known_to_network(annotations, classes, path)
     batch_size = exp.batch_size if exp.was_overridden("batch_size") else _BATCH_SIZE
     evaluator = parts.evaluator(exp, annotations, batch_size, image_reader(dataset))
+    evaluator = replace(evaluator, labels=labels_of(names, classes) if names else None)
     evaluation = Evaluation(model.network, evaluator, model.prepare(precision))
     if isinstance(model.network, OnnxModel):
         model.network.warn_of_thresholds(evaluator.confidence, evaluator.nms_iou)
@@ -95,12 +104,26 @@ def _open_split(exp: Exp, split: str | None, model: Model) -> tuple[Dataset, Ann
         dataset = find_data(exp, training=False)
         return dataset, dataset.split(split) if split else dataset.for_evaluation()
 
+    _relabel_as_in_training(exp, model)
     given, recorded = exp.class_names, model.recorded.classes
-    if recorded and not exp.was_overridden("class_names"):
+    if recorded and not exp.was_overridden("class_names") and not exp.class_map:
         # They also name the classes of data that has only numbers. Any fault but a foreign label recurs below.
         with suppress(UserError):
             return opened(recorded)
     return opened(given)
+
+
+def _relabel_as_in_training(exp: Exp, model: Model) -> None:
+    """Takes over the checkpoint's `use_crowds`, and its `class_map` as far as this data has those classes."""
+    if not model.checkpoint:
+        return
+    if model.checkpoint.setting("use_crowds") and not is_set_by_user(exp, "use_crowds"):
+        exp.use_crowds = True
+        logger.info("Crowds count as ordinary boxes, as in training")
+    if (class_map := model.checkpoint.setting("class_map")) and not is_set_by_user(exp, "class_map"):
+        present = find_data(checked_copy(exp), training=False).classes
+        exp.class_map = {old: new for old, new in class_map.items() if match_names([old], present) != [-1]} or None
+        logger.info(f"The classes are mapped as in training: {exp.class_map}")
 
 
 def _known_to_network(annotations: Annotations, classes: tuple[str, ...], path: Path) -> Annotations:
@@ -109,8 +132,11 @@ def _known_to_network(annotations: Annotations, classes: tuple[str, ...], path: 
     if len(unknown) == len(present):
         raise UserError(
             f"{path} has the classes {listed(classes)}, and the data has none of them, but {listed(present)}. "
-            "Check --data, or rename its classes."
+            "Check --data, or rename its classes with class_map."
         )
     if unknown:
-        logger.warning(f"These classes are left out of the scores, because {path} lacks them: {listed(unknown)}")
+        logger.warning(
+            f"These classes are left out of the scores, because {path} lacks them: {listed(unknown)}. "
+            "class_map merges and renames classes."
+        )
     return in_classes(annotations, classes)

@@ -20,18 +20,21 @@ from yolox_distill.training.model import DETECTION, TrainingModel
 _NEVER = "Distillation would never run"
 _CLASSES = "a teacher that knows the student's classes"
 
-# The default recipe, by whether the teacher knows the student's classes and whether the student starts trained.
-# What it leaves out did harm: the neck of a teacher of other classes, and hints to a backbone that is already trained.
-_DEFAULT_RECIPE = {
-    (True, False): ("objectness", "cwd", "backbone", LAD),
-    (True, True): ("objectness", "cwd"),
-    (False, False): ("backbone",),
-    (False, True): ("backbone",),
+RecipeTable = Mapping[tuple[bool, str], Sequence[str]]
+
+# By whether the teacher knows the student's classes, and how the student starts. docs/distillation.md has the figures.
+DEFAULT_RECIPE: RecipeTable = {
+    (True, "scratch"): ("objectness", "cwd", "backbone", LAD),
+    (True, "carved"): ("objectness", "cwd", "backbone", LAD),
+    (True, "trained"): ("objectness", "cwd"),
+    (False, "scratch"): ("backbone",),
+    (False, "carved"): (),
+    (False, "trained"): (),
 }
 
 
 def with_distillation(
-    exp: Exp, student: nn.Module, spec: NetworkSpec, teacher: Teacher, start: Start, data: RunData
+    exp: Exp, student: nn.Module, spec: NetworkSpec, teacher: Teacher, default: RecipeTable, start: Start, data: RunData
 ) -> TrainingModel:
     """Returns the student together with the distillation losses that will run, and logs them."""
     _check_settings(exp, teacher, data)
@@ -40,8 +43,9 @@ def with_distillation(
     methods = tuple(METHODS[name] for name in named if name != LAD)
     replaced = bool(methods) and not any(isinstance(loss, methods) for loss in built[0].values())
     lad = bool(named.get(LAD))
-    if not is_set_by_user(exp, "distill"):
-        cells = [_DEFAULT_RECIPE[index in teacher.voters, start.is_trained] for index in range(len(built))]
+    is_named = is_set_by_user(exp, "distill")
+    if not is_named:
+        cells = [default[index in teacher.voters, start.kind] for index in range(len(built))]
         lad = not replaced and any(LAD in cell for cell in cells)
         if not replaced:
             built = [
@@ -56,6 +60,13 @@ def with_distillation(
     losses, lacking = _for_all_teachers(built, teacher.voters)
     if lad and not teacher.knows_every_class:
         lad, lacking[LAD] = False, _CLASSES
+    if not (losses or lad or is_named or replaced):
+        logger.warning(
+            "The teacher is not used. It lacks the student's classes, and the default recipe has no method by which "
+            f"such a teacher helps a student {start}. Fine-tune the teacher on this data first, "
+            "or name methods with --distill."
+        )
+        return TrainingModel(student)
     if not (losses or lad or lacking):
         raise UserError(f"{_NEVER}: distill names no method with a weight above 0. Name one, or leave --teacher out.")
     left_out = [f"{name} needs {what}" for name, what in lacking.items()]
@@ -64,13 +75,15 @@ def with_distillation(
             _CLASSES in lacking.values() and teacher.detects
         )
         raise UserError(f"{_NEVER}: {'; '.join(left_out)}. Choose another method, as in --distill pkd{naming}.")
+    if not (is_named or replaced) and (spared := [name for name in named if not any(name in cell for cell in cells)]):
+        left_out.append(f"{', '.join(spared)}, by the default recipe for this teacher and a student {start}")
     chosen = ", ".join([f"{name} (weight {loss.loss_weight:g})" for name, loss in losses.items()] + [LAD] * lad)
     logger.info(f"Distilling with {chosen}" + (f". Left out: {'; '.join(left_out)}" if left_out else ""))
     stands_in = bool(exp.unlabeled_dir) and teacher.knows_every_class
     model = TrainingModel(
         student, losses, teacher_assigns=lad, teacher_stands_in=stands_in, distill_share=exp.distill_share
     )
-    _check_that_each_teaches(teacher, model)
+    _check_that_each_teaches(teacher, model, is_named)
     return model
 
 
@@ -90,12 +103,15 @@ def _check_settings(exp: Exp, teacher: Teacher, data: RunData) -> None:
         raise UserError("distill_stop leaves the end of the run to the labels, and this run has none. Leave it out.")
 
 
-def _check_that_each_teaches(teacher: Teacher, model: TrainingModel) -> None:
+def _check_that_each_teaches(teacher: Teacher, model: TrainingModel, is_named: bool) -> None:
     teaching = {index for loss in model.losses.values() if isinstance(loss, ForEachTeacher) for index in loss.by_index}
     teaching |= set(teacher.voters if model.needs_teacher_head else ())
     idle = [member.name for index, member in enumerate(teacher.members) if index not in teaching]
     if idle and len(teacher.members) > 1:
-        raise UserError(f"No method would learn from {idle[0]}. Add one on features, such as pkd, or leave it out.")
+        message = f"No method would learn from {idle[0]}. Add one on features, such as pkd, or leave it out."
+        if is_named:
+            raise UserError(message)
+        logger.warning(message)
 
 
 def _for_all_teachers(

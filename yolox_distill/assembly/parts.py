@@ -12,6 +12,7 @@ from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator, ReadImage
 from yolox_distill.exp.base import Exp
+from yolox_distill.exp.settings import is_set_by_user
 from yolox_distill.training.schedule import DistillSchedule, Schedule, fit_phases
 
 _STRIDE = 32
@@ -31,8 +32,30 @@ def augmentation(exp: Exp) -> Augmentation:
     )
 
 
+def follow_input_size(exp: Exp) -> None:
+    """Makes the sizes that the user did not set follow an `input_size` that they did."""
+    if not is_set_by_user(exp, "input_size"):
+        return
+    if not is_set_by_user(exp, "test_size"):
+        exp.test_size = exp.input_size
+    if exp.random_size and not is_set_by_user(exp, "random_size"):
+        recipe = next(owner for owner in type(exp).__mro__ if "random_size" in vars(owner))
+        ratio = exp.input_size[0] / recipe.input_size[0]  # type: ignore[attr-defined]
+        low, high = (max(round(bound * ratio), 2) for bound in exp.random_size)
+        exp.random_size = (min(low, exp.input_size[0] // _STRIDE), high)
+
+
+def describe_sizes(exp: Exp) -> str:
+    sizes = training_sizes(exp)
+    own, least, most, test = (
+        "{}x{}".format(*size) for size in (exp.input_size, sizes[0], sizes[-1], exp.test_size or exp.input_size)
+    )
+    training = least if least == most else f"{least} to {most}"
+    return f"input_size {own}, training at {training}, validating and exporting at {test}"
+
+
 def training_sizes(exp: Exp) -> tuple[Size, ...]:
-    """The sizes of multi-scale training: heights in steps of 32 px, at the input's aspect ratio."""
+    """Returns the sizes of multi-scale training: heights in steps of 32 px, at the input's aspect ratio."""
     rows, columns = (side // _STRIDE for side in exp.input_size)
     # YOLOX's ±5 steps would reach zero on a small input.
     reach = min(exp.multiscale_range, (rows - 1) // 2)
@@ -57,7 +80,7 @@ def schedule(exp: Exp, steps_per_epoch: int) -> Schedule:
 
 
 def loader_workers(exp: Exp) -> int:
-    """More workers than cores only get in each other's way."""
+    """Returns the number of loader processes. More than one a core only get in each other's way."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(exp.data_num_workers, cores)
 

@@ -1,6 +1,7 @@
 """Settling everything about a run once: its seed, classes, sizes, start, learning rate and methods."""
 
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,22 @@ import torch
 from loguru import logger
 from torch import nn
 
-from yolox_distill.assembly import parts
+from yolox_distill.assembly import first_release, parts
 from yolox_distill.assembly.data import RunData, build_loader, open_run_data
 from yolox_distill.assembly.datasets import image_reader
-from yolox_distill.assembly.losses import with_distillation
+from yolox_distill.assembly.losses import DEFAULT_RECIPE, with_distillation
 from yolox_distill.assembly.networks import build_network, standard_architecture
 from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.resume import continues_in, find_resume_checkpoint, recorded_settings, refuse_changes
-from yolox_distill.assembly.start import Start, choose_start
+from yolox_distill.assembly.resume import (
+    continues_in,
+    find_resume_checkpoint,
+    recorded_settings,
+    refuse_changes,
+    with_moved_teachers,
+)
+from yolox_distill.assembly.start import Start, Student, choose_start
 from yolox_distill.assembly.teacher_check import check_teacher
-from yolox_distill.assembly.teachers import build_teacher, open_teachers, teachers_hash
+from yolox_distill.assembly.teachers import build_teacher, open_teachers, teachers_hash, under_class_map
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
 from yolox_distill.data.loading.loader import BatchLoader
 from yolox_distill.data.loading.source import fingerprint
@@ -27,7 +34,8 @@ from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator, against_teacher
 from yolox_distill.exp import Exp
-from yolox_distill.exp.base import checked_copy
+from yolox_distill.exp.base import checked_copy, has_own
+from yolox_distill.exp.settings import is_set_by_user
 from yolox_distill.inference.latency import parameter_count
 from yolox_distill.models.network import describe
 from yolox_distill.precision import Precision
@@ -60,14 +68,29 @@ class Plan:
     evaluator: Evaluator
     record: dict[str, Any]  # how the run is made, in plain values, as its checkpoints hold it
 
+    @property
+    def normalises_filters(self) -> bool:
+        """Whether trained weights are brought to one scale first. SGD's recipes are tuned on weights as they are."""
+        is_new = not first_release.is_first_release(self.record)
+        return is_new and self.start.kind != "scratch" and self.exp.optimizer_name == "adamw"
+
+    @property
+    def stops_when_overtaken(self) -> bool:
+        """Whether distillation ends once the student is the better network. A recipe that is named runs as it is."""
+        is_default = not (is_set_by_user(self.exp, "distill") or has_own(self.exp, "get_distill_losses"))
+        return is_default and bool(self.data.labelled) and not first_release.is_first_release(self.record)
+
 
 def run_folder(exp: Exp) -> RunFolder:
     return RunFolder(Path(exp.output_dir).expanduser() / (exp.exp_name or type(exp).__name__.lower()))
 
 
 @naming_the_users_line()
-def resolve(exp: Exp, options: TrainOptions, world: World = ALONE) -> Plan:
-    """Returns the plan of a run, and logs what it chose. It writes no file, and leaves `exp` as it was."""
+def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping[str, Any] | None = None) -> Plan:
+    """Returns the plan of a run, and logs what it chose. It writes no file, and leaves `exp` as it was.
+
+    `like` is the record of a run whose release's defaults this one must share, as a resumed run shares its own.
+    """
     exp = checked_copy(exp)
     check_installed(options.tracker)
     precision = Precision.choose(options.device, fp16=options.fp16, bf16=options.bf16)
@@ -76,6 +99,11 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE) -> Plan:
     images_at_once = _images_at_once(exp.batch_size, world.size, options.accumulate)
     resumed = find_resume_checkpoint(run_folder(exp), options) if options.resume else None
     saved = resumed.contents["run"] if resumed and resumed.is_ours else {}
+    is_old = first_release.is_first_release(saved or like or {})
+    if is_old:
+        first_release.restore_defaults(exp, saved or like or {})
+    else:
+        parts.follow_input_size(exp)
     if exp.seed is None:
         exp.seed = saved["settings"]["seed"] if saved else secrets.randbelow(2**31)
     seed = exp.seed = world.gather(exp.seed)[0]
@@ -83,10 +111,14 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE) -> Plan:
     logger.info(f"Training in {precision}, with seed {seed}" + (f", on {world.size} ranks" if world.size > 1 else ""))
 
     torch.manual_seed(seed)  # Whatever a teacher leaves to chance is then the same on every rank and restart.
-    sources = open_teachers(exp, options)
+    sources = open_teachers(exp, with_moved_teachers(options, run_folder(exp), saved))
     data = open_run_data(exp, options, sources)
+    sources = under_class_map(sources, exp, data.dataset)
     if data.dataset:
         logger.info(data.dataset.summary())
+    logger.info(f"Sizes in px: {parts.describe_sizes(exp)}")
+    if images_at_once == 1 and min(parts.training_sizes(exp)) == (32, 32) and len(parts.training_sizes(exp)) > 1:
+        raise UserError("BatchNorm cannot train on one image of 32x32 px. Raise -b, or the sizes in random_size.")
     evaluator = parts.evaluator(exp, data.val, images_at_once, image_reader(data.dataset))
 
     torch.manual_seed(seed)  # Again, so that a teacher does not change the student's initial weights.
@@ -100,13 +132,23 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE) -> Plan:
         elif teacher and teacher.knows_every_class:
             evaluator = against_teacher(evaluator, teacher.predict, float32, world)
 
-    start = choose_start(options, resumed)
-    if start.is_trained and exp.fine_tune_lr_per_img and not exp.was_overridden("basic_lr_per_img"):
-        exp.basic_lr_per_img = exp.fine_tune_lr_per_img
+    if resumed:
+        start = Start.of_record(saved)
+    elif is_old and not options.checkpoint:
+        start = Start()
+    else:
+        start = choose_start(exp, options, Student(student, info.architecture), sources, teacher, teacher_ap)
+    _settle_learning_rate(exp, start)
+    if saved or not resumed:
         logger.info(
-            f"Fine-tuning at fine_tune_lr_per_img: a learning rate of {exp.basic_lr_per_img * exp.batch_size:g}"
+            f"The student starts {start}, with a peak learning rate of {exp.basic_lr_per_img * exp.batch_size:g}"
         )
-    model = with_distillation(exp, student, spec, teacher, start, data) if teacher else TrainingModel(student)
+    recipe = first_release.DEFAULT_RECIPE if is_old else DEFAULT_RECIPE
+    model = with_distillation(exp, student, spec, teacher, recipe, start, data) if teacher else TrainingModel(student)
+    if data.unlabeled and not model.distils:
+        raise UserError(
+            "Only a teacher that is used can supervise unlabelled images. Do as advised above, or drop --unlabeled."
+        )
     loader, schedule = build_loader(exp, data, seed, precision.device, world)
 
     started_from = str(options.checkpoint.resolve()) if options.checkpoint else None
@@ -115,7 +157,8 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE) -> Plan:
         "precision": precision.name,
         "ranks": world.size,
         "started_from": saved["started_from"] if continues_in(run_folder(exp), resumed) else started_from,
-        "fine_tuning": start.is_trained,
+        "fine_tuning": start.kind != "scratch",
+        **({} if is_old else {"start": start.as_record()}),
         "legacy_teacher": bool(teacher and options.legacy),
         "teacher": {"path": teacher.name, "sha256": teachers_hash(sources)} if teacher else None,
         "losses": {name: float(loss.loss_weight) for name, loss in model.losses.items()},
@@ -123,6 +166,8 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE) -> Plan:
         "val_data": fingerprint(data.val),
     }
     if resumed and saved:
+        if is_old and data.dataset and data.dataset.has_new_corrections:
+            saved = first_release.with_corrected_data(saved, record)
         refuse_changes(saved, record, resumed.path, options.allow_changes)
     return Plan(
         exp=exp,
@@ -141,6 +186,11 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE) -> Plan:
         evaluator=evaluator,
         record=record,
     )
+
+
+def _settle_learning_rate(exp: Exp, start: Start) -> None:
+    if start.kind != "scratch" and exp.fine_tune_lr_per_img and not exp.was_overridden("basic_lr_per_img"):
+        exp.basic_lr_per_img = exp.fine_tune_lr_per_img
 
 
 def _images_at_once(batch_size: int, ranks: int, accumulate: int) -> int:

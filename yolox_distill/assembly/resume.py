@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from loguru import logger
 
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
+from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.checkpoint.weights import for_plain_input, load_strictly
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
@@ -21,11 +23,11 @@ from yolox_distill.training.model import TrainingModel
 from yolox_distill.training.optimizer import load_fitting_state
 from yolox_distill.training.preflight import layers_by_role
 
-# These settings leave the weights as they are. The data is compared by its contents, so it may move.
+# These settings leave the weights as they are. The data and the start count by their contents, so they may move.
 _NO_PART_OF_IDENTITY = {
     *("print_interval", "max_bad_steps", "teacher_check_images", "fp32_modules", "teacher_fp32_modules"),
     *("output_dir", "exp_name", "save_minutes", "save_history_ckpt", "max_history_ckpts", "data_num_workers"),
-    *("data_dir", "train_ann", "val_ann", "test_ann", "use_sample_data", "unlabeled_dir"),
+    *("data_dir", "train_ann", "val_ann", "test_ann", "use_sample_data", "unlabeled_dir", "pretrained"),
 }
 _NEED_A_TEACHER = ("distill", "teacher", "lad", "unlabeled")
 _MEANT_TO_CHANGE = ("max_epoch", "patience", "eval_interval")
@@ -49,7 +51,8 @@ def identity(record: Mapping[str, Any]) -> dict[str, Any]:
     }
     made = ("accumulate", "precision", "ranks", "legacy_teacher", "losses", "train_data", "val_data")
     teacher = {"teacher": record["teacher"] and record["teacher"]["sha256"]}
-    return teacher | record.get("own_settings", {}) | settings | {key: record[key] for key in made}
+    start = {"start": record["start"]["sha256"]} if "start" in record else {}
+    return teacher | start | record.get("own_settings", {}) | settings | {key: record[key] for key in made}
 
 
 def refuse_changes(saved: Mapping[str, Any], current: Mapping[str, Any], path: Path, allow_changes: bool) -> None:
@@ -80,17 +83,51 @@ def find_resume_checkpoint(folder: RunFolder, options: TrainOptions) -> Checkpoi
     """Returns the folder's latest checkpoint, or the one after -c, unless that is just what the run started from."""
     latest = load_checkpoint(folder.latest) if folder.latest.exists() else None
     named = options.checkpoint
-    if latest and (named is None or str(named.resolve()) == latest.contents.get("run", {}).get("started_from")):
+    if latest and (named is None or _started_from(latest.contents.get("run", {}), named)):
         return latest
     if named is None:
         raise UserError(f"There is no {folder.latest} to resume. Check -expn and output_dir, or leave --resume out.")
     checkpoint = load_checkpoint(named)
-    if "training" not in checkpoint.contents and "start_epoch" not in checkpoint.contents:
+    if not _has_training_state(checkpoint):
         raise UserError(
             f"{named} holds weights but no training state. Resume from a latest_ckpt.pth, or leave --resume out "
             "to fine-tune these weights."
         )
     return checkpoint
+
+
+def _started_from(record: Mapping[str, Any], named: Path) -> bool:
+    """Returns whether -c is only there because the command that began the run is repeated, wherever that is now."""
+    if not record.get("started_from"):
+        return False
+    if not named.is_file() or str(named.resolve()) == record["started_from"]:
+        return True
+    if sha256 := record.get("start", {}).get("sha256"):
+        is_same = file_hash(named) == sha256
+    else:
+        typed = tuple(part for part in named.parts if part != "..")
+        is_same = Path(record["started_from"]).parts[-len(typed) :] == typed
+    return is_same or not _has_training_state(load_checkpoint(named))
+
+
+def _has_training_state(checkpoint: Checkpoint) -> bool:
+    return "training" in checkpoint.contents or "start_epoch" in checkpoint.contents
+
+
+def with_moved_teachers(options: TrainOptions, folder: RunFolder, saved: Mapping[str, Any]) -> TrainOptions:
+    """Returns the options of a resumed run, with teachers from the folder that it moved aside found there again."""
+
+    def found(name: str | Path) -> str | Path:
+        path, own = Path(name).resolve(), folder.path.resolve()
+        if not (saved.get("teacher") and path.is_relative_to(own)):
+            return name
+        moved = [file for aside in folder.moved_aside() if (file := aside / path.relative_to(own)).is_file()]
+        same = [file for file in (path, *moved) if file.is_file() and file_hash(file) == saved["teacher"]["sha256"]]
+        return next(iter((*same, *moved)), name)
+
+    return replace(
+        options, teacher=list(map(found, options.teachers)), teacher_exp=list(map(found, options.teacher_exps))
+    )
 
 
 def continues_in(folder: RunFolder, resumed: Checkpoint | None) -> bool:
@@ -119,8 +156,8 @@ def resume(loop: TrainingLoop, checkpoint: Checkpoint) -> None:
         loop.restore(checkpoint)
     else:
         _resume_from_yolox(loop, checkpoint)
-    if not continues_in(loop.folder, checkpoint):
-        # The best checkpoint so far stays behind, and this folder must get one of its own.
+    if not (continues_in(loop.folder, checkpoint) and loop.world.gather(loop.folder.best.exists())[0]):
+        # The best checkpoint so far stayed behind, and this folder must get one of its own.
         loop.progress.best_ap = None
     step, steps = loop.progress.step, loop.schedule.steps
     if step > steps:

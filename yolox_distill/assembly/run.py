@@ -3,9 +3,10 @@
 from loguru import logger
 from torch.optim import Optimizer
 
+from yolox_distill.assembly.fine_tuning import load_start
 from yolox_distill.assembly.resolve import Plan
 from yolox_distill.assembly.resume import load_saved_student
-from yolox_distill.assembly.start import load_for_fine_tuning
+from yolox_distill.distill.teachers.frozen import Teacher
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import to_channels_last
 from yolox_distill.training.ema import Ema
@@ -20,7 +21,7 @@ def assemble(plan: Plan) -> tuple[Trainer, Preflight]:
     """Returns the run's trainer, and the result of its check. It writes no file."""
     load_weights(plan)
     batch = plan.loader.trial_batch().split(plan.options.accumulate)[0]
-    checked = preflight(plan.model, plan.teacher, batch, plan.precision)
+    checked = preflight(plan.model, _teaching(plan), batch, plan.precision)
     logger.info(f"The check before the first step passed\n{checked.report()}")
     # After the check, so that the EMA's copy has the same islands.
     return build_trainer(plan, checked.loss_scale), checked
@@ -30,8 +31,9 @@ def load_weights(plan: Plan) -> None:
     """Gives the student the weights that it resumes or starts from, the same on every rank."""
     if plan.resumed:
         load_saved_student(plan.model, plan.resumed, legacy=plan.options.legacy)
-    elif plan.start.weights:
-        load_for_fine_tuning(plan.model.student, plan.start.weights, plan.data.classes)
+    elif plan.start.weights and plan.world.is_main:
+        load_start(plan)
+    plan.world.gather(None)  # The others wait here, where a failure of rank 0 reaches them.
     for tensor in plan.model.to(plan.precision.device).state_dict().values():
         plan.world.copy_from_main_(tensor)
     to_channels_last(plan.model)
@@ -48,7 +50,7 @@ def build_trainer(plan: Plan, loss_scale: float) -> Trainer:
         optimizer.add_param_group(group | {"lr": learning_rate})
     return Trainer(
         model,
-        plan.teacher,
+        _teaching(plan),
         optimizer,
         plan.precision,
         ema=Ema(model.student, exp.ema_decay, exp.ema_ramp_steps) if exp.ema else None,
@@ -57,3 +59,7 @@ def build_trainer(plan: Plan, loss_scale: float) -> Trainer:
         accumulate=plan.options.accumulate,
         world=plan.world,
     )
+
+
+def _teaching(plan: Plan) -> Teacher | None:
+    return plan.teacher if plan.model.distils else None

@@ -21,9 +21,7 @@ def check_teacher(teacher: Teacher, evaluator: Evaluator, precision: Precision, 
     """Scores each detector on at most `images` validation images. Returns the AP of what will teach, if it has one."""
     if not images:
         return None
-    truth = evaluator.annotations
-    truth = truth.select(np.unique(np.linspace(0, len(truth) - 1, images).round().astype(int)).tolist())
-    evaluator = replace(evaluator, annotations=truth, workers=0)
+    evaluator = on_some_images(evaluator, images)
     several = len(teacher.members) > 1
     aps = [
         _check_member(member, f"The teacher {member.name}" if several else "The teacher", evaluator, precision)
@@ -32,9 +30,16 @@ def check_teacher(teacher: Teacher, evaluator: Evaluator, precision: Precision, 
     ]
     if len(aps) > 1 and teacher.knows_every_class:
         scores = evaluator.evaluate(teacher.predict, precision)
-        logger.info(f"The teachers averaged, on {len(truth)} validation images: {scores.headline}")
+        logger.info(f"The teachers averaged, on {len(evaluator.annotations)} validation images: {scores.headline}")
         return scores.ap
     return aps[0] if len(aps) == 1 else None
+
+
+def on_some_images(evaluator: Evaluator, images: int) -> Evaluator:
+    """Returns an evaluator of at most so many of the images, spread evenly."""
+    truth = evaluator.annotations
+    rows = np.unique(np.linspace(0, len(truth) - 1, images).round().astype(int)).tolist()
+    return replace(evaluator, annotations=truth.select(rows), workers=0)
 
 
 def _check_member(member: Teacher, title: str, evaluator: Evaluator, precision: Precision) -> float | None:
@@ -42,22 +47,27 @@ def _check_member(member: Teacher, title: str, evaluator: Evaluator, precision: 
     # The bare network, in its own classes, so that a wrong order can be seen.
     detections = evaluator.detect(member.network, precision)
 
-    ap = None
-    if member.class_rows:
-        scores = evaluator.score(_relabelled(detections, member.class_rows, member.class_count))
+    ap, merges = None, len(member.labels) - member.labels.count(-1) > sum(member.known_classes)
+    if any(member.known_classes):
+        # Anew where classes merge, so that NMS sees them as one.
+        scored = replace(evaluator, labels=member.labels).detect(member.network, precision) if merges else None
+        scores = evaluator.score(_relabelled(detections, member.labels) if scored is None else scored)
         logger.info(f"{title} on {len(truth)} validation images: {scores.headline}\n{scores.class_table()}")
         ap = scores.ap
 
     apparent = apparent_class_rows(truth, detections, member.class_count)
     other_ap = 0.0
-    if apparent and any(member.class_rows.get(label) != row for label, row in apparent.items()):
-        other_ap = evaluator.score(_relabelled(detections, apparent, member.class_count)).ap
+    if apparent and any(member.labels[row] != label for label, row in apparent.items()):
+        label_of = {row: label for label, row in apparent.items()}
+        other_ap = evaluator.score(
+            _relabelled(detections, [label_of.get(row, -1) for row in range(member.class_count)])
+        ).ap
     if other_ap > max(1.2 * (ap or 0.0), NEAR_ZERO_AP):
         _warn_loudly(
             f"{title}'s classes seem to be in another order: it would score AP {100 * other_ap:.2f}. Set this "
             f"in the Exp:\n    teacher_classes = {_names_for(apparent, truth.classes, member.class_count)!r}"
         )
-    elif ap is not None and ap < NEAR_ZERO_AP and len(member.class_rows) == len(truth.classes):
+    elif ap is not None and ap < NEAR_ZERO_AP and member.knows_every_class:
         _warn_loudly(
             f"{title} scores only AP {100 * ap:.2f} on this data, so it is likely to harm the student. Check that "
             "it was trained on these classes, near this input size, and with SiLU (else pass --teacher-exp). "
@@ -66,10 +76,8 @@ def _check_member(member: Teacher, title: str, evaluator: Evaluator, precision: 
     return ap
 
 
-def _relabelled(detections: DetectionTable, class_rows: Mapping[int, int], class_count: int) -> DetectionTable:
-    label_of_row = np.full(class_count, -1)
-    label_of_row[list(class_rows.values())] = list(class_rows)
-    labels = label_of_row[detections.labels]
+def _relabelled(detections: DetectionTable, label_of_row: Sequence[int]) -> DetectionTable:
+    labels = np.array(label_of_row)[detections.labels]
     return replace(detections, labels=labels)[labels >= 0]
 
 

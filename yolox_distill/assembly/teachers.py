@@ -12,8 +12,11 @@ from torch import nn
 
 from yolox_distill.assembly.networks import open_model
 from yolox_distill.assembly.options import TrainOptions, is_hub_name
+from yolox_distill.checkpoint.contents import Checkpoint
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.data.classes import COCO_CLASSES, distinct_names, merged_names
+from yolox_distill.data.dataset import Dataset
+from yolox_distill.data.relabelling import network_names
 from yolox_distill.distill.teachers.ensemble import Ensemble
 from yolox_distill.distill.teachers.foreign import FeatureTeacher, load_hub_teacher
 from yolox_distill.distill.teachers.frozen import Teacher
@@ -33,8 +36,13 @@ class TeacherSource:
     name: str
     network: nn.Module
     sha256: str  # of the file, or else of the weights
-    classes: Sequence[str] | None = None
+    classes: Sequence[str | None] | None = None  # None for one that `class_map` drops
     class_count: int | None = None  # None where only running the network can tell
+    checkpoint: Checkpoint | None = None  # for a student to start from
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self.classes or () if name is not None]
 
 
 def has_teacher(exp: Exp, options: TrainOptions) -> bool:
@@ -66,7 +74,7 @@ def _from_file(path: Path, exp_file: Path | None, legacy: bool) -> TeacherSource
     if model.checkpoint is None:
         raise UserError(f"{path} is an ONNX file, which cannot teach. Pass the checkpoint that it was exported from.")
     count = model.checkpoint.class_count or (exp.num_classes if exp else None) or len(model.classes or ()) or None
-    return TeacherSource(str(path), model.network, file_hash(model.path), model.classes, count)
+    return TeacherSource(str(path), model.network, file_hash(model.path), model.classes, count, model.checkpoint)
 
 
 def _from_exp(exp: Exp) -> list[TeacherSource]:
@@ -111,6 +119,22 @@ def _with_given_names(sources: Sequence[TeacherSource], given: tuple[str, ...] |
     return [replace(source, classes=names) if source in fitting else source for source in sources]
 
 
+def under_class_map(sources: Sequence[TeacherSource], exp: Exp, dataset: Dataset | None) -> list[TeacherSource]:
+    """Returns the teachers with their classes dropped, merged and renamed as the data's are, if need be."""
+
+    def mapped(source: TeacherSource) -> TeacherSource:
+        if not (exp.class_map and source.class_count) or (
+            source.checkpoint and source.checkpoint.setting("class_map") == exp.class_map
+        ):
+            return source
+        unmapped, classes = (dataset.unmapped_classes, dataset.classes) if dataset else ((), ())
+        return replace(
+            source, classes=network_names(source.names, source.class_count, unmapped, classes, exp.class_map)
+        )
+
+    return list(map(mapped, sources))
+
+
 def teachers_hash(sources: Sequence[TeacherSource]) -> str:
     joined = "".join(source.sha256 for source in sources)
     return joined if len(sources) == 1 else hashlib.sha256(joined.encode()).hexdigest()
@@ -141,7 +165,7 @@ def taught_classes(sources: Sequence[TeacherSource]) -> tuple[str, ...]:
             "Without labels the student learns its boxes from the teacher, and this one gives only features. "
             "Add a detector with --teacher FILE, or labels with --data PATH."
         )
-    named = merged_names(distinct_names(source.classes) for source in detectors if source.classes)
+    named = merged_names(tuple(dict.fromkeys(source.names)) for source in detectors if source.classes)
     if named:
         return named
     count = detectors[0].class_count or 0
@@ -180,7 +204,7 @@ def _freeze(
     logger.info(f"Teacher: {source.name}, {parameters / 1e6:.2f} M parameters, {gives}")
     if source.classes and len(source.classes) != count:
         raise UserError(f"{source.name} has {count} classes and {len(source.classes)} names. Set teacher_classes.")
-    if teacher.class_rows and not source.classes:
+    if any(teacher.known_classes) and not source.classes:
         logger.info("The teacher's file names no classes, so they are taken to be the data's, in the same order")
     return teacher
 
@@ -188,7 +212,7 @@ def _freeze(
 def _why_only_features(member: Teacher, source: TeacherSource, classes: Sequence[str]) -> str:
     start = f"Only features are distilled from {member.name}, because the teacher"
     if source.classes:
-        unknown = [name for label, name in enumerate(classes) if label not in member.class_rows]
+        unknown = [name for name, known in zip(classes, member.known_classes, strict=True) if not known]
         return (
             f"{start} lacks these classes: {listed(unknown)}. One that has no boxes, like Roboflow's category 0, "
             "can be left out of class_names."

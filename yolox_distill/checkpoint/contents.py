@@ -48,6 +48,10 @@ class Checkpoint:
     def is_ours(self) -> bool:
         return "format_version" in self.contents
 
+    def setting(self, key: str) -> Any:
+        """Returns a setting of the run that saved it, or None where the file does not say."""
+        return self.contents.get("run", {}).get("settings", {}).get(key) if self.is_ours else None
+
     @property
     def class_count(self) -> int | None:
         """The number of class outputs, or None for a head of another kind."""

@@ -1,6 +1,7 @@
 """Megvii's release files, downloaded once into the torch hub cache."""
 
 import os
+import socket
 from http.client import HTTPException
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from yolox_distill.release_names import named_release, remedy_for_missing
 
 RELEASES_URL = "https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0"
 MIRROR_VARIABLE = "YOLOX_DISTILL_RELEASES_URL"
+_SILENCE_SECONDS = 30
 
 
 def local_weights(path: str | Path) -> Path:
@@ -40,8 +42,10 @@ def local_weights(path: str | Path) -> Path:
 def _download(release: str, file: Path) -> None:
     url = f"{(os.environ.get(MIRROR_VARIABLE) or RELEASES_URL).rstrip('/')}/{file.name}"
     logger.info(f"Downloading {url} to {file}")
+    timeout = socket.getdefaulttimeout()
     with replacing(file) as draft:
         try:
+            socket.setdefaulttimeout(_SILENCE_SECONDS)  # torch sets none, and a firewall may drop without refusing.
             torch.hub.download_url_to_file(url, str(draft))
             read_file(draft)  # torch keeps whatever arrived, be it half a file or a proxy's web page.
         except (OSError, HTTPException, ValueError, UserError) as error:
@@ -50,3 +54,5 @@ def _download(release: str, file: Path) -> None:
                 f"{release} could not be downloaded: {reason}. Try again, or fetch {url} some other way and put "
                 f"it at {file}"
             ) from error
+        finally:
+            socket.setdefaulttimeout(timeout)

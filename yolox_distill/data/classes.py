@@ -61,3 +61,10 @@ def match_names(names: Sequence[str], classes: Sequence[str]) -> list[int]:
     unclear = set(lookalikes(classes))
     folded = {name.casefold(): index for name, index in exact.items() if name not in unclear}
     return [exact.get(name, folded.get(name.casefold(), -1)) for name in names]
+
+
+def labels_of(names: Sequence[str | None], classes: Sequence[str]) -> list[int]:
+    """Returns the index in `classes` of each of a network's names, or -1. Names may repeat, or be None."""
+    distinct = list(dict.fromkeys(class_name(name) for name in names if name is not None))
+    label_of = {distinct[row]: label for label, row in enumerate(match_names(classes, distinct)) if row >= 0}
+    return [-1 if name is None else label_of.get(class_name(name), -1) for name in names]

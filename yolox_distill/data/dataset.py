@@ -119,6 +119,11 @@ class Dataset:
             vars(dataset).pop(cached, None)
         return dataset
 
+    @property
+    def unmapped_classes(self) -> tuple[str, ...]:
+        """The classes as the files have them, before any `class_map`."""
+        return self._relabelled[0].unmapped_classes if self._relabelled else self.classes
+
     def split(self, name: str) -> Annotations:
         """All of one split, whether or not training would hold a share of it out."""
         split = split_called(name)

@@ -22,6 +22,20 @@ def mapped_names(names: Sequence[str], class_map: ClassMap) -> list[str | None]:
     return mapped
 
 
+def network_names(
+    names: Sequence[str] | None, count: int, unmapped: Sequence[str], classes: Sequence[str], class_map: ClassMap
+) -> list[str | None] | None:
+    """Returns what a network's classes are called under `class_map`, or None if it has no names and gets none.
+
+    Names that are the mapped `classes` already stay. A nameless network is taken for one of the `unmapped` classes
+    where it has as many, and not as many as the mapped ones.
+    """
+    if not names:
+        return mapped_names(unmapped, class_map) if len(classes) != count == len(unmapped) else None
+    is_mapped = set(names) == set(classes) != set(unmapped)
+    return list(names) if is_mapped else mapped_names(names, class_map)
+
+
 class Relabelling:
     """Drops, merges and renames the classes `names`, alike in every table that it is applied to.
 

@@ -1,6 +1,6 @@
 """Running a detector over a split, and scoring it against the labels or against a teacher's detections."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -43,6 +43,7 @@ class Evaluator:
     workers: int = 0
     metric: str = "coco"
     read: ReadImage = read_image
+    labels: Sequence[int] | None = None  # the class of the annotations for each of the network's, or -1; else the same
 
     def __getitem__(self, first: int) -> EvalBatch:
         """The batch that starts at image `first`."""
@@ -81,6 +82,8 @@ class Evaluator:
                     output = candidates(predict(network_input(batch.images.to(precision.device, non_blocking=True))))
                 faults += batch.faults
                 broken += int((~output[..., 4].isfinite()).any(dim=1).sum())
+                if self.labels is not None:
+                    output = _relabelled(output, self.labels)
                 for row, image in enumerate(select_detections(output, self.confidence, self.nms_iou), first):
                     if row in batch.scales:
                         kept = image.cpu().numpy().astype(np.float64)
@@ -91,6 +94,12 @@ class Evaluator:
         rows = np.concatenate([share[0] for share in shares])
         table = DetectionTable(rows[:, 0].astype(np.int64), rows[:, 1:5], rows[:, 5], rows[:, 6].astype(np.int64))
         return table[np.argsort(table.images, kind="stable")]
+
+
+def _relabelled(output: Tensor, labels: Sequence[int]) -> Tensor:
+    """Returns candidates in other classes. It comes before NMS, so that merged classes suppress each other."""
+    new = output.new_tensor(labels)[output[..., 5].long()]
+    return torch.cat([output[..., :4], torch.stack([output[..., 4].where(new >= 0, -1.0), new], dim=2)], dim=2)
 
 
 def _warn_of_misses(faults: list[str], broken: int, precision: Precision) -> None:

@@ -39,9 +39,14 @@ class YoloxHooks(Settings):
 
         def get_data(self) -> Dataset: ...
 
+    def _hooked_data(self) -> Dataset:
+        """Returns the dataset with its crowds already in use, since a split of nothing else is refused at once."""
+        dataset = self.get_data()
+        return dataset.relabelled(None, use_crowds=True) if self.use_crowds else dataset
+
     def get_dataset(self, cache: bool = False, cache_type: str = "ram") -> Any:
         preproc = TrainTransform(flip_prob=self.flip_prob, hsv_prob=self.hsv_prob)
-        return RecognisedSplit(self.get_data(), "train", self.input_size, preproc)
+        return RecognisedSplit(self._hooked_data(), "train", self.input_size, preproc)
 
     def get_data_loader(
         self, batch_size: int, is_distributed: bool, no_aug: bool = False, cache_img: Any = None
@@ -60,7 +65,7 @@ class YoloxHooks(Settings):
         return DataLoader(self.dataset, batch_sampler=batches, num_workers=self.data_num_workers)
 
     def get_eval_dataset(self, **kwargs: Any) -> Any:
-        return RecognisedSplit(self.get_data(), "val", self.test_size or self.input_size, ValTransform())
+        return RecognisedSplit(self._hooked_data(), "val", self.test_size or self.input_size, ValTransform())
 
     def get_eval_loader(
         self, batch_size: int, is_distributed: bool, testdev: bool = False, legacy: bool = False
@@ -108,7 +113,8 @@ class Exp(YoloxHooks):
         ):
             logger.warning(f"test_ann is left out, because {folder} has no {self.test_ann}")
             del named["test"]
-        return open_dataset(Path(folder).expanduser(), classes=self.class_names, annotation_files=named)
+        classes = None if self.class_map else self.class_names  # With a map, they are the mapped classes.
+        return open_dataset(Path(folder).expanduser(), classes=classes, annotation_files=named)
 
     def get_model(self) -> nn.Module:
         """Returns the network. By now `num_classes` is set, from the data if need be."""

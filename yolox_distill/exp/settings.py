@@ -32,12 +32,15 @@ class Settings:
     act: Literal["silu", "relu", "lrelu"] = "silu"
     num_classes: Count | None = None  # from the data
     class_names: Names | None = None
+    pretrained: str | None = None  # a release or a file to start from
 
     # The data
     data_dir: str | None = None
     train_ann: str | None = None  # found in data_dir
     val_ann: str | None = None
     test_ann: str | None = None
+    class_map: dict[str, str | None] | None = None
+    use_crowds: bool = False
     use_sample_data: bool = False
     unlabeled_dir: str | None = None
     unlabeled_share: Fraction = 0.5

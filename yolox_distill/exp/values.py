@@ -50,7 +50,9 @@ def describe_type(hint: Any) -> str:
         return f"one of {', '.join(arguments)}"
     if origin is tuple:
         return f"{'a list' if arguments[-1] is ... else 'a pair'}, each {describe_type(arguments[0])}"
-    return "names with weights" if origin is dict else _PLAIN_NAMES.get(hint, "a Python literal")
+    if origin is dict:
+        return f"a dict from names to {describe_type(arguments[1])}"
+    return _PLAIN_NAMES.get(hint, "a Python literal")
 
 
 def conform(value: Any, hint: Any) -> Any:

@@ -91,6 +91,15 @@ class RunFolder:
             finally:
                 _held.remove(lock)
 
+    def moved_aside(self) -> list[Path]:
+        """Returns the folders of the earlier runs of this name, the latest first."""
+        numbered = (
+            re.fullmatch(rf"{re.escape(self.path.name)}\.old(\d+)", one.name) for one in self.path.parent.iterdir()
+        )
+        return [
+            self.path.with_name(match[0]) for match in sorted(filter(None, numbered), key=lambda match: -int(match[1]))
+        ]
+
     def check_replaceable(self) -> None:
         """Refuses a path that holds anything but an earlier run."""
         is_empty = not self.path.exists() or (self.path.is_dir() and not any(self.path.iterdir()))

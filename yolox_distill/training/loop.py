@@ -2,9 +2,9 @@
 
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,26 @@ from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo, save_checkp
 from yolox_distill.data.loading.loader import BatchLoader
 from yolox_distill.errors import Interrupted, UserError
 from yolox_distill.evaluators.scores import Scores
+from yolox_distill.models.filter_scale import within_half_range
 from yolox_distill.signals import StopRequest
 from yolox_distill.structures import Batch
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.monitor import Monitor, StepMeter
 from yolox_distill.training.preflight import diagnose
-from yolox_distill.training.schedule import Schedule
+from yolox_distill.training.schedule import Schedule, StepPlan
 from yolox_distill.training.trainer import Trainer
 
 # More skipped steps in a row than a loss scale backing off explains.
 _SUSPECT_STREAK = 5
+
+
+@dataclass(frozen=True)
+class Rival:
+    """The teacher's validation AP, for the student to be held against."""
+
+    ap: float
+    evaluate: Callable[[nn.Module], Scores]  # on the images that gave that AP
+    is_whole_split: bool
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,9 @@ class LoopSettings:
     patience: int | None = None  # epochs
     max_bad_steps: int = 30
     figure_name: str = "AP"  # what the validation figure is called, in the log and in checkpoints
+    rival: Rival | None = None
+    loader_after_overtaking: BatchLoader | None = None  # of labelled images alone; None where distillation goes on
+    has_large_filters: bool = False  # whose statistics must be brought into float16's range to be deployed
     info: ModelInfo = field(default_factory=ModelInfo)
     provenance: Mapping[str, Any] = field(default_factory=dict)  # saved as it is, under "run"
 
@@ -50,6 +63,7 @@ class Progress:
     best_epoch: int = 0
     out_of_patience: bool = False
     seconds: float = 0.0
+    overtook_at: int | None = None  # the step after which the student was first better than its teacher
 
 
 class TrainingLoop:
@@ -82,7 +96,7 @@ class TrainingLoop:
         with (
             StopRequest(self.world.is_main) as stop,
             monitor.running(progress.step),
-            closing(self.loader.load(steps)) as batches,
+            closing(self._batches(steps)) as batches,
         ):
             if not self.world.gather(self.folder.latest.exists())[0]:
                 self._save_latest()
@@ -93,7 +107,7 @@ class TrainingLoop:
                 if step == 0:
                     monitor.show_first_batch(batch)
                 self._seed_step(step)
-                self._meter.add(self.trainer.step(batch, self.schedule.at(step)))
+                self._meter.add(self.trainer.step(batch, self._plan(step)))
                 progress.step += 1
                 monitor.stepped(progress.step)
                 self._after_step(batch, monitor, stop)
@@ -104,6 +118,22 @@ class TrainingLoop:
         if progress.best_ap is None:
             self._validate(self.schedule.epochs, monitor)
         return progress
+
+    def _loader_after_overtaking(self) -> BatchLoader | None:
+        """Returns the loader to go on with if distillation has stopped for good, and else None."""
+        return self.settings.loader_after_overtaking if self.progress.overtook_at is not None else None
+
+    def _batches(self, steps: range) -> Generator[Batch]:
+        while steps:
+            loader = self._loader_after_overtaking() or self.loader
+            with closing(loader.load(steps)) as batches:
+                while steps and loader is (self._loader_after_overtaking() or self.loader):
+                    yield next(batches)
+                    steps = steps[1:]
+
+    def _plan(self, step: int) -> StepPlan:
+        plan = self.schedule.at(step)
+        return replace(plan, distill_scale=0.0, measure_shares=False) if self._loader_after_overtaking() else plan
 
     def _seed_step(self, step: int) -> None:
         """Dropout and random masks then depend on the step alone, so resuming needs no random state."""
@@ -125,7 +155,10 @@ class TrainingLoop:
             if reading.streak >= settings.max_bad_steps or (last and reading.streak >= min(step, _SUSPECT_STREAK)):
                 self._give_up(batch, reading.streak)
         if epoch_over and (last or epoch % settings.eval_interval == 0 or step > schedule.mosaic_steps):
-            self._validate(epoch, monitor)
+            self._look_for_overtaking(self._validate(epoch, monitor))
+        elif epoch_over and epoch.bit_count() == 1:
+            # Also after epochs 1, 2, 4 and so on, since a weak teacher does its harm long before a validation is due.
+            self._look_for_overtaking(None)
 
         minutes = (time.monotonic() - self._saved_at) / 60
         signalled, due = self.world.highest(stop.signal_number, minutes >= (settings.save_minutes or np.inf))
@@ -137,15 +170,17 @@ class TrainingLoop:
 
     def _give_up(self, batch: Batch, streak: int) -> None:
         trainer = self.trainer
-        part, plan = batch.split(trainer.accumulate)[0], self.schedule.at(self.progress.step - 1)
+        part, plan = batch.split(trainer.accumulate)[0], self._plan(self.progress.step - 1)
         raise UserError(
             f"Training stopped at step {self.progress.step}: the last {streak} steps were not finite. "
             f"{diagnose(trainer.model, trainer.teacher, part, plan, trainer.precision)} "
             f"The last good checkpoint is {self.folder.latest}."
         )
 
-    def _validate(self, epoch: int, monitor: Monitor) -> None:
+    def _validate(self, epoch: int, monitor: Monitor) -> Scores:
         progress, network = self.progress, self.trainer.deployable()
+        if self.settings.has_large_filters:
+            network = within_half_range(network)
         scores = self.evaluate(network)
         progress.ap = scores.ap
         paths = [self.folder.history(epoch)] if self.settings.history else []
@@ -162,6 +197,23 @@ class TrainingLoop:
             if self.settings.history:
                 self.folder.trim_history(self.settings.history)
         monitor.show_validation(progress.step, network)
+        return scores
+
+    def _look_for_overtaking(self, validation: Scores | None) -> None:
+        rival, stops = self.settings.rival, self.settings.loader_after_overtaking is not None
+        if rival is None or self.progress.overtook_at is not None or not (validation or stops):
+            return
+        ap = (validation if validation and rival.is_whole_split else rival.evaluate(self.trainer.deployable())).ap
+        if ap > rival.ap:
+            self.progress.overtook_at = self.progress.step
+            logger.info(
+                f"The student has overtaken its teacher on validation: AP {100 * ap:.2f} to {100 * rival.ap:.2f}. "
+                + (
+                    "Distillation stops here."
+                    if stops
+                    else "Distillation goes on as it was asked for, and may hold it back."
+                )
+            )
 
     def _out_of_patience(self) -> bool:
         progress, patience = self.progress, self.settings.patience

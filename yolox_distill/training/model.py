@@ -47,6 +47,10 @@ class TrainingModel(nn.Module):
         self.share_keeper = ShareKeeper(len(self.losses), distill_share) if distill_share and self.losses else None
 
     @property
+    def distils(self) -> bool:
+        return bool(self.losses) or self.needs_teacher_head
+
+    @property
     def needs_teacher_head(self) -> bool:
         by_losses = any(loss.needs_predictions for loss in self.losses.values())
         return by_losses or self.teacher_assigns or self.teacher_stands_in

@@ -1,6 +1,5 @@
 """The outcome of a comparison: its figures, what they allow one to say, and its curves."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from yolox_distill.evaluators.plots import save_figure
 from yolox_distill.text import table
+from yolox_distill.training.trackers import read_metrics
 
 # Student's t at 97.5 %, by degrees of freedom. Between two rows the smaller one serves, which errs on the safe side.
 _T_CRITICAL = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262, 14: 2.145, 29: 2.045}
@@ -18,16 +19,21 @@ _T_CRITICAL = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2
 
 @dataclass(frozen=True)
 class Contestant:
+    """One row of a comparison: the teacher, or one kind of run over all seeds."""
+
     aps: Sequence[float]  # fractions, one a seed
     parameters: int
     latency_ms: float
     seconds: Sequence[float] = ()
     curves: Sequence[Mapping[int, float]] = ()  # validation AP by epoch, one a seed
+    start: str = ""  # such as "from yolox-nano"
+    methods: Sequence[str] = ()  # those that really ran
+    stopped_distilling: Sequence[int | None] = ()  # the epoch in which each run overtook the teacher and stopped
 
 
 @dataclass(frozen=True)
 class Gain:
-    """Differences in AP between runs that had the same initial weights and batches."""
+    """Differences in AP between runs that had the same seed, and so the same batches."""
 
     by_seed: Sequence[float]
 
@@ -74,16 +80,35 @@ class Comparison:
         lead = self.teacher.aps[0] - mean(self.baseline.aps) if self.teacher.aps else 0.0
         return self.gain(recipe).mean / lead if lead > 0 else None
 
+    def titles(self) -> dict[str, str]:
+        """Returns each row's name. A recipe that was named with weights keeps them."""
+        titles = {"baseline": f"student alone, {self.baseline.start}".removesuffix(", ")}
+        for recipe, one in self.distilled.items():
+            named = [entry.strip() for entry in recipe.split(",") if entry.partition("=")[0].strip() in one.methods]
+            ran = named if len(named) == len(one.methods) else one.methods
+            titles[recipe] = f"{','.join(ran) or 'no distillation'}, {one.start}" if one.start else recipe
+        return titles
+
+    def _runs(self) -> str:
+        """Returns a table of every run, with its own AP and time."""
+        rows = []
+        for name, one in {"baseline": self.baseline, **self.distilled}.items():
+            for seed, ap, seconds, stop in zip(self.seeds, one.aps, one.seconds, one.stopped_distilling, strict=False):
+                note = f"overtook the teacher and stopped distilling in epoch {stop}" if stop else ""
+                rows.append([self.titles()[name], str(seed), f"{100 * ap:.2f}", f"{seconds / 60:.1f} min", note])
+        return table(["run", "seed", "AP", "training", ""], rows)
+
     def report(self) -> str:
-        rows = [_row("teacher", self.teacher), _row("student alone", self.baseline)]
+        rows = [_row("teacher", self.teacher), _row(self.titles()["baseline"], self.baseline)]
         for recipe, contestant in self.distilled.items():
             recovered = self.lead_recovered(recipe)
             gain = mean_and_spread(self.gain(recipe).by_seed, sign="+")
-            rows.append(_row(recipe, contestant, gain, "-" if recovered is None else f"{recovered:.0%}"))
+            rows.append(_row(self.titles()[recipe], contestant, gain, "-" if recovered is None else f"{recovered:.0%}"))
         header = ["", f"AP on {self.split}", "paired gain", "lead recovered", "training", "parameters", "latency"]
-        verdicts = [f"{recipe}: {self.gain(recipe).verdict()}" for recipe in self.distilled]
-        note = f"Mean ± standard deviation over seeds {', '.join(map(str, self.seeds))}; latency for one image."
-        return "\n".join([table(header, rows), note, "", *verdicts])
+        verdicts = [f"{self.titles()[recipe]}: {self.gain(recipe).verdict()}" for recipe in self.distilled]
+        note = f"Mean ± standard deviation over seeds {', '.join(map(str, self.seeds))}. "
+        note += "Latency is PyTorch's, for one image."
+        return "\n".join([self._runs(), "", table(header, rows), note, "", *verdicts])
 
     def as_json(self) -> dict[str, Any]:
         everyone = {"teacher": self.teacher, "baseline": self.baseline, **self.distilled}
@@ -96,6 +121,10 @@ class Comparison:
             "gain": {recipe: self.gain(recipe).mean for recipe in self.distilled},
             "within_noise": {recipe: self.gain(recipe).within_noise for recipe in self.distilled},
             "lead_recovered": {recipe: self.lead_recovered(recipe) for recipe in self.distilled},
+            "titles": self.titles(),
+            "start": {name: one.start for name, one in everyone.items() if one.start},
+            "methods": {recipe: list(one.methods) for recipe, one in self.distilled.items()},
+            "stopped_distilling": {recipe: list(one.stopped_distilling) for recipe, one in self.distilled.items()},
             "seconds": {name: list(one.seconds) for name, one in everyone.items() if one.seconds},
             "parameters": {name: one.parameters for name, one in everyone.items()},
             "latency_ms": {name: one.latency_ms for name, one in everyone.items()},
@@ -116,24 +145,21 @@ def _row(title: str, one: Contestant, gain: str = "", recovered: str = "") -> li
 
 
 def read_curve(metrics: Path) -> dict[int, float]:
-    lines = map(json.loads, metrics.read_text().splitlines())
-    return {line["epoch"]: line["val/AP"] for line in lines if "val/AP" in line}
+    return {line["epoch"]: line["val/AP"] for line in read_metrics(metrics) if "val/AP" in line}
 
 
 def draw_curves(comparison: Comparison, teacher_ap: float | None, path: Path) -> None:
-    """One line a run, one colour a recipe."""
+    """Draws validation AP over the epochs: one line a run, one colour a row."""
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
-    for number, (title, contestant) in enumerate(
-        {"student alone": comparison.baseline, **comparison.distilled}.items()
-    ):
-        for place, curve in enumerate(contestant.curves):
+    for number, (name, contestant) in enumerate({"baseline": comparison.baseline, **comparison.distilled}.items()):
+        for index, curve in enumerate(contestant.curves):
             aps = [100 * ap for ap in curve.values()]
-            axes.plot(list(curve), aps, f"C{number}.-", alpha=0.8, label=None if place else title)
+            axes.plot(list(curve), aps, f"C{number}.-", alpha=0.8, label=None if index else comparison.titles()[name])
     if teacher_ap is not None:
         axes.axhline(100 * teacher_ap, color="black", linestyle="--", label="teacher")
     axes.set(xlabel="epoch", ylabel="AP on the validation split", ylim=(0, None))
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path, dpi=120)
+    save_figure(figure, path)

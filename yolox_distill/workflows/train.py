@@ -1,26 +1,32 @@
 """Training a student, with or without a teacher, and checking a run without training it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from loguru import logger
+from torch import nn
 
+from yolox_distill.assembly.data import labelled_only
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.parts import training_sizes
 from yolox_distill.assembly.resolve import Plan, resolve, run_folder
 from yolox_distill.assembly.resume import continues_in, float32_islands, resume
 from yolox_distill.assembly.run import assemble
+from yolox_distill.assembly.teacher_check import on_some_images
 from yolox_distill.distributed import ALONE, World
+from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.training.compiling import compiled
 from yolox_distill.training.folder import RunFolder, RunLog
-from yolox_distill.training.loop import LoopSettings, TrainingLoop
+from yolox_distill.training.loop import LoopSettings, Rival, TrainingLoop
 from yolox_distill.training.monitor import Monitor
 from yolox_distill.training.pictures import Pictures
 from yolox_distill.training.preflight import Preflight
@@ -40,17 +46,23 @@ class TrainResult:
     seed: int
     seconds: float  # in the loop, over all restarts
     best_agreement: float | None = None  # with the teacher, in place of an AP
+    start: str = "from scratch"  # or, say, "from yolox-nano" or "carved from teacher.pth"
+    methods: tuple[str, ...] = ()  # the distillation methods that ran
+    stopped_distilling: int | None = None  # the epoch after which they stopped, the teacher being overtaken
 
 
-def train(exp: Exp, options: TrainOptions, world: World = ALONE) -> TrainResult:
-    """Runs `exp`, which is left as it was. Nothing is written until every check has passed."""
+def train(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping[str, Any] | None = None) -> TrainResult:
+    """Runs `exp`, which is left as it was. Nothing is written until every check has passed.
+
+    `like` is as in `resolve`.
+    """
     folder = run_folder(checked_copy(exp))
     with ExitStack() as stack:
         stack.enter_context(random_state_kept(Precision.choose(options.device).device))
         log = stack.enter_context(RunLog())
         if world.is_main:
             stack.enter_context(folder.locked())
-        plan = resolve(exp, options, world)
+        plan = resolve(exp, options, world, like)
         loop, _ = _build_loop(plan)
 
         trackers: list[Tracker] = []
@@ -88,6 +100,9 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE) -> TrainResult:
         loop.settings.seed,
         progress.seconds,
         None if is_ap else best,
+        str(plan.start),
+        (*plan.model.losses, *["lad"] * plan.model.teacher_assigns),
+        schedule.epoch_of(progress.overtook_at) if progress.overtook_at and plan.stops_when_overtaken else None,
     )
 
 
@@ -111,15 +126,28 @@ def _build_loop(plan: Plan) -> tuple[TrainingLoop, Preflight]:
         patience=exp.patience,
         max_bad_steps=exp.max_bad_steps,
         figure_name=plan.data.figure_name,
+        rival=_rival(plan),
+        loader_after_overtaking=labelled_only(plan.loader, plan.world) if plan.stops_when_overtaken else None,
+        has_large_filters=plan.normalises_filters,
         info=plan.info,
         provenance=plan.record | {"islands": float32_islands(plan.model)},
     )
-    # In float32: a young network's lagging statistics can overflow half, and `eval` then repeats the figure.
-    evaluate = partial(plan.evaluator.evaluate, precision=Precision(plan.precision.device), world=plan.world)
-    loop = TrainingLoop(trainer, plan.loader, plan.schedule, evaluate, folder, settings)
+    loop = TrainingLoop(trainer, plan.loader, plan.schedule, _scoring(plan, plan.evaluator), folder, settings)
     if plan.resumed:
         resume(loop, plan.resumed)
     return loop, checked
+
+
+def _scoring(plan: Plan, evaluator: Evaluator) -> Callable[[nn.Module], Scores]:
+    # In float32: a young network's lagging statistics can overflow half, and `eval` then repeats the figure.
+    return partial(evaluator.evaluate, precision=Precision(plan.precision.device), world=plan.world)
+
+
+def _rival(plan: Plan) -> Rival | None:
+    if plan.teacher_ap is None or not (plan.teacher and plan.teacher.knows_every_class):
+        return None
+    evaluator = on_some_images(plan.evaluator, plan.exp.teacher_check_images)
+    return Rival(plan.teacher_ap, _scoring(plan, evaluator), len(evaluator.annotations) == len(plan.data.val))
 
 
 @contextmanager

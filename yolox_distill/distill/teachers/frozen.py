@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from yolox_distill.data.classes import distinct_names, match_names
+from yolox_distill.data.classes import labels_of
 from yolox_distill.distill.teachers.foreign import maps_at_strides, own_stages
 from yolox_distill.models.blocks import fold_batch_norm
 from yolox_distill.models.network import YOLOX, spec_of, to_channels_last
@@ -44,7 +44,7 @@ class Teacher:
         strides: tuple[int, ...] = (8, 16, 32),
         *,
         name: str = "the teacher",
-        classes: Sequence[str] | None = None,
+        classes: Sequence[str | None] | None = None,
         student_classes: Sequence[str] | None = None,
     ) -> None:
         self.name, self.device = name, device
@@ -54,24 +54,27 @@ class Teacher:
         output = network(torch.zeros(1, 3, *input_size, device=device))
         self.detects = isinstance(output, Predictions)
         if self.detects:
-            self.spec = spec_of(output)
+            self.spec = spec_of(output, input_size)
         else:
             widths = tuple(level.shape[1] for level in maps_at_strides(output, input_size, strides))
             stage_widths = {stride: stage.shape[1] for stride, stage in own_stages(output, input_size).items()}
             self.spec = NetworkSpec(widths, strides, num_classes=0, stage_widths=stage_widths)
         self.class_count = self.spec.num_classes  # its own; 0 for a teacher of features alone
-        own = list(range(self.class_count))
+        count = len(student_classes) if student_classes else self.class_count
+        # The student's class for each of its own, or -1. Several have the same one where `class_map` merges them.
         if student_classes and classes:
-            rows = match_names(student_classes, distinct_names(classes))
+            self.labels = labels_of(classes, student_classes)
         else:
-            rows = own if not student_classes or len(student_classes) == len(own) else [-1] * len(student_classes)
-        self.known_classes = [row >= 0 for row in rows]
-        self.class_rows = {label: row for label, row in enumerate(rows) if row >= 0}  # its class for the student's
+            self.labels = list(range(count)) if count == self.class_count else [-1] * self.class_count
+        rows = [[row for row, given in enumerate(self.labels) if given == label] for label in range(count)]
+        self.known_classes = [bool(own) for own in rows]
         self.knows_every_class = self.detects and all(self.known_classes)
         self._selection: Tensor | None = None
-        if self.class_rows and list(rows) != own:
-            self._selection = torch.tensor([row if row >= 0 else len(own) for row in rows], device=device)
-            self.spec = replace(self.spec, num_classes=len(rows))
+        if any(rows) and rows != [[row] for row in range(self.class_count)]:
+            most = max(map(len, rows))
+            filled = [((own or [self.class_count]) * most)[:most] for own in rows]
+            self._selection = torch.tensor(filled, device=device)
+            self.spec = replace(self.spec, num_classes=count)
 
     @property
     def members(self) -> Sequence["Teacher"]:
@@ -80,7 +83,7 @@ class Teacher:
     @property
     def voters(self) -> Sequence[int]:
         """The indices of the members whose predictions teach; the others give only features."""
-        knowing = [index for index, member in enumerate(self.members) if member.class_rows]
+        knowing = [index for index, member in enumerate(self.members) if any(member.known_classes)]
         return knowing if self.knows_every_class else []
 
     def cast_weights(self, dtype: torch.dtype, paths: Iterable[str]) -> None:
@@ -126,8 +129,8 @@ class Teacher:
             return predictions
         own, objectness = predictions.classes, predictions.objectness
         padded = own if self.knows_every_class else nn.functional.pad(own, (0, 1), value=_UNKNOWN_CLASS_LOGIT)
-        classes = padded.index_select(2, self._selection)
-        if len(self.class_rows) < own.shape[2]:
+        classes = padded.index_select(2, self._selection.flatten()).unflatten(2, self._selection.shape).amax(3)
+        if -1 in self.labels:
             # An object of a class that the student lacks is background to the student.
             log_kept = logsigmoid(classes.amax(2)) - logsigmoid(own.amax(2))
             objectness = (logsigmoid(objectness) + log_kept).exp().logit(eps=1e-7)

@@ -1,0 +1,73 @@
+"""The settings `class_map` and `use_crowds`, in training, in a teacher's classes and in scoring."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.support.commands import CPU, assembled
+from tests.workflows.test_teachers import numbered_teacher
+from yolox_distill.assembly.evaluation import prepare_evaluation
+from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.resolve import resolve
+from yolox_distill.assembly.teacher_check import on_some_images
+from yolox_distill.errors import UserError
+from yolox_distill.exp import Exp
+from yolox_distill.workflows.train import train
+
+SHAPES = ("circle", "square", "star", "triangle")
+MAP = "{'square': 'angular', 'triangle': 'angular', 'star': None}"
+
+
+@pytest.mark.parametrize(
+    ("classes", "named", "logits"),
+    [
+        (SHAPES, True, [0, 3]),
+        (SHAPES, False, [0, 3]),
+        (SHAPES[::-1], True, [3, 2]),
+        (("angular", "circle"), True, [1, 0]),
+    ],
+)
+def test_a_teachers_classes_are_mapped_with_the_datas(tiny_exp, tmp_path, classes, named, logits):
+    plan = assembled(tiny_exp, "class_map", MAP, teacher=numbered_teacher(tmp_path / "t.pth", classes, named))
+    assert plan.data.classes == ("circle", "angular")
+    assert plan.teacher.predict(torch.zeros(1, 3, 64, 64)).classes[0, 0].tolist() == logits
+
+
+def test_merged_classes_score_alike_in_the_teachers_check_and_in_eval(assets, tiny_exp):
+    teacher = assets / "weights/bccd_nano_best_ckpt.pth"
+    tiny_exp.merge(["data_dir", str(assets / "data/bccd"), "test_size", "256", "teacher_check_images", "6"])
+
+    def scores(class_map):
+        tiny_exp.override("class_map", class_map)
+        evaluation = prepare_evaluation(teacher, tiny_exp, CPU)
+        return on_some_images(evaluation.evaluator, 6).evaluate(evaluation.network, CPU)
+
+    plain, merged = scores(None), scores({"Platelets": "other", "WBC": "other"})
+    assert merged.per_class["RBC"] == plain.per_class["RBC"] and merged.per_class["other"]["AP"] > 0.4
+    assert resolve(tiny_exp, TrainOptions(teacher=teacher)).teacher_ap == pytest.approx(merged.ap, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_eval_maps_as_the_checkpoint_was_trained(tiny_exp, tiny_data):
+    tiny_exp.merge(["class_map", MAP, "max_epoch", "1"])
+    file, bare = train(tiny_exp, TrainOptions()).best_checkpoint, Exp()
+    bare.data_dir = str(tiny_data)
+    truth = prepare_evaluation(file, bare, CPU).evaluator.annotations
+    document = json.loads((tiny_data / "annotations/instances_val2017.json").read_text())
+    names = {category["id"]: category["name"] for category in document["categories"]}
+    angular = sum(names[box["category_id"]] in ("square", "triangle") for box in document["annotations"])
+    assert (truth.classes, int(truth.labels.sum())) == (("circle", "angular"), angular)
+
+
+def test_a_dataset_of_crowds_stops_unless_they_are_used(tiny_exp, tiny_data, tmp_path):
+    data = shutil.copytree(tiny_data, tmp_path / "data")
+    for file in data.glob("annotations/*.json"):
+        document = json.loads(file.read_text())
+        file.write_text(
+            json.dumps(document | {"annotations": [box | {"iscrowd": 1} for box in document["annotations"]]})
+        )
+    with pytest.raises(UserError, match="use_crowds True"):
+        assembled(tiny_exp, "data_dir", data)
+    assert assembled(tiny_exp, "use_crowds", True).loader.trial_batch().targets.valid.any()

@@ -1,0 +1,177 @@
+"""What a student starts from, and the sizes and the learning rate that follow."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.builders import tiny_network
+from tests.support.commands import assembled, exp_file
+from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.parts import training_sizes
+from yolox_distill.assembly.resolve import resolve
+from yolox_distill.assembly.run import build_trainer
+from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
+from yolox_distill.errors import UserError
+from yolox_distill.exp import Exp, YoloxNano, get_exp
+from yolox_distill.models.network import Architecture
+from yolox_distill.training.schedule import StepPlan
+from yolox_distill.workflows.train import train
+
+STARTERS = Path(__file__).parents[2] / "exps"
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """Weights by name, for a dense student of width 0.0625 and four classes."""
+    folder = tmp_path_factory.mktemp("weights")
+    for name, width, classes, depthwise, fine_tuning in [
+        ("coco_same", 0.0625, 80, False, True),
+        ("coco_wide", 0.125, 80, False, True),
+        ("coco_narrow", 0.03125, 80, False, True),
+        ("teacher", 0.125, 4, False, True),
+        ("teacher_same", 0.0625, 4, False, True),
+        ("teacher_from_scratch", 0.125, 4, False, False),
+        ("teacher_depthwise", 0.125, 4, True, True),
+    ]:
+        info = ModelInfo(Architecture(0.33, width, depthwise, classes))
+        save_checkpoint(folder / name, tiny_network(width, classes, depthwise), info, run={"fine_tuning": fine_tuning})
+    return folder
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    return tmp_path / "torch/hub/checkpoints"
+
+
+def planned(exp, **options):
+    return resolve(exp, TrainOptions(**options))
+
+
+@pytest.mark.parametrize(
+    ("pretrained", "teacher", "checkpoint", "start"),
+    [
+        (None, "teacher", None, "from scratch"),
+        ("coco_same", "teacher", None, "from coco_same"),
+        ("coco_wide", None, None, "carved from coco_wide"),
+        ("coco_wide", "teacher", None, "carved from teacher"),
+        ("coco_wide", "teacher_same", None, "carved from coco_wide"),
+        ("coco_wide", "teacher_from_scratch", None, "carved from coco_wide"),
+        ("coco_wide", "teacher_depthwise", None, "carved from coco_wide"),
+        ("coco_narrow", "teacher_depthwise", None, "carved from teacher_depthwise"),
+        ("coco_narrow", "coco_wide", None, "carved from coco_wide"),
+        ("coco_narrow", None, None, "from scratch"),
+        ("coco_same", "teacher", "coco_wide", "carved from coco_wide"),
+    ],
+)
+def test_the_best_start_at_hand_is_chosen_and_logged(
+    tiny_exp, files, monkeypatch, logged, pretrained, teacher, checkpoint, start
+):
+    monkeypatch.chdir(files)
+    tiny_exp.pretrained = pretrained
+    assert str(planned(tiny_exp, teacher=teacher, checkpoint=checkpoint and Path(checkpoint)).start) == start
+    assert any(f"The student starts {start}" in line for line in logged)
+    assert any("cannot start from coco_narrow" in line for line in logged) == (pretrained == "coco_narrow")
+
+
+def test_a_teacher_that_finds_nothing_is_no_start(tiny_exp, files):
+    tiny_exp.merge(["pretrained", str(files / "coco_wide"), "teacher_check_images", "5"])
+    assert planned(tiny_exp, teacher=files / "teacher").start.name == str(files / "coco_wide")
+
+
+def test_offline_the_run_says_where_the_file_belongs_and_goes_on(tiny_exp, files, empty_cache, logged):
+    tiny_exp.pretrained = "yolox-nano"
+    assert planned(tiny_exp, teacher=files / "teacher_from_scratch").start.kind == "carved"
+    (warning,) = (line for line in logged if line.startswith("WARNING yolox-nano"))
+    assert "http://127.0.0.1" in warning and str(empty_cache / "yolox_nano.pth") in warning
+    shutil.copy(files / "coco_same", empty_cache / "yolox_nano.pth")
+    assert str(planned(tiny_exp).start) == "from yolox-nano"
+
+
+def test_a_file_that_is_missing_is_an_error(tiny_exp):
+    tiny_exp.pretrained = "mine.pth"
+    with pytest.raises(UserError, match=r"pretrained .* no checkpoint file at mine\.pth"):
+        planned(tiny_exp)
+
+
+def test_the_starters_name_a_release_and_the_sample_asks_for_none(tiny_data, tmp_path, monkeypatch, empty_cache):
+    assert [get_exp(STARTERS / f"{role}.py").pretrained for role in ("student", "teacher")] == ["yolox-nano", "yolox-s"]
+    assert Exp.pretrained is YoloxNano.pretrained is None
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny_data, "datasets/sample")
+    plan = planned(get_exp(STARTERS / "student.py"))
+    assert (plan.start.kind, plan.exp.basic_lr_per_img, empty_cache.exists()) == ("scratch", 0.04 / 8, False)
+
+
+@pytest.mark.slow
+def test_a_carved_student_is_saved_as_a_standard_yolox_that_float16_can_hold(tiny_exp, files):
+    tiny_exp.merge(["optimizer_name", "adamw", "max_epoch", "1"])
+    result = train(tiny_exp, TrainOptions(checkpoint=files / "coco_wide"))
+    weights = torch.load(result.best_checkpoint)["model"]
+    Architecture(0.33, 0.0625, False, 4).build().load_state_dict(weights, strict=True)
+    assert result.start == f"carved from {files / 'coco_wide'}"
+    assert all(tensor.half().isfinite().all() for tensor in weights.values())
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_only_adamw_gets_filters_of_one_norm_and_even_odds_on_new_classes(tiny_exp, files, optimizer):
+    head = assembled(tiny_exp, "optimizer_name", optimizer, checkpoint=files / "coco_same").model.student.head
+    saved = torch.load(files / "coco_same")["model"]["head.stems.0.conv.weight"]
+    assert torch.equal(head.stems[0].conv.weight, saved) == (optimizer == "sgd")
+    assert head.cls_preds[0].bias.sigmoid().tolist() == pytest.approx([0.01 if optimizer == "sgd" else 0.7 / 4] * 4)
+
+
+class Small(YoloxNano):
+    input_size = (128, 128)
+
+
+class SmallButTestedLarge(Small):
+    test_size, random_size = (640, 640), (10, 20)
+
+
+class Plain(Exp):
+    input_size = (128, 192)
+
+
+@pytest.mark.parametrize(
+    ("exp", "overrides", "heights", "test_size"),
+    [
+        (YoloxNano, "", (320, 640), (416, 416)),
+        (YoloxNano, "input_size 128", (96, 192), (128, 128)),  # 10/13 and 20/13 of 128, in steps of 32
+        (YoloxNano, "input_size 128 test_size 96 random_size 2,3", (64, 96), (96, 96)),
+        (Small, "", (96, 192), (128, 128)),
+        (SmallButTestedLarge, "", (320, 640), (640, 640)),
+        (Plain, "", (96, 160), (128, 192)),
+    ],
+)
+def test_sizes_that_the_user_did_not_set_follow_input_size(tiny_data, logged, exp, overrides, heights, test_size):
+    exp = exp()
+    exp.merge([*overrides.split(), "data_dir", str(tiny_data), "depth", "0.33", "width", "0.0625"])
+    plan = planned(exp)
+    sizes = training_sizes(plan.exp)
+    assert ((sizes[0][0], sizes[-1][0]), plan.info.test_size, plan.evaluator.size) == (heights, test_size, test_size)
+    (line,) = (line for line in logged if "Sizes in px" in line)
+    assert f"training at {heights[0]}x" in line and "exporting at {}x{}".format(*test_size) in line
+
+
+@pytest.mark.slow
+def test_training_from_scratch_learns(tiny_overrides, tiny_data, tmp_path):
+    body = """
+    def get_data(self):
+        table = Base.get_data(self).split("train")
+        boxes = [(table.boxes[table.rows(row)], table.labels[table.rows(row)]) for row in range(4)]
+        records = [(path, box, [str(n) for n in labels]) for path, (box, labels) in zip(table.paths, boxes)]
+        return Dataset.from_records({"train": records, "val": records})
+    """
+    exp = get_exp(exp_file(tmp_path / "exp.py", body, "from yolox_distill.data.dataset import Dataset\n"))
+    settings = "optimizer_name adamw mosaic_prob 0 flip_prob 0 hsv_prob 0 ema False no_aug_epochs 0 warmup_epochs 1"
+    exp.merge([*tiny_overrides, *settings.split(), "max_epoch", "1", "basic_lr_per_img", "0.0025"])
+    plan = assembled(exp)
+    before = plan.evaluator.evaluate(plan.model.student.eval(), plan.precision).ap
+    trainer, batch = build_trainer(plan, 1.0), plan.loader.trial_batch()
+    plan.model.train()
+    for _ in range(120):
+        trainer.step(batch, StepPlan(0.01))
+    assert before < 0.01 and plan.evaluator.evaluate(trainer.deployable(), plan.precision).ap > 0.3

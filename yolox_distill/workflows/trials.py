@@ -1,0 +1,100 @@
+"""The training runs of a comparison, which are found again so that it resumes and reuses them."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+
+from yolox_distill.assembly import first_release
+from yolox_distill.assembly.inputs import inputs_digest
+from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.resolve import Plan, resolve, run_folder
+from yolox_distill.assembly.resume import identity
+from yolox_distill.checkpoint.contents import load_checkpoint
+from yolox_distill.distributed import ALONE, World
+from yolox_distill.exp import Exp
+from yolox_distill.exp.base import checked_copy
+from yolox_distill.precision.islands import random_state_kept
+from yolox_distill.release_names import named_release
+from yolox_distill.workflows.train import TrainResult, train
+
+
+class Trials:
+    """The runs of one comparison. Each is named by all that decides it, so only the very same run is ever reused."""
+
+    def __init__(self, exp: Exp, options: TrainOptions, folder: Path, world: World = ALONE) -> None:
+        self._exp, self._folder, self._world = exp, folder, world
+        self._options = replace(options, resume=False, allow_changes=False)
+        self._alone = replace(self._options, teacher=None, teacher_exp=None, alone=True)
+        self._like: Mapping[str, Any] | None = None  # the record of a run that the first release began here
+        self._inputs: dict[bool, str] = {}  # by whether there is a teacher
+
+    def begin(self, recipe: str | None, seed: int) -> Plan:
+        """Returns the plan of the first run, and settles what the others share with it."""
+        exp, options = self._exp_of(recipe, seed), self._options
+        self._like = self._world.gather(self._begun_by_first_release(exp, recipe))[0]
+        if self._like:
+            logger.warning(
+                f"{self._folder} was begun by an earlier release, so this goes on under that release's defaults, "
+                "without pretrained weights. Name another folder with -expn to compare under today's."
+            )
+        plan = self._plan(exp, options)
+        # A student carved out of the teacher has learnt from it, even where -c names the file.
+        from_teacher = plan.start.kind == "carved" and str(options.checkpoint) in options.teachers
+        if from_teacher and plan.teacher and plan.teacher.knows_every_class and not named_release(plan.teacher.name):
+            self._alone = replace(self._alone, checkpoint=None)
+        self._alone = replace(self._alone, legacy=options.legacy and bool(self._alone.checkpoint))
+        return plan
+
+    def distilled(self, recipe: str | None, seed: int) -> TrainResult:
+        """Trains with `recipe` as `distill`, or with the Exp's own if that is None."""
+        return self._run(self._exp_of(recipe, seed), self._options, _folder_title(recipe))
+
+    def alone(self, seed: int) -> TrainResult:
+        return self._run(self._exp_of(None, seed), self._alone, "alone")
+
+    def _run(self, exp: Exp, options: TrainOptions, title: str) -> TrainResult:
+        with_teacher = not options.alone
+        if self._like:
+            digest = first_release.trial_digest(exp, options, self._world.size, self._like, with_teacher=with_teacher)
+        else:
+            plan = self._plan(exp, options)
+            if with_teacher not in self._inputs:
+                self._inputs[with_teacher] = inputs_digest(plan, with_teacher=with_teacher)
+            # Only what differs from the defaults, so that a release with new settings finds the old runs.
+            own = {key: value for key, value in identity(plan.record).items() if value != getattr(Exp, key, None)}
+            decisive = [sorted(own.items()), plan.stops_when_overtaken, self._inputs[with_teacher]]
+            digest = hashlib.sha256(repr(decisive).encode()).hexdigest()[:8]
+        exp.override("exp_name", f"{title}_seed{exp.seed}_{self._world.gather(digest)[0]}")
+        started = self._world.gather(run_folder(exp).latest.exists())[0]
+        return train(exp, replace(options, resume=started), self._world, self._like)
+
+    def _exp_of(self, recipe: str | None, seed: int) -> Exp:
+        exp = checked_copy(self._exp)
+        for key, value in {"seed": seed, "output_dir": self._folder, **({"distill": recipe} if recipe else {})}.items():
+            exp.override(key, value)
+        return exp
+
+    def _plan(self, exp: Exp, options: TrainOptions, like: Mapping[str, Any] | None = None) -> Plan:
+        """Quietly, since the run itself will say the same."""
+        with logger.contextualize(file_only=True), random_state_kept(options.precision().device):
+            return resolve(exp, options, self._world, like or self._like)
+
+    def _begun_by_first_release(self, exp: Exp, recipe: str | None) -> Mapping[str, Any] | None:
+        """Returns the record of this very run, if the first release began it and its data is still the same."""
+        for latest in sorted(self._folder.glob(f"{_folder_title(recipe)}_seed{exp.seed}_*/latest_ckpt.pth")):
+            record = load_checkpoint(latest).contents["run"]
+            if first_release.is_first_release(record):
+                digest = first_release.trial_digest(exp, self._options, self._world.size, record, with_teacher=True)
+                now = self._plan(exp, self._options, record).record if latest.parent.name.endswith(digest) else None
+                if now and all(now[key] == record[key] for key in ("train_data", "val_data")):
+                    return record
+        return None
+
+
+def _folder_title(recipe: str | None) -> str:
+    return re.sub(r"[^\w.=]+", "+", recipe or "distilled")[:80]
