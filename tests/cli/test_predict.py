@@ -113,12 +113,12 @@ def test_an_image_gets_its_boxes_in_its_own_pixels_and_a_picture(run, tmp_path):
 
 
 def test_a_folder_keeps_its_tree_names_and_formats(run, tmp_path):
-    suffixes = ("jpg", "JPEG", "jfif", "png", "bmp", "webp", "tif", "gif", "ppm")
+    suffixes = ("jpg", "JPEG", "jfif", "png", "bmp", "webp", "tif", "gif", "ppm", "jp2", "mpo", "dib", "pnm")
     names = [*(f"a.{suffix}" for suffix in suffixes), "день 1/a.jpg", "день 1/100%d/a.jpg", f"{'n' * 250}.png"]
     source = photos(tmp_path / "写真", *names)
     (source / "broken.jpg").write_bytes(b"no image")
     printed = run("predict", source, "--output", "out", "-b", 5)
-    assert "48 objects in 12 images; 1 unreadable file skipped" in printed
+    assert "64 objects in 16 images; 1 unreadable file skipped" in printed
     document = json.loads((tmp_path / "out/detections.json").read_text())
     assert sorted(image["file_name"] for image in document["images"]) == sorted(names)
     assert document["info"]["unreadable"] == [str(source / "broken.jpg")]
@@ -307,3 +307,14 @@ def test_a_full_disk_fails_the_command_and_spoils_no_earlier_result(run, tmp_pat
     with disk_full_after(700):
         assert "Make room" in run("predict", source, "--output", "out", status=1)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["predict", "label"])
+def test_a_format_that_cannot_be_decoded_is_named(run, tmp_path, name):
+    photos(tmp_path / "in", "a.jpg", "converted.heic", format="JPEG")
+    for file in ("phone.heic", "phone.jpg"):
+        (tmp_path / "in" / file).write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(64))
+    printed = run(name, "in")
+    assert "in 2 images; 2 unreadable files skipped" in printed
+    assert len([line for line in printed.splitlines() if "phone." in line and "HEIC" in line]) == 2
+    assert "HEIC" in run("predict", "in/phone.heic", status=1)

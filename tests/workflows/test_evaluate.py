@@ -1,9 +1,11 @@
 import json
 import shutil
+from collections import Counter
 
 import pytest
 import torch
 
+import yolox_distill as yd
 from tests.support.builders import tiny_network
 from tests.support.commands import CPU, command, scored
 from yolox_distill.assembly.evaluation import prepare_evaluation
@@ -117,3 +119,21 @@ def test_a_standard_checkpoint_keeps_fp32_modules_in_float32_for_eval_and_predic
     predicting = open_detector(file, tiny_exp, ModelOptions(bf16=True))._model
     for network in (evaluated, predicting):
         assert [is_float32_island(stem) for stem in network.head.stems] == [True, False, False]
+
+
+def test_class_map_holds_in_eval_and_export(tiny_exp, tiny_data, tmp_path):
+    class_map = {"circle": "round", "square": "angular", "triangle": "angular", "star": None}
+    document = json.loads((tiny_data / "annotations/instances_val2017.json").read_text())
+    mapped = {category["id"]: class_map[category["name"]] for category in document["categories"]}
+    expected = Counter(mapped[box["category_id"]] for box in document["annotations"])
+    assert expected.pop(None) and len(expected) == 2
+
+    tiny_exp.override("class_map", class_map)
+    for classes in (("round", "angular"), ("angular", "round")):
+        file = named_checkpoint(tmp_path / "named.pth", classes)
+        truth = prepare_evaluation(file, tiny_exp, CPU).evaluator.annotations
+        assert truth.classes == classes and Counter(classes[label] for label in truth.labels) == expected
+
+    torch.save(tiny_network(0.0625, 2).state_dict(), tmp_path / "nameless.pth")
+    keywords = {"data": tiny_data, "class_map": class_map, "test_size": 64}
+    assert yd.export(tmp_path / "nameless.pth", tmp_path / "slim.pth", **keywords).classes == ("round", "angular")

@@ -12,7 +12,7 @@ from PIL import Image
 from yolox_distill.assembly.networks import open_detector
 from yolox_distill.assembly.options import PredictOptions
 from yolox_distill.atomic import check_output
-from yolox_distill.data.formats.finder import IMAGE_SUFFIXES
+from yolox_distill.data.images import DECODED_SUFFIXES, IMAGE_SUFFIXES
 from yolox_distill.data.unlabeled import PREDICTIONS_MARK, image_files
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
@@ -49,11 +49,18 @@ def _is_video(source: Path) -> bool:
 def _picture_names(source: Path) -> dict[Path, str]:
     """Each input file, and the name of its annotated copy."""
     if source.is_dir():
-        return {file: file.relative_to(source).as_posix() for file in image_files(source)}
-    if _is_video(source) or source.suffix.lower() in IMAGE_SUFFIXES:
-        return {source: source.with_suffix(".mp4").name if _is_video(source) else source.name}
-    suffixes = " ".join([*sorted(IMAGE_SUFFIXES), *VIDEO_SUFFIXES])
+        return {file: _writable(file.relative_to(source)) for file in image_files(source)}
+    if _is_video(source):
+        return {source: source.with_suffix(".mp4").name}
+    if source.suffix.lower() in IMAGE_SUFFIXES:
+        return {source: _writable(Path(source.name))}
+    suffixes = " ".join([*sorted(DECODED_SUFFIXES), *VIDEO_SUFFIXES])
     raise UserError(f"{source} is not named as an image or a video. Give a folder, or a file ending in: {suffixes}")
+
+
+def _writable(name: Path) -> str:
+    """The name with an ending that can be written. A converted photograph often keeps one such as .heic."""
+    return name.as_posix() + ("" if name.suffix.lower() in DECODED_SUFFIXES else ".jpg")
 
 
 def _in_images(names: dict[Path, str], folder: Path, run: DetectionPass, paint: Paint | None) -> list[Finding]:
