@@ -113,7 +113,7 @@ def test_an_image_gets_its_boxes_in_its_own_pixels_and_a_picture(run, tmp_path):
 
 
 def test_a_folder_keeps_its_tree_names_and_formats(run, tmp_path):
-    suffixes = ("jpg", "JPEG", "jfif", "png", "bmp", "webp", "tif", "gif", "ppm", "jp2", "mpo", "dib", "pnm")
+    suffixes = ("jpg", "JPEG", "jfif", "png", "bmp", "webp", "tif", "gif", "ppm", "jp2", "mpo", "pbm", "pnm")
     names = [*(f"a.{suffix}" for suffix in suffixes), "день 1/a.jpg", "день 1/100%d/a.jpg", f"{'n' * 250}.png"]
     source = photos(tmp_path / "写真", *names)
     (source / "broken.jpg").write_bytes(b"no image")
@@ -312,7 +312,7 @@ def test_a_full_disk_fails_the_command_and_spoils_no_earlier_result(run, tmp_pat
 @pytest.mark.parametrize("name", ["predict", "label"])
 def test_a_format_that_cannot_be_decoded_is_named(run, tmp_path, name):
     photos(tmp_path / "in", "a.jpg", "converted.heic", format="JPEG")
-    for file in ("phone.heic", "phone.jpg"):
+    for file in ("phone.heic", "phone.renamed.jpg"):
         (tmp_path / "in" / file).write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(64))
     printed = run(name, "in")
     assert "in 2 images; 2 unreadable files skipped" in printed

@@ -206,7 +206,7 @@ def check_json_output(args: argparse.Namespace) -> None:
         document = json.loads(file.read_bytes())
         return isinstance(document, dict) and _REPORT_KEYS[args.command] <= document.keys()
 
-    check_output(args.json, f"a report of {args.command}", is_report, getattr(args, "overwrite", False))
+    check_output(args.json, f"a report of {args.command}", is_report, args.overwrite)
 
 
 def print_report(args: argparse.Namespace, text: str, figures: Mapping[str, Any]) -> None:
