@@ -17,14 +17,14 @@ from measuring import DEVICE, REPOSITORY, assets
 
 from yolox_distill.assembly.evaluation import prepare_evaluation
 from yolox_distill.assembly.options import TrainOptions, is_hub_name
+from yolox_distill.assembly.trials import Trials
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.precision import Precision
 from yolox_distill.text import table
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.workflows.comparison import mean_and_spread
-from yolox_distill.workflows.train import TrainResult
-from yolox_distill.workflows.trials import Trials
+from yolox_distill.workflows.train import TrainResult, train
 
 _COCO, _RESCALED, _BCCD_TEACHER = "yolox_nano_coco.pth", "yolox_nano_coco_rescaled.pth", "bccd_nano_best_ckpt.pth"
 
@@ -134,7 +134,7 @@ def trained(case: Case, seed: int, folder: Path) -> tuple[Exp, TrainResult]:
         cache="ram",
     )
     trials = Trials(exp, options, folder)
-    return exp, trials.distilled(case.recipe, seed) if case.teacher else trials.alone(seed)
+    return exp, train(*(trials.distilled(case.recipe, seed) if case.teacher else trials.alone(seed)))
 
 
 def run(case: Case, seed: int, folder: Path) -> dict[str, Any]:

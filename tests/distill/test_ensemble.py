@@ -5,10 +5,10 @@ import torch
 
 from tests.distill.test_foreign import with_teacher
 from tests.precision.test_cuda_path import fake_cuda, move
-from tests.support.builders import differences, predictions_from_raw, run_outcome, tiny_network
+from tests.support.builders import differences, numbered_teacher, predictions_from_raw, run_outcome, tiny_network
 from tests.support.commands import CPU, assembled
 from tests.support.runs import stop_after
-from tests.workflows.test_teachers import loaded, numbered_teacher
+from tests.workflows.test_teachers import loaded
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.distill.teachers.ensemble import average_predictions

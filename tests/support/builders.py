@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from yolox_distill.boxes import corners
+from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.distill.teachers.frozen import Teacher
 from yolox_distill.models.network import Architecture, describe, to_channels_last
@@ -24,6 +25,17 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 def tiny_network(width=0.125, num_classes=3, depthwise=False, seed=0):
     torch.manual_seed(seed)
     return Architecture(0.33, width, depthwise, num_classes).build()
+
+
+def numbered_teacher(path, classes, named=True):
+    """Its logit for class n is n."""
+    network = tiny_network(0.0625, len(classes))
+    for output in network.head.cls_preds:
+        output.weight.data.zero_()
+        output.bias.data = torch.arange(float(len(classes)))
+    info = ModelInfo(Architecture(0.33, 0.0625, False, len(classes)), tuple(classes) if named else None)
+    save_checkpoint(path, network, info)
+    return path
 
 
 def predictions_from_raw(raw, size, features=None):

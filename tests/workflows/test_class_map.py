@@ -6,8 +6,8 @@ import shutil
 import pytest
 import torch
 
+from tests.support.builders import numbered_teacher
 from tests.support.commands import CPU, assembled
-from tests.workflows.test_teachers import numbered_teacher
 from yolox_distill.assembly.evaluation import prepare_evaluation
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.resolve import resolve

@@ -7,11 +7,11 @@ import torch
 from tests.support.builders import tiny_network
 from tests.support.commands import command, exp_file
 from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.trials import Trials
 from yolox_distill.exp import get_exp
 from yolox_distill.training.trainer import Trainer
 from yolox_distill.workflows.compare import compare
 from yolox_distill.workflows.comparison import Comparison, Contestant, Gain
-from yolox_distill.workflows.trials import Trials
 
 
 @pytest.mark.slow
@@ -67,7 +67,6 @@ def test_the_baseline_starts_trained_but_never_from_the_teacher(tiny_exp, tiny_t
 
 
 def test_a_run_is_named_anew_when_anything_that_it_reads_has_changed(tiny_overrides, tiny_data, tmp_path, monkeypatch):
-    monkeypatch.setattr("yolox_distill.workflows.trials.train", lambda exp, options, *_: (exp.exp_name, options))
     data = shutil.copytree(tiny_data, tmp_path / "data")
     (tmp_path / "parts").mkdir()
     (tmp_path / "parts/layers.py").write_text("from . import constants\n")
@@ -77,9 +76,9 @@ def test_a_run_is_named_anew_when_anything_that_it_reads_has_changed(tiny_overri
     def name(*overrides):
         exp = get_exp(file)
         exp.merge([*tiny_overrides, "data_dir", str(data), *overrides])
-        folder, options = Trials(exp, TrainOptions(allow_changes=True), tmp_path / "runs").alone(0)
-        assert not options.allow_changes
-        return folder
+        trial = Trials(exp, TrainOptions(allow_changes=True), tmp_path / "runs").alone(0)
+        assert not trial.options.allow_changes
+        return trial.exp.exp_name
 
     names = [name()]
     assert name("print_interval", "7", "data_dir", str(tiny_data)) == names[0]

@@ -2,10 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.builders import differences, run_outcome, tiny_network
+from tests.support.builders import differences, numbered_teacher, run_outcome, tiny_network
 from tests.support.commands import assembled
 from tests.support.runs import stop_after
-from tests.workflows.test_teachers import numbered_teacher
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.resolve import resolve
 from yolox_distill.distill.methods import METHODS

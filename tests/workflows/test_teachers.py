@@ -5,17 +5,16 @@ import re
 import pytest
 import torch
 
-from tests.support.builders import tiny_network
+from tests.support.builders import numbered_teacher
 from tests.support.commands import CPU, assembled, exp_file
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.teacher_check import check_teacher
 from yolox_distill.assembly.teachers import build_teacher, open_teachers
-from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
+from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp import Exp
-from yolox_distill.models.network import Architecture
 
 IMAGES = 8
 
@@ -24,17 +23,6 @@ def loaded(path, classes, teacher_classes=None, **options):
     exp = Exp()
     exp.input_size, exp.teacher_classes = (64, 64), teacher_classes
     return build_teacher(open_teachers(exp, TrainOptions(teacher=path, **options)), exp, classes, CPU.device)
-
-
-def numbered_teacher(path, classes, named=True):
-    """Its logit for class n is n."""
-    network = tiny_network(0.0625, len(classes))
-    for output in network.head.cls_preds:
-        output.weight.data.zero_()
-        output.bias.data = torch.arange(float(len(classes)))
-    info = ModelInfo(Architecture(0.33, 0.0625, False, len(classes)), tuple(classes) if named else None)
-    save_checkpoint(path, network, info)
-    return path
 
 
 def rows_taught(teacher):

@@ -10,7 +10,7 @@ from yolox_distill.assembly.start import Start
 from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.methods import LAD, METHODS, method_weights
 from yolox_distill.distill.teachers.ensemble import ForEachTeacher
-from yolox_distill.distill.teachers.frozen import Teacher
+from yolox_distill.distill.teachers.frozen import Teaching
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.settings import is_set_by_user
@@ -34,7 +34,13 @@ DEFAULT_RECIPE: RecipeTable = {
 
 
 def with_distillation(
-    exp: Exp, student: nn.Module, spec: NetworkSpec, teacher: Teacher, default: RecipeTable, start: Start, data: RunData
+    exp: Exp,
+    student: nn.Module,
+    spec: NetworkSpec,
+    teacher: Teaching,
+    default: RecipeTable,
+    start: Start,
+    data: RunData,
 ) -> TrainingModel:
     """Returns the student together with the distillation losses that will run, and logs them."""
     _check_settings(exp, teacher, data)
@@ -72,7 +78,7 @@ def with_distillation(
     left_out = [f"{name} needs {what}" for name, what in lacking.items()]
     if not (losses or lad):
         naming = ", or name the teacher's classes in teacher_classes" * (
-            _CLASSES in lacking.values() and teacher.detects
+            _CLASSES in lacking.values() and any(member.detects for member in teacher.members)
         )
         raise UserError(f"{_NEVER}: {'; '.join(left_out)}. Choose another method, as in --distill pkd{naming}.")
     if not (is_named or replaced) and (spared := [name for name in named if not any(name in cell for cell in cells)]):
@@ -87,7 +93,7 @@ def with_distillation(
     return model
 
 
-def _check_settings(exp: Exp, teacher: Teacher, data: RunData) -> None:
+def _check_settings(exp: Exp, teacher: Teaching, data: RunData) -> None:
     if not exp.distill_stop:
         raise UserError(f"{_NEVER}: distill_stop is 0. Raise it, or leave --teacher out.")
     if exp.distill_share and not exp.distill_share_interval:
@@ -103,7 +109,7 @@ def _check_settings(exp: Exp, teacher: Teacher, data: RunData) -> None:
         raise UserError("distill_stop leaves the end of the run to the labels, and this run has none. Leave it out.")
 
 
-def _check_that_each_teaches(teacher: Teacher, model: TrainingModel, is_named: bool) -> None:
+def _check_that_each_teaches(teacher: Teaching, model: TrainingModel, is_named: bool) -> None:
     teaching = {index for loss in model.losses.values() if isinstance(loss, ForEachTeacher) for index in loss.by_index}
     teaching |= set(teacher.voters if model.needs_teacher_head else ())
     idle = [member.name for index, member in enumerate(teacher.members) if index not in teaching]

@@ -29,7 +29,7 @@ from yolox_distill.assembly.teachers import build_teacher, open_teachers, teache
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
 from yolox_distill.data.loading.loader import BatchLoader
 from yolox_distill.data.loading.source import fingerprint
-from yolox_distill.distill.teachers.frozen import Teacher
+from yolox_distill.distill.teachers.frozen import Teaching
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator, against_teacher
@@ -61,7 +61,7 @@ class Plan:
     data: RunData
     model: TrainingModel
     info: ModelInfo
-    teacher: Teacher | None
+    teacher: Teaching | None
     teacher_ap: float | None
     loader: BatchLoader
     schedule: Schedule

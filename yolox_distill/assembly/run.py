@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 from yolox_distill.assembly.fine_tuning import load_start
 from yolox_distill.assembly.resolve import Plan
 from yolox_distill.assembly.resume import load_saved_student
-from yolox_distill.distill.teachers.frozen import Teacher
+from yolox_distill.distill.teachers.frozen import Teaching
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import to_channels_last
 from yolox_distill.training.ema import Ema
@@ -61,5 +61,5 @@ def build_trainer(plan: Plan, loss_scale: float) -> Trainer:
     )
 
 
-def _teaching(plan: Plan) -> Teacher | None:
+def _teaching(plan: Plan) -> Teaching | None:
     return plan.teacher if plan.model.distils else None

@@ -16,7 +16,7 @@ from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.checkpoint.releases import local_weights
 from yolox_distill.checkpoint.weights import can_be_legacy, for_plain_input, read_architecture
-from yolox_distill.distill.teachers.frozen import Teacher
+from yolox_distill.distill.teachers.frozen import Teaching
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP
 from yolox_distill.exp import Exp
@@ -77,7 +77,7 @@ def choose_start(
     options: TrainOptions,
     student: Student,
     sources: Sequence[TeacherSource],
-    teacher: Teacher | None,
+    teacher: Teaching | None,
     teacher_ap: float | None,
 ) -> Start:
     """Returns -c, else the best of `pretrained` and the teachers, in the order that docs/fine-tuning.md gives."""

@@ -7,7 +7,7 @@ import numpy as np
 from loguru import logger
 
 from yolox_distill.data.classes import COCO_CLASSES
-from yolox_distill.distill.teachers.frozen import Teacher
+from yolox_distill.distill.teachers.frozen import Teacher, Teaching
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.matching import apparent_class_rows
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP
@@ -17,7 +17,7 @@ from yolox_distill.precision import Precision
 _BANNER = "!" * 80
 
 
-def check_teacher(teacher: Teacher, evaluator: Evaluator, precision: Precision, images: int) -> float | None:
+def check_teacher(teacher: Teaching, evaluator: Evaluator, precision: Precision, images: int) -> float | None:
     """Scores each detector on at most `images` validation images. Returns the AP of what will teach, if it has one."""
     if not images:
         return None

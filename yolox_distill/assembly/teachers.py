@@ -19,7 +19,7 @@ from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.relabelling import network_names
 from yolox_distill.distill.teachers.ensemble import Ensemble
 from yolox_distill.distill.teachers.foreign import FeatureTeacher, load_hub_teacher
-from yolox_distill.distill.teachers.frozen import Teacher
+from yolox_distill.distill.teachers.frozen import Teacher, Teaching
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.exp.base import has_own
@@ -146,10 +146,10 @@ def build_teacher(
     classes: Sequence[str],
     device: torch.device,
     strides: tuple[int, ...] = (8, 16, 32),
-) -> Teacher:
+) -> Teaching:
     """Returns the finished teacher of a student with these classes and strides; of several, their ensemble."""
     members = [_freeze(source, exp, classes, device, strides) for source in sources]
-    teacher = members[0] if len(members) == 1 else Ensemble(members)
+    teacher: Teaching = members[0] if len(members) == 1 else Ensemble(members)
     for index, (member, source) in enumerate(zip(members, sources, strict=True)):
         if member.class_count and index not in teacher.voters:
             logger.warning(_why_only_features(member, source, classes))

@@ -9,7 +9,7 @@ from loguru import logger
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from yolox_distill.distill.teachers.frozen import Teacher
+from yolox_distill.distill.teachers.frozen import Teaching
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.precision import Precision
 from yolox_distill.precision.modes import DEFAULT_LOSS_SCALE
@@ -34,7 +34,7 @@ class StepResult:
 
 
 def compute_losses(
-    model: TrainingModel, teacher: Teacher | None, batch: Batch, plan: StepPlan, precision: Precision
+    model: TrainingModel, teacher: Teaching | None, batch: Batch, plan: StepPlan, precision: Precision
 ) -> Losses:
     """Teacher, student and losses inside one autocast. Nobody casts the batch to half."""
     images = network_input(batch.images)
@@ -52,7 +52,7 @@ class Trainer:
     def __init__(
         self,
         model: TrainingModel,
-        teacher: Teacher | None,
+        teacher: Teaching | None,
         optimizer: Optimizer,
         precision: Precision,
         *,

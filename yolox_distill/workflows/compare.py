@@ -9,8 +9,9 @@ from loguru import logger
 from yolox_distill.assembly.networks import open_model
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.teachers import has_teacher
+from yolox_distill.assembly.trials import Trials
 from yolox_distill.distill.methods import method_weights
-from yolox_distill.distill.teachers.frozen import Teacher
+from yolox_distill.distill.teachers.frozen import Teaching
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
@@ -20,8 +21,7 @@ from yolox_distill.inference.latency import latency_ms, parameter_count
 from yolox_distill.precision import Precision
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.workflows.comparison import Comparison, Contestant, draw_curves, read_curve
-from yolox_distill.workflows.train import TrainResult
-from yolox_distill.workflows.trials import Trials
+from yolox_distill.workflows.train import TrainResult, train
 
 
 def compare(
@@ -55,9 +55,9 @@ def compare(
         # The distilled runs go first, so that a fault of the teacher's shows before any long work.
         for title, chosen in titled.items():
             logger.info(f"Comparing: {chosen or 'distilled'}, seed {seed}")
-            distilled[title].append(trials.distilled(chosen, seed))
+            distilled[title].append(train(*trials.distilled(chosen, seed)))
         logger.info(f"Comparing: the student alone, seed {seed}")
-        alone.append(trials.alone(seed))
+        alone.append(train(*trials.alone(seed)))
     if not world.is_main:
         return None
 
@@ -97,6 +97,6 @@ def _students(exp: Exp, results: Sequence[TrainResult], evaluator: Evaluator, pr
     )
 
 
-def _teacher(teacher: Teacher, evaluator: Evaluator, precision: Precision) -> Contestant:
+def _teacher(teacher: Teaching, evaluator: Evaluator, precision: Precision) -> Contestant:
     aps = [evaluator.evaluate(teacher.predict, precision).ap] if teacher.knows_every_class else []
     return Contestant(aps, parameter_count(teacher.network), latency_ms(teacher, evaluator.size, precision))

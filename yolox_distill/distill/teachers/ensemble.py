@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from yolox_distill.distill.base import DistillContext, DistillLoss, checked_terms
-from yolox_distill.distill.teachers.frozen import Teacher, TeacherOutput
+from yolox_distill.distill.teachers.frozen import Teacher, TeacherOutput, Teaching
 from yolox_distill.precision import float32_region
 from yolox_distill.structures import Predictions
 
@@ -16,7 +16,7 @@ _NEVER = -1e4  # a log-probability; minus infinity would give NaN where it meets
 _EPSILON = 1e-7
 
 
-class Ensemble(Teacher):
+class Ensemble(Teaching):
     """Several teachers whose predictions are averaged, if together they know all the student's classes.
 
     Each member keeps its own feature maps. Their layers' paths start with the member's index, from 0.
@@ -26,10 +26,9 @@ class Ensemble(Teacher):
         self._members, self.name = tuple(members), " + ".join(member.name for member in members)
         self.network = nn.ModuleList(member.network for member in members)
         self.knows_every_class = all(map(any, zip(*(member.known_classes for member in members), strict=True)))
-        self.device, self.detects = members[0].device, self.knows_every_class
         self._lead = self.voters[0] if self.voters else 0
         self.spec = members[self._lead].spec
-        self._knows = torch.tensor([members[index].known_classes for index in self.voters], device=self.device)
+        self._knows = torch.tensor([members[index].known_classes for index in self.voters], device=members[0].device)
 
     @property
     def members(self) -> Sequence[Teacher]:

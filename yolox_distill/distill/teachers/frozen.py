@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,39 @@ class TeacherOutput(NamedTuple):
     members: tuple["TeacherOutput", ...] = ()  # of an ensemble
 
 
-class Teacher:
+class Teaching(Protocol):
+    """What a run needs of its teacher, be it one or an ensemble."""
+
+    name: str
+    network: nn.Module
+    spec: NetworkSpec
+    knows_every_class: bool
+
+    @property
+    def members(self) -> Sequence["Teacher"]: ...
+
+    def __call__(self, images: Tensor, *, with_head: bool = True) -> TeacherOutput: ...
+
+    @property
+    def voters(self) -> Sequence[int]:
+        """The indices of the members whose predictions teach; the others give only features."""
+        knowing = [index for index, member in enumerate(self.members) if any(member.known_classes)]
+        return knowing if self.knows_every_class else []
+
+    def cast_weights(self, dtype: torch.dtype, paths: Iterable[str]) -> None:
+        """Casts the weights of these layers once. Autocast would on every step, since they need no gradient."""
+        for layer in map(self.network.get_submodule, paths):
+            if type(layer) in (nn.Conv2d, nn.Linear) and not is_float32_island(layer):
+                layer.to(dtype)
+
+    def predict(self, images: Tensor) -> Predictions:
+        """Returns predictions in the student's classes. It is only for a teacher that knows them."""
+        predictions = self(images).predictions
+        assert predictions is not None
+        return predictions
+
+
+class Teacher(Teaching):
     """A frozen network, prepared once for speed, whose classes are lined up with the student's.
 
     The network is a detector, which returns `Predictions`, or gives feature maps alone, which are then matched
@@ -80,18 +112,6 @@ class Teacher:
     def members(self) -> Sequence["Teacher"]:
         return (self,)
 
-    @property
-    def voters(self) -> Sequence[int]:
-        """The indices of the members whose predictions teach; the others give only features."""
-        knowing = [index for index, member in enumerate(self.members) if any(member.known_classes)]
-        return knowing if self.knows_every_class else []
-
-    def cast_weights(self, dtype: torch.dtype, paths: Iterable[str]) -> None:
-        """Casts the weights of these layers once. Autocast would on every step, since they need no gradient."""
-        for layer in map(self.network.get_submodule, paths):
-            if type(layer) in (nn.Conv2d, nn.Linear) and not is_float32_island(layer):
-                layer.to(dtype)
-
     # Not inference_mode: its tensors cannot be saved for a loss's backward pass.
     @torch.no_grad()
     def __call__(self, images: Tensor, *, with_head: bool = True) -> TeacherOutput:
@@ -108,12 +128,6 @@ class Teacher:
             predictions = self._in_student_classes(self.network(images).float())
             features, stages = predictions.features, predictions.stage_features
         return TeacherOutput(features, predictions if with_head else None, partial(self._finish_head, features), stages)
-
-    def predict(self, images: Tensor) -> Predictions:
-        """Returns predictions in the student's classes. It is only for a teacher that knows them."""
-        predictions = self(images).predictions
-        assert predictions is not None
-        return predictions
 
     def _finish_head(self, features: Sequence[Tensor], midway: Sequence[Tensor]) -> Predictions:
         head: Any = self.network.head

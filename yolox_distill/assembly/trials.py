@@ -1,11 +1,11 @@
-"""The training runs of a comparison, which are found again so that it resumes and reuses them."""
+"""The training runs of a comparison, named so that it finds, resumes and reuses them."""
 
 import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from loguru import logger
 
@@ -20,7 +20,15 @@ from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.release_names import named_release
-from yolox_distill.workflows.train import TrainResult, train
+
+
+class Trial(NamedTuple):
+    """The arguments of `train` for one run. It resumes if it has begun, and is only read back if it has finished."""
+
+    exp: Exp
+    options: TrainOptions
+    world: World
+    like: Mapping[str, Any] | None
 
 
 class Trials:
@@ -50,14 +58,14 @@ class Trials:
         self._alone = replace(self._alone, legacy=options.legacy and bool(self._alone.checkpoint))
         return plan
 
-    def distilled(self, recipe: str | None, seed: int) -> TrainResult:
-        """Trains with `recipe` as `distill`, or with the Exp's own if that is None."""
-        return self._run(self._exp_of(recipe, seed), self._options, _folder_title(recipe))
+    def distilled(self, recipe: str | None, seed: int) -> Trial:
+        """Returns the run with `recipe` as `distill`, or with the Exp's own if that is None."""
+        return self._trial(self._exp_of(recipe, seed), self._options, _folder_title(recipe))
 
-    def alone(self, seed: int) -> TrainResult:
-        return self._run(self._exp_of(None, seed), self._alone, "alone")
+    def alone(self, seed: int) -> Trial:
+        return self._trial(self._exp_of(None, seed), self._alone, "alone")
 
-    def _run(self, exp: Exp, options: TrainOptions, title: str) -> TrainResult:
+    def _trial(self, exp: Exp, options: TrainOptions, title: str) -> Trial:
         with_teacher = not options.alone
         if self._like:
             digest = first_release.trial_digest(exp, options, self._world.size, self._like, with_teacher=with_teacher)
@@ -71,7 +79,7 @@ class Trials:
             digest = hashlib.sha256(repr(decisive).encode()).hexdigest()[:8]
         exp.override("exp_name", f"{title}_seed{exp.seed}_{self._world.gather(digest)[0]}")
         started = self._world.gather(run_folder(exp).latest.exists())[0]
-        return train(exp, replace(options, resume=started), self._world, self._like)
+        return Trial(exp, replace(options, resume=started), self._world, self._like)
 
     def _exp_of(self, recipe: str | None, seed: int) -> Exp:
         exp = checked_copy(self._exp)
@@ -80,7 +88,7 @@ class Trials:
         return exp
 
     def _plan(self, exp: Exp, options: TrainOptions, like: Mapping[str, Any] | None = None) -> Plan:
-        """Quietly, since the run itself will say the same."""
+        """Returns a plan without showing its log, since the run itself will say the same."""
         with logger.contextualize(file_only=True), random_state_kept(options.precision().device):
             return resolve(exp, options, self._world, like or self._like)
 
