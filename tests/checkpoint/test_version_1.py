@@ -73,6 +73,7 @@ def test_its_runs_keep_the_sizes_and_the_recipe_that_they_began_with(tiny_data, 
     exp = get_exp(exp_name="yolox-nano")
     exp.merge(["input_size", "64", "data_dir", str(tiny_data), "teacher_check_images", "0", "optimizer_name", "adamw"])
     exp.merge(["depthwise", "False", "width", "0.125", "class_names", "circle,square,star,triangle,moon"])
+    exp.distill = ("objectness", "cwd", "backbone", "lad")  # which that release took for no choice at all
     plan = resolve(exp, TrainOptions(teacher=tiny_teacher, checkpoint=tiny_teacher), like=record)
     assert (plan.exp.test_size, plan.exp.random_size, list(plan.model.losses)) == ((416, 416), (10, 20), ["backbone"])
     assert not (plan.normalises_filters or plan.stops_when_overtaken)
@@ -96,4 +97,4 @@ def test_a_run_whose_repeated_rows_counted_twice_resumes_with_a_warning(tmp_path
         ),
     )
     resolve(exp, options)
-    assert any("corrected labels" in line and "8 boxes" in line and "4 boxes" in line for line in logged)
+    assert any("corrections noted above" in line and "8 boxes" in line and "4 boxes" in line for line in logged)

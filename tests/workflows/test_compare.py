@@ -1,12 +1,16 @@
 import json
+import os
 import shutil
+import time
 
 import pytest
 import torch
 
 from tests.support.builders import tiny_network
 from tests.support.commands import command, exp_file
+from yolox_distill.assembly.inputs import changed_since
 from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.resolve import resolve
 from yolox_distill.assembly.trials import Trials
 from yolox_distill.exp import get_exp
 from yolox_distill.training.trainer import Trainer
@@ -92,3 +96,19 @@ def test_a_run_is_named_anew_when_anything_that_it_reads_has_changed(tiny_overri
     labels.write_text(json.dumps(document))
     names += [name(), name("max_epoch", "3")]
     assert len(set(names)) == 5
+
+
+def test_no_spelling_of_the_teacher_is_carved_for_the_baseline(tiny_exp, tiny_teacher, tmp_path):
+    tiny_exp.pretrained = str(shutil.copy(tiny_teacher, tmp_path / "one.pth"))
+    options = TrainOptions(teacher=tiny_teacher, checkpoint=shutil.copy(tiny_teacher, tmp_path / "other.pth"))
+    trials = Trials(tiny_exp, options, tmp_path / "runs")
+    assert trials.begin(None, 0).start.kind == "carved"
+    assert resolve(*trials.alone(0)).start.kind == "scratch"
+
+
+def test_a_file_that_is_newer_than_a_run_without_a_digest_is_found(tiny_exp, tiny_data, tmp_path):
+    tiny_exp.data_dir = str(shutil.copytree(tiny_data, tmp_path / "data"))
+    plan, now, image = resolve(tiny_exp, TrainOptions()), time.time(), next(tmp_path.glob("data/val2017/*"))
+    assert changed_since(plan, now) is None
+    os.utime(image, (now + 9, now + 9))
+    assert changed_since(plan, now) == image

@@ -151,3 +151,11 @@ def test_a_named_recipe_goes_on_and_says_so(tiny_exp, tiny_teacher, overtaking, 
     assert train(tiny_exp, TrainOptions(teacher=tiny_teacher)).stopped_distilling is None
     assert overtaking == [(1.0, False)] * 12
     assert any("overtaken its teacher" in line and "goes on" in line for line in logged)
+
+
+def test_unlabelled_images_are_left_out_with_a_teacher_that_is_not_used(
+    tiny_exp, tiny_teacher, tiny_data, tmp_path, logged
+):
+    tiny_exp.merge(["width", "0.125", "unlabeled_dir", str(tiny_data / "train2017")])
+    plan = assembled(tiny_exp, teacher=numbered_teacher(tmp_path / "t.pth", "xy"), checkpoint=tiny_teacher)
+    assert plan.loader.trial_batch().targets.labelled is None and any("left out too" in line for line in logged)

@@ -175,6 +175,8 @@ def test_the_same_command_resumes_after_the_project_is_renamed(tiny_exp, tmp_pat
     monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new"))
     stop_after(1, tiny_exp, TrainOptions(checkpoint=start, resume=True), monkeypatch)
     start.unlink()
+    with pytest.raises(UserError, match=r"no checkpoint file at typo\.pth"):
+        train(tiny_exp, TrainOptions(checkpoint=Path("typo.pth"), resume=True))
     train(tiny_exp, TrainOptions(checkpoint=start, resume=True))
     assert [line.split(" after ")[1] for line in logged if "Resuming" in line] == ["step 1 of 3\n", "step 2 of 3\n"]
 

@@ -8,11 +8,14 @@ import torch
 
 from tests.support.builders import tiny_network
 from tests.support.commands import assembled, exp_file
+from yolox_distill.assembly.inputs import inputs_digest
+from yolox_distill.assembly.networks import open_model
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.parts import training_sizes
 from yolox_distill.assembly.resolve import resolve
 from yolox_distill.assembly.run import build_trainer
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
+from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, YoloxNano, get_exp
 from yolox_distill.models.network import Architecture
@@ -175,3 +178,61 @@ def test_training_from_scratch_learns(tiny_overrides, tiny_data, tmp_path):
     for _ in range(120):
         trainer.step(batch, StepPlan(0.01))
     assert before < 0.01 and plan.evaluator.evaluate(trainer.deployable(), plan.precision).ap > 0.3
+
+
+def test_other_ranks_take_the_start_of_rank_0_and_look_for_none(tiny_exp, empty_cache):
+    class SecondRank(World):
+        def gather(self, value):
+            return [{"kind": "trained", "name": "yolox-nano", "sha256": "0"} if isinstance(value, dict) else value] * 2
+
+    tiny_exp.pretrained = "yolox-nano"
+    plan = resolve(tiny_exp, TrainOptions(), SecondRank(1, 2))
+    assert str(plan.start) == "from yolox-nano" and not empty_cache.exists()
+
+
+def test_a_teacher_is_carved_as_its_exp_builds_it(tiny_exp, tiny_teacher, files, tmp_path):
+    tiny_exp.pretrained = str(files / "coco_wide")
+    relu = exp_file(tmp_path / "relu.py", "depth, width, act = 0.33, 0.125, 'relu'")
+    assert planned(tiny_exp, teacher=tiny_teacher, teacher_exp=relu).start.architecture.act == "relu"
+    body = """
+    depth, width = 0.33, 0.125
+    def get_model(self):
+        Base.get_model(self).head.stems[0].act = nn.Tanh()
+        return self.model
+    """
+    custom = exp_file(tmp_path / "custom.py", body, "from torch import nn\n")
+    assert planned(tiny_exp, teacher=tiny_teacher, teacher_exp=custom).start.name == str(files / "coco_wide")
+
+
+@pytest.mark.slow
+def test_an_exp_with_its_own_loader_is_carved_and_compared(tiny_overrides, tiny_teacher):
+    class OwnLoader(Exp):
+        def get_data_loader(self, batch_size, is_distributed):
+            return [(torch.rand(batch_size, 3, 64, 64) * 255, torch.tensor([[[0, 32, 32, 20, 20.0]]] * batch_size))]
+
+    exp = OwnLoader()
+    exp.merge(tiny_overrides)
+    plan = assembled(exp, checkpoint=tiny_teacher)
+    stems = (plan.model.student.state_dict(), torch.load(tiny_teacher)["model"])
+    own, given = (one["backbone.backbone.stem.conv.conv.weight"].flatten(1) for one in stems)
+    assert torch.cosine_similarity(own[:, None], given[None], dim=2).amax(1).min() > 0.999
+    assert inputs_digest(plan) == inputs_digest(planned(exp))
+
+
+def test_an_exps_own_attributes_may_have_the_names_of_newer_settings(tiny_exp, logged):
+    tiny_exp.pretrained, tiny_exp.class_map = True, {"crate": 0}
+    tiny_exp.merge(["pretrained", "False"])
+    plan = planned(tiny_exp)
+    assert (plan.start.kind, len(plan.data.classes), plan.exp.pretrained, plan.exp.class_map) == (
+        "scratch",
+        4,
+        False,
+        {"crate": 0},
+    )
+    assert sum("is left to its own code" in line for line in logged) == 2
+
+
+def test_a_file_that_records_no_size_is_scored_at_input_size(tiny_teacher):
+    for exp in (Exp(), YoloxNano()):
+        exp.merge(["input_size", "128", "width", "0.125", "depthwise", "False"])
+        assert open_model(tiny_teacher, exp).size == (128, 128)

@@ -19,7 +19,7 @@ from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.loading.augment import Augmenter
 from yolox_distill.data.loading.batches import TrainBatches, UnlabeledMix, steps_per_epoch
 from yolox_distill.data.loading.loader import BatchLoader, TrainLoader
-from yolox_distill.data.loading.source import ImageSource
+from yolox_distill.data.loading.source import ImageSource, Size
 from yolox_distill.data.splits import hold_out_unlabeled
 from yolox_distill.data.table import Annotations
 from yolox_distill.data.unlabeled import read_unlabeled
@@ -99,15 +99,12 @@ def training_augmenter(exp: Exp, dataset: Dataset) -> Augmenter:
     return Augmenter(source, parts.augmentation(exp))
 
 
-def calibration_images(exp: Exp, data: RunData, count: int) -> torch.Tensor:
-    """Returns `count` augmented training images in uint8, the same whatever the seed and the number of ranks."""
-    augmenter = training_augmenter(exp, data.labelled) if data.labelled else _unlabeled_augmenter(exp, data)
-    assert augmenter
-    return TrainBatches(augmenter, count, 0, (exp.input_size,), mosaic_steps=1)[0][0].images
-
-
-def _unlabeled_augmenter(exp: Exp, data: RunData) -> Augmenter | None:
-    return Augmenter(ImageSource(data.unlabeled, exp.input_size), parts.augmentation(exp)) if data.unlabeled else None
+def calibration_images(loader: BatchLoader, size: Size, count: int) -> torch.Tensor:
+    """Returns `count` augmented training images in uint8. Ours depend on neither the seed nor the ranks."""
+    if isinstance(loader, TrainLoader):
+        return TrainBatches(loader.batches.augmenter, count, 0, (size,), mosaic_steps=1)[0][0].images
+    assert isinstance(loader, OwnLoader)
+    return loader.some_images(size, count)
 
 
 def build_loader(
@@ -124,7 +121,7 @@ def build_loader(
         schedule = parts.schedule(exp, min(world.gather(len(hooks.own_loader))))
         return OwnLoader(hooks.own_loader, len(data.classes), seed, sizes, schedule.mosaic_steps, device), schedule
 
-    raw = _unlabeled_augmenter(exp, data)
+    raw = Augmenter(ImageSource(data.unlabeled, exp.input_size), parts.augmentation(exp)) if data.unlabeled else None
     augmenter = training_augmenter(exp, data.labelled) if data.labelled else raw
     assert augmenter
     schedule = parts.schedule(exp, steps_per_epoch(len(augmenter.source), exp.batch_size))

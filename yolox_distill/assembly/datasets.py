@@ -15,6 +15,7 @@ from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import ReadImage
 from yolox_distill.exp.base import Exp, call_hook, has_own
 from yolox_distill.exp.review import refuse_unsupported_hooks
+from yolox_distill.exp.settings import setting
 from yolox_distill.text import listed
 from yolox_distill.user_code import naming_the_users_line
 
@@ -49,8 +50,8 @@ def find_data(exp: Exp, *, training: bool) -> Dataset:
     dataset = open_through_hooks(exp, training=training) if has_hooks else exp.get_data()
     if not isinstance(dataset, Dataset):
         raise UserError(f"get_data() returned a {type(dataset).__name__}. Return Dataset.from_records(...).")
-    if exp.class_map or exp.use_crowds:
-        return dataset.relabelled(exp.class_map, classes=exp.class_names, use_crowds=exp.use_crowds)
+    if setting(exp, "class_map") or exp.use_crowds:
+        return dataset.relabelled(setting(exp, "class_map"), classes=exp.class_names, use_crowds=exp.use_crowds)
     return dataset
 
 
@@ -90,7 +91,7 @@ def overrides_loader_hooks(exp: Exp, *, training: bool) -> bool:
 def open_through_hooks(exp: Exp, *, training: bool) -> HookedDataset:
     """Returns the dataset of YOLOX's loader hooks, and takes over the settings that they chose, but no override."""
     typed_folder = Path(exp.data_dir).resolve() if exp.data_dir and exp.was_overridden("data_dir") else None
-    opening, ranks = Opening(None if exp.class_map else exp.class_names, typed_folder), get_world_size()
+    opening, ranks = Opening(None if setting(exp, "class_map") else exp.class_names, typed_folder), get_world_size()
     exp.test_size = exp.test_size or exp.input_size
     token = OPENING.set(opening)
     try:

@@ -21,7 +21,7 @@ from yolox_distill.evaluators.matching import in_classes
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
-from yolox_distill.exp.settings import is_set_by_user
+from yolox_distill.exp.settings import is_set_by_user, setting
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.inference.preparing import Model, fit_to_half
 from yolox_distill.precision import Precision
@@ -60,6 +60,7 @@ def prepare_evaluation(
 ) -> Evaluation:
     """Opens the file as `open_model` does, and lines the split's classes up with the network's."""
     exp = checked_copy(exp)
+    parts.follow_input_size(exp)
     precision.activate()
     model = open_model(path, exp, precision, legacy=legacy)
     if model.recorded.test_size or type(exp) is Exp:
@@ -67,11 +68,9 @@ def prepare_evaluation(
         exp.merge(["test_size", str(model.size)])
     dataset, annotations = _open_split(exp, split, model)
     model.classes = model.recorded.classes  # Here class_names names the data's classes.
-    names = None
-    if exp.class_map and not (model.checkpoint and model.checkpoint.setting("class_map") == exp.class_map):
-        names = network_names(
-            model.classes, model.class_count, dataset.unmapped_classes, dataset.classes, exp.class_map
-        )
+    names, class_map = None, setting(exp, "class_map")
+    if class_map and not (model.checkpoint and model.checkpoint.setting("class_map") == class_map):
+        names = network_names(model.classes, model.class_count, dataset.unmapped_classes, dataset.classes, class_map)
     classes = tuple(dict.fromkeys(filter(None, names))) if names else model.class_names(dataset.classes) or ()
     annotations = _known_to_network(annotations, classes, path)
     batch_size = exp.batch_size if exp.was_overridden("batch_size") else _BATCH_SIZE
@@ -106,7 +105,7 @@ def _open_split(exp: Exp, split: str | None, model: Model) -> tuple[Dataset, Ann
 
     _relabel_as_in_training(exp, model)
     given, recorded = exp.class_names, model.recorded.classes
-    if recorded and not exp.was_overridden("class_names") and not exp.class_map:
+    if recorded and not exp.was_overridden("class_names") and not setting(exp, "class_map"):
         # They also name the classes of data that has only numbers. Any fault but a foreign label recurs below.
         with suppress(UserError):
             return opened(recorded)

@@ -56,7 +56,7 @@ def _carved(plan: Plan, weights: Checkpoint) -> Checkpoint:
     assert given and own
     source, carved = given.build(), replace(own, num_classes=given.num_classes).build()
     load_strictly(source, weights, "Start from a standard YOLOX.")
-    images = calibration_images(plan.exp, plan.data, images_needed(plan.exp.input_size))
+    images = calibration_images(plan.loader, plan.exp.input_size, images_needed(plan.exp.input_size))
     carve(source.to(device), carved.to(device), images.to(device))
     logger.info(f"Carved the student out of {given}, on {len(images)} images, in {time.monotonic() - began:.0f} s")
     return replace(weights, weights=carved.state_dict())

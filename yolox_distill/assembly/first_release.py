@@ -12,14 +12,15 @@ from typing import Any
 
 from loguru import logger
 
+from yolox_distill.assembly.losses import RecipeTable
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.distill.methods import LAD, method_weights
 from yolox_distill.exp import Exp
-from yolox_distill.exp.settings import setting_types
+from yolox_distill.exp.settings import is_own, setting_types
 
 # By whether the teacher knows the student's classes, and how the student starts.
-DEFAULT_RECIPE = {
+_DEFAULT_RECIPE = {
     (True, "scratch"): ("objectness", "cwd", "backbone", LAD),
     (True, "trained"): ("objectness", "cwd"),
     (False, "scratch"): ("backbone",),
@@ -37,6 +38,11 @@ def is_first_release(record: Mapping[str, Any]) -> bool:
     return bool(record) and "start" not in record
 
 
+def default_recipe(exp: Exp) -> RecipeTable | None:
+    """Returns that release's table, which also served an Exp file that named the four default methods."""
+    return _DEFAULT_RECIPE if exp.distill == Exp.distill and not exp.was_overridden("distill") else None
+
+
 def restore_defaults(exp: Exp, record: Mapping[str, Any]) -> None:
     """Puts back the one setting that the starter files have changed since, unless it is overridden."""
     if not exp.was_overridden("fine_tune_lr_per_img"):
@@ -49,7 +55,8 @@ def with_corrected_data(saved: Mapping[str, Any], current: Mapping[str, Any]) ->
     changed = {key: current[key] for key in ("train_data", "val_data") if saved[key] != current[key]}
     for key, now in changed.items():
         logger.warning(
-            f"The run goes on with corrected labels, as the notes above say: {key} was {saved[key]}, is {now}"
+            f"The labels differ, perhaps only by the corrections noted above, and the run goes on: "
+            f"{key} was {saved[key]}, is {now}"
         )
     return {**saved, **changed}
 
@@ -57,7 +64,9 @@ def with_corrected_data(saved: Mapping[str, Any], current: Mapping[str, Any]) ->
 def trial_digest(exp: Exp, options: TrainOptions, ranks: int, record: Mapping[str, Any], *, with_teacher: bool) -> str:
     """Returns the ending of the folder's name that the first release gave this run of a comparison."""
     settings = {
-        key: getattr(exp, key) for key in (*setting_types(), *exp.own_settings()) if key not in _NO_PART_OF_NAME
+        key: getattr(exp, key)
+        for key in (*setting_types(), *exp.own_settings())
+        if key not in _NO_PART_OF_NAME or is_own(exp, key)
     }
     if not exp.was_overridden("fine_tune_lr_per_img"):
         settings["fine_tune_lr_per_img"] = record["settings"]["fine_tune_lr_per_img"]

@@ -4,49 +4,81 @@ import ast
 import hashlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from yolox_distill.assembly.resolve import Plan
 from yolox_distill.checkpoint.files import file_hash
+from yolox_distill.data.images import UnreadableImage
+from yolox_distill.data.loading.loader import TrainLoader
+from yolox_distill.data.table import Annotations
 from yolox_distill.exp import Exp, get_exp
+from yolox_distill.exp.base import has_own
 
 _PACKAGE = Path(__file__).parents[1]
 
 
-def inputs_digest(plan: Plan, *, with_teacher: bool) -> str:
+def inputs_digest(plan: Plan) -> str:
     """Returns a text that changes when an image, a crowd flag or the code behind an Exp's hooks does."""
-    data, digest = plan.data, hashlib.sha256()
-    tables = [data.val, *([data.labelled.for_training()[0]] if data.labelled else [])]
-    for table in [*tables, *([data.unlabeled] if data.unlabeled and with_teacher else [])]:
+    digest = hashlib.sha256()
+    for table, pixels in _tables(plan):
         digest.update(table.crowd.tobytes())
-        for image in map(Path, table.paths):
-            digest.update(file_hash(image).encode() if image.is_file() else b"no file")
-    for exp in [plan.exp, *(map(get_exp, plan.options.teacher_exps) if with_teacher else ())]:
-        for source in _own_code(exp):
-            digest.update(source)
+        for row, image in enumerate(map(Path, table.paths)):
+            digest.update(file_hash(image).encode() if image.is_file() else pixels(row))
+    for exp in [plan.exp, *map(get_exp, plan.options.teacher_exps)]:
+        for method in _own_methods(exp):
+            with suppress(OSError):  # A notebook's cell has source, but no file.
+                digest.update(inspect.getsource(method).encode())
+        for file in _code_files(exp):
+            digest.update(file.read_bytes())
     return digest.hexdigest()
 
 
-def _own_code(exp: Exp) -> Iterator[bytes]:
-    """Yields the code of the Exp's own methods, and all that it imports. Settings say the rest about an Exp."""
+def changed_since(plan: Plan, moment: float) -> Path | None:
+    """Returns an image or an imported module that was modified after `moment`, for runs that have no digest."""
+    # A hook may well write its images anew in every run.
+    tables = [] if has_own(plan.exp, "get_data") else _tables(plan)
+    files = [*(Path(path) for table, _ in tables for path in table.paths), *_code_files(plan.exp)[1:]]
+    return next((file for file in files if file.is_file() and file.stat().st_mtime > moment), None)
+
+
+def _tables(plan: Plan) -> list[tuple[Annotations, Callable[[int], bytes]]]:
+    """Returns each table of the run, with a reader for the images that the user's code gives in place of files."""
+
+    def reader(read: Callable[[int], Any]) -> Callable[[int], bytes]:
+        def pixels(row: int) -> bytes:
+            with suppress(UnreadableImage):
+                return bytes(read(row).tobytes())
+            return b"unreadable"
+
+        return pixels
+
+    val, sources = plan.data.val, plan.loader.batches.sources if isinstance(plan.loader, TrainLoader) else []
+    scored = reader(lambda row: plan.evaluator.read(val.paths[row], val.size(row)))
+    return [(val, scored), *((source.annotations, reader(source.image)) for source in sources)]
+
+
+def _own_methods(exp: Exp) -> list[Callable[..., Any]]:
+    """Returns the methods that the user wrote. Settings say the rest about an Exp."""
     methods = (method for name, method in inspect.getmembers(type(exp), inspect.isfunction) if name != "__init__")
-    own = [method for method in methods if _PACKAGE not in Path(method.__code__.co_filename).parents]
-    files = list(dict.fromkeys(Path(method.__code__.co_filename).absolute() for method in own))
+    return [method for method in methods if _PACKAGE not in Path(method.__code__.co_filename).parents]
+
+
+def _code_files(exp: Exp) -> list[Path]:
+    """Returns the files of the Exp's own methods, and then the user's files that they import."""
+    named = (Path(method.__code__.co_filename).absolute() for method in _own_methods(exp))
+    files = list(dict.fromkeys(filter(Path.is_file, named)))
     libraries = (sys.base_prefix, sys.prefix)
     roots = [
         *(file.parent for file in files),
         Path.cwd(),
         *(Path(entry).absolute() for entry in sys.path if not entry.startswith(libraries)),
     ]
-    for method in own:
-        with suppress(OSError):  # A notebook's cell has source, but no file.
-            yield inspect.getsource(method).encode()
     for file in files:  # It grows as imports are found.
-        if file.is_file():
-            yield file.read_bytes()
-            files += [found for found in dict.fromkeys(_imported(file, roots)) if found not in files]
+        files += [found for found in dict.fromkeys(_imported(file, roots)) if found not in files]
+    return files
 
 
 def _imported(file: Path, roots: list[Path]) -> Iterator[Path]:

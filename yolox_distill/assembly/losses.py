@@ -13,7 +13,6 @@ from yolox_distill.distill.teachers.ensemble import ForEachTeacher
 from yolox_distill.distill.teachers.frozen import Teaching
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
-from yolox_distill.exp.settings import is_set_by_user
 from yolox_distill.structures import NetworkSpec
 from yolox_distill.training.model import DETECTION, TrainingModel
 
@@ -38,19 +37,22 @@ def with_distillation(
     student: nn.Module,
     spec: NetworkSpec,
     teacher: Teaching,
-    default: RecipeTable,
+    default: RecipeTable | None,
     start: Start,
     data: RunData,
 ) -> TrainingModel:
-    """Returns the student together with the distillation losses that will run, and logs them."""
+    """Returns the student together with the distillation losses that will run, and logs them.
+
+    `default` is the table that chooses among the methods, or None where the user has named them.
+    """
     _check_settings(exp, teacher, data)
     built = [_build(exp, spec, member.spec) for member in teacher.members]
     named = method_weights(exp.distill)
     methods = tuple(METHODS[name] for name in named if name != LAD)
     replaced = bool(methods) and not any(isinstance(loss, methods) for loss in built[0].values())
     lad = bool(named.get(LAD))
-    is_named = is_set_by_user(exp, "distill")
-    if not is_named:
+    is_named = default is None
+    if default:
         cells = [default[index in teacher.voters, start.kind] for index in range(len(built))]
         lad = not replaced and any(LAD in cell for cell in cells)
         if not replaced:
@@ -69,7 +71,7 @@ def with_distillation(
     if not (losses or lad or is_named or replaced):
         logger.warning(
             "The teacher is not used. It lacks the student's classes, and the default recipe has no method by which "
-            f"such a teacher helps a student {start}. Fine-tune the teacher on this data first, "
+            f"such a teacher helps a student {start}. Use a detector trained on this data, "
             "or name methods with --distill."
         )
         return TrainingModel(student)

@@ -10,13 +10,14 @@ from torch import nn
 
 from yolox_distill.assembly.datasets import find_data
 from yolox_distill.assembly.options import ModelOptions
+from yolox_distill.assembly.parts import follow_input_size
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.checkpoint.weights import read_architecture
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
 from yolox_distill.exp.review import refuse_own_loss
-from yolox_distill.exp.settings import setting_types
+from yolox_distill.exp.settings import is_set_by_user, setting_types
 from yolox_distill.inference import BATCH_SIZE, CONFIDENCE, NMS_IOU
 from yolox_distill.inference.detector import Detector
 from yolox_distill.inference.hub_detector import HubDetector
@@ -89,8 +90,10 @@ def open_model(
         network = OnnxModel(path, precision or Precision(torch.device("cpu")), size, legacy=legacy)
         return Model.from_onnx(network, classes)
     checkpoint = load_checkpoint(path)
+    follow_input_size(exp)
+    has_size = type(exp) is not Exp or is_set_by_user(exp, "input_size")
     info, own_size = checkpoint.info, exp.test_size or exp.input_size
-    size = own_size if exp.was_overridden("test_size") else info.test_size or (None if type(exp) is Exp else own_size)
+    size = own_size if exp.was_overridden("test_size") else info.test_size or (own_size if has_size else None)
     loaded = load_network(checkpoint, _builder(checkpoint, exp), exp_flag, legacy=legacy)
     pin_matching(loaded, exp.fp32_modules, "fp32_modules")
     return Model(checkpoint.path, loaded, info, checkpoint, classes or info.classes or exp.class_names, size)

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -70,15 +70,19 @@ class Plan:
 
     @property
     def normalises_filters(self) -> bool:
-        """Whether trained weights are brought to one scale first. SGD's recipes are tuned on weights as they are."""
+        """Whether trained weights are brought to one scale first. Other optimizers are tuned on weights as they are."""
         is_new = not first_release.is_first_release(self.record)
-        return is_new and self.start.kind != "scratch" and self.exp.optimizer_name == "adamw"
+        return (
+            is_new
+            and self.start.kind != "scratch"
+            and self.exp.optimizer_name == "adamw"
+            and not has_own(self.exp, "get_optimizer")
+        )
 
     @property
     def stops_when_overtaken(self) -> bool:
-        """Whether distillation ends once the student is the better network. A recipe that is named runs as it is."""
-        is_default = not (is_set_by_user(self.exp, "distill") or has_own(self.exp, "get_distill_losses"))
-        return is_default and bool(self.data.labelled) and not first_release.is_first_release(self.record)
+        """Whether distillation ends once the student is the better network."""
+        return bool(self.record["stops_when_overtaken"])
 
 
 def run_folder(exp: Exp) -> RunFolder:
@@ -137,20 +141,28 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
     elif is_old and not options.checkpoint:
         start = Start()
     else:
-        start = choose_start(exp, options, Student(student, info.architecture), sources, teacher, teacher_ap)
+        # On rank 0 alone, since another machine may have another cache, or be offline.
+        fitted = Student(student, info.architecture)
+        start = choose_start(exp, options, fitted, sources, teacher, teacher_ap) if world.is_main else Start()
+        chosen = world.gather(start.as_record())[0]
+        start = start if world.is_main else Start(**chosen)
     _settle_learning_rate(exp, start)
     if saved or not resumed:
         logger.info(
             f"The student starts {start}, with a peak learning rate of {exp.basic_lr_per_img * exp.batch_size:g}"
         )
-    recipe = first_release.DEFAULT_RECIPE if is_old else DEFAULT_RECIPE
-    model = with_distillation(exp, student, spec, teacher, recipe, start, data) if teacher else TrainingModel(student)
+    default = (
+        first_release.default_recipe(exp) if is_old else None if is_set_by_user(exp, "distill") else DEFAULT_RECIPE
+    )
+    model = with_distillation(exp, student, spec, teacher, default, start, data) if teacher else TrainingModel(student)
     if data.unlabeled and not model.distils:
-        raise UserError(
-            "Only a teacher that is used can supervise unlabelled images. Do as advised above, or drop --unlabeled."
-        )
+        logger.warning("The unlabelled images are left out too, since only a teacher can supervise them")
+        data = replace(data, unlabeled=None)
     loader, schedule = build_loader(exp, data, seed, precision.device, world)
 
+    # A recipe that is named runs as it is.
+    is_default = default is DEFAULT_RECIPE and not has_own(exp, "get_distill_losses")
+    stops = bool(is_default and data.labelled and teacher and teacher.knows_every_class and teacher_ap is not None)
     started_from = str(options.checkpoint.resolve()) if options.checkpoint else None
     record = recorded_settings(exp) | {
         "accumulate": options.accumulate,
@@ -159,6 +171,7 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
         "started_from": saved["started_from"] if continues_in(run_folder(exp), resumed) else started_from,
         "fine_tuning": start.kind != "scratch",
         **({} if is_old else {"start": start.as_record()}),
+        "stops_when_overtaken": stops,
         "legacy_teacher": bool(teacher and options.legacy),
         "teacher": {"path": teacher.name, "sha256": teachers_hash(sources)} if teacher else None,
         "losses": {name: float(loss.loss_weight) for name, loss in model.losses.items()},

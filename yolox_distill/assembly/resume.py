@@ -14,7 +14,7 @@ from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.checkpoint.weights import for_plain_input, load_strictly
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
-from yolox_distill.exp.settings import setting_types
+from yolox_distill.exp.settings import setting, setting_types
 from yolox_distill.precision import float32_function
 from yolox_distill.precision.pins import is_float32_island
 from yolox_distill.training.folder import RunFolder
@@ -37,7 +37,7 @@ _CHANGE_WITH_A_WARNING = ("precision", "ranks")
 def recorded_settings(exp: Exp) -> dict[str, Any]:
     """Returns the Exp's part of a run's record. Its own settings are text, without the addresses of objects."""
     return {
-        "settings": {key: getattr(exp, key) for key in setting_types()},
+        "settings": {key: setting(exp, key) for key in setting_types()},
         "own_settings": {key: re.sub(r" at 0x[0-9a-fA-F]+", "", repr(getattr(exp, key))) for key in exp.own_settings()},
     }
 
@@ -51,8 +51,10 @@ def identity(record: Mapping[str, Any]) -> dict[str, Any]:
     }
     made = ("accumulate", "precision", "ranks", "legacy_teacher", "losses", "train_data", "val_data")
     teacher = {"teacher": record["teacher"] and record["teacher"]["sha256"]}
-    start = {"start": record["start"]["sha256"]} if "start" in record else {}
-    return teacher | start | record.get("own_settings", {}) | settings | {key: record[key] for key in made}
+    start = {}
+    if "start" in record:
+        start = {"start": record["start"]["sha256"], "stops_when_overtaken": record["stops_when_overtaken"]}
+    return teacher | start | settings | record.get("own_settings", {}) | {key: record[key] for key in made}
 
 
 def refuse_changes(saved: Mapping[str, Any], current: Mapping[str, Any], path: Path, allow_changes: bool) -> None:
@@ -100,14 +102,14 @@ def _started_from(record: Mapping[str, Any], named: Path) -> bool:
     """Returns whether -c is only there because the command that began the run is repeated, wherever that is now."""
     if not record.get("started_from"):
         return False
-    if not named.is_file() or str(named.resolve()) == record["started_from"]:
+    started, typed = Path(record["started_from"]), tuple(part for part in named.parts if part != "..")
+    if named.resolve() == started or started.parts[-len(typed) :] == typed:
         return True
+    if not named.is_file():
+        return False
     if sha256 := record.get("start", {}).get("sha256"):
-        is_same = file_hash(named) == sha256
-    else:
-        typed = tuple(part for part in named.parts if part != "..")
-        is_same = Path(record["started_from"]).parts[-len(typed) :] == typed
-    return is_same or not _has_training_state(load_checkpoint(named))
+        return bool(file_hash(named) == sha256)
+    return named.name == started.name and not _has_training_state(load_checkpoint(named))
 
 
 def _has_training_state(checkpoint: Checkpoint) -> bool:
@@ -156,8 +158,9 @@ def resume(loop: TrainingLoop, checkpoint: Checkpoint) -> None:
         loop.restore(checkpoint)
     else:
         _resume_from_yolox(loop, checkpoint)
-    if not (continues_in(loop.folder, checkpoint) and loop.world.gather(loop.folder.best.exists())[0]):
-        # The best checkpoint so far stayed behind, and this folder must get one of its own.
+    has_best = continues_in(loop.folder, checkpoint) and loop.world.gather(loop.folder.best.exists())[0]
+    if not (has_best and checkpoint.contents["run"]["val_data"] == loop.settings.provenance["val_data"]):
+        # The best checkpoint so far stayed behind, or was chosen on other labels.
         loop.progress.best_ap = None
     step, steps = loop.progress.step, loop.schedule.steps
     if step > steps:

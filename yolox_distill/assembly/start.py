@@ -20,6 +20,7 @@ from yolox_distill.distill.teachers.frozen import Teaching
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP
 from yolox_distill.exp import Exp
+from yolox_distill.exp.settings import setting
 from yolox_distill.models.carving import can_carve, shape_of
 from yolox_distill.models.network import Architecture
 from yolox_distill.release_names import named_release
@@ -60,9 +61,12 @@ class Student:
     network: nn.Module
     architecture: Architecture | None
 
-    def start_from(self, name: str, weights: Checkpoint) -> Start:
-        """Returns the start from these weights: carved out of them if they are larger, else as they are."""
-        own, given, sha256 = self.architecture, _standard_architecture(weights), file_hash(weights.path)
+    def start_from(self, name: str, weights: Checkpoint, given: Architecture | None = None) -> Start:
+        """Returns the start from these weights: carved out of them if they are larger, else as they are.
+
+        `given` is their architecture, where more than the file tells it.
+        """
+        own, given, sha256 = self.architecture, given or _standard_architecture(weights), file_hash(weights.path)
         if own and given and can_carve(given, own) and shape_of(given) != shape_of(own):
             return Start("carved", name, sha256, weights, given)
         return Start("trained", name, sha256, weights, given)
@@ -83,7 +87,7 @@ def choose_start(
     """Returns -c, else the best of `pretrained` and the teachers, in the order that docs/fine-tuning.md gives."""
     if options.checkpoint:
         return student.start_from(str(options.checkpoint), _plain(load_checkpoint(options.checkpoint), options))
-    if exp.pretrained is None:
+    if setting(exp, "pretrained") is None:
         return Start()
     pretrained = _pretrained(exp, student)
     if pretrained and pretrained.kind == "trained":
@@ -92,14 +96,16 @@ def choose_start(
     preferred, others = list[Start](), list[Start]()
     finds_nothing = teacher_ap is not None and teacher_ap < NEAR_ZERO_AP
     for source, member in zip(sources, teacher.members if teacher else (), strict=True):
-        if not source.checkpoint or (member.knows_every_class and finds_nothing):
+        if not (source.checkpoint and source.architecture) or (member.knows_every_class and finds_nothing):
             continue
         named = replace(source.checkpoint.info, classes=tuple(name or "" for name in source.classes or ()) or None)
-        start = student.start_from(source.name, _plain(replace(source.checkpoint, info=named), options))
-        if start.architecture and student.architecture and student.can_use(start):
+        start = student.start_from(
+            source.name, _plain(replace(source.checkpoint, info=named), options), source.architecture
+        )
+        if student.architecture and student.can_use(start):
             # A teacher that began from scratch, or has the other kind of convolution, passes on less than COCO does.
             was_fine_tuned = source.checkpoint.contents.get("run", {}).get("fine_tuning", True)
-            same_kind = start.architecture.depthwise == student.architecture.depthwise
+            same_kind = source.architecture.depthwise == student.architecture.depthwise
             is_preferred = member.knows_every_class and was_fine_tuned and same_kind and start.kind == "carved"
             (preferred if is_preferred else others).append(start)
     return next(filter(None, (*preferred, pretrained, *others)), Start())
@@ -107,7 +113,7 @@ def choose_start(
 
 def _pretrained(exp: Exp, student: Student) -> Start | None:
     """Returns the start that `pretrained` names, or says why there is none."""
-    name = str(exp.pretrained)
+    name = str(setting(exp, "pretrained"))
     if named_release(name) and runs_on_sample(exp) and not exp.was_overridden("pretrained"):
         logger.info(f"The generated sample does without {name}, so nothing is downloaded")
         return None

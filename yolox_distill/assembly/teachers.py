@@ -10,7 +10,7 @@ import torch
 from loguru import logger
 from torch import nn
 
-from yolox_distill.assembly.networks import open_model
+from yolox_distill.assembly.networks import architecture_of, open_model
 from yolox_distill.assembly.options import TrainOptions, is_hub_name
 from yolox_distill.checkpoint.contents import Checkpoint
 from yolox_distill.checkpoint.files import file_hash
@@ -23,8 +23,9 @@ from yolox_distill.distill.teachers.frozen import Teacher, Teaching
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.exp.base import has_own
+from yolox_distill.exp.settings import setting
 from yolox_distill.inference.latency import parameter_count
-from yolox_distill.models.network import YOLOX
+from yolox_distill.models.network import YOLOX, Architecture
 from yolox_distill.precision.pins import pin_matching
 from yolox_distill.text import listed
 
@@ -39,6 +40,7 @@ class TeacherSource:
     classes: Sequence[str | None] | None = None  # None for one that `class_map` drops
     class_count: int | None = None  # None where only running the network can tell
     checkpoint: Checkpoint | None = None  # for a student to start from
+    architecture: Architecture | None = None  # None for a custom network
 
     @property
     def names(self) -> list[str]:
@@ -74,7 +76,15 @@ def _from_file(path: Path, exp_file: Path | None, legacy: bool) -> TeacherSource
     if model.checkpoint is None:
         raise UserError(f"{path} is an ONNX file, which cannot teach. Pass the checkpoint that it was exported from.")
     count = model.checkpoint.class_count or (exp.num_classes if exp else None) or len(model.classes or ()) or None
-    return TeacherSource(str(path), model.network, file_hash(model.path), model.classes, count, model.checkpoint)
+    return TeacherSource(
+        str(path),
+        model.network,
+        file_hash(model.path),
+        model.classes,
+        count,
+        model.checkpoint,
+        architecture_of(model, exp or Exp()),
+    )
 
 
 def _from_exp(exp: Exp) -> list[TeacherSource]:
@@ -121,16 +131,14 @@ def _with_given_names(sources: Sequence[TeacherSource], given: tuple[str, ...] |
 
 def under_class_map(sources: Sequence[TeacherSource], exp: Exp, dataset: Dataset | None) -> list[TeacherSource]:
     """Returns the teachers with their classes dropped, merged and renamed as the data's are, if need be."""
+    class_map = setting(exp, "class_map")
+    unmapped, classes = (dataset.unmapped_classes, dataset.classes) if dataset else ((), ())
 
     def mapped(source: TeacherSource) -> TeacherSource:
-        if not (exp.class_map and source.class_count) or (
-            source.checkpoint and source.checkpoint.setting("class_map") == exp.class_map
-        ):
+        was_trained_so = source.checkpoint and source.checkpoint.setting("class_map") == class_map
+        if not (class_map and source.class_count) or was_trained_so:
             return source
-        unmapped, classes = (dataset.unmapped_classes, dataset.classes) if dataset else ((), ())
-        return replace(
-            source, classes=network_names(source.names, source.class_count, unmapped, classes, exp.class_map)
-        )
+        return replace(source, classes=network_names(source.names, source.class_count, unmapped, classes, class_map))
 
     return list(map(mapped, sources))
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 from loguru import logger
 
 from yolox_distill.assembly import first_release
-from yolox_distill.assembly.inputs import inputs_digest
+from yolox_distill.assembly.inputs import changed_since, inputs_digest
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.resolve import Plan, resolve, run_folder
 from yolox_distill.assembly.resume import identity
 from yolox_distill.checkpoint.contents import load_checkpoint
+from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
 from yolox_distill.precision.islands import random_state_kept
-from yolox_distill.release_names import named_release
 
 
 class Trial(NamedTuple):
@@ -37,25 +37,31 @@ class Trials:
     def __init__(self, exp: Exp, options: TrainOptions, folder: Path, world: World = ALONE) -> None:
         self._exp, self._folder, self._world = exp, folder, world
         self._options = replace(options, resume=False, allow_changes=False)
-        self._alone = replace(self._options, teacher=None, teacher_exp=None, alone=True)
+        self._alone = replace(
+            self._options,
+            teacher=None,
+            teacher_exp=None,
+            alone=True,
+            legacy=options.legacy and bool(options.checkpoint),
+        )
+        self._teacher_hashes: set[str] = set()  # of the files of teachers that know the classes
         self._like: Mapping[str, Any] | None = None  # the record of a run that the first release began here
         self._inputs: dict[bool, str] = {}  # by whether there is a teacher
 
     def begin(self, recipe: str | None, seed: int) -> Plan:
         """Returns the plan of the first run, and settles what the others share with it."""
         exp, options = self._exp_of(recipe, seed), self._options
-        self._like = self._world.gather(self._begun_by_first_release(exp, recipe))[0]
+        self._like = self._begun_by_first_release(exp, recipe)
         if self._like:
             logger.warning(
                 f"{self._folder} was begun by an earlier release, so this goes on under that release's defaults, "
                 "without pretrained weights. Name another folder with -expn to compare under today's."
             )
         plan = self._plan(exp, options)
-        # A student carved out of the teacher has learnt from it, even where -c names the file.
-        from_teacher = plan.start.kind == "carved" and str(options.checkpoint) in options.teachers
-        if from_teacher and plan.teacher and plan.teacher.knows_every_class and not named_release(plan.teacher.name):
-            self._alone = replace(self._alone, checkpoint=None)
-        self._alone = replace(self._alone, legacy=options.legacy and bool(self._alone.checkpoint))
+        members = zip(options.teachers, plan.teacher.members if plan.teacher else (), strict=False)
+        self._teacher_hashes = {
+            file_hash(Path(name)) for name, member in members if member.knows_every_class and Path(name).is_file()
+        }
         return plan
 
     def distilled(self, recipe: str | None, seed: int) -> Trial:
@@ -63,7 +69,17 @@ class Trials:
         return self._trial(self._exp_of(recipe, seed), self._options, _folder_title(recipe))
 
     def alone(self, seed: int) -> Trial:
-        return self._trial(self._exp_of(None, seed), self._alone, "alone")
+        """Returns the baseline's run. It is not carved from a teacher, even where -c or `pretrained` names one."""
+        exp, options = self._exp_of(None, seed), self._alone
+        while not self._like and self._teacher_hashes:
+            start = self._plan(exp, options).start
+            if start.kind != "carved" or start.sha256 not in self._teacher_hashes:
+                break
+            if options.checkpoint:
+                options = replace(options, checkpoint=None, legacy=False)
+            else:
+                exp.pretrained = None
+        return self._trial(exp, options, "alone")
 
     def _trial(self, exp: Exp, options: TrainOptions, title: str) -> Trial:
         with_teacher = not options.alone
@@ -72,10 +88,10 @@ class Trials:
         else:
             plan = self._plan(exp, options)
             if with_teacher not in self._inputs:
-                self._inputs[with_teacher] = inputs_digest(plan, with_teacher=with_teacher)
+                self._inputs[with_teacher] = inputs_digest(plan)
             # Only what differs from the defaults, so that a release with new settings finds the old runs.
             own = {key: value for key, value in identity(plan.record).items() if value != getattr(Exp, key, None)}
-            decisive = [sorted(own.items()), plan.stops_when_overtaken, self._inputs[with_teacher]]
+            decisive = [sorted(own.items()), self._inputs[with_teacher]]
             digest = hashlib.sha256(repr(decisive).encode()).hexdigest()[:8]
         exp.override("exp_name", f"{title}_seed{exp.seed}_{self._world.gather(digest)[0]}")
         started = self._world.gather(run_folder(exp).latest.exists())[0]
@@ -93,14 +109,21 @@ class Trials:
             return resolve(exp, options, self._world, like or self._like)
 
     def _begun_by_first_release(self, exp: Exp, recipe: str | None) -> Mapping[str, Any] | None:
-        """Returns the record of this very run, if the first release began it and its data is still the same."""
+        """Returns the record of this very run, if the first release began it and what it reads is still the same."""
         for latest in sorted(self._folder.glob(f"{_folder_title(recipe)}_seed{exp.seed}_*/latest_ckpt.pth")):
             record = load_checkpoint(latest).contents["run"]
-            if first_release.is_first_release(record):
-                digest = first_release.trial_digest(exp, self._options, self._world.size, record, with_teacher=True)
-                now = self._plan(exp, self._options, record).record if latest.parent.name.endswith(digest) else None
-                if now and all(now[key] == record[key] for key in ("train_data", "val_data")):
+            if not first_release.is_first_release(record):
+                continue
+            digest = first_release.trial_digest(exp, self._options, self._world.size, record, with_teacher=True)
+            if latest.parent.name.endswith(digest):
+                plan = self._plan(exp, self._options, record)
+                is_same = all(plan.record[key] == record[key] for key in ("train_data", "val_data"))
+                change = changed_since(plan, latest.stat().st_mtime) if is_same else "the labels"
+                if not self._world.gather(change)[0]:
                     return record
+                logger.warning(
+                    f"An earlier release's runs in {self._folder} are not reused, after a change to {change}"
+                )
         return None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -161,6 +162,11 @@ class OwnLoader:
 
     def trial_batch(self) -> Batch:
         return self._convert(next(self._batches(0)), max(self.sizes))
+
+    def some_images(self, size: Size, count: int) -> torch.Tensor:
+        """Returns the first `count` images that the loader yields, at one size."""
+        images = (image for batch in self._batches(0) for image in self._convert(batch, size).images)
+        return torch.stack(list(islice(images, count)))
 
     def load(self, steps: range) -> Generator[Batch]:
         if steps.start and steps:

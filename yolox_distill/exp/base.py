@@ -21,7 +21,7 @@ from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.methods import LAD, METHODS, method_weights
 from yolox_distill.errors import UserError
 from yolox_distill.exp.review import review_attributes
-from yolox_distill.exp.settings import Settings
+from yolox_distill.exp.settings import Settings, setting
 from yolox_distill.models.network import Architecture
 from yolox_distill.structures import NetworkSpec
 from yolox_distill.training.optimizer import build_optimizer
@@ -113,7 +113,7 @@ class Exp(YoloxHooks):
         ):
             logger.warning(f"test_ann is left out, because {folder} has no {self.test_ann}")
             del named["test"]
-        classes = None if self.class_map else self.class_names  # With a map, they are the mapped classes.
+        classes = None if setting(self, "class_map") else self.class_names  # With a map, they are the mapped classes.
         return open_dataset(Path(folder).expanduser(), classes=classes, annotation_files=named)
 
     def get_model(self) -> nn.Module:

@@ -10,6 +10,7 @@ from yolox_distill.compat.loaders import NO_PERSPECTIVE
 from yolox_distill.compat.transforms import NO_NORMALISING
 from yolox_distill.errors import UserError
 from yolox_distill.exp.settings import Settings, setting_types
+from yolox_distill.exp.values import describe_type
 
 _NEAR = 0.84
 _OTHER_NAMES = {
@@ -44,7 +45,10 @@ def review_attributes(exp: Settings, base: type) -> None:
     for names, known in ((exp.own_settings(), list(setting_types())), (own_methods, hooks)):
         for name in names:
             close = get_close_matches(_OTHER_NAMES.get(name, name.lower()), known, n=1, cutoff=_NEAR)
-            if close:
+            if name in known:
+                wanted = describe_type(setting_types()[name])
+                _warn_once(type(exp).__module__, f"The Exp's {name} is left to its own code: the setting is {wanted}")
+            elif close:
                 _warn_once(
                     type(exp).__module__, f"The Exp has {name}, which the run does not use. Did you mean {close[0]}?"
                 )

@@ -21,6 +21,9 @@ Scales = Annotated[tuple[float, float], Rule("a range (low, high) above 0", lamb
 Spread = Amount | Annotated[tuple[float, float], Rule("a range (low, high)", lambda pair: pair[0] <= pair[1])]
 Names = tuple[str, ...]
 
+# Exp files from before these were settings may have attributes of their own by these names.
+_NEWER = ("pretrained", "class_map")
+
 
 class Settings:
     """YOLOX's names and, unless a comment says otherwise, its defaults."""
@@ -135,7 +138,7 @@ class Settings:
         try:
             if isinstance(value, str):
                 value = parse(value, hint)
-            elif key in setting_types():
+            elif key not in self.own_settings():
                 value = conform(value, hint)
         except Mismatch:
             raise UserError(f"{key} must be {describe_type(hint)}, not {value!r}.") from None
@@ -146,12 +149,14 @@ class Settings:
         known = [*setting_types(), *self.own_settings()]
         if key not in known:
             raise UserError(f"There is no setting {key!r}. {suggestion(key, known)}")
-        return setting_types().get(key) or type_of(getattr(self, key))
+        return type_of(getattr(self, key)) if key in self.own_settings() else setting_types()[key]
 
     def check(self) -> None:
         """Gives every setting its declared type, or says which one is wrong."""
         for key, hint in setting_types().items():
             value = getattr(self, key)
+            if is_own(self, key):
+                continue
             try:
                 checked = conform(value, hint)
             except Mismatch:
@@ -171,13 +176,28 @@ class Settings:
         return [
             key
             for key, value in values.items()
-            if isinstance(value, plain) and key[0] != "_" and key not in setting_types()
+            if isinstance(value, plain) and key[0] != "_" and (key not in setting_types() or is_own(self, key))
         ]
 
 
 @cache
 def setting_types() -> dict[str, Any]:
     return {key: hint for key, hint in get_type_hints(Settings, include_extras=True).items() if key[0] != "_"}
+
+
+def is_own(exp: Settings, key: str) -> bool:
+    """Returns whether the Exp uses a newer setting's name for something else, as in `pretrained = True`."""
+    if key in _NEWER:
+        try:
+            conform(getattr(exp, key), setting_types()[key])
+        except Mismatch:
+            return True
+    return False
+
+
+def setting(exp: Settings, key: str) -> Any:
+    """Returns a setting's value, which is its default where the Exp uses the name for something else."""
+    return getattr(Settings if is_own(exp, key) else exp, key)
 
 
 def is_set_by_user(exp: Settings, key: str) -> bool:

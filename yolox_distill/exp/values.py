@@ -51,7 +51,7 @@ def describe_type(hint: Any) -> str:
     if origin is tuple:
         return f"{'a list' if arguments[-1] is ... else 'a pair'}, each {describe_type(arguments[0])}"
     if origin is dict:
-        return f"a dict from names to {describe_type(arguments[1])}"
+        return f"a dict by name (each value {describe_type(arguments[1])})"
     return _PLAIN_NAMES.get(hint, "a Python literal")
 
 

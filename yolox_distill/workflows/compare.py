@@ -50,6 +50,8 @@ def compare(
     if not (plan.data.dataset and plan.data.labelled and plan.teacher):
         raise UserError("compare trains the student alone too, which takes labelled training images. Pass --data PATH.")
     scored = replace(plan.evaluator, annotations=plan.data.dataset.split(split)) if split else plan.evaluator
+    teacher, teacher_ap, precision = plan.teacher, plan.teacher_ap, Precision(plan.precision.device)
+    del plan  # Its loader may hold a cache.
     alone, distilled = list[TrainResult](), {title: list[TrainResult]() for title in titled}
     for seed in numbers:
         # The distilled runs go first, so that a fault of the teacher's shows before any long work.
@@ -61,15 +63,14 @@ def compare(
     if not world.is_main:
         return None
 
-    precision = Precision(plan.precision.device)
     comparison = Comparison(
         split or "val",
         numbers,
-        _teacher(plan.teacher, scored, precision),
+        _teacher(teacher, scored, precision),
         _students(exp, alone, scored, precision),
         {title: _students(exp, results, scored, precision) for title, results in distilled.items()},
     )
-    draw_curves(comparison, plan.teacher_ap, folder / "curves.png")
+    draw_curves(comparison, teacher_ap, folder / "curves.png")
     logger.info(f"The curves are drawn in {folder / 'curves.png'}")
     return comparison
 
