@@ -65,10 +65,12 @@ CASES = {
     "aquarium_nano_384_rescaled": _AQUARIUM_NANO.but("input_size 384", seeds=1, pretrained=_RESCALED),
     "aquarium_teacher": _AQUARIUM_NANO.but("input_size 256 max_epoch 20", seeds=1),
     "bccd_nano": _BCCD_NANO,
+    "bccd_teacher": _BCCD_NANO.but("max_epoch 20", seeds=1),
     "bccd_dense_teacher": _BCCD_NANO.but("width 0.25", seeds=1, starter="teacher"),
     # Half a nano, with and without a teacher
     "bccd_half": _BCCD_HALF,
     "bccd_half_distilled": _BCCD_HALF.but(teacher=_BCCD_TEACHER),
+    "bccd_half_good_teacher": _BCCD_HALF.but(teacher="bccd_teacher"),
     "bccd_half_distilled_short": _SHORT_HALF.but(teacher=_BCCD_TEACHER, seeds=3),
     "bccd_half_distilled_fp16": _SHORT_HALF.but(teacher=_BCCD_TEACHER, fp16=True),
     "aquarium_half": _AQUARIUM_HALF,

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 from tests.support.builders import tiny_network
+from tests.support.commands import assembled
 from yolox_distill.assembly.fine_tuning import load_for_fine_tuning
 from yolox_distill.assembly.networks import load_network
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
@@ -220,7 +221,7 @@ def test_fine_tuning_takes_class_outputs_by_name(network, tmp_path, logged):
     assert "being new: owl" in logged[0]
 
 
-def test_fine_tuning_from_another_size_is_refused(network, tmp_path):
+def test_fine_tuning_from_a_smaller_network_is_refused(network, tmp_path, tiny_exp):
     torch.save(network.state_dict(), tmp_path / "small.pth")
     with pytest.raises(UserError, match=r"width 0\.0625.*--teacher"):
-        load_for_fine_tuning(tiny_network(0.125), load_checkpoint(tmp_path / "small.pth"), CLASSES)
+        assembled(tiny_exp, "width", 0.125, checkpoint=tmp_path / "small.pth")

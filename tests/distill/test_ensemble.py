@@ -71,6 +71,7 @@ def test_each_teacher_has_adapters_of_its_own_and_a_stranger_gives_only_features
     assert type(losses["objectness"]) is METHODS["objectness"]
 
 
+@pytest.mark.slow
 def test_two_teachers_resume_exactly_in_float16_and_in_their_order_only(
     tiny_exp, tiny_teacher, other_teacher, monkeypatch
 ):
@@ -83,6 +84,7 @@ def test_two_teachers_resume_exactly_in_float16_and_in_their_order_only(
     assert not differences(unbroken, run_outcome(train(tiny_exp, replace(options, resume=True)).folder))
 
 
+@pytest.mark.slow
 def test_every_kind_of_teacher_and_unlabelled_images_take_the_cuda_path(tiny_exp, tiny_teacher, tmp_path):
     partial = numbered_teacher(tmp_path / "t.pth", ("moon", "circle"))
     run = assembled(with_teacher(tiny_exp), "distill", ",".join([*METHODS, "lad"]), teacher=[tiny_teacher, partial])

@@ -144,6 +144,7 @@ def test_the_twelve_figures_are_pycocotools_own(images, classes):
         assert 0.1 < scores.ap < 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scorer", [*BACKENDS, "voc", "thresholds"])
 def test_classes_and_pairs_that_do_not_occur_cost_no_memory(scorer):
     """All 13,000 classes against all 3,000 images, or against each other, would take gigabytes."""

@@ -76,6 +76,7 @@ def test_a_shallower_student_keeps_the_bottlenecks_that_do_something():
         assert torch.cosine_similarity(*kernels).min() > 0.9999
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("given", "own"), [(False, True), (True, False)])
 def test_one_kind_of_convolution_is_carved_into_the_other_alike_every_time(given, own):
     source = lively(depthwise=given)

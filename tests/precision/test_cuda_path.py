@@ -79,6 +79,7 @@ def test_the_fake_device_does_catch_faults(fault, error):
         fake_forward(tiny_parts({"faulty": Faulty}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_forward_and_backward_run_on_meta(method):
     model, teacher = parts = tiny_parts([method])

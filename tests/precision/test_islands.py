@@ -22,6 +22,7 @@ TROUBLE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layer", "inner"), TROUBLE)
 def test_a_student_layer_without_a_half_kernel_is_named_once_and_made_an_island(layer, inner, logged):
     def parts():
@@ -44,6 +45,7 @@ def test_a_student_layer_without_a_half_kernel_is_named_once_and_made_an_island(
     assert is_float32_island(trainer.ema.network.get_submodule(path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_teachers_island_keeps_float32_weights_and_the_rest_are_cast_once(dtype):
     model, teacher = tiny_parts(teacher=layers.insert(tiny_network(), layers.Deformable))

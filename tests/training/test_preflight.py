@@ -18,6 +18,7 @@ def parts_returning(terms, needs_predictions=True):
     return tiny_parts({"mine": Mine})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_check_changes_no_state(dtype):
     model, teacher = tiny_parts(["objectness", "mgd"])

@@ -68,6 +68,7 @@ def test_steps_equal_plain_torch_with_clipping_and_a_hand_written_average():
         torch.testing.assert_close(trainer.ema.network.state_dict()[name], expected.float())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_teacher_is_bit_for_bit_what_it_was(dtype):
     model, teacher = tiny_parts(list(METHODS))
@@ -95,6 +96,7 @@ def infinite_variance_alone(student):
     return student.head.stems[0].bn.register_forward_hook(overflow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [nan_forward, infinite_backward, infinite_variance_alone])
 @pytest.mark.parametrize(
     ("dtype", "optimizer"),

@@ -134,8 +134,10 @@ def overtaking(tiny_exp, monkeypatch):
 def test_it_stops_once_the_student_overtakes_its_teacher_and_resumes_exactly(
     tiny_exp, tiny_teacher, tiny_data, overtaking, monkeypatch, logged
 ):
-    tiny_exp.unlabeled_dir = str(tiny_data / "train2017")
+    tiny_exp.unlabeled_dir, tiny_exp.optimizer_name = str(tiny_data / "train2017"), "adamw"
     result = train(tiny_exp, TrainOptions(teacher=tiny_teacher))
+    adam = torch.load(result.folder / "latest_ckpt.pth")["training"]["trainer"]["optimizer"]["state"]
+    assert adam[0]["step"] == 6  # of 12, so it started afresh
     assert overtaking == [(1.0, True)] * 6 + [(0.0, False)] * 6 and result.stopped_distilling == 2
     assert sum("AP 60.00 to 45.00. Distillation stops here" in line for line in logged) == 1
     unbroken = run_outcome(result.folder)

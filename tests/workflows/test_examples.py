@@ -18,6 +18,7 @@ def write_csv(folder):
     return folder / "csv"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "write_data", "metric"),
     [("csv_dataset", write_csv, "coco"), ("voc", write_devkit, "voc07"), ("custom_layer", write_devkit, "coco")],

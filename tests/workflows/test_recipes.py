@@ -20,6 +20,7 @@ def test_a_users_own_loss_joins_the_built_in_ones(tiny_overrides, tiny_teacher):
     assert min(terms["attention"], terms["kd_obj"]) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["l_into_s", "s_into_nano"])
 def test_the_coco_recipes_line_a_coco_teacher_up_with_coco(assets, tiny_overrides, name):
     exp = get_exp(EXPS / f"coco/{name}.py")
@@ -27,6 +28,7 @@ def test_the_coco_recipes_line_a_coco_teacher_up_with_coco(assets, tiny_override
     assert doctor(exp, TrainOptions(teacher=assets / "weights/yolox_nano_coco.pth")).float32_terms["kd_cls"] > 0
 
 
+@pytest.mark.slow
 def test_the_starter_pair_runs_on_the_sample_and_ends_side_by_side(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 

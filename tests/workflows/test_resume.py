@@ -18,6 +18,7 @@ from yolox_distill.training.trainer import Trainer
 from yolox_distill.workflows.train import train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fp16", "overrides"),
     [
@@ -39,6 +40,7 @@ def test_a_run_stopped_mid_epoch_ends_as_the_unbroken_one(tiny_exp, tiny_teacher
     assert not differences(unbroken, run_outcome(train(tiny_exp, resuming).folder))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_in_each_other_precision(tiny_exp, tiny_teacher, monkeypatch, logged):
     stop_after(1, tiny_exp, TrainOptions(teacher=tiny_teacher), monkeypatch)
     for half in ("fp16", "bf16", "fp16"):
@@ -49,6 +51,7 @@ def test_a_run_resumes_in_each_other_precision(tiny_exp, tiny_teacher, monkeypat
     assert any("precision was float16, is float32" in line for line in logged)
 
 
+@pytest.mark.slow
 def test_differences_are_named_and_more_epochs_extend_a_finished_run(tiny_exp, tiny_teacher, tmp_path):
     train(tiny_exp, TrainOptions(teacher=tiny_teacher))
     torch.save(tiny_network(0.125, num_classes=4, seed=2).state_dict(), tmp_path / "other.pth")
@@ -82,6 +85,7 @@ def test_the_command_that_fine_tuned_also_resumes(tiny_exp, tmp_path, monkeypatc
     assert any("latest_ckpt.pth after step 2 of 6" in line for line in logged)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("overrides", "rate"), [([], 0.001), (["basic_lr_per_img", "0.002"], 0.002)])
 def test_fine_tuning_has_its_own_rate_and_keeps_it_on_resuming(tiny_overrides, tmp_path, monkeypatch, overrides, rate):
     exp, at = Exp(), tiny_overrides.index("basic_lr_per_img")
@@ -139,6 +143,7 @@ def test_a_yolox_checkpoint_resumes_with_its_momentum_and_says_what_it_lacks(tin
     assert any("saved by YOLOX" in line and "loss scale" in line for line in logged)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["distill mgd", "optimizer_name adamw", "teacher"])
 def test_allowed_changes_start_the_state_that_no_longer_fits_afresh(
     tiny_exp, tiny_teacher, tmp_path, monkeypatch, logged, change

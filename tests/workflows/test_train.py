@@ -24,6 +24,7 @@ def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_distilled_run_leaves_a_whole_folder(tiny_exp, tiny_teacher):
     tiny_exp.seed = None
     random_state = torch.get_rng_state()
@@ -53,6 +54,7 @@ def test_a_distilled_run_leaves_a_whole_folder(tiny_exp, tiny_teacher):
     assert best["architecture"] == {"depth": 0.33, "width": 0.0625, "depthwise": False, "num_classes": 4, "act": "silu"}
 
 
+@pytest.mark.slow
 def test_a_teacher_changes_neither_the_initial_weights_nor_the_batches(tiny_exp, tiny_teacher, monkeypatch):
     seen, step = [], Trainer.step
 
@@ -87,6 +89,7 @@ def test_a_folder_that_is_not_a_run_is_never_moved(tiny_exp, tmp_path):
         train(tiny_exp, TrainOptions())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("running", DTYPES)
 @pytest.mark.parametrize("stored", DTYPES)
 def test_any_stored_precision_runs_in_any_other(tiny_exp, tmp_path, stored, running):
@@ -100,6 +103,7 @@ def test_any_stored_precision_runs_in_any_other(tiny_exp, tmp_path, stored, runn
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "remedy"), [(torch.float32, "lower basic_lr_per_img"), (torch.float16, "fp32_modules")]
 )
@@ -134,6 +138,7 @@ def test_a_weight_that_is_not_finite_is_never_saved(tiny_exp, monkeypatch, tmp_p
     assert load_checkpoint(tmp_path / "runs/run/latest_ckpt.pth").contents["training"]["progress"]["step"] == 0
 
 
+@pytest.mark.slow
 def test_patience_stops_early_and_history_is_bounded(tiny_exp, monkeypatch):
     aps = iter([0.1, 0.3, 0.2, 0.3, 0.9])
     monkeypatch.setattr(

@@ -107,6 +107,7 @@ def test_each_image_is_shown_in_turn_whatever_the_ranks_and_none_once_the_teache
     assert torch.equal(second_rank.targets.labelled, whole[3].targets.labelled[1::2])
 
 
+@pytest.mark.slow
 def test_a_mixed_run_in_float16_resumes_exactly_with_a_cache(exp, tiny_teacher, monkeypatch):
     exp.distill = ("objectness", "bckd", "cwd")
     options = TrainOptions(teacher=tiny_teacher, fp16=True, accumulate=2)
@@ -131,6 +132,7 @@ def test_validation_images_and_broken_files_are_left_out(tiny_exp, tiny_data, ti
     assert any("1 unreadable" in line and "empty.jpg" in line for line in logged)
 
 
+@pytest.mark.slow
 def test_without_labels_the_student_takes_the_teachers_names_and_is_scored_by_agreement(assets, tmp_path, capfd):
     names = ("plaquette", "hématie", "白血球")
     teacher = Architecture(0.33, 0.25, True, 3)

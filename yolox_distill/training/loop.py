@@ -21,6 +21,7 @@ from yolox_distill.signals import StopRequest
 from yolox_distill.structures import Batch
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.monitor import Monitor, StepMeter
+from yolox_distill.training.optimizer import forget_gradients
 from yolox_distill.training.preflight import diagnose
 from yolox_distill.training.schedule import Schedule, StepPlan
 from yolox_distill.training.trainer import Trainer
@@ -206,6 +207,8 @@ class TrainingLoop:
         ap = (validation if validation and rival.is_whole_split else rival.evaluate(self.trainer.deployable())).ap
         if ap > rival.ap:
             self.progress.overtook_at = self.progress.step
+            if stops:
+                forget_gradients(self.trainer.optimizer)
             logger.info(
                 f"The student has overtaken its teacher on validation: AP {100 * ap:.2f} to {100 * rival.ap:.2f}. "
                 + (

@@ -73,6 +73,13 @@ def _fits(entry: dict[str, Any], parameter: Tensor) -> bool:
     return all(buffer is None or buffer.shape == parameter.shape for buffer in buffers)
 
 
+def forget_gradients(optimizer: Optimizer) -> None:
+    """Starts Adam's averages afresh. For a thousand steps they would shrink each update by gradients that are gone."""
+    for state in optimizer.state.values():
+        if "exp_avg_sq" in state and isinstance(state.get("step"), Tensor):
+            torch._foreach_zero_([value for value in state.values() if isinstance(value, Tensor)])
+
+
 def step_if(optimizer: Optimizer, good: Tensor) -> None:
     """Steps on unscaled gradients where `good`; otherwise weights and state stay as they are."""
     if getattr(optimizer, "_step_supports_amp_scaling", False):
