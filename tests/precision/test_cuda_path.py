@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.nn.functional import binary_cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.builders import random_batch, tiny_parts
+from tests.support.builders import CPU, random_batch, tiny_parts
 from yolox_distill.distill import DistillLoss
 from yolox_distill.distill.methods import METHODS
+from yolox_distill.models.backbone import top_down
 from yolox_distill.precision import Precision, half_function
 from yolox_distill.structures import Batch, Targets
 from yolox_distill.training.model import all_terms
@@ -88,3 +90,26 @@ def test_forward_and_backward_run_on_meta(method):
         parameter.requires_grad_()
     all_terms(compute_losses(model, teacher, batch, PLAN, Precision(META)).terms)["total"].backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())
+
+
+def test_the_necks_joins_stay_in_half_under_cudas_autocast():
+    with fake_cuda() as precision, precision.autocast():
+        above, beside = (torch.empty(1, 4, side, side, dtype=torch.float16, device="cuda") for side in (2, 4))
+        assert top_down(torch.nn.Upsample(scale_factor=2), above, beside).dtype == torch.float16
+
+
+def test_no_method_takes_cudas_slow_softmax():
+    """Over any dimension but the last, it leaves a long one to a single thread."""
+    lengths = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.overloadpacket in (torch.ops.aten._softmax, torch.ops.aten._log_softmax):
+                shape, dimension = args[0].shape, args[1] % args[0].dim()
+                lengths.append(shape[dimension] if shape[dimension + 1 :].numel() > 1 else 0)
+            return func(*args, **(kwargs or {}))
+
+    parts = tiny_parts(list(METHODS))
+    with Watching():
+        compute_losses(*parts, BATCH, PLAN, Precision(CPU))
+    assert set(lengths) == {0}

@@ -66,6 +66,13 @@ class CSPDarknet(StagedBackbone):
         self.dark5 = stage(16 * base, repeats, last=True)
 
 
+def top_down(upsample: nn.Module, above: Tensor, beside: Tensor) -> Tensor:
+    """Returns the coarser map `above`, upsampled, joined with the finer map `beside`."""
+    enlarged = upsample(above)
+    # CUDA's autocast upsamples in float32, which the whole join would then be.
+    return torch.cat([enlarged if enlarged.dtype == above.dtype else enlarged.to(above.dtype), beside], dim=1)
+
+
 class YOLOPAFPN(nn.Module):
     """Maps images to three feature maps, at strides 8, 16 and 32."""
 
@@ -102,12 +109,9 @@ class YOLOPAFPN(nn.Module):
         fine, middle, coarse = (stages[name] for name in self.in_features)
 
         coarse = self.lateral_conv0(coarse)
-        middle = self.reduce_conv1(self.C3_p4(self._top_down(coarse, middle)))
-        fine = self.C3_p3(self._top_down(middle, fine))
+        middle = self.reduce_conv1(self.C3_p4(top_down(self.upsample, coarse, middle)))
+        fine = self.C3_p3(top_down(self.upsample, middle, fine))
 
         middle = self.C3_n3(torch.cat([self.bu_conv2(fine), middle], dim=1))
         coarse = self.C3_n4(torch.cat([self.bu_conv1(middle), coarse], dim=1))
         return fine, middle, coarse, *(stage_maps(stages) if with_stages else ())
-
-    def _top_down(self, above: Tensor, beside: Tensor) -> Tensor:
-        return torch.cat([self.upsample(above), beside], dim=1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from yolox_distill.errors import UserError
-from yolox_distill.models.backbone import NECK_INPUTS, StagedBackbone, stage_maps
+from yolox_distill.models.backbone import NECK_INPUTS, StagedBackbone, stage_maps, top_down
 from yolox_distill.models.blocks import BaseConv, ResLayer, SPPBottleneck
 
 FPN_CHANNELS = (128, 256, 512)
@@ -77,6 +77,6 @@ class YOLOFPN(nn.Module):
         """Returns the three maps, finest first. `with_stages` appends the backbone's."""
         stages = self.backbone(inputs)
         fine, middle, coarse = (stages[name] for name in self.in_features)
-        middle = self.out1(torch.cat([self.upsample(self.out1_cbl(coarse)), middle], dim=1))
-        fine = self.out2(torch.cat([self.upsample(self.out2_cbl(middle)), fine], dim=1))
+        middle = self.out1(top_down(self.upsample, self.out1_cbl(coarse), middle))
+        fine = self.out2(top_down(self.upsample, self.out2_cbl(middle), fine))
         return fine, middle, coarse, *(stage_maps(stages) if with_stages else ())

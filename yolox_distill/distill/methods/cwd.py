@@ -18,4 +18,6 @@ class ChannelWiseLoss(AdaptedFeatureLoss):
 
     def _log_distribution(self, features: Tensor) -> Tensor:
         by_position = standardise(features).flatten(2).transpose(1, 2)  # [images, positions, channels]
-        return (by_position / self.temperature).log_softmax(1)
+        logits = by_position / self.temperature
+        # CUDA's log_softmax over a middle dimension leaves one thread to walk all positions. A reduction shares them.
+        return logits - logits.logsumexp(1, keepdim=True)
