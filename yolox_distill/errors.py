@@ -1,6 +1,7 @@
 """The errors that users are meant to read, the one for a missing extra among them."""
 
 import importlib
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from types import ModuleType
@@ -47,6 +48,16 @@ def batch_norm_failure(error: BaseException) -> str | None:
         "each device, and each part of --accumulate, gets 2 images, or keep input_size and its multi-scale range at "
         "64 px or more."
     )
+
+
+def exhausted_memory(error: BaseException) -> str | None:
+    """Returns "GPU" or "host" if `error` says that its memory ran out. Most libraries raise a plain RuntimeError."""
+    text = str(error)
+    if re.search(r"CU(BLAS|DNN)_STATUS_\w*ALLOC(ATION)?_FAILED", text):
+        return "host" if "HOST_ALLOCATION" in text else "GPU"
+    if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory", text):
+        return "GPU" if "CUDA" in text else "host"
+    return None
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -4,6 +4,7 @@ from torch import nn
 
 from tests.precision import layers
 from tests.support.builders import CPU, random_batch, tiny_network, tiny_parts, trainer_for
+from yolox_distill.cli.reporting import explain
 from yolox_distill.errors import UserError
 from yolox_distill.precision import Precision, float32_function
 from yolox_distill.precision.islands import make_islands
@@ -111,3 +112,32 @@ def test_a_card_that_gives_nan_in_half_is_refused_with_the_remedy():
 
     with pytest.raises(UserError, match=r"0 is the first to overflow float16.*leave --fp16 off"):
         searched(nn.Sequential(*(Faulty(1, 1) for _ in range(50))), torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("message", "memory"),
+    [
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "GPU"),
+        ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", "GPU"),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "GPU"),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", "host"),
+        ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 64 bytes", "host"),
+    ],
+)
+def test_a_failed_allocation_is_reported_as_memory_and_makes_no_island(message, memory):
+    class Starved(nn.Module):
+        def forward(self, x):
+            if torch.is_autocast_enabled("cpu"):
+                raise RuntimeError(message)
+            return x
+
+    network = nn.Sequential(Starved())
+
+    def run(precision):
+        with precision.autocast():
+            network(torch.ones(1))
+
+    with pytest.raises(RuntimeError) as raised:
+        make_islands(network, run, HALF)
+    assert explain(raised.value).startswith(f"Memory ran out on the {memory}.")
+    assert not is_float32_island(network[0])

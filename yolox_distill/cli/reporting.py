@@ -13,7 +13,7 @@ from typing import Any
 from loguru import logger
 
 from yolox_distill.cli.launcher import is_rank
-from yolox_distill.errors import Interrupted, ReportedElsewhere, UserError, batch_norm_failure
+from yolox_distill.errors import Interrupted, ReportedElsewhere, UserError, batch_norm_failure, exhausted_memory
 from yolox_distill.text import console, printable
 
 _STYLES = {"WARNING": "yellow", "ERROR": "bold red", "SUCCESS": "green"}
@@ -74,9 +74,9 @@ def explain(error: BaseException, command: str = "train") -> str | None:
         cause = error.__cause__
         return (isinstance(cause, RuntimeError | MemoryError | ValueError) and explain(cause, command)) or str(error)
     text, to_continue = str(error), _TO_CONTINUE.get(command, "")
-    if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory", text):
+    if memory := exhausted_memory(error):
         remedy = _FOR_LESS_MEMORY.get(command, "Close other programs.")
-        return f"Memory ran out on the {'GPU' if 'CUDA' in text else 'host'}. {remedy}{to_continue}"
+        return f"Memory ran out on the {memory}. {remedy}{to_continue}"
     if message := batch_norm_failure(error):
         return message
     if worker := re.search(r"DataLoader worker \(pid.*?(is killed by signal: [^.]*|exited unexpectedly)", text):

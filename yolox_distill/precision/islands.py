@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolox_distill.errors import UserError
+from yolox_distill.errors import UserError, exhausted_memory
 from yolox_distill.precision.modes import Precision, active_autocasts
 from yolox_distill.precision.pins import float32_function, floats_in, is_float32_island
 
@@ -135,9 +135,10 @@ def watch_pass(root: nn.Module, run: Pass, precision: Precision) -> tuple[LayerW
     with state_kept(root, precision.device), LayerWatch(root) as watch:
         try:
             run(precision)
-        except (UserError, MemoryError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
+            # An island would only take more memory.
+            if isinstance(error, UserError | torch.OutOfMemoryError) or exhausted_memory(error):
+                raise
             return watch, error
     return watch, None
 
