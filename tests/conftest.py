@@ -12,6 +12,8 @@ from yolox_distill.exp import Exp
 
 # Nothing listens there, so no test, and no process that one starts, asks for a real release.
 os.environ["YOLOX_DISTILL_RELEASES_URL"] = "http://127.0.0.1:9"
+# CUDA reads CUDA_VISIBLE_DEVICES once, so let it do that before any test hides the GPU.
+torch.cuda.is_available()
 
 
 @pytest.fixture(scope="session")
@@ -65,15 +67,33 @@ def logged():
         logger.remove(sink)
 
 
-@pytest.fixture(autouse=True)
-def cpu_unless_marked_gpu(request, monkeypatch):
-    """Many tests are bit for bit, which only a CPU is."""
-    if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+@pytest.fixture
+def gpu(request):
+    """The device of a test marked `gpu`."""
+    return torch.device("cpu") if request.config.getoption("--rehearse") else torch.device("cuda", 0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run the tests that take the `gpu` fixture on the CPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Hides the GPU from a test that is not marked `gpu`, since many are bit for bit, which only a CPU is.
+
+    A fixture could not: those of a module or of the session would be set up before it.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("gpu") or item.config.getoption("--rehearse"):
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+            patch.setattr(torch.cuda, "device_count", lambda: 0)
+            patch.setenv("CUDA_VISIBLE_DEVICES", "-1")  # for the processes that it starts
+        return (yield)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    rehearsed = item.config.getoption("--rehearse") and "gpu" in item.fixturenames
+    if item.get_closest_marker("gpu") and not (rehearsed or torch.cuda.is_available()):
         pytest.skip("needs a CUDA device")
 
 

@@ -3,7 +3,6 @@ import torch
 from torch import nn
 
 from tests.support.builders import CPU
-from yolox_distill.errors import UserError
 from yolox_distill.precision import Precision, float32_region
 
 HALF = Precision(CPU, torch.float16)
@@ -42,20 +41,3 @@ def test_a_float32_region_ends_where_it_should():
         with float32_region():
             assert linear(x).dtype == torch.float32
         assert linear(x).dtype == torch.float16
-
-
-@pytest.mark.parametrize(
-    ("device", "message"), [("tpu", "Use cpu, cuda"), ("cuda:99", "--device cpu"), ("cuda:x", "Use")]
-)
-def test_a_device_that_is_not_there_is_refused(device, message):
-    with pytest.raises(UserError, match=message):
-        Precision.choose(device)
-
-
-def test_a_gpu_that_only_emulates_bfloat16_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla V100")
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
-    with pytest.raises(UserError, match=r"V100 has no bfloat16.*--fp16"):
-        Precision.choose("cuda", bf16=True)

@@ -19,6 +19,11 @@ from yolox_distill.errors import ReportedElsewhere, UserError
 
 URL_VARIABLE = "YOLOX_DISTILL_DIST_URL"
 _GRACE_SECONDS = 8.0
+_LIKELY_CAUSES = {
+    "SIGKILL": "Most often memory ran out. ",
+    "SIGBUS": "Most often /dev/shm ran out; in Docker, pass --shm-size=8g. ",
+    "SIGABRT": "NCCL aborts a rank when an exchange fails or times out; NCCL_DEBUG=INFO makes it say more. ",
+}
 
 
 def is_rank() -> bool:
@@ -73,8 +78,10 @@ def end_with_launcher() -> None:
 
 def _supervise(ranks: list[subprocess.Popen[bytes]], first_rank: int) -> None:
     def forward(number: int, _: object) -> None:
-        for rank in ranks:
-            rank.send_signal(number)
+        # Windows cannot send a SIGINT, and its console gives a Ctrl-C to every rank by itself.
+        if sys.platform != "win32" or number != signal.SIGINT:
+            for rank in ranks:
+                rank.send_signal(number)
 
     previous = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
@@ -91,9 +98,10 @@ def _supervise(ranks: list[subprocess.Popen[bytes]], first_rank: int) -> None:
             signal.signal(number, handler)
     for rank_number, code in enumerate(codes, first_rank):
         if code is not None and code < 0:
+            name = signal.Signals(-code).name
             raise UserError(
-                f"Rank {rank_number} was killed by {signal.Signals(-code).name}, most often for want of memory, and "
-                "the others were ended. --resume continues from the last checkpoint."
+                f"Rank {rank_number} was killed by {name}, and the others were ended. {_LIKELY_CAUSES.get(name, '')}"
+                "--resume continues from the last checkpoint."
             )
     if any(codes):
         raise ReportedElsewhere(next(code for code in codes if code))

@@ -9,9 +9,11 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from loguru import logger
 
 from yolox_distill.distributed import World
 from yolox_distill.errors import Interrupted, ReportedElsewhere, UserError
+from yolox_distill.precision.devices import choose_device, has_gpu
 
 # Others wait this long while rank 0 scores a large split or reads a large dataset.
 _PATIENCE = timedelta(hours=1)
@@ -24,7 +26,7 @@ def rank_device(requested: str | None) -> str:
         raise UserError(
             f"--device {requested} names one device for several ranks. Choose GPUs with CUDA_VISIBLE_DEVICES."
         )
-    if requested == "cpu" or (requested is None and not torch.cuda.is_available()):
+    if requested == "cpu" or (requested is None and not has_gpu()):
         return "cpu"
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if local_size > torch.cuda.device_count():
@@ -42,11 +44,12 @@ def joined(
         store, _, _ = next(dist.rendezvous(url, rank, size))
     except (dist.DistError, ValueError) as error:
         raise UserError(f"The ranks could not meet at {url}: {error}. Check the address and the port.") from error
+    store.set_timeout(_PATIENCE)  # torch gives a process group's timeout only to a store that it makes itself.
     # torchrun's store outlives a restart of its workers.
     store = dist.PrefixStore(f"yolox_distill/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     try:
-        _start_groups(store, rank, size, backend, torch.device(rank_device(device)))
+        _start_groups(store, rank, size, backend, choose_device(rank_device(device)))
         world = World(rank, size, local_size, hosts=dist.new_group(backend="gloo", timeout=_PATIENCE))
         yield world
         world.gather(None)  # No rank leaves while another still needs it.
@@ -69,8 +72,14 @@ def _start_groups(store: dist.Store, rank: int, size: int, backend: str | None, 
         torch.cuda.set_device(device)
     elif backend == "nccl":
         raise UserError("--dist-backend nccl needs GPUs. On CPUs, use gloo or leave the flag out.")
-    backend = backend or ("nccl" if device.type == "cuda" else "gloo")
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    if backend == "nccl" and not dist.is_nccl_available():
+        raise UserError("This torch has no NCCL (none has on Windows). Use --dist-backend gloo, or leave the flag out.")
+    if backend is None and device.type == "cuda" and not dist.is_nccl_available():
+        logger.warning("This torch has no NCCL (none has on Windows), so gradients travel through the slower gloo")
+    backend = backend or ("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
+    # Given its device, NCCL connects now, and not in the first exchange on a device that it has guessed.
+    bound = device if backend == "nccl" else None
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE, device_id=bound)
 
 
 def _agree_on_failure(store: dist.Store, rank: int, size: int, message: str) -> tuple[int, str]:

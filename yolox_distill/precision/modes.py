@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from yolox_distill.errors import UserError
+from yolox_distill.precision.devices import DEVICE_TYPES, choose_device
 
 GradScaler = torch.amp.GradScaler
 DEFAULT_LOSS_SCALE = 2.0**16
-_DEVICE_TYPES = ("cpu", "cuda")
 _PRODUCTS = {torch.conv1d, torch.conv2d, torch.conv3d, torch.conv_transpose2d, torch.nn.functional.linear}
 
 
@@ -52,7 +52,7 @@ class Precision:
         """Returns the precision that the flags ask for. `device` is cpu, cuda or cuda:N; by default a GPU, if any."""
         if fp16 and bf16:
             raise UserError("--fp16 and --bf16 exclude each other. Pass one of them.")
-        chosen = _choose_device(device)
+        chosen = choose_device(device)
         if bf16 and chosen.type == "cuda":
             with torch.cuda.device(chosen):
                 if not torch.cuda.is_bf16_supported(including_emulation=False):
@@ -93,22 +93,6 @@ class Precision:
         return GradScaler(self.device.type, init_scale=loss_scale, enabled=self.dtype == torch.float16)
 
 
-def _choose_device(name: str | None) -> torch.device:
-    if name is None:
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = (f"cuda:{name}" if name.isdecimal() else name).partition(":")
-    if kind not in _DEVICE_TYPES or (index and not index.isdecimal()):
-        raise UserError(f"--device {name} is not a device that we run on. Use cpu, cuda or cuda:N.")
-    if kind == "cpu":
-        return torch.device("cpu")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise UserError(
-            f"--device {name} is not there: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. "
-            "Check the driver and CUDA_VISIBLE_DEVICES, or pass --device cpu."
-        )
-    return torch.device("cuda", int(index or 0))
-
-
 class _Suspended(threading.local):
     """The autocasts that float32 regions have switched off, for half regions to switch on again."""
 
@@ -120,7 +104,7 @@ _suspended = _Suspended()
 
 
 def active_autocasts() -> dict[str, torch.dtype]:
-    return {kind: torch.get_autocast_dtype(kind) for kind in _DEVICE_TYPES if torch.is_autocast_enabled(kind)}
+    return {kind: torch.get_autocast_dtype(kind) for kind in DEVICE_TYPES if torch.is_autocast_enabled(kind)}
 
 
 @contextmanager
