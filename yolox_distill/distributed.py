@@ -17,6 +17,7 @@ class World:
     local_size: int = 1  # the processes on this machine
     # A gloo group, so that agreeing on something never makes a host wait for its GPU.
     hosts: Any = None
+    local_rank: int = 0  # among the processes on this machine
 
     @property
     def is_main(self) -> bool:

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import shutil
 from collections import namedtuple
@@ -6,13 +7,15 @@ import pytest
 import torch
 
 from tests.support.builders import CPU, differences, leaves
+from yolox_distill.assembly.parts import loader_workers
 from yolox_distill.data.dataset import open_dataset
-from yolox_distill.data.loading import source as source_module
+from yolox_distill.data.loading import loader as loader_module
 from yolox_distill.data.loading.augment import Augmentation, Augmenter
 from yolox_distill.data.loading.batches import TrainBatches
 from yolox_distill.data.loading.loader import TrainLoader, load_in_order
 from yolox_distill.data.loading.source import ImageSource
 from yolox_distill.errors import UserError
+from yolox_distill.exp import Exp, get_exp
 
 SIZES = ((64, 64), (96, 96), (128, 128))
 
@@ -70,18 +73,61 @@ def test_an_image_that_breaks_mid_run_is_reported_once_and_replaced(tiny_data, t
         list(loader.load(range(1)))
 
 
-def test_a_cache_that_does_not_fit_is_refused(tiny_data, monkeypatch):
-    monkeypatch.setattr(source_module.psutil, "virtual_memory", lambda: namedtuple("Memory", "available")(100_000))
-    with pytest.raises(UserError, match="--cache disk"):
-        loader_of(tiny_data).cache(None)
-
-
 def test_a_small_dev_shm_is_refused_with_the_remedy(tiny_data, monkeypatch, tmp_path):
     monkeypatch.setattr("yolox_distill.data.loading.loader._SHARED_MEMORY", tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(64 * 2**20))
     assert loader_of(tiny_data, workers=4).workers == 4
     with pytest.raises(UserError, match="--shm-size"):
         loader_of(tiny_data, workers=4, batch_size=64, sizes=((640, 640),))
+
+
+@pytest.mark.parametrize(
+    ("cores", "ranks", "shared_gigabytes", "free_gigabytes", "workers"),
+    [
+        (12, 1, 64, 256, 12),
+        (64, 8, 64, 512, 8),
+        (2, 4, 64, 256, 1),
+        (128, 1, 64, 256, 16),
+        (32, 1, 3, 256, 7),  # half of 3 GB holds 2 batches of 100 MB for each of 7
+        (32, 1, 64, 8, 5),  # and an eighth of 8 GB for 5
+        (32, 1, 0.064, 256, 4),  # which is then refused
+    ],
+)
+def test_the_workers_follow_the_cores_as_far_as_memory_allows(
+    cores, ranks, shared_gigabytes, free_gigabytes, workers, monkeypatch
+):
+    monkeypatch.setattr(loader_module, "usable_cores", lambda: cores)
+    monkeypatch.setattr(loader_module, "_free_shared_memory", lambda: shared_gigabytes * 1e9)
+    monkeypatch.setattr(loader_module, "free_memory", lambda: free_gigabytes * 1e9)
+    assert loader_module.choose_workers(ranks, batch_bytes=10**8) == workers
+
+
+def test_a_number_of_workers_that_the_user_gives_wins(tiny_data, monkeypatch):
+    class Halving(Exp):
+        def __init__(self):
+            super().__init__()
+            self.data_num_workers //= 2
+
+    overridden = Exp()
+    overridden.merge(["data_num_workers", "4"])
+    for module in ("assembly.parts", "data.loading.loader"):
+        monkeypatch.setattr(f"yolox_distill.{module}.usable_cores", lambda: 9)
+    exps = Exp(), get_exp(None, "yolox-nano"), Halving(), overridden
+    assert [loader_of(tiny_data, loader_workers(exp)).workers for exp in exps] == [9, 9, 2, 4]
+
+
+class FrozenObjects:
+    def __getitem__(self, key):
+        return gc.get_freeze_count()
+
+
+def test_a_worker_freezes_what_it_inherits_and_this_process_is_left_alone(monkeypatch):
+    before = gc.get_freeze_count()
+    counted = gc.get_freeze_count
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: counted() + 375)  # Python 3.12 starts with some.
+    (in_worker,) = load_in_order(FrozenObjects(), range(1), 1, pin_memory=False)
+    assert in_worker > before + 10_000
+    assert counted() == before
 
 
 class Failing:

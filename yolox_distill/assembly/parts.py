@@ -1,12 +1,11 @@
 """From an Exp's settings to the plain objects that data loading and training are handed."""
 
-import os
-
 from loguru import logger
 
 from yolox_distill.compat.loaders import around_zero
 from yolox_distill.data.images import read_image
 from yolox_distill.data.loading.augment import Augmentation
+from yolox_distill.data.loading.machine import usable_cores
 from yolox_distill.data.loading.source import Size
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
@@ -79,14 +78,18 @@ def schedule(exp: Exp, steps_per_epoch: int) -> Schedule:
     return Schedule(steps_per_epoch, exp.max_epoch, closing, rates, distillation)
 
 
-def loader_workers(exp: Exp) -> int:
-    """Returns the number of loader processes. More than one a core only get in each other's way."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(exp.data_num_workers, cores)
+def loader_workers(exp: Exp) -> int | None:
+    """Returns the number of training's loader processes, or None where the user leaves it to the loader."""
+    return _set_workers(exp) if is_set_by_user(exp, "data_num_workers") else None
+
+
+def _set_workers(exp: Exp) -> int:
+    # More than one a core only get in each other's way.
+    return min(exp.data_num_workers, usable_cores())
 
 
 def evaluator(exp: Exp, annotations: Annotations, batch_size: int, read: ReadImage = read_image) -> Evaluator:
     # Starting workers costs more than they save on a few images.
-    workers = loader_workers(exp) if len(annotations) > 256 else 0
+    workers = _set_workers(exp) if len(annotations) > 256 else 0
     size = exp.test_size or exp.input_size
     return Evaluator(annotations, size, exp.test_conf, exp.nmsthre, exp.max_dets, batch_size, workers, exp.metric, read)

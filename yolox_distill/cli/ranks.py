@@ -50,7 +50,8 @@ def joined(
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     try:
         _start_groups(store, rank, size, backend, choose_device(rank_device(device)))
-        world = World(rank, size, local_size, hosts=dist.new_group(backend="gloo", timeout=_PATIENCE))
+        hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        world = World(rank, size, local_size, hosts, local_rank=int(os.environ.get("LOCAL_RANK", 0)) % local_size)
         yield world
         world.gather(None)  # No rank leaves while another still needs it.
     except Interrupted:

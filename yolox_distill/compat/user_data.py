@@ -19,6 +19,7 @@ from yolox_distill.data.images import UnreadableImage
 from yolox_distill.data.loading.batches import STEPS_PER_SIZE
 from yolox_distill.data.loading.source import Image, ImageSource, Size, fit_scale, fitted_size, resized
 from yolox_distill.data.table import Annotations, TextColumn
+from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.structures import Batch, Targets
 from yolox_distill.user_code import naming_the_users_line
@@ -55,8 +56,9 @@ class OwnImages(ImageSource):
     def image(self, index: int) -> Image:
         return resized(self._item(index).image, self.size(index))
 
-    def cache(self, file: Path | None = None, copies: int = 1) -> None:
-        logger.warning(f"Nothing is cached, because {type(self.dataset).__name__} reads its images itself")
+    def cache(self, file: Path | None = None, world: World = ALONE, asked: bool = True) -> None:
+        if asked:
+            logger.warning(f"Nothing is cached, because {type(self.dataset).__name__} reads its images itself")
 
     def _item(self, index: int) -> _Item:
         if index not in self._last:
@@ -181,8 +183,9 @@ class OwnLoader:
             choice = np.random.default_rng([self.seed, step // STEPS_PER_SIZE]).integers(len(self.sizes))
             yield self._convert(next(batches), self.sizes[choice])
 
-    def cache(self, file: Path | None) -> None:
-        logger.warning("Nothing is cached, because the Exp's own loader reads the images itself")
+    def cache(self, file: Path | None, asked: bool = True) -> None:
+        if asked:
+            logger.warning("Nothing is cached, because the Exp's own loader reads the images itself")
 
     def fingerprint(self) -> str:
         return f"{len(self.loader)} batches of the Exp's own loader"

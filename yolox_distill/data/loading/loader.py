@@ -1,6 +1,7 @@
 """Delivering whole batches on the device, from torch's worker processes."""
 
 import gc
+import math
 import shutil
 import signal
 from collections.abc import Generator, Sequence
@@ -16,6 +17,7 @@ from loguru import logger
 from torch.utils.data import DataLoader
 
 from yolox_distill.data.loading.batches import TrainBatches
+from yolox_distill.data.loading.machine import free_memory, usable_cores
 from yolox_distill.data.loading.source import fingerprint
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
@@ -23,6 +25,7 @@ from yolox_distill.structures import Batch
 
 _SHARED_MEMORY = Path("/dev/shm")
 _PREFETCHED = 2
+_USUAL_WORKERS, _MOST_WORKERS = 4, 16
 
 
 def load_in_order(dataset: Any, keys: Sequence[int], workers: int, pin_memory: bool) -> Generator[Any]:
@@ -38,10 +41,6 @@ def load_in_order(dataset: Any, keys: Sequence[int], workers: int, pin_memory: b
         # Its own generator, or starting the workers would use up the run's random numbers.
         generator=torch.Generator(),
     )
-    # The collector writes to every object it visits, which would copy the pages that forked workers share.
-    freezes = loader.num_workers and not gc.get_freeze_count()
-    if freezes:
-        gc.freeze()
     others = set(active_children())
     items = iter(loader)
     processes = set(active_children()) - others
@@ -58,18 +57,28 @@ def load_in_order(dataset: Any, keys: Sequence[int], workers: int, pin_memory: b
         del items
         for process in processes:
             process.kill()
-        if freezes:
-            gc.unfreeze()
+
+
+def choose_workers(local_ranks: int, batch_bytes: int) -> int:
+    """Returns one rank's number of workers: its share of the cores, as far as their batches leave memory to spare."""
+    room = min(_free_shared_memory() / 2, free_memory() / 8)
+    affordable = int(room / local_ranks / batch_bytes / _PREFETCHED)
+    # Fewer than the usual number would starve a GPU in silence, where the check of shared memory gives the remedy.
+    return max(min(usable_cores() // local_ranks, max(affordable, _USUAL_WORKERS), _MOST_WORKERS), 1)
 
 
 def check_shared_memory(workers: int, batch_bytes: int) -> None:
     """Refuses too little shared memory, for lack of which workers would die of a bus error."""
     needed = (workers * _PREFETCHED + 2) * batch_bytes
-    if workers and _SHARED_MEMORY.is_dir() and (free := shutil.disk_usage(_SHARED_MEMORY).free) < needed:
+    if workers and (free := _free_shared_memory()) < needed:
         raise UserError(
             f"{workers} loader workers need {needed / 1e6:,.0f} MB of shared memory, and {_SHARED_MEMORY} has "
             f"{free / 1e6:,.0f} MB free. In Docker, pass --shm-size=8g or --ipc=host; or lower data_num_workers."
         )
+
+
+def _free_shared_memory() -> float:
+    return shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else math.inf
 
 
 class _ErrorsAsItems(torch.utils.data.Dataset[Any]):
@@ -90,6 +99,8 @@ def _unchanged(item: Any) -> Any:
 
 
 def _prepare_worker(_: int) -> None:
+    # The collector writes to every object it visits, which would copy the pages that a forked worker shares.
+    gc.freeze()
     # Terminals and schedulers signal every process of a job. The trainer still has a step to finish.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -104,8 +115,11 @@ class BatchLoader(Protocol):
 
     def load(self, steps: range) -> Generator[Batch]: ...
 
-    def cache(self, file: Path | None) -> None:
-        """Decodes every image once, into memory or into files whose names start as `file`."""
+    def cache(self, file: Path | None, asked: bool = True) -> None:
+        """Decodes every image once, into memory or into files whose names start as `file`. Every rank must call it.
+
+        If it was not `asked` for, it does so only where the images plainly fit.
+        """
 
     def fingerprint(self) -> str:
         """A text that changes when the training data does."""
@@ -114,23 +128,28 @@ class BatchLoader(Protocol):
 class TrainLoader:
     """The `BatchLoader` of our own datasets."""
 
-    def __init__(self, batches: TrainBatches, workers: int, device: torch.device, world: World = ALONE) -> None:
+    def __init__(self, batches: TrainBatches, workers: int | None, device: torch.device, world: World = ALONE) -> None:
+        """With `workers` None, it chooses their number from the machine."""
+        height, width = max(batches.sizes)
+        batch_bytes = batches.batch_size // world.size * height * width * 3
+        if workers is None:
+            workers = choose_workers(world.local_size, batch_bytes)
+            logger.info(f"Loader workers for each device: {workers}; data_num_workers sets another number")
+        check_shared_memory(workers * world.local_size, batch_bytes)
         self.batches = batches
         self.workers = workers
         self.device = device
         self._world = world
         self._reported: set[str] = set()
-        height, width = max(batches.sizes)
-        check_shared_memory(workers * world.local_size, batches.batch_size // world.size * height * width * 3)
 
     def trial_batch(self) -> Batch:
         """The first batch; on CUDA at the largest size, so that memory runs out at once or never."""
         size = max(self.batches.sizes) if self.device.type == "cuda" else self.batches.size_at(0)
         return self._deliver(*self.batches.build(0, size))
 
-    def cache(self, file: Path | None) -> None:
+    def cache(self, file: Path | None, asked: bool = True) -> None:
         for number, source in enumerate(self.batches.sources):
-            source.cache(file and file.with_name(f"{file.name}_{number}"), copies=self._world.local_size)
+            source.cache(file and file.with_name(f"{file.name}_{number}"), self._world, asked)
 
     def fingerprint(self) -> str:
         return " and ".join(fingerprint(source.annotations) for source in self.batches.sources)

@@ -2,21 +2,17 @@
 
 import hashlib
 import os
-import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-import psutil
-import torch
-from loguru import logger
 from numpy.typing import NDArray
 
-from yolox_distill.data.images import Size, UnreadableImage, read_image
+from yolox_distill.data.images import Size, read_image
+from yolox_distill.data.loading.cache import ImageCache, filled_cache
 from yolox_distill.data.table import Annotations
-from yolox_distill.errors import UserError
+from yolox_distill.distributed import ALONE, World
 
 Image = NDArray[Any]  # [height, width, 3]: BGR in uint8
 PADDING = 114
@@ -66,7 +62,7 @@ class ImageSource:
     def __init__(self, annotations: Annotations, input_size: Size) -> None:
         self.annotations = annotations
         self.input_size = input_size
-        self._cache: _ImageCache | None = None
+        self._cache: ImageCache | None = None
 
     def __len__(self) -> int:
         return len(self.annotations)
@@ -90,53 +86,10 @@ class ImageSource:
         size = self.size(index)
         return resized(read_image(self.annotations.paths[index], self.annotations.size(index), at_least=size), size)
 
-    def cache(self, file: Path | None = None, copies: int = 1) -> None:
-        """Decodes every image once, into memory or into `file`. `copies` processes here do the same."""
-        cache = _ImageCache(np.array([self.size(index) for index in range(len(self))]), file, copies)
-
-        def store(index: int) -> None:
-            try:
-                cache.put(index, self.image(index))
-            except UnreadableImage:
-                return  # The loader reports it, when training first needs it.
-
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(store, range(len(self))))
-        self._cache = cache
-
-
-class _ImageCache:
-    """One block of bytes that all loader workers share, whether they are forked or spawned."""
-
-    def __init__(self, sizes: NDArray[Any], file: Path | None, copies: int) -> None:
-        self._sizes, self._file = sizes, file
-        self._offsets = np.concatenate([[0], np.cumsum(sizes.prod(axis=1, dtype=np.int64) * 3)])
-        self._stored = np.zeros(len(sizes), dtype=bool)
-        needed = int(self._offsets[-1])
-        free = shutil.disk_usage(file.parent).free if file else psutil.virtual_memory().available
-        if needed * copies > 0.8 * free:
-            where, remedy = ("disk", "Leave --cache off") if file else ("memory", "Use --cache disk, or no cache")
-            raise UserError(
-                f"--cache needs {needed * copies / 1e9:.1f} GB of {where}, and {free / 1e9:.1f} GB are free. {remedy}."
-            )
-        logger.info(f"Caching {len(sizes)} images {'on disk' if file else 'in memory'} ({needed / 1e6:,.0f} MB)")
-        # A tensor, because torch hands tensors to spawned workers through shared memory.
-        self._bytes: Any = (
-            np.memmap(file, np.uint8, "w+", shape=needed) if file else torch.empty(needed, dtype=torch.uint8)
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | ({"_bytes": None} if self._file else {})
-
-    def put(self, index: int, image: Image) -> None:
-        self._view(index)[:] = image
-        self._stored[index] = True
-
-    def get(self, index: int) -> Image | None:
-        return self._view(index) if self._stored[index] else None
-
-    def _view(self, index: int) -> Image:
-        if self._bytes is None and self._file:
-            self._bytes = np.memmap(self._file, np.uint8, "r")
-        block = np.asarray(self._bytes)[self._offsets[index] : self._offsets[index + 1]]
-        return block.reshape(*self._sizes[index], 3)
+    def cache(self, file: Path | None = None, world: World = ALONE, asked: bool = True) -> None:
+        """Decodes every image once, into memory or into `file`; if not `asked` to, only where they plainly fit."""
+        if self._cache is None:
+            sizes = np.array([self.size(index) for index in range(len(self))])
+            paths = (os.fsencode(self.annotations.paths[index]) for index in range(len(self)))
+            key = hashlib.sha256(b"\0".join([sizes.tobytes(), *paths])).hexdigest()
+            self._cache = filled_cache(sizes, self.image, key, file, world, asked)
