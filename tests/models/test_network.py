@@ -10,7 +10,7 @@ from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.checkpoint.weights import load_strictly, read_architecture
 from yolox_distill.errors import UserError
 from yolox_distill.models import YOLOX, YOLOXHead
-from yolox_distill.models.blocks import fold_batch_norm
+from yolox_distill.models.blocks import Focus, fold_batch_norm
 from yolox_distill.models.network import Architecture, describe
 from yolox_distill.structures import NetworkSpec
 
@@ -97,3 +97,11 @@ def test_a_head_needs_one_stride_a_map_and_the_maps_may_be_rounded():
         spec(8, 16, 32)
     with pytest.raises(UserError, match="its maps have the strides"):
         spec(64, 32, 16, 8)
+
+
+def test_an_exported_focus_names_no_device():
+    focus, images = Focus(3, 4).eval(), torch.rand(2, 3, 4, 4)
+    program = torch.export.export(focus, (images,), strict=False)
+    assert [node.name for node in program.graph.nodes if "device" in node.kwargs] == []
+    stacked = torch.cat([images[:, :, dy::2, dx::2] for dx in range(2) for dy in range(2)], dim=1)
+    torch.testing.assert_close(program.module()(images), focus.conv(stacked))

@@ -181,7 +181,8 @@ class Focus(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.device.type == "cpu" and x.shape[1] == 3:
             # A CPU copies runs of three values ten times as slowly as it applies these one-hot kernels.
-            picks = torch.eye(12, dtype=x.dtype, device=x.device).view(12, 2, 2, 3).permute(0, 3, 2, 1)
+            # They are made from `x`, since torch.eye would write this device into an exported program.
+            picks = x.new_ones(12).diag().view(12, 2, 2, 3).permute(0, 3, 2, 1)
             return self.conv(F.conv2d(x, picks, stride=2))
         squares = x.unflatten(3, (-1, 2)).unflatten(2, (-1, 2))  # [images, colour, row, dy, column, dx]
         # One copy, straight into channels-last.
