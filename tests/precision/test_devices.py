@@ -45,6 +45,19 @@ def test_a_gpu_that_only_emulates_bfloat16_is_refused(monkeypatch):
         Precision.choose("cuda", bf16=True)
 
 
+@pytest.mark.parametrize(
+    ("device", "steps", "tunes"), [("cuda", 1560, False), ("cuda", 50_000, True), ("cpu", 50_000, False)]
+)
+def test_cudnn_autotunes_only_when_told_of_a_run_long_enough(device, steps, tunes, monkeypatch):
+    pretend_gpus(monkeypatch)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    precision = Precision.choose(device)
+    precision.activate()
+    assert not torch.backends.cudnn.benchmark
+    precision.autotune(steps)
+    assert torch.backends.cudnn.benchmark == tunes
+
+
 @pytest.fixture(scope="module")
 def seen_by_an_early_fixture():
     return torch.cuda.is_available.__module__, torch.cuda.device_count.__module__, os.getenv("CUDA_VISIBLE_DEVICES")

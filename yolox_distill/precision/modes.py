@@ -15,6 +15,8 @@ from yolox_distill.precision.devices import DEVICE_TYPES, choose_device
 
 GradScaler = torch.amp.GradScaler
 DEFAULT_LOSS_SCALE = 2.0**16
+# Timing takes many seconds for each input size, and saves a small share of each step.
+_STEPS_THAT_REPAY_AUTOTUNING = 5000
 _PRODUCTS = {torch.conv1d, torch.conv2d, torch.conv3d, torch.conv_transpose2d, torch.nn.functional.linear}
 
 
@@ -73,9 +75,16 @@ class Precision:
         return f"{self.name} on the CPU (threads: {torch.get_num_threads()})"
 
     def activate(self) -> None:
-        """Makes the device current and lets cuDNN time its algorithms, once for each input size."""
+        """Makes the device current."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+
+    def autotune(self, steps_per_size: float) -> None:
+        """Lets cuDNN time its algorithms from here on, if that many steps at each input size can repay it.
+
+        cuDNN keeps its first choice for a shape, timed or not. So call this before the first pass in training's shapes.
+        """
+        if self.device.type == "cuda" and steps_per_size >= _STEPS_THAT_REPAY_AUTOTUNING:
             torch.backends.cudnn.benchmark = True
 
     @contextmanager
