@@ -42,3 +42,14 @@ def test_an_islands_gradient_stays_float32_and_the_flags_are_put_back():
         output.sum().backward()
     assert layer.weight.grad.item() == 1e6
     assert flags() == before
+
+
+@pytest.mark.gpu
+def test_kernels_compiled_for_the_gpu_give_the_eager_losses_in_float16(gpu):
+    eager, traced = (trainer_for(*tiny_parts(("hint",), device=gpu), torch.float16) for _ in range(2))
+    parts = [traced.model.student.backbone.backbone.dark3, traced.teacher.network.backbone.backbone.dark2]
+    with compiled(parts, multi_scale=True, backend="inductor" if gpu.type == "cuda" else "eager"):
+        for size in (96, 128):
+            first, second = (one.step(random_batch(size=size).to(gpu), StepPlan(0.0)) for one in (eager, traced))
+            assert first.good and second.good
+            torch.testing.assert_close(second.terms["total"], first.terms["total"], rtol=0.1, atol=0)

@@ -26,7 +26,7 @@ class Run:
     def __init__(self, scratch, arguments, program=(), **popen_options):
         self.output_file = scratch / f"output_{len(_started)}.txt"
         environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", _MARK: str(self.output_file)}
-        environment["PYTHONPATH"] = str(REPOSITORY)
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
         command = [
             sys.executable,
             *program,
