@@ -5,7 +5,7 @@ OUT := YOLOX_outputs
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 HALF = $(shell $(BIN)/python -c "import torch; print('--fp16' * torch.cuda.is_available())")
 
-.PHONY: demo test test-fast lint installs gpu-check starters
+.PHONY: demo test test-fast lint installs gpu-check gpu-kit starters
 
 # The overrides make the teacher half as wide as YOLOX-s and the runs short, so that two cores suffice.
 demo: $(VENV)/installed
@@ -34,6 +34,10 @@ installs:
 
 gpu-check: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/gpu_check.py gpu-report.md
+
+# For a GPU machine without a network. KIT takes the flags of benchmarks/gpu_kit.py.
+gpu-kit: $(VENV)/installed
+	$(BIN)/python benchmarks/gpu_kit.py $(KIT)
 
 # What `yolox-distill new` writes. A test holds the copies equal.
 starters:

@@ -6,14 +6,17 @@ import platform
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
+from gpu_kit import find_assets
 from torch.utils._python_dispatch import TorchDispatchMode
 
 REPOSITORY = Path(__file__).resolve().parents[1]
@@ -24,9 +27,8 @@ Job = Callable[[], object]
 
 
 def assets() -> Path:
-    for folder in (os.environ.get("YOLOX_DISTILL_ASSETS"), REPOSITORY.parent / "shared"):
-        if folder and (Path(folder) / "data/bccd").is_dir():
-            return Path(folder).resolve()
+    if folder := find_assets():
+        return folder
     raise SystemExit("Set YOLOX_DISTILL_ASSETS to the folder with data/ and weights/ (see docs/contributing.md).")
 
 
@@ -49,29 +51,30 @@ def _prepare_process(start_method: str) -> None:
     warnings.simplefilter("ignore")
 
 
-class Elsewhere:
-    """The job that `build` returns, in a process of its own, which starts with glibc's default allocator settings."""
+@dataclass(frozen=True)
+class Stream:
+    """Steps that are timed in full flow: after a loader has started, and has made what it makes ahead."""
 
-    job: Job  # in that process
-
-    def __init__(self, build: Callable[..., Job], *arguments: Any) -> None:
-        self._process = fresh_process()
-        self._process.submit(self._build, build, arguments).result()
+    steps: Callable[[], Generator[object]]  # starts a loader, and takes one step for each item
+    lead_in: int
+    timed: int
 
     def seconds(self) -> float:
-        return self._process.submit(self._time).result()
-
-    @classmethod
-    def _build(cls, build: Callable[..., Job], arguments: tuple[Any, ...]) -> None:
-        cls.job = build(*arguments)
-
-    @classmethod
-    def _time(cls) -> float:
-        return seconds(cls.job)
+        with closing(self.steps()) as steps:
+            seconds(repeated(steps.__next__, self.lead_in))
+            return seconds(repeated(steps.__next__, self.timed))
 
 
-def seconds(job: Job | Elsewhere) -> float:
-    if isinstance(job, Elsewhere):
+def repeated(job: Job, times: int) -> Job:
+    def run() -> None:
+        for _ in range(times):
+            job()
+
+    return run
+
+
+def seconds(job: Job | Stream) -> float:
+    if isinstance(job, Stream):
         return job.seconds()
     start = time.perf_counter()
     job()
@@ -80,7 +83,7 @@ def seconds(job: Job | Elsewhere) -> float:
     return time.perf_counter() - start
 
 
-def in_turns(jobs: Mapping[str, Job | Elsewhere], rounds: int, warm_up: int = 1) -> dict[str, float]:
+def in_turns(jobs: Mapping[str, Job | Stream], rounds: int, warm_up: int = 1) -> dict[str, float]:
     """Each job's median seconds. Taking turns spreads a drifting machine's noise over all of them."""
     times = [{name: seconds(job) for name, job in jobs.items()} for _ in range(warm_up + rounds)]
     return {name: median(turn[name] for turn in times[warm_up:]) for name in jobs}

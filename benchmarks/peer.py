@@ -2,47 +2,39 @@
 
 import contextlib
 import io
-import itertools
 import json
-import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from typing import Any
 
-import cv2
 import torch
+from gpu_kit import PEER, find_peer, install_peer
 from loguru import logger
 from measuring import DEVICE, Job
 from torch import Tensor, nn
 
 from yolox_distill.boxes import centres_and_sizes
-from yolox_distill.data.loading.batches import steps_per_epoch
 from yolox_distill.data.table import Annotations
 from yolox_distill.distill import DistillContext, DistillLoss
 from yolox_distill.models.network import Architecture
+from yolox_distill.precision import Precision, float32_region
 from yolox_distill.structures import Predictions, Targets
 
-_FOLDER = Path(__file__).parent / ".peer"
-_PACKAGES = ("pixeltable-yolox==0.4.3", "tabulate", "thop", "tqdm")
 _STRIDES = (8, 16, 32)
 
 
 def install() -> None:
-    if not (_FOLDER / "yolox").is_dir():
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", _FOLDER, *_PACKAGES], check=True
-        )
-    sys.path.append(str(_FOLDER))
+    sys.path.append(str(find_peer() or install_peer(PEER)))
 
 
 def config(architecture: Architecture, **settings: Any) -> Any:
     from yolox.config import YoloxConfig
 
-    logger.remove()
-    return YoloxConfig(name="benchmark", **(vars(architecture) | settings))
+    logger.disable("yolox")
+    network = {name: value for name, value in vars(architecture).items() if name != "backbone"}
+    return YoloxConfig(name="benchmark", **(network | settings))
 
 
 def coco_dict(table: Annotations) -> dict[str, Any]:
@@ -63,6 +55,9 @@ def coco_dict(table: Annotations) -> dict[str, Any]:
 
 def _loader(settings: Any, table: Annotations, batch_size: int, cache: bool = False) -> Any:
     """The peer's training loader over the same image files."""
+    from yolox.utils import configure_module
+
+    configure_module()
     quiet = io.StringIO()
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
         Path(scratch, "annotations").mkdir()
@@ -74,23 +69,23 @@ def _loader(settings: Any, table: Annotations, batch_size: int, cache: bool = Fa
 
 def augment_job(table: Annotations, batch_size: int, cache: bool) -> Job:
     batches = iter(_loader(config(Architecture(0.33, 0.5, False, 80), data_num_workers=0), table, batch_size, cache))
-    cv2.setNumThreads(0)
     return lambda: next(batches)
 
 
-def step_job(parts: tuple[Any, ...], images: Tensor, rows: Tensor) -> Job:
-    """`parts` are the arguments of `Step`."""
-    return partial(Step(*parts), images.to(DEVICE), rows.to(DEVICE))
+def steps_from_files(
+    step: "Step", architecture: Architecture, settings: Mapping[str, Any], table: Annotations, batch_size: int
+) -> Callable[[], Generator[Tensor]]:
+    """Returns the steps of a `Stream`, fed as the peer's trainer feeds them: on CUDA, through its prefetcher."""
+    from yolox.data import DataPrefetcher
 
+    loader = _loader(config(architecture, **settings), table, batch_size)
 
-def epoch_job(parts: tuple[Any, ...], settings: Mapping[str, Any], table: Annotations, batch_size: int) -> Job:
-    step, batches = Step(*parts), _loader(config(parts[0][0], **settings), table, batch_size)
+    def steps() -> Generator[Tensor]:
+        fetch = DataPrefetcher(loader).next if DEVICE.type == "cuda" else iter(loader).__next__
+        while True:
+            yield step(*fetch()[:2])
 
-    def epoch() -> None:
-        for images, rows, *_ in itertools.islice(batches, steps_per_epoch(len(table), batch_size)):
-            step(images, rows)
-
-    return epoch
+    return steps
 
 
 def labels(targets: Targets) -> Tensor:
@@ -130,7 +125,10 @@ class _Tap:
 
 
 class Step:
-    """The peer's model, loss, SGD and EMA, with a teacher's forward pass and our distillation losses added."""
+    """The peer's model, loss, SGD and EMA, with a teacher's forward pass and our distillation losses added.
+
+    Like the peer's trainer, it lets cuDNN autotune, and in float16 has autocast and a loss scaler.
+    """
 
     def __init__(
         self,
@@ -138,6 +136,7 @@ class Step:
         teacher: tuple[Architecture, Mapping[str, Tensor]],
         losses: Mapping[str, DistillLoss],
         rate: float,
+        precision: Precision,
         tuned: bool = False,
     ) -> None:
         """`tuned` gives it channels-last and a folded teacher, which it does not ship with."""
@@ -158,25 +157,34 @@ class Step:
         self.optimizer.add_param_group({"params": list(self.losses.parameters())})
         for group in self.optimizer.param_groups:
             group["lr"] = rate
+        self.precision, self.scaler = precision, precision.scaler()
         self.ema = ModelEMA(self.student, 0.9998)
         self._taps = _Tap(self.student), _Tap(self.teacher)
 
     def __call__(self, images: Tensor, rows: Tensor) -> Tensor:
-        images, rows = images.to(DEVICE, memory_format=self.layout), rows.to(DEVICE)
+        before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+        dtype = self.precision.dtype
+        with self.precision.autocast():
+            total = self._loss(images.to(dtype, memory_format=self.layout), rows.to(dtype))
+        self.optimizer.zero_grad()
+        self.scaler.scale(total).backward()
+        self.update()
+        torch.backends.cudnn.benchmark = before
+        return total.detach()
+
+    def _loss(self, images: Tensor, rows: Tensor) -> Tensor:
         with torch.no_grad():
             self.teacher(images)
         total = self.student(images, rows)["total_loss"]
-        student, teacher = (tap.predictions() for tap in self._taps)
+        student, teacher = (tap.predictions().float() for tap in self._taps)
         unused: Any = dict.fromkeys(("targets", "assignment", "finish_with_teacher_head"))
         context = DistillContext(
             student=student, teacher_features=teacher.features, teacher_predictions=teacher, **unused
         )
-        total = total + sum(loss.loss_weight * sum(loss(context).values()) for loss in self.losses.values())
-        self.optimizer.zero_grad()
-        total.backward()
-        self.update()
-        return total.detach()
+        with float32_region():
+            return total + sum(loss.loss_weight * sum(loss(context).values()) for loss in self.losses.values())
 
     def update(self) -> None:
-        self.optimizer.step()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         self.ema.update(self.student)

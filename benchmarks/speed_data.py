@@ -12,11 +12,11 @@ from typing import Any
 import cv2
 import numpy as np
 import peer
-from measuring import DEVICE, REPOSITORY, Elsewhere, assets, in_turns, seconds
+from measuring import DEVICE, REPOSITORY, assets, in_turns, seconds
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from speed_inputs import Inputs
 
-from yolox_distill.data.dataset import open_dataset
 from yolox_distill.data.loading.augment import Augmentation, Augmenter
 from yolox_distill.data.loading.batches import TrainBatches
 from yolox_distill.data.loading.source import ImageSource
@@ -29,21 +29,22 @@ from yolox_distill.workflows.evaluate import prepare_evaluation
 Figures = dict[str, Any]
 
 
-def augment(cached: bool) -> Figures:
+def augment(inputs: Inputs, cached: bool) -> Figures:
     """YOLOX's full recipe at 640 px on one core, from the dataset to a finished batch of 16."""
-    table, size, threads = open_dataset(assets() / "data/coco128").split("val"), (640, 640), cv2.getNumThreads()
+    table, size, images = inputs.table("coco128", "val"), (640, 640), inputs.count(16)
     source = ImageSource(table, size)
     if cached:
         source.cache()
-    ours, steps = TrainBatches(Augmenter(source, Augmentation()), 16, 0, (size,), sys.maxsize), itertools.count()
+    ours, steps = TrainBatches(Augmenter(source, Augmentation()), images, 0, (size,), sys.maxsize), itertools.count()
     cv2.setNumThreads(0)
-    theirs = Elsewhere(peer.augment_job, table, 16, cached)
-    times = in_turns({"ours": lambda: ours[next(steps)], "peer": theirs}, rounds=11)
-    cv2.setNumThreads(threads)
-    return {"seconds": times, "images_per_second": {side: 16 / time for side, time in times.items()}}
+    jobs = {"ours": lambda: ours[next(steps)]}
+    if inputs.with_peer:
+        jobs["peer"] = peer.augment_job(table, images, cached)
+    times = in_turns(jobs, rounds=inputs.count(11))
+    return {"seconds": times, "images_per_second": {side: images / time for side, time in times.items()}}
 
 
-def scoring() -> Figures:
+def scoring(_: Inputs) -> Figures:
     """coco128 and YOLOX-Nano's 100 best detections on each image, repeated to 5,000 images."""
     exp = Exp()
     exp.merge(["data_dir", str(assets() / "data/coco128"), "test_size", "416", "test_conf", "1e-6"])
@@ -82,7 +83,7 @@ def scoring() -> Figures:
     return {"seconds": times, "detections": len(detections), "largest_difference": difference}
 
 
-def start_up() -> Figures:
+def start_up(_: Inputs) -> Figures:
     cases = {"help": ["--help"], "bad_flag": ["--fp61"], "missing_file": ["-f", "missing.py"]}
     command = [sys.executable, REPOSITORY / "tools/train.py"]
     jobs = {name: partial(subprocess.run, [*command, *words], capture_output=True) for name, words in cases.items()}
