@@ -240,7 +240,10 @@ def test_a_method_equals_its_formula(name):
 
 
 @pytest.mark.parametrize("name", ["objectness", "bckd", "crosskd"])
-def test_prediction_losses_have_no_gradient_when_the_student_equals_the_teacher(name):
+def test_prediction_losses_have_no_gradient_when_the_student_equals_the_teacher(name, monkeypatch):
+    # IoU has a kink where two boxes are equal, so the teacher must round as the student does, and not be fused.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
     def gradient_norm(student_seed):
         teacher, student = (Teacher(lively(tiny_network(seed=seed)), CPU, (64, 64)) for seed in (1, student_seed))
         network = student.network.requires_grad_()

@@ -57,6 +57,7 @@ class _FusedForward:
         weight = self.block.conv.weight
         return (
             x.is_cpu
+            and bool(torch.backends.mkldnn.enabled)
             and x.dtype == weight.dtype == torch.float32
             and not torch.is_autocast_enabled("cpu")
             and not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad))
