@@ -48,7 +48,7 @@ def train(
     device: str | torch.device | None = None,
     fp16: bool = False,
     bf16: bool = False,
-    cache: Literal["ram", "disk"] | None = None,
+    cache: Literal["ram", "disk", "off"] | None = None,
     accumulate: int = 1,
     compile: bool = False,
     tracker: Literal["tensorboard", "mlflow", "wandb"] = "tensorboard",
@@ -68,7 +68,7 @@ def train(
         allow_changes: Resumes although the settings, teacher or data differ.
         device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
         fp16, bf16: Trains in mixed precision, with that type.
-        cache: Where the images are kept once they are decoded.
+        cache: Where the images are kept once they are decoded. By default in memory, if they plainly fit.
         accumulate: Runs each batch in this many parts, to save memory.
         compile: Compiles student and teacher with torch.compile.
         tracker: Where the metrics go.

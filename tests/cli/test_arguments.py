@@ -29,6 +29,7 @@ def test_a_folder_called_none_stays_a_folder(tmp_path, monkeypatch):
     [
         ("--cache max_epoch 3", "ram"),
         ("--cache disk max_epoch 3", "disk"),
+        ("--cache off max_epoch 3", "off"),
         ("max_epoch 3 --cache", "ram"),
         ("max_epoch 3", None),
     ],

@@ -106,7 +106,10 @@ def open_through_hooks(exp: Exp, *, training: bool) -> HookedDataset:
         OPENING.reset(token)
     if train.wants_cache and getattr(train.dataset, "cache_type", "ram") != "ram":
         raise UserError("A dataset's cache_type other than 'ram' is not supported. Pass --cache disk instead.")
-    for key, value in (train.settings | val.settings).items():
+    chosen = train.settings | val.settings
+    if not has_own(exp, "get_data_loader"):
+        chosen.pop("data_num_workers", None)  # Our own hook only repeats the setting, which would then count as set.
+    for key, value in chosen.items():
         if not exp.was_overridden(key):
             setattr(exp, key, value)
     exp.check()

@@ -64,7 +64,9 @@ class TrainOptions(ModelOptions):
     checkpoint: Path | None = flag(None, "weights to fine-tune, or a release", "-c", "--ckpt", path="weights")
     resume: bool = flag(False, "continue the run from its latest checkpoint, or from -c")
     allow_changes: bool = flag(False, "resume although the settings, teacher or data differ")
-    cache: Literal["ram", "disk"] | None = flag(None, "decode the images once (a bare --cache means ram)")
+    cache: Literal["ram", "disk", "off"] | None = flag(
+        None, "decode the images once (bare: ram; default: ram if they plainly fit)"
+    )
     accumulate: int = flag(1, "run each batch in N parts, to save memory")
     compile: bool = flag(False, "torch.compile student and teacher")
     tracker: Literal["tensorboard", "mlflow", "wandb"] = flag("tensorboard", "where the metrics go", "-l", "--logger")

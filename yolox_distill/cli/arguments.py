@@ -35,7 +35,7 @@ class Parser(argparse.ArgumentParser):
         following = [*argv[1:], None]
         # A bare --cache must not swallow the override that follows it.
         words = [
-            "--cache=ram" if word == "--cache" and after not in ("ram", "disk") else word
+            "--cache=ram" if word == "--cache" and after not in ("ram", "disk", "off") else word
             for word, after in zip(argv, following, strict=False)
         ]
         if "--resume" in words:

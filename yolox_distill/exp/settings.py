@@ -47,7 +47,7 @@ class Settings:
     use_sample_data: bool = False
     unlabeled_dir: str | None = None
     unlabeled_share: Fraction = 0.5
-    data_num_workers: Whole = 4
+    data_num_workers: Whole = 4  # unless it is set, training takes its number from the cores
     input_size: Size = (640, 640)
     multiscale_range: Whole = 5
     random_size: Annotated[tuple[int, int], Rule("a range (low, high) from 1", lambda p: 1 <= p[0] <= p[1])] | None = (

@@ -77,7 +77,7 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping[s
             logger.info("Compiling: the first steps take minutes")
             teachers = [member.network for member in plan.teacher.members] if plan.teacher else []
             stack.enter_context(compiled([plan.model.student, *teachers], len(training_sizes(plan.exp)) > 1))
-        if options.cache:
+        if options.cache != "off":
             stack.enter_context(_cached_images(plan, folder))
 
         schedule, batch_size, figure = plan.schedule, plan.exp.batch_size, plan.data.figure_name
@@ -156,7 +156,7 @@ def _cached_images(plan: Plan, folder: RunFolder) -> Iterator[None]:
     try:
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)
-        plan.loader.cache(file)
+        plan.loader.cache(file, asked=plan.options.cache is not None)
         yield
     finally:
         for written in file.parent.glob(f"{file.name}_*") if file else ():

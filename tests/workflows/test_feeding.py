@@ -1,0 +1,30 @@
+"""What a run does by default to keep its device fed."""
+
+import pytest
+
+from tests.support.commands import assembled, exp_file
+from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.data.loading import source
+from yolox_distill.exp import get_exp
+from yolox_distill.workflows.train import train
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cache", "free", "is_cached"), [(None, 1e9, True), (None, 1e5, False), ("off", 1e9, False)])
+def test_images_that_plainly_fit_are_cached_unless_that_is_turned_off(cache, free, is_cached, tiny_exp, monkeypatch):
+    decoded, read = [], source.read_image
+    monkeypatch.setattr(source, "read_image", lambda *args, **named: decoded.append(args) or read(*args, **named))
+    monkeypatch.setattr("yolox_distill.data.loading.cache.free_memory", lambda: free)
+    monkeypatch.setattr(
+        "yolox_distill.training.loop.TrainingLoop.run",
+        lambda loop, _: (decoded.clear(), list(loop.loader.load(range(3))), loop.progress)[-1],
+    )
+    train(tiny_exp, TrainOptions(cache=cache))
+    assert bool(decoded) != is_cached
+
+
+def test_a_hook_for_the_dataset_leaves_the_number_of_workers_to_the_run(tiny_data, tmp_path, monkeypatch):
+    hook = "def get_dataset(self, cache=False, cache_type='ram'):\n    return super().get_dataset(cache, cache_type)"
+    monkeypatch.setattr("yolox_distill.data.loading.loader.usable_cores", lambda: 7)
+    small = ["depth", 0.33, "width", 0.0625, "input_size", 64, "batch_size", 4, "data_dir", tiny_data]
+    assert assembled(get_exp(exp_file(tmp_path / "hooked.py", hook)), *small).loader.workers == 7
