@@ -11,6 +11,7 @@ from yolox_distill.distill.stand_in import with_stand_in
 from yolox_distill.distill.teachers.frozen import TeacherOutput
 from yolox_distill.errors import UserError
 from yolox_distill.losses import detection_loss, simota
+from yolox_distill.models.batch_counts import stop_counting_batches
 from yolox_distill.precision import float32_region
 from yolox_distill.structures import Assignment, Predictions, Targets
 from yolox_distill.training.shares import ShareKeeper
@@ -41,6 +42,7 @@ class TrainingModel(nn.Module):
     ) -> None:
         super().__init__()
         self.student = student
+        stop_counting_batches(student)
         self.losses = dict(distill_losses or {})
         self.distill = nn.ModuleDict(self.losses)
         self.teacher_assigns, self.teacher_stands_in = teacher_assigns, teacher_stands_in
