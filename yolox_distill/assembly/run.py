@@ -4,6 +4,7 @@ from loguru import logger
 from torch.optim import Optimizer
 
 from yolox_distill.assembly.fine_tuning import load_start
+from yolox_distill.assembly.parts import training_sizes
 from yolox_distill.assembly.resolve import Plan
 from yolox_distill.assembly.resume import load_saved_student
 from yolox_distill.distill.teachers.frozen import Teaching
@@ -21,7 +22,8 @@ def assemble(plan: Plan) -> tuple[Trainer, Preflight]:
     """Returns the run's trainer, and the result of its check. It writes no file."""
     load_weights(plan)
     batch = plan.loader.trial_batch().split(plan.options.accumulate)[0]
-    checked = preflight(plan.model, _teaching(plan), batch, plan.precision)
+    steps_per_size = plan.schedule.steps / len(training_sizes(plan.exp))
+    checked = preflight(plan.model, _teaching(plan), batch, plan.precision, steps_per_size=steps_per_size)
     logger.info(f"The check before the first step passed\n{checked.report()}")
     # After the check, so that the EMA's copy has the same islands.
     return build_trainer(plan, checked.loss_scale), checked

@@ -99,7 +99,9 @@ def layers_by_role(model: TrainingModel, teacher: Teaching | None) -> nn.Module:
     return nn.ModuleDict({**({"teacher": teacher.network} if teacher else {}), **dict(model.named_children())})
 
 
-def preflight(model: TrainingModel, teacher: Teaching | None, batch: Batch, precision: Precision) -> Preflight:
+def preflight(
+    model: TrainingModel, teacher: Teaching | None, batch: Batch, precision: Precision, *, steps_per_size: float = 0
+) -> Preflight:
     """Checks the terms, makes the islands that `precision` needs, and casts the teacher's other weights."""
     # A batch that fills the memory in half would not fit in float32.
     compared = batch.split(math.ceil(len(batch.images) / _COMPARED_IMAGES))[0]
@@ -120,6 +122,7 @@ def preflight(model: TrainingModel, teacher: Teaching | None, batch: Batch, prec
         under_autocast = [path for path, cast in search.half.saw_autocast.items() if cast]
         prefix = "teacher."
         teacher.cast_weights(precision.dtype, (p.removeprefix(prefix) for p in under_autocast if p.startswith(prefix)))
+    precision.autotune(steps_per_size)  # The passes so far had shapes of their own, and the next has training's.
     loss_scale = _try_whole_batch(_Trial(model, teacher, batch, _EVERY_TERM), precision)
     terms = trial.terms
     return Preflight(
