@@ -138,6 +138,7 @@ def test_a_program_holds_the_legacy_normalisation_and_takes_any_batch(tmp_path):
     assert command("export", *words, "--decode", "--output", tmp_path / "old.pt2") == 0
     extra = {"metadata.json": ""}
     program = torch.export.load(tmp_path / "old.pt2", extra_files=extra).module()
+    assert [node.name for node in program.graph.nodes if node.kwargs.get("device")] == []
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     images = IMAGES.repeat(8, 1, 1, 1)
     expected = decoded_by_hand(network, (images.flip(1) / 255 - mean) / deviation)

@@ -106,6 +106,9 @@ def write_program(source: Source, path: Path) -> None:
     program.example_inputs = None
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
+        # Each cast asserts the device that it was traced on, and would refuse a program that has moved to a GPU.
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            node.kwargs = {name: value for name, value in node.kwargs.items() if name != "device"}
     buffer = io.BytesIO()
     with exporting("torch.export"):
         torch.export.save(program, buffer, extra_files={METADATA_FILE: json.dumps(source.info.as_metadata())})
