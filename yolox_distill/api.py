@@ -51,6 +51,7 @@ def train(
     cache: Literal["ram", "disk", "off"] | None = None,
     accumulate: int = 1,
     compile: bool = False,
+    int8: bool = False,
     tracker: Literal["tensorboard", "mlflow", "wandb"] = "tensorboard",
     **settings: Any,
 ) -> TrainResult:
@@ -71,6 +72,7 @@ def train(
         cache: Where the images are kept once they are decoded. By default in memory, if they plainly fit.
         accumulate: Runs each batch in this many parts, to save memory.
         compile: Compiles student and teacher with torch.compile.
+        int8: Adapts the float `checkpoint` to int8. It teaches itself, unless there is a `teacher`.
         tracker: Where the metrics go.
         settings: Any setting of the Exp, such as `max_epoch=100`.
     """
@@ -101,6 +103,7 @@ def compare(
     """
     given = {name: keywords.pop(name) for name in _keywords(train) if name in keywords}
     options, seeds = _options(TrainOptions, given | {"teacher": teacher}), _checked("seeds", seeds, Count)
+    options.refuse_int8("compare")
     recipes = [recipes] if isinstance(recipes, str) else recipes
     with _as_guest(options.device), _interruptible("Call compare() again to continue."):
         configured = _configured(exp, keywords, _keywords(compare) | _keywords(train), data, unlabeled)
@@ -155,7 +158,11 @@ def export(
     confidence: float | None = None,
     nms_iou: float | None = None,
     max_detections: int | None = None,
+    class_agnostic: bool = False,
     fp16: bool = False,
+    int8: bool = False,
+    opset: int | None = None,
+    batch_size: int | None = None,
     legacy: bool = False,
     overwrite: bool = False,
     **settings: Any,
@@ -166,11 +173,15 @@ def export(
         checkpoint: A checkpoint, or a release such as "yolox-s".
         output: The file. Its ending chooses the format: .onnx, .pt2, .pth or .safetensors.
         exp: The Exp, which only a custom network needs.
-        data: A dataset, to name nameless classes and to compare the export on.
+        data: A dataset, to name nameless classes, to compare the export on, and for `int8` to calibrate and score it.
         decode: Gives boxes as centre and size in pixels.
         with_nms: Gives finished detections.
         confidence, nms_iou, max_detections: With `with_nms`, its two thresholds and the rows for an image.
+        class_agnostic: With `with_nms`, boxes of different classes suppress each other too.
         fp16: Stores the weights in float16.
+        int8: Quantises the convolutions, calibrating on the training images of `data` unless they were trained so.
+        opset: ONNX's opset, from 11, or from 13 for `int8`. By default 18.
+        batch_size: Fixes the number of images that an ONNX file takes. By default it takes any.
         legacy: The checkpoint expects normalised RGB, as before August 2021.
         overwrite: Lets `output` replace another file than an earlier export, such as a run's checkpoint.
         settings: Any setting of the Exp. `test_size` is the input size.

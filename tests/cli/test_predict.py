@@ -318,3 +318,13 @@ def test_a_format_that_cannot_be_decoded_is_named(run, tmp_path, name):
     assert "in 2 images; 2 unreadable files skipped" in printed
     assert len([line for line in printed.splitlines() if "phone." in line and "HEIC" in line]) == 2
     assert "HEIC" in run("predict", "in/phone.heic", status=1)
+
+
+def test_nms_across_classes_reaches_the_detector(run, tmp_path, monkeypatch):
+    seen, detect = [], Detector._detect
+    monkeypatch.setattr(
+        Detector, "_detect", lambda self, *args: seen.append(self.class_agnostic) or detect(self, *args)
+    )
+    for flags in ([], ["--class-agnostic"]):
+        run("predict", photos(tmp_path / "in", "a.jpg"), "--no-pictures", *flags)
+    assert seen == [False, True]

@@ -15,13 +15,14 @@ WORKING = {
     "train": f"{EVERY_TOOL}|{RANKS}|-b 8|--batch-size 8|--resume|--fp16|--cache|--cache disk|-l wandb|--logger mlflow",
     "eval": f"{EVERY_TOOL}|{DETECTING}|-b 8|--batch-size 8|--test|--speed",
     "predict image": f"{EVERY_TOOL}|{DETECTING}|--path FILE|--device cpu|--device gpu",
-    "export": f"{EVERY_TOOL}|--output-name a.onnx|--output output|--decode_in_inference",
+    "export": f"{EVERY_TOOL}|--output-name a.onnx|--output output|--decode_in_inference|-o 11|--opset 18"
+    "|--batch-size 1|--dynamic",
 }
 NOTED = {
     "train": "-o|--occupy|--local_rank 0",
     "eval": f"{RANKS}|--local_rank 0|--seed 1|--fuse",
     "predict image": "--save_result|--fuse",
-    "export": "--input images|-o 18|--opset 18|--batch-size 1|--dynamic|--no-onnxsim",
+    "export": "--input images|--no-onnxsim",
 }
 
 
@@ -61,7 +62,6 @@ def test_the_training_command_of_yolox_s_readme():
         ("predict webcam --camid 0", "cameras are not read"),
         ("export --input data", "always named images"),
         ("export --output-name a.onnx --output boxes", "always named output"),
-        ("export -o 11", "opset 18"),
         ("eval --trace", "unrecognised argument --trace"),
     ],
 )

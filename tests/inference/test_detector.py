@@ -1,3 +1,5 @@
+import json
+
 import cv2
 import numpy as np
 import pytest
@@ -97,3 +99,37 @@ def test_coco_weights_find_the_labelled_bear(assets):
     found = Detector.load(assets / "weights/yolox_nano_coco.pth", size=416)(file)
     assert found.names == ("bear",)
     np.testing.assert_allclose(found.boxes[0], [*(centre - sides / 2), *(centre + sides / 2)], atol=25)
+
+
+def test_nms_across_classes_keeps_the_best_of_boxes_that_coincide():
+    white = np.zeros((64, 64, 3), np.uint8)
+    white[8:24, 8:24] = 255
+    assert Detector(patch_finder, CLASSES, (64, 64), CPU)(white).names == CLASSES[::-1]
+    assert Detector(patch_finder, CLASSES, (64, 64), CPU, class_agnostic=True)(white).names == ("red",)
+
+
+def test_detections_are_iterated_indexed_drawn_and_saved(detector, tmp_path):
+    image = red_patch()
+    image[80:120, 160:240, 0] = 255
+    found = detector(image)
+    assert [(one.box, one.label, one.name) for one in found] == [
+        ((40, 16, 120, 48), 2, "red"),
+        ((160, 80, 240, 120), 0, "blue"),
+    ]
+    assert found[-1].score == 0.5 and found[found.scores < 0.6].names == found[1:].names == found[[1]].names == (
+        "blue",
+    )
+    assert len(found[[]]) == 0 and np.array_equal(np.asarray(found[:0].draw(image)), image[..., ::-1])
+
+    picture = np.asarray(found.draw(image))
+    assert picture[40, 80].tolist() == [255, 0, 0] != picture[40, 40].tolist()
+    found.save(tmp_path / "boxes.png", image[..., ::-1], rgb=True)
+    assert np.array_equal(np.asarray(Image.open(tmp_path / "boxes.png")), picture)
+    found[1:].save(tmp_path / "boxes.json")
+    saved = json.loads((tmp_path / "boxes.json").read_text())
+    assert saved == [{"box": [160, 80, 240, 120], "score": 0.5, "label": 0, "name": "blue"}]
+    for name, given, message in (("a.png", None, "needs the image"), ("a.csv", image, "Use .json")):
+        with pytest.raises(UserError, match=message):
+            found.save(tmp_path / name, given)
+    with pytest.raises(UserError, match="the image itself"):
+        found.save(tmp_path / "boxes.png", tmp_path / "boxes.png")

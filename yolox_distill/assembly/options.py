@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from yolox_distill.errors import UserError
+from yolox_distill.exporting import NEWEST_OPSET, OLDEST_INT8_OPSET, OLDEST_OPSET
 from yolox_distill.inference import CONFIDENCE, NMS_IOU
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ OneOrMore = str | Path | Sequence[str | Path]
 MAX_DETECTIONS = 100
 LABEL_CONFIDENCE = 0.5
 LABELS_FILE = Path("model_labels.json")
+_ACROSS_CLASSES = "let boxes of different classes suppress each other"
 
 
 def flag(default: Any, help: str, *names: str, path: str | None = None) -> Any:
@@ -69,7 +71,13 @@ class TrainOptions(ModelOptions):
     )
     accumulate: int = flag(1, "run each batch in N parts, to save memory")
     compile: bool = flag(False, "torch.compile student and teacher")
+    int8: bool = flag(False, "adapt the float weights of -c to int8, taught by themselves unless --teacher is given")
+    teaches_itself: bool = False  # the teacher is the student's own float start, and the labels only score it
     tracker: Literal["tensorboard", "mlflow", "wandb"] = flag("tensorboard", "where the metrics go", "-l", "--logger")
+
+    def refuse_int8(self, command: str) -> None:
+        if self.int8:
+            raise UserError(f"{command} trains float students. Leave --int8 off, and give it to train afterwards.")
 
     @property
     def teachers(self) -> list[str]:
@@ -97,6 +105,7 @@ class PredictOptions(OutputOptions, ModelOptions):
     output: Path | None = flag(None, "for the results (default: YOLOX_outputs/predict/<source>)", path="folder")
     no_pictures: bool = flag(False, "write only the detections")
     font: Path | None = flag(None, "a font for the class names", path="file")
+    class_agnostic: bool = flag(False, _ACROSS_CLASSES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,15 +125,38 @@ class ExportOptions(OutputOptions):
     confidence: float | None = flag(None, f"with --with-nms, the score threshold (default: {CONFIDENCE})", "--conf")
     nms_iou: float | None = flag(None, f"with --with-nms, the IoU threshold (default: {NMS_IOU})", "--nms")
     max_detections: int | None = flag(None, f"with --with-nms, the rows an image (default: {MAX_DETECTIONS})")
+    class_agnostic: bool = flag(False, f"with --with-nms, {_ACROSS_CLASSES}")
+    int8: bool = flag(False, "convolutions in int8, calibrated on the training images of --data")
+    opset: int | None = flag(None, f"ONNX's opset, from {OLDEST_OPSET} (default: {NEWEST_OPSET})", "-o", "--opset")
+    batch_size: int | None = flag(None, "fix the number of images (default: any)", "-b", "--batch-size")
     fp16: bool = flag(False, "weights in float16; input and output stay float32")
     legacy: bool = flag(False, "the given weights expect normalised RGB, as before August 2021")
 
     def __post_init__(self) -> None:
         if not self.with_nms and (self.confidence, self.nms_iou, self.max_detections) != (None, None, None):
             raise UserError("--conf, --nms and --max-detections set the NMS inside the file. Add --with-nms.")
+        if self.class_agnostic and not self.with_nms:
+            raise UserError("--class-agnostic sets the NMS inside the file. Add --with-nms.")
+        if self.int8 and self.fp16:
+            raise UserError("A file has one precision. Choose --int8 or --fp16.")
+        oldest = OLDEST_INT8_OPSET if self.int8 else OLDEST_OPSET
+        if not oldest <= (self.opset or NEWEST_OPSET) <= NEWEST_OPSET:
+            raise UserError(
+                f"--opset must be from {oldest} to {NEWEST_OPSET}{' for int8' * self.int8}, not {self.opset}."
+            )
         for name, share in (("--conf", self.confidence), ("--nms", self.nms_iou)):
             if not 0 <= (share or 0) <= 1:
                 raise UserError(f"{name} must be from 0 to 1, not {share!r}.")
+
+    @property
+    def onnx_flags(self) -> list[str]:
+        """The given flags that only an ONNX file can follow."""
+        given = {
+            "--int8": self.int8,
+            "--opset": self.opset not in (None, NEWEST_OPSET),
+            "--batch-size": self.batch_size,
+        }
+        return [name for name, value in given.items() if value]
 
 
 def _listed(given: OneOrMore | None) -> Sequence[str | Path]:

@@ -10,7 +10,7 @@ import torch
 from loguru import logger
 from torch import nn
 
-from yolox_distill.assembly import first_release, parts
+from yolox_distill.assembly import first_release, int8_training, parts
 from yolox_distill.assembly.data import RunData, build_loader, open_run_data
 from yolox_distill.assembly.datasets import image_reader
 from yolox_distill.assembly.losses import DEFAULT_RECIPE, with_distillation
@@ -103,6 +103,8 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
     images_at_once = _images_at_once(exp.batch_size, world.size, options.accumulate)
     resumed = find_resume_checkpoint(run_folder(exp), options) if options.resume else None
     saved = resumed.contents["run"] if resumed and resumed.is_ours else {}
+    if resumed:
+        int8_training.check_resumable(resumed, options)
     is_old = first_release.is_first_release(saved or like or {})
     if is_old:
         first_release.restore_defaults(exp, saved or like or {})
@@ -115,8 +117,11 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
     logger.info(f"Training in {precision}, with seed {seed}" + (f", on {world.size} ranks" if world.size > 1 else ""))
 
     torch.manual_seed(seed)  # Whatever a teacher leaves to chance is then the same on every rank and restart.
-    sources = open_teachers(exp, with_moved_teachers(options, run_folder(exp), saved))
+    named = with_moved_teachers(options, run_folder(exp), saved)
+    sources = int8_training.float_self(exp, named) if options.teaches_itself else open_teachers(exp, named)
     data = open_run_data(exp, options, sources)
+    if options.int8:
+        int8_training.fit_length(exp, data)
     sources = under_class_map(sources, exp, data.dataset)
     if data.dataset:
         logger.info(data.dataset.summary())
@@ -155,6 +160,7 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
         first_release.default_recipe(exp) if is_old else None if is_set_by_user(exp, "distill") else DEFAULT_RECIPE
     )
     model = with_distillation(exp, student, spec, teacher, default, start, data) if teacher else TrainingModel(student)
+    model.learns_labels = not options.teaches_itself
     if data.unlabeled and not model.distils:
         logger.warning("The unlabelled images are left out too, since only a teacher can supervise them")
         data = replace(data, unlabeled=None)
@@ -172,6 +178,7 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
         "fine_tuning": start.kind != "scratch",
         **({} if is_old else {"start": start.as_record()}),
         "stops_when_overtaken": stops,
+        **({"int8": True} if options.int8 else {}),
         "legacy_teacher": bool(teacher and options.legacy),
         "teacher": {"path": teacher.name, "sha256": teachers_hash(sources)} if teacher else None,
         "losses": {name: float(loss.loss_weight) for name, loss in model.losses.items()},

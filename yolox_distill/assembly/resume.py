@@ -47,7 +47,9 @@ def identity(record: Mapping[str, Any]) -> dict[str, Any]:
     settings = {
         key: value
         for key, value in record["settings"].items()
-        if key not in _NO_PART_OF_IDENTITY and (record["teacher"] or not key.startswith(_NEED_A_TEACHER))
+        if key not in _NO_PART_OF_IDENTITY
+        and (record["teacher"] or not key.startswith(_NEED_A_TEACHER))
+        and ("int8" in record or not key.startswith("int8_"))
     }
     made = ("accumulate", "precision", "ranks", "legacy_teacher", "losses", "train_data", "val_data")
     teacher = {"teacher": record["teacher"] and record["teacher"]["sha256"]}

@@ -4,6 +4,7 @@ from loguru import logger
 from torch.optim import Optimizer
 
 from yolox_distill.assembly.fine_tuning import load_start
+from yolox_distill.assembly.int8_training import start_rounding
 from yolox_distill.assembly.parts import training_sizes
 from yolox_distill.assembly.resolve import Plan
 from yolox_distill.assembly.resume import load_saved_student
@@ -21,6 +22,8 @@ from yolox_distill.user_code import naming_the_users_line
 def assemble(plan: Plan) -> tuple[Trainer, Preflight]:
     """Returns the run's trainer, and the result of its check. It writes no file."""
     load_weights(plan)
+    if plan.options.int8:
+        start_rounding(plan)
     batch = plan.loader.trial_batch().split(plan.options.accumulate)[0]
     steps_per_size = plan.schedule.steps / len(training_sizes(plan.exp))
     checked = preflight(plan.model, _teaching(plan), batch, plan.precision, steps_per_size=steps_per_size)

@@ -57,12 +57,15 @@ def export_arguments(parser: argparse.ArgumentParser) -> None:
     help = "its ending chooses the format: .onnx, .pt2, .pth or .safetensors (default: yolox.onnx)"
     parser.add_argument("--output", type=output_file, metavar="FILE", help=help)
     parser.add_argument("--output-name", type=output_file, metavar="FILE", help="the same, as YOLOX calls it")
-    data = "a dataset, to name nameless classes and to compare the export on"
+    data = "a dataset, to name nameless classes, to compare the export on, and for --int8 to calibrate and score it"
     add_exp_arguments(parser, "class_names cat,dog", test_size=_SIZE, data_dir=data)
     add_options(parser, options.ExportOptions)
+    parser.add_argument("--dynamic", action="store_true", help=argparse.SUPPRESS)
 
 
 def export(args: argparse.Namespace) -> None:
+    if args.dynamic:  # In YOLOX, --batch-size then only sizes the example that is traced.
+        args.batch_size = None
     chosen, output = options_from(args, options.ExportOptions), args.output_name or args.output or Path("yolox.onnx")
     if args.output and (args.output_name or not args.output.suffix):
         # In YOLOX, --output names the graph's output, and not the file.

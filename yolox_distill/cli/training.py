@@ -28,7 +28,7 @@ def train(args: argparse.Namespace) -> None:
     def job(options: TrainOptions, world: "World") -> None:
         from yolox_distill.workflows.train import train
 
-        train(exp_from(args, required=True), options, world)
+        train(exp_from(args, required=not options.int8), options, world)
 
     on_every_rank(args, job)
 
@@ -37,7 +37,7 @@ def doctor(args: argparse.Namespace) -> None:
     def job(options: TrainOptions, world: "World") -> None:
         from yolox_distill.workflows.train import doctor
 
-        doctor(exp_from(args, required=True), options, world)
+        doctor(exp_from(args, required=not options.int8), options, world)
         logger.success("Ready to train. Nothing was changed.")
 
     on_every_rank(args, job)
@@ -60,6 +60,7 @@ def compare(args: argparse.Namespace) -> None:
         if comparison := compare(exp_from(args, required=True), options, args.recipes, args.seeds, args.split, world):
             arguments.print_report(args, f"\n{comparison.report()}", comparison.as_json())
 
+    arguments.options_from(args, TrainOptions).refuse_int8("compare")
     arguments.check_json_output(args)
     on_every_rank(args, job)
 

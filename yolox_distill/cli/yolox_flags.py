@@ -48,9 +48,6 @@ YOLOX_FLAGS = {
     ),
     "export": (
         YoloxFlag("--input", "the input is always named images", True, refused=True, harmless_value="images"),
-        YoloxFlag("-o --opset", "ONNX files are written in opset 18", True, refused=True, harmless_value="18"),
-        YoloxFlag("--batch-size", "the file takes batches of any size", takes_value=True),
-        YoloxFlag("--dynamic", "the file always takes batches of any size"),
         YoloxFlag("--no-onnxsim", "onnxsim is never run; torch's exporter simplifies the graph"),
     ),
 }

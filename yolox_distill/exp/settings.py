@@ -103,6 +103,11 @@ class Settings:
     teacher_fp32_modules: Names = ()
     max_bad_steps: Count = 30
 
+    # int8
+    int8_float_layers: Names | None = None  # found by measuring
+    int8_equalise: bool = True
+    int8_symmetric: bool = False
+
     # Evaluation
     test_size: Size | None = (640, 640)
     test_conf: Share = 0.01

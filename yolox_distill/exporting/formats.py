@@ -1,7 +1,7 @@
 """The table of formats. A new one takes a row here, and a module with its writer and its reader."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,7 +44,7 @@ FORMATS = {
 }
 
 
-def output_format(output: Path, *, decode: bool, with_nms: bool) -> Format:
+def output_format(output: Path, *, decode: bool, with_nms: bool, onnx_flags: Sequence[str] = ()) -> Format:
     """The format that the file's ending names, if it can hold what is asked for."""
     chosen = FORMATS.get(output.suffix.lower())
     if chosen is None:
@@ -52,6 +52,8 @@ def output_format(output: Path, *, decode: bool, with_nms: bool) -> Format:
     if with_nms and not chosen.add_nms:
         able = " or ".join(ending for ending, other in FORMATS.items() if other.add_nms)
         raise UserError(f"Only an {able} file can hold NMS. Leave --with-nms off for {output}.")
+    if onnx_flags and chosen is not FORMATS[".onnx"]:
+        raise UserError(f"{onnx_flags[0]} applies only to an .onnx file. Leave it off for {output}.")
     if decode and not chosen.holds_graph:
         raise UserError(f"{output} holds only weights, so it cannot decode. Leave --decode off, or export to .onnx.")
     if output.is_dir() or not output.parent.is_dir():

@@ -19,11 +19,14 @@ from torch.export import Dim, ExportedProgram
 from yolox_distill.checkpoint.contents import ModelInfo
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
+from yolox_distill.exporting import NEWEST_OPSET
+from yolox_distill.exporting.int8 import mark_convolutions
 from yolox_distill.inference.layouts import VERSION_KEY, ExportInfo
 from yolox_distill.inference.preparing import fit_to_half
 from yolox_distill.models.blocks import fold_batch_norm
 from yolox_distill.precision import Precision
 from yolox_distill.precision.pins import float32_function, is_float32_island
+from yolox_distill.quantisation.scheme import Scheme
 
 METADATA_FILE = "metadata.json"
 Run = Callable[[Tensor], Tensor]
@@ -38,6 +41,10 @@ class Source:
     info: ExportInfo  # what the file is to be
     images: Tensor  # typical input
     description: ModelInfo  # what slim weights record
+    # For ONNX files
+    opset: int = NEWEST_OPSET
+    batch_size: int | None = None  # None for any
+    scheme: Scheme | None = None  # where the precision is int8
 
 
 class Deployable(nn.Module):
@@ -71,6 +78,8 @@ def simplified(source: Source) -> Deployable:
     if source.info.precision == "float16":
         fit_to_half(network, source.images, Precision(source.images.device, torch.float16))
         _halve(network)
+    if source.scheme:
+        mark_convolutions(network, source.scheme)
     return Deployable(network, source.info)
 
 
@@ -93,11 +102,12 @@ def _own_weights(module: nn.Module) -> list[Tensor]:
     return list(chain(module.parameters(recurse=False), buffers))
 
 
-def trace(module: nn.Module, size: Size) -> ExportedProgram:
-    """The module's graph, for any number of images."""
+def trace(module: nn.Module, size: Size, batch_size: int | None = None) -> ExportedProgram:
+    """The module's graph, for `batch_size` images or else for any number."""
     with exporting("torch.export"), torch.no_grad():
-        example = torch.zeros(_TRACED_BATCH, 3, *size)
-        return torch.export.export(module, (example,), dynamic_shapes=({0: Dim.DYNAMIC},), strict=False)
+        example = torch.zeros(batch_size or _TRACED_BATCH, 3, *size)
+        shapes = None if batch_size else ({0: Dim.DYNAMIC},)
+        return torch.export.export(module, (example,), dynamic_shapes=shapes, strict=False)
 
 
 def write_program(source: Source, path: Path) -> None:

@@ -7,24 +7,25 @@ import torch
 
 from yolox_distill import __version__
 from yolox_distill.errors import UserError, require
+from yolox_distill.exporting import NEWEST_OPSET
 from yolox_distill.exporting.graph import Run, Source, exporting, simplified, trace
+from yolox_distill.exporting.int8 import quantise
+from yolox_distill.exporting.opsets import drop_needless_nodes, lower
 from yolox_distill.inference.layouts import INPUT_NAME, OUTPUT_NAME, ExportInfo
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.precision import Precision
 
-_OPSET = 18  # the oldest that the exporter writes without converting
-_IR_VERSION = 8  # the oldest that holds it; runtimes refuse any newer than they know
 _BATCH = "batch"
 _PRODUCER = "yolox_distill"
 _MAX_BYTES = 2**31 - 1
 
 # Each anchor competes only in its best class. The survivors are marked on the anchors, so that TopK has a fixed shape.
 _NMS = """
-<ir_version: {ir_version}, opset_import: ["" : {opset}]>
+<ir_version: 8, opset_import: ["" : {opset}]>
 nms (float[{batch}, {anchors}, {columns}] decoded) => (float[{batch}, {most}, 6] detections)
 <int64[4] parts = {{2, 2, 1, {classes}}}, int64[1] last = {{2}}, int64[1] most = {{{most}}},
- int64[2] image_and_anchor = {{0, 2}}, int64[3] row_shape = {{1, 1, 6}}, int64[1, {classes}, 1] labels = {{{labels}}},
- float half = {{0.5}}, float zero = {{0.0}}, float dropped = {{-1.0}}, float[6] filler = {{0, 0, 0, 0, 0, -1}},
+ int64[2] image_and_anchor = {{0, 2}}, int64[3] row_shape = {{1, 1, 6}}, int64[1, {groups}, 1] labels = {{{labels}}},
+ float half = {{0.5}}, float dropped = {{-1.0}}, float[6] filler = {{0, 0, 0, 0, 0, -1}},
  float[1] iou = {{{iou:.9f}}}, float[1] confidence = {{{confidence:.9f}}}>
 {{
     centres, sizes, objectness, probabilities = Split <axis = 2> (decoded, parts)
@@ -38,8 +39,7 @@ nms (float[{batch}, {anchors}, {columns}] decoded) => (float[{batch}, {most}, 6]
 
     label_row = Transpose <perm = [0, 2, 1]> (label)
     score_row = Transpose <perm = [0, 2, 1]> (score)
-    competes = Equal(label_row, labels)
-    by_class = Where(competes, score_row, dropped)
+    {competes}
     selected = NonMaxSuppression(boxes, by_class, most, iou, confidence)
 
     indices = Gather <axis = 1> (selected, image_and_anchor)
@@ -53,10 +53,12 @@ nms (float[{batch}, {anchors}, {columns}] decoded) => (float[{batch}, {most}, 6]
     rows = Concat <axis = 2> (boxes, score, label_number)
     picks = Expand(top_anchors, row_shape)
     top_rows = GatherElements <axis = 1> (rows, picks)
-    found = GreaterOrEqual(top_scores, zero)
+    found = Greater(top_scores, dropped)
     detections = Where(found, top_rows, filler)
 }}
 """
+_BY_CLASS = "competes = Equal(label_row, labels) by_class = Where(competes, score_row, dropped)"
+_ACROSS_CLASSES = "by_class = Identity(score_row)"
 
 
 def require_onnx() -> Any:
@@ -66,26 +68,30 @@ def require_onnx() -> Any:
 
 def write_onnx(source: Source, path: Path) -> None:
     require_onnx()
-    program = trace(simplified(source), source.info.size)
+    program = trace(simplified(source), source.info.size, source.batch_size)
     with exporting("The ONNX exporter"):
         exported = torch.onnx.export(
             program,
             input_names=[INPUT_NAME],
             output_names=[OUTPUT_NAME],
-            opset_version=_OPSET,
+            opset_version=NEWEST_OPSET,
             dynamo=True,
             verbose=False,
         )
         assert exported
         model = exported.model_proto
     graph = model.graph
+    drop_needless_nodes(graph)
     # The exporter's notes hold this machine's paths, and need a newer IR version.
     del graph.value_info[:]
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
         part.ClearField("metadata_props")
-    for value in (*graph.input, *graph.output):
+    for value in () if source.batch_size else (*graph.input, *graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = _BATCH
-    model.ir_version = _IR_VERSION
+    lower(model, source.opset)
+    if source.scheme:
+        with exporting("onnxruntime's quantiser"):
+            model = quantise(model, source.scheme, source.images[[0] * (source.batch_size or 1)])
     _save(model, source.info, path)
 
 
@@ -102,20 +108,23 @@ def add_nms(info: ExportInfo, path: Path) -> None:
     assert info.nms
     onnx = require_onnx()
     decoded = onnx.load_from_string(path.read_bytes())
-    _, anchors, columns = (side.dim_value for side in decoded.graph.output[0].type.tensor_type.shape.dim)
+    batch, anchors, columns = (side.dim_value for side in decoded.graph.output[0].type.tensor_type.shape.dim)
+    groups = 1 if info.nms.class_agnostic else info.class_count
     text = _NMS.format(
-        ir_version=_IR_VERSION,
-        opset=_OPSET,
-        batch=_BATCH,
+        opset=NEWEST_OPSET,
+        batch=batch or _BATCH,
         anchors=anchors,
         columns=columns,
         classes=info.class_count,
-        labels=", ".join(map(str, range(info.class_count))),
+        groups=groups,
+        labels=", ".join(map(str, range(groups))),
+        competes=_ACROSS_CLASSES if info.nms.class_agnostic else _BY_CLASS,
         most=info.nms.max_detections,
         iou=info.nms.iou,
         confidence=info.nms.confidence,
     )
     ending = onnx.compose.add_prefix(onnx.parser.parse_model(text), "nms/")
+    lower(ending, next(entry.version for entry in decoded.opset_import if not entry.domain))
     model = onnx.compose.merge_models(decoded, ending, io_map=[(OUTPUT_NAME, ending.graph.input[0].name)])
     names = {OUTPUT_NAME: "decoded", model.graph.output[0].name: OUTPUT_NAME}
     for node in model.graph.node:

@@ -16,7 +16,9 @@ from yolox_distill.structures import network_input
 
 BATCH_SIZES = (1, 3)  # neither is the traced one
 # The share of anchors that must agree, and how closely. float16 moves a few boxes far even where AP does not suffer.
-TOLERANCES = {"float32": (1.0, 5e-3), "float16": (0.9, 0.15)}
+TOLERANCES = {"float32": (1.0, 5e-3), "float16": (0.9, 0.15), "int8": (0.9, 5e-3)}
+# One value that rounds the other way moves many later ones, until two int8 runs differ as each does from float.
+_INT8_NOISE = 3
 _SHAPES = 12
 _SAME_ROW = 1e-3
 _UNMATCHED_SHARE = 0.02  # an overlap or a score on the very threshold may fall either way
@@ -37,8 +39,13 @@ def drawn_images(size: Size) -> Tensor:
 
 
 @torch.no_grad()
-def check_outputs(run: Run, expected: Tensor, images: Tensor, info: ExportInfo) -> float:
-    """The difference in the raw or decoded layout: in probability, or as a share of a box or its stride."""
+def check_outputs(
+    run: Run, expected: Tensor, images: Tensor, info: ExportInfo, unrounded: Tensor | None = None
+) -> float:
+    """The difference in the raw or decoded layout: in probability, or as a share of a box or its stride.
+
+    For int8, `expected` comes from the simulation, and `unrounded` from the float network.
+    """
     if not expected.isfinite().all():
         raise UserError("The network's own output is not finite: it has diverged. Export an earlier checkpoint.")
     share, limit = TOLERANCES[info.precision]
@@ -46,23 +53,26 @@ def check_outputs(run: Run, expected: Tensor, images: Tensor, info: ExportInfo) 
     if info.layout != "raw":
         scale[..., :4] = info.grid()[1]
         scale[..., 2:4] += expected[..., 2:4]
-    differences = []
-    for count in BATCH_SIZES:
-        output = _run(run, images[:count], expected[:count].shape)
-        by_anchor = ((output - expected[:count]).abs() / scale[:count]).amax(dim=2)
-        differences.append(float(by_anchor.quantile(share, dim=1).max()) if output.isfinite().all() else math.inf)
-    worst = max(differences)
+
+    def difference(output: Tensor) -> float:
+        by_anchor = ((output - expected[: len(output)]).abs() / scale[: len(output)]).amax(dim=2)
+        return float(by_anchor.quantile(share, dim=1).max()) if output.isfinite().all() else math.inf
+
+    worst = max(difference(_run(run, images[:count], expected[:count].shape)) for count in BATCH_SIZES)
+    if unrounded is not None:
+        limit += _INT8_NOISE * difference(unrounded)
     if worst > limit:
         remedy = "Look for a custom layer that is random, or that depends on the batch size."
         if info.precision == "float16":
             remedy = "Leave --fp16 off, or keep the delicate layers in float32 with the setting fp32_modules."
-        raise UserError(f"The export differs from PyTorch by {worst:.2g}, and {limit:g} is allowed. {remedy}")
+        raise UserError(f"The export differs from PyTorch by {worst:.2g}, and {limit:.2g} is allowed. {remedy}")
     return worst
 
 
 def check_nms(run: Run, candidates: Tensor, images: Tensor, nms: Suppression) -> None:
     """Compares the file's NMS with ours. `candidates` are the file's own, since NMS magnifies small differences."""
-    expected = [rows[: nms.max_detections] for rows in select_detections(candidates, nms.confidence, nms.iou)]
+    selected = select_detections(candidates, nms.confidence, nms.iou, nms.class_agnostic)
+    expected = [rows[: nms.max_detections] for rows in selected]
     for count in BATCH_SIZES:
         output = _run(run, images[:count], (count, nms.max_detections, 6))
         for rows, wanted in zip(output, expected, strict=False):

@@ -1,8 +1,12 @@
 """Detections, and how they are chosen: thresholding and NMS, in float32 under every precision."""
 
+import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -10,17 +14,34 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.ops import batched_nms
 
+from yolox_distill.atomic import write_whole
+from yolox_distill.data.images import DECODED_SUFFIXES
+from yolox_distill.errors import UserError
 from yolox_distill.precision import float32_region
 from yolox_distill.structures import Predictions
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from yolox_distill.inference.detector import ImageLike
 
 # Maps what `network_input` makes to a network's predictions, or straight to candidates.
 Predict = Callable[[Tensor], Predictions | Tensor]
 NO_ROWS = np.zeros(0, dtype=np.int64)
 
 
+class Detection(NamedTuple):
+    """One object, in plain Python values."""
+
+    box: tuple[float, float, float, float]
+    score: float
+    label: int
+    name: str
+
+
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """The objects in one image, best first."""
+    """The objects in one image, best first. An index gives one `Detection`; a slice, a mask or indices give several."""
 
     boxes: NDArray[np.float32]  # [n, 4]: x1, y1, x2, y2 in the upright image's own pixels, clipped to it
     scores: NDArray[np.float32]  # [n]
@@ -29,6 +50,61 @@ class Detections:
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    def __iter__(self) -> Iterator[Detection]:
+        return (self[row] for row in range(len(self)))
+
+    @overload
+    def __getitem__(self, rows: int | np.integer[Any]) -> Detection: ...
+
+    @overload
+    def __getitem__(self, rows: slice | Sequence[int] | NDArray[Any]) -> "Detections": ...
+
+    def __getitem__(self, rows: Any) -> "Detection | Detections":
+        if isinstance(rows, Integral):
+            row = int(rows)
+            return Detection(
+                tuple(self.boxes[row].tolist()), float(self.scores[row]), int(self.labels[row]), self.names[row]
+            )
+        kept = np.arange(len(self))[rows]
+        return Detections(
+            self.boxes[kept], self.scores[kept], self.labels[kept], tuple(self.names[row] for row in kept)
+        )
+
+    def draw(self, image: "ImageLike", *, rgb: bool = False) -> "Image":
+        """Returns a PIL picture of the boxes on the `image` that they were found in, which a notebook shows.
+
+        Args:
+            image, rgb: As they were passed to the detector.
+        """
+        # Both import this module.
+        from yolox_distill.inference.detector import to_bgr
+        from yolox_distill.inference.drawing import draw_boxes
+
+        found = self[self.scores.argsort()]  # The surest lie on top.
+        pixels, scores = to_bgr(image, rgb=rgb), found.scores.tolist()
+        return draw_boxes(pixels, found.boxes, found.labels.tolist(), found.names, scores=scores)
+
+    def save(self, path: str | os.PathLike[str], image: "ImageLike | None" = None, *, rgb: bool = False) -> None:
+        """Writes a .json file with each `Detection`, or a picture as from `draw`. An existing file is replaced.
+
+        Args:
+            path: The file. Its ending chooses the format.
+            image, rgb: For a picture, as they were passed to the detector.
+        """
+        from yolox_distill.inference.drawing import save_picture
+
+        file = Path(path).expanduser()
+        if file.suffix.lower() == ".json":
+            write_whole(file, json.dumps([one._asdict() for one in self], ensure_ascii=False).encode())
+        elif file.suffix.lower() not in DECODED_SUFFIXES:
+            raise UserError(f"The ending of {file} chooses the format. Use .json, or a picture's such as .jpg or .png.")
+        elif image is None:
+            raise UserError(f"A picture needs the image that the boxes were found in: save({file.name!r}, image).")
+        elif isinstance(image, str | os.PathLike) and file.resolve() == Path(image).expanduser().resolve():
+            raise UserError(f"{file} is the image itself. Give the picture another name.")
+        else:
+            save_picture(self.draw(image, rgb=rgb), file)
 
 
 def inside_image(
@@ -80,11 +156,14 @@ def candidates(output: Predictions | Tensor) -> Tensor:
         return torch.cat([output.boxes(), scores[..., None], labels[..., None].float()], dim=2)
 
 
-def select_detections(output: Predictions | Tensor, confidence: float, nms_iou: float) -> list[Tensor]:
+def select_detections(
+    output: Predictions | Tensor, confidence: float, nms_iou: float, class_agnostic: bool = False
+) -> list[Tensor]:
     """Each image's detections, best first, as [n, 6] like its candidates."""
     detections = []
     for image in candidates(output):
         rows = image[(image[:, 4] >= confidence) & image.isfinite().all(dim=1)]
+        groups = torch.zeros_like(rows[:, 5]) if class_agnostic else rows[:, 5]
         # batched_nms parts the classes by shifting their boxes, which one huge box would round away.
-        detections.append(rows[batched_nms(rows[:, :4].double(), rows[:, 4].double(), rows[:, 5], nms_iou)])
+        detections.append(rows[batched_nms(rows[:, :4].double(), rows[:, 4].double(), groups, nms_iou)])
     return detections

@@ -45,6 +45,7 @@ class Detector:
         confidence: float = CONFIDENCE,
         nms_iou: float = NMS_IOU,
         batch_size: int = BATCH_SIZE,
+        class_agnostic: bool = False,
     ) -> None:
         for name, share in (("confidence", confidence), ("nms_iou", nms_iou)):
             if not 0 <= share <= 1:
@@ -57,6 +58,7 @@ class Detector:
         self.confidence = confidence
         self.nms_iou = nms_iou
         self.batch_size = batch_size
+        self.class_agnostic = class_agnostic
         self._model = model
         self._fits_precision = not precision.is_half
 
@@ -75,6 +77,7 @@ class Detector:
         legacy: bool = False,
         network: nn.Module | None = None,
         batch_size: int = BATCH_SIZE,
+        class_agnostic: bool = False,
     ) -> "Detector":
         """Opens a checkpoint, slim weights, an ONNX file or a release by name, and runs no code from it.
 
@@ -89,6 +92,7 @@ class Detector:
             legacy: The weights expect normalised RGB, as before August 2021.
             network: A custom network, such as `exp.get_model()`. The weights go into a copy.
             batch_size: How many images of a list run together.
+            class_agnostic: Boxes of different classes suppress each other too.
         """
         precision = Precision.choose(None if device is None else str(device), fp16=fp16, bf16=bf16)
         given_size = None if size is None else _checked_size(size)
@@ -107,18 +111,24 @@ class Detector:
             info = checkpoint.info
             classes = info.classes if classes is None else classes
             model = Model(file, network, info, checkpoint, classes, given_size or info.test_size)
-        return cls.from_model(model, precision, confidence, nms_iou, batch_size)
+        return cls.from_model(model, precision, confidence, nms_iou, batch_size, class_agnostic)
 
     @classmethod
     def from_model(
-        cls, model: Model, precision: Precision, confidence: float, nms_iou: float, batch_size: int
+        cls,
+        model: Model,
+        precision: Precision,
+        confidence: float,
+        nms_iou: float,
+        batch_size: int,
+        class_agnostic: bool = False,
     ) -> "Detector":
         """A detector that takes over the model's network."""
         if isinstance(model.network, OnnxModel):
             model.network.warn_of_thresholds(confidence, nms_iou)
         precision = model.prepare(precision)
         names = model.class_names() or tuple(map(str, range(model.class_count)))
-        return cls(model.network, names, model.size, precision, confidence, nms_iou, batch_size)
+        return cls(model.network, names, model.size, precision, confidence, nms_iou, batch_size, class_agnostic)
 
     @overload
     def __call__(self, images: ImageLike, *, rgb: bool = False) -> Detections: ...  # type: ignore[overload-overlap]
@@ -153,7 +163,7 @@ class Detector:
                 "The network's output is not finite. Run or export it in float32; "
                 "if it is so there too, its weights have diverged."
             )
-        selected = select_detections(found, self.confidence, self.nms_iou)
+        selected = select_detections(found, self.confidence, self.nms_iou, self.class_agnostic)
         return [self._in_original(rows.cpu().numpy(), size) for rows, size in zip(selected, sizes, strict=True)]
 
     def _candidates(self, batch: Tensor) -> Tensor:

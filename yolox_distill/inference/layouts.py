@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ class Suppression:
     confidence: float
     iou: float
     max_detections: int
+    class_agnostic: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class ExportInfo:
     classes: tuple[str, ...] | None = None
     nms: Suppression | None = None
     precision: str = "float32"
+    int8: Mapping[str, Any] | None = None  # how it was quantised
 
     def as_metadata(self) -> dict[str, str]:
         values = {
@@ -52,6 +54,7 @@ class ExportInfo:
             "strides": self.strides,
             "preprocessing": _PREPROCESSING,
             "nms": asdict(self.nms) if self.nms else None,
+            **({"int8": self.int8} if self.int8 else {}),
         }
         texts = {key: json.dumps(value) for key, value in values.items()}
         return {VERSION_KEY: _VERSION, "layout": self.layout, "precision": self.precision, **texts}
@@ -72,9 +75,15 @@ class ExportInfo:
         if not strides or min(strides) < 1:
             raise ValueError(f"its strides are {strides}")
         classes = tuple(map(str, names)) if names else None
-        suppression = nms and Suppression(float(nms["confidence"]), float(nms["iou"]), int(nms["max_detections"]))
+        suppression = nms and Suppression(
+            float(nms["confidence"]),
+            float(nms["iou"]),
+            int(nms["max_detections"]),
+            bool(nms.get("class_agnostic")),
+        )
         size = (int(height), int(width))
-        return cls(layout, size, tuple(map(int, strides)), int(count), classes, suppression, metadata["precision"])
+        precision, int8 = metadata["precision"], json.loads(metadata.get("int8", "null"))
+        return cls(layout, size, tuple(map(int, strides)), int(count), classes, suppression, precision, int8)
 
     @property
     def output_shape(self) -> tuple[int, int]:

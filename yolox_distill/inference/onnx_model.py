@@ -1,5 +1,6 @@
 """Running an ONNX file through onnxruntime: ours in any layout, or YOLOX's own export."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from yolox_distill.precision import Precision
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+# A node's op_type as protobuf stores it: field 4, a length, and the name.
+_QUANTISED_OPERATOR = re.compile(rb"\x22(\x10DequantizeLinear|\x0bQLinearConv|\x0bConvInteger)")
 _YOLOX_STRIDES = ((8, 16, 32), (8, 16, 32, 64))
 _NEAR_ITS_CELL = 1.5  # strides between the typical box's centre and its anchor
 _ONLY_FATAL_MESSAGES = 4  # the others reach us as exceptions
@@ -61,6 +64,9 @@ class OnnxModel(nn.Module):
                 f"{path} takes only {own_size[0]}x{own_size[1]} px. Leave --tsize off, or export at the other size."
             )
         self.info = self._describe(own_size)
+        # A file that another tool quantised still has the float file's metadata, or none.
+        if self.info.precision != "int8" and _QUANTISED_OPERATOR.search(path.read_bytes()):
+            self.info = replace(self.info, precision="int8")
         self._grid = self.info.grid()
 
     def forward(self, images: Tensor) -> Tensor:

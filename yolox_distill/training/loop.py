@@ -52,6 +52,7 @@ class LoopSettings:
     rival: Rival | None = None
     loader_after_overtaking: BatchLoader | None = None  # of labelled images alone; None where distillation goes on
     has_large_filters: bool = False  # whose statistics must be brought into float16's range to be deployed
+    validates_start: bool = False  # and keeps it as the best until an epoch beats it
     info: ModelInfo = field(default_factory=ModelInfo)
     provenance: Mapping[str, Any] = field(default_factory=dict)  # saved as it is, under "run"
 
@@ -99,6 +100,8 @@ class TrainingLoop:
             monitor.running(progress.step),
             closing(self._batches(steps)) as batches,
         ):
+            if self.settings.validates_start and progress.step == 0:
+                self._validate(0, monitor)
             if not self.world.gather(self.folder.latest.exists())[0]:
                 self._save_latest()
             for step in steps:

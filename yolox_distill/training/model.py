@@ -46,6 +46,7 @@ class TrainingModel(nn.Module):
         self.losses = dict(distill_losses or {})
         self.distill = nn.ModuleDict(self.losses)
         self.teacher_assigns, self.teacher_stands_in = teacher_assigns, teacher_stands_in
+        self.learns_labels = True  # False leaves the detection loss out while there is a teacher
         self.share_keeper = ShareKeeper(len(self.losses), distill_share) if distill_share and self.losses else None
 
     @property
@@ -74,7 +75,9 @@ class TrainingModel(nn.Module):
             if teacher:
                 context = _context(predictions.float(), teacher, targets, assignment)
                 terms |= self._distillation_terms(context, distill_scale)
-                if self.teacher_stands_in and targets.labelled is not None:
+                if not self.learns_labels:
+                    del terms[DETECTION]
+                elif self.teacher_stands_in and targets.labelled is not None:
                     terms[DETECTION] = with_stand_in(
                         terms[DETECTION], context.student, context.teacher, targets.labelled
                     )

@@ -17,6 +17,7 @@ from yolox_distill.data.unlabeled import PREDICTIONS_MARK, image_files
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.inference.detections import Detections
+from yolox_distill.inference.detector import Detector
 from yolox_distill.inference.drawing import Fonts, draw_detections, save_picture
 from yolox_distill.inference.passes import DetectionPass, Finding, Pixels, result_file
 from yolox_distill.inference.video import VIDEO_SUFFIXES, VideoReader, VideoWriter
@@ -32,6 +33,8 @@ def predict(source: Path, model: Path, exp: Exp, options: PredictOptions) -> tup
     targets = [folder / name for name in (*(names.values() if draws else ()), DETECTIONS_FILE)]
     _check_folder(folder, source, list(names), targets, options.overwrite)
     detector = open_detector(model, exp, options)
+    if isinstance(detector, Detector):
+        detector.class_agnostic = options.class_agnostic
     logger.info(f"Detecting in {source} with {detector}")
     run = DetectionPass(detector, str(model), "frame" if _is_video(source) else "image")
     paint = partial(draw_detections, classes=detector.classes, fonts=fonts) if draws else None

@@ -10,6 +10,7 @@ from typing import Any
 from loguru import logger
 from torch import nn
 
+from yolox_distill.assembly import int8_training
 from yolox_distill.assembly.data import labelled_only
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.parts import training_sizes
@@ -56,6 +57,7 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping[s
 
     `like` is as in `resolve`.
     """
+    exp, options = int8_training.prepared(exp, options)
     folder = run_folder(checked_copy(exp))
     with ExitStack() as stack:
         stack.enter_context(random_state_kept(Precision.choose(options.device).device))
@@ -109,7 +111,7 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping[s
 def doctor(exp: Exp, options: TrainOptions, world: World = ALONE) -> Preflight:
     """Does all that `train` does before its first step, and returns the check's result. No run folder is touched."""
     with random_state_kept(Precision.choose(options.device).device):
-        return _build_loop(resolve(exp, options, world))[1]
+        return _build_loop(resolve(*int8_training.prepared(exp, options), world))[1]
 
 
 def _build_loop(plan: Plan) -> tuple[TrainingLoop, Preflight]:
@@ -129,6 +131,7 @@ def _build_loop(plan: Plan) -> tuple[TrainingLoop, Preflight]:
         rival=_rival(plan),
         loader_after_overtaking=labelled_only(plan.loader, plan.world) if plan.stops_when_overtaken else None,
         has_large_filters=plan.normalises_filters,
+        validates_start=plan.options.int8,
         info=plan.info,
         provenance=plan.record | {"islands": float32_islands(plan.model)},
     )
@@ -144,7 +147,7 @@ def _scoring(plan: Plan, evaluator: Evaluator) -> Callable[[nn.Module], Scores]:
 
 
 def _rival(plan: Plan) -> Rival | None:
-    if plan.teacher_ap is None or not (plan.teacher and plan.teacher.knows_every_class):
+    if plan.teacher_ap is None or plan.options.teaches_itself or not (plan.teacher and plan.teacher.knows_every_class):
         return None
     evaluator = on_some_images(plan.evaluator, plan.exp.teacher_check_images)
     return Rival(plan.teacher_ap, _scoring(plan, evaluator), len(evaluator.annotations) == len(plan.data.val))

@@ -1,0 +1,170 @@
+"""Calibrated int8 files, against onnxruntime's own arithmetic."""
+
+import json
+import shutil
+from collections import Counter
+
+import cv2
+import numpy as np
+import pytest
+import torch
+
+import yolox_distill as yd
+from tests.inference import small
+from tests.support.commands import command, scored
+from yolox_distill.assembly import int8
+from yolox_distill.errors import UserError
+from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.inference.onnx_model import OnnxModel
+from yolox_distill.quantisation.calibration import calibrate
+from yolox_distill.quantisation.scheme import Grid, Scheme
+from yolox_distill.quantisation.simulation import Rounding, simulated
+from yolox_distill.structures import network_input
+
+onnx, onnxruntime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))
+
+
+def training_pixels(data):
+    return torch.from_numpy(np.stack([cv2.imread(str(file)) for file in sorted(data.glob("train2017/*"))]))
+
+
+@pytest.fixture(scope="module")
+def pixels(tiny_data):
+    return training_pixels(tiny_data)
+
+
+@pytest.fixture(scope="module")
+def network(pixels):
+    return small.small_network(network_input(pixels), wide=True)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(network, tmp_path_factory):
+    return small.small_checkpoint(tmp_path_factory.mktemp("small") / "small.pth", network)
+
+
+@pytest.fixture
+def schemes(monkeypatch):
+    """Those that the test's exports calibrate."""
+    made = []
+    monkeypatch.setattr(int8, "calibrate", lambda *args, **kwargs: made.append(calibrate(*args, **kwargs)) or made[-1])
+    return made
+
+
+@torch.no_grad()
+def outputs(network, pixels):
+    found = network(network_input(pixels))
+    return torch.cat([found.raw_boxes, found.objectness[..., None].sigmoid(), found.classes.sigmoid()], 2).numpy()
+
+
+def file_outputs(file, pixels):
+    return onnxruntime.InferenceSession(file).run(None, {"images": network_input(pixels).contiguous().numpy()})[0]
+
+
+def distance(first, second):
+    return np.abs(first - second).mean()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rounding_and_its_gradient_are_torchs_in_float32(dtype):
+    values = torch.linspace(-3, 9, 1000).to(dtype).view(1, 1, -1, 1).requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = Rounding(Grid(1 / 32, 40), values.device)(values)
+    expected = torch.fake_quantize_per_tensor_affine(values.float(), 1 / 32, 40, 0, 255)
+    assert rounded.dtype == torch.float32 and torch.equal(rounded, expected)
+    ours, torchs = (torch.autograd.grad(result.sum(), values)[0] for result in (rounded, expected))
+    assert (ours != torchs).sum() <= 1 and 0 < ours.sum() < 1000
+
+
+def test_measuring_finds_the_wide_channel_and_equalising_cures_it(network, pixels):
+    exact = outputs(network, pixels)
+    plain = calibrate(network, pixels, float_layers=(), equalise=False)
+    assert (len(plain.layers), plain.int8_share, plain.equalised_layers) == (small.CONVOLUTIONS, 1, [])
+    equalised = calibrate(network, pixels, float_layers=())
+    assert set(small.WIDE) <= set(equalised.equalised_layers)
+    before, after = (distance(outputs(simulated(network, scheme), pixels), exact) for scheme in (plain, equalised))
+    assert after < before / 3
+    # The stem costs too much to stay in float.
+    measured = calibrate(network, pixels, equalise=False)
+    assert small.WIDE[1] in measured.float_layers and 0.9 <= measured.int8_share < 1
+    assert Scheme.of_record(json.loads(json.dumps(equalised.as_record()))) == equalised
+    assert np.array_equal(outputs(network, pixels), exact)
+
+
+@pytest.mark.slow
+def test_the_file_runs_in_int8_as_simulated(schemes, network, checkpoint, pixels, tiny_data, tmp_path):
+    file, by_hand = tmp_path / "int8.onnx", ["backbone.2.conv1.conv", "head.obj_preds.0"]
+    patterns = ("backbone.2.conv1", "*obj_preds*")
+    result = yd.export(checkpoint, file, exp=small.Exp, data=tiny_data, int8=True, opset=13, int8_float_layers=patterns)
+    assert list(result.float_layers) == by_hand
+    found, exact = file_outputs(file, pixels), outputs(network, pixels)
+    simulation = outputs(simulated(network, *schemes), pixels)
+    assert distance(found, simulation) < 0.1 * distance(found, exact) < 0.005
+
+    options = onnxruntime.SessionOptions()
+    # The last level turns some products into convolutions, on some CPUs.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimised.onnx"), 3
+    onnxruntime.InferenceSession(file, options)
+    kinds = Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
+    assert (kinds["QLinearConv"], kinds["Conv"] + kinds["FusedConv"]) == (small.CONVOLUTIONS - 2, 2)
+
+    model = onnx.load(file)
+    summary = json.loads({entry.key: entry.value for entry in model.metadata_props}["int8"])
+    assert (summary["float_layers"], summary["calibration_images"], summary["trained"]) == (by_hand, 12, False)
+    assert [(entry.domain, entry.version) for entry in model.opset_import] == [("", 13)]
+    report = scored(tmp_path, "-c", file, "--data", tiny_data)
+    assert (report["precision"], report["AP"]) == ("int8", pytest.approx(result.int8_ap))
+    # As if another tool had quantised a float export.
+    next(entry for entry in model.metadata_props if entry.key == "precision").value = "float32"
+    onnx.save(model, tmp_path / "other.onnx")
+    assert scored(tmp_path, "-c", tmp_path / "other.onnx", "--data", tiny_data)["precision"] == "int8"
+
+
+@pytest.mark.slow
+def test_the_symmetric_form_from_a_folder_of_images(schemes, network, checkpoint, pixels, tiny_data, tmp_path):
+    folder, file = shutil.copytree(tiny_data / "train2017", tmp_path / "photos"), tmp_path / "int8.onnx"
+    result = yd.export(checkpoint, file, exp=small.Exp, data=folder, int8=True, int8_symmetric=True)
+    graph = onnx.load(file).graph
+    constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    zeros = [constants[node.input[2]] for node in graph.node if node.op_type.endswith("uantizeLinear")]
+    assert len(zeros) == 3 * (small.CONVOLUTIONS - len(result.float_layers)) and result.int8_ap is None
+    assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
+    assert all(constants[node.input[2]].dtype == np.float32 for node in graph.node if node.op_type == "Conv")
+    simulation = outputs(simulated(network, *schemes), pixels)
+    assert distance(file_outputs(file, pixels), simulation) < 0.1 * distance(simulation, outputs(network, pixels))
+
+
+@pytest.mark.slow
+def test_a_large_loss_gets_a_warning_with_the_remedy(checkpoint, tiny_data, tmp_path, monkeypatch, logged):
+    def evaluate(_, network, __):
+        return type("Scores", (), {"ap": 0.05 if isinstance(network, OnnxModel) else 0.3})
+
+    monkeypatch.setattr(Evaluator, "evaluate", evaluate)
+    yd.export(checkpoint, tmp_path / "a.onnx", exp=small.Exp, data=tiny_data, int8=True, with_nms=True, batch_size=2)
+    assert logged[-1].startswith("WARNING INT8 LOSES 25.0 AP of 30.0") and "train --int8" in logged[-1]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("a.onnx --int8", "Pass --data"),
+        ("a.pt2 --int8", "only to an .onnx"),
+        ("a.pth --batch-size 2", "only to an .onnx"),
+        ("a.onnx --int8 --fp16", "one precision"),
+        ("a.onnx --int8 --opset 12", "from 13 to 18 for int8"),
+        ("a.onnx --opset 19", "from 11 to 18"),
+        ("a.onnx --class-agnostic", "Add --with-nms"),
+        ("a.onnx int8_symmetric True", "Add --int8"),
+    ],
+)
+def test_mistakes_are_named(words, message, checkpoint, tmp_path, capsys):
+    name, *flags = words.split()
+    assert command("export", "-c", checkpoint, "-f", small.__file__, "--output", tmp_path / name, *flags) == 1
+    assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_float_layers_must_exist_and_leave_something(network, pixels):
+    for pattern, message in (("head.obj_pred.0", "Did you mean 'head.obj_preds.0'"), ("*", "every convolution")):
+        with pytest.raises(UserError, match=message):
+            calibrate(network, pixels[:1], float_layers=[pattern], equalise=False)

@@ -1,0 +1,121 @@
+"""Quantisation-aware distillation."""
+
+import pytest
+import torch
+
+import yolox_distill as yd
+from tests.inference import small
+from tests.support.builders import differences, run_outcome, tiny_network
+from tests.support.commands import command
+from tests.support.processes import Run
+from tests.support.runs import stop_after
+from tests.workflows.test_int8_export import distance, file_outputs, outputs, training_pixels
+from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.resume import identity
+from yolox_distill.checkpoint.contents import load_checkpoint
+from yolox_distill.errors import UserError
+from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.structures import network_input
+from yolox_distill.workflows.train import train
+
+SHORT = {"max_epoch": 2, "batch_size": 4, "data_num_workers": 0, "seed": 0, "teacher_check_images": 0}
+ROUGH = {"int8_float_layers": (), "int8_equalise": False}
+
+
+@pytest.fixture(scope="module")
+def pixels(tiny_data):
+    return training_pixels(tiny_data)
+
+
+@pytest.fixture(scope="module")
+def network(pixels):
+    return small.small_network(network_input(pixels), wide=True)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(network, tmp_path_factory):
+    return small.small_checkpoint(tmp_path_factory.mktemp("small") / "small.pth", network)
+
+
+def small_exp(tmp_path, **settings):
+    exp = small.Exp()
+    for key, value in (SHORT | {"output_dir": tmp_path} | settings).items():
+        exp.override(key, value)
+    return exp
+
+
+@pytest.mark.slow
+def test_training_nears_the_float_network_and_validates_what_is_exported(
+    network, checkpoint, pixels, tiny_data, tmp_path, monkeypatch
+):
+    pytest.importorskip("onnxscript")
+    validated, evaluate = [], Evaluator.evaluate
+
+    def noting(evaluator, predict, *args, **kwargs):
+        validated.append(outputs(predict, pixels))
+        return evaluate(evaluator, predict, *args, **kwargs)
+
+    monkeypatch.setattr(Evaluator, "evaluate", noting)
+    exp = small_exp(tmp_path, data_dir=tiny_data, max_epoch=20, hsv_prob=0, basic_lr_per_img=1e-3, **ROUGH)
+    result = train(exp, TrainOptions(int8=True, checkpoint=checkpoint))
+    calibrated, *_, trained = validated
+    exact = outputs(network, pixels)
+    assert distance(trained, exact) < 0.9 * distance(calibrated, exact)
+
+    last = load_checkpoint(result.folder / "latest_ckpt.pth")
+    plain = small.Exp().get_model().eval()
+    plain.load_state_dict(last.weights)
+    file = yd.export(last.path, tmp_path / "int8.onnx", exp=small.Exp, int8=True).path
+    assert distance(file_outputs(file, pixels), trained) < 0.2 * distance(trained, outputs(plain, pixels))
+    with pytest.raises(UserError, match="was trained with int8_symmetric False"):
+        yd.export(last.path, file, exp=small.Exp, int8=True, int8_symmetric=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fp16", [False, True])
+def test_a_run_on_images_alone_resumes_exactly(fp16, checkpoint, tiny_data, tmp_path, monkeypatch):
+    exp = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017")
+    options = TrainOptions(int8=True, checkpoint=checkpoint, fp16=fp16)
+    unbroken = run_outcome(train(exp, options).folder)
+    assert unbroken["/latest_ckpt.pth/training/meter/skipped"] == 0
+    stop_after(2, exp, options, monkeypatch)
+    assert not differences(unbroken, run_outcome(train(exp, TrainOptions(int8=True, resume=True, fp16=fp16)).folder))
+    exp.override("exp_name", "int8")
+    with pytest.raises(UserError, match="Resume it with that flag"):
+        train(exp, TrainOptions(resume=True))
+
+
+@pytest.mark.slow
+def test_another_teacher_teaches_beside_the_labels(checkpoint, tiny_data, tmp_path):
+    teacher = {"teacher": checkpoint, "teacher_exp": small.__file__}
+    result = yd.train(small_exp(tmp_path), data=tiny_data, int8=True, checkpoint=checkpoint, **teacher, **ROUGH)
+    assert result.methods == ("objectness", "cwd") and " iou " in (result.folder / "train_log.txt").read_text()
+
+
+@pytest.mark.slow
+def test_two_ranks_take_the_network_from_the_checkpoint_and_leave_the_float_run_alone(tiny_data, tmp_path):
+    torch.save({"model": tiny_network(0.0625, num_classes=4).state_dict()}, tmp_path / "float.pth")
+    settings = "input_size 64 max_epoch 1 data_num_workers 0 int8_float_layers head int8_equalise False"
+    words = ["--int8", "-d", 2, "-c", tmp_path / "float.pth", "--data", tiny_data, "output_dir", tmp_path]
+    Run(tmp_path, [*words, *settings.split()]).succeed()
+    saved = load_checkpoint(tmp_path / "faulty_exp_int8/latest_ckpt.pth")
+    tiny_network(0.0625, num_classes=4).load_state_dict(saved.weights)
+    record = saved.contents["run"]
+    assert record["ranks"] == 2 and "head.obj_preds.0" in record["int8_scheme"]["float_layers"]
+    assert "int8_equalise" in identity(record)
+    del record["int8"]
+    assert not any("int8" in key for key in identity(record))
+
+
+def test_mistakes_are_named(checkpoint, tiny_data, tmp_path, capsys):
+    words = ["-f", small.__file__, "--data", tiny_data, "output_dir", tmp_path]
+    for more, message in (
+        (["train", "--int8"], "Name its checkpoint with -c"),
+        (["train", "int8_symmetric", "True"], "Add --int8"),
+        (["compare", "--int8", "-c", checkpoint], "Leave --int8 off"),
+    ):
+        assert command(*more, *words) == 1
+        assert message in capsys.readouterr().err
+    renamed = {"class_map": {"star": "sun"}}
+    with pytest.raises(UserError, match="keeps the network and the classes"):
+        yd.train(small_exp(tmp_path), data=tiny_data, int8=True, checkpoint=checkpoint, **renamed)
