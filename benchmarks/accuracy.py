@@ -57,7 +57,15 @@ _AQUARIUM_HALF = Case("aquarium", "input_size 256 max_epoch 20 width 0.125")
 _SCRATCH = _BCCD_HALF.but(pretrained=None, teacher=_BCCD_TEACHER)
 # Three steps an epoch, so about as many steps as on the whole split.
 _FEW = _SCRATCH.but("max_epoch 170 warmup_epochs 9 no_aug_epochs 6 eval_interval 40", labelled=20)
+_SHRUNK = _AQUARIUM_NANO.but("teacher_size 384")
 CASES = {
+    "shrunk_alone": _SHRUNK,
+    "x_cells": _SHRUNK.but(teacher="/tmp/t384.pth"),
+    "x_simota": _SHRUNK.but(teacher="/tmp/t384.pth"),
+    "x_start": _SHRUNK.but(teacher="/tmp/t384.pth", start="/tmp/t384.pth"),
+    "x_start_simota": _SHRUNK.but(teacher="/tmp/t384.pth", start="/tmp/t384.pth"),
+    "x_start_alone": _SHRUNK.but(start="/tmp/t384.pth"),
+    "x_same": _AQUARIUM_NANO.but("teacher_size 192", teacher="/tmp/t384.pth"),
     # Fine-tuning
     "aquarium_nano": _AQUARIUM_NANO,
     "aquarium_nano_rescaled": _AQUARIUM_NANO.but(pretrained=_RESCALED),

@@ -11,6 +11,7 @@ from loguru import logger
 from yolox_distill.assembly import parts
 from yolox_distill.assembly.datasets import open_data, overrides_loader_hooks, take_class_count
 from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.teacher_size import batch_input_size, batch_sizes
 from yolox_distill.assembly.teachers import TeacherSource, taught_classes, under_class_map
 from yolox_distill.compat.translation import HookedDataset, HookedSplit
 from yolox_distill.compat.user_data import OwnLoader
@@ -45,6 +46,10 @@ class RunData:
         """Returns the dataset, unless it is only there to be scored on."""
         only_scored = self.dataset and self.unlabeled and not _can_train_on(self.dataset)
         return None if only_scored else self.dataset
+
+    @property
+    def has_own_loader(self) -> bool:
+        return isinstance(self.dataset, HookedDataset) and self.dataset.training.own_loader is not None
 
     @property
     def figure_name(self) -> str:
@@ -95,7 +100,7 @@ def _can_train_on(dataset: Dataset) -> bool:
 
 def training_augmenter(exp: Exp, dataset: Dataset) -> Augmenter:
     train = dataset.for_training()[0]
-    source = (dataset.images if isinstance(dataset, HookedDataset) else ImageSource)(train, exp.input_size)
+    source = (dataset.images if isinstance(dataset, HookedDataset) else ImageSource)(train, batch_input_size(exp))
     return Augmenter(source, parts.augmentation(exp))
 
 
@@ -111,8 +116,13 @@ def build_loader(
     exp: Exp, data: RunData, seed: int, device: torch.device, world: World
 ) -> tuple[BatchLoader, Schedule]:
     hooks = data.dataset.training if isinstance(data.dataset, HookedDataset) else HookedSplit()
-    sizes = parts.training_sizes(exp)
+    sizes, size = batch_sizes(exp), batch_input_size(exp)
     if hooks.own_loader is not None:
+        if size != exp.input_size:
+            raise UserError(
+                "The Exp's own loader cannot build batches at teacher_size. Return the images from get_data() and "
+                "remove get_data_loader(), or leave teacher_size out."
+            )
         if data.unlabeled:
             raise UserError(
                 "Unlabelled images cannot be mixed into the Exp's own loader. Return the labelled ones from get_data() "
@@ -121,7 +131,7 @@ def build_loader(
         schedule = parts.schedule(exp, min(world.gather(len(hooks.own_loader))))
         return OwnLoader(hooks.own_loader, len(data.classes), seed, sizes, schedule.mosaic_steps, device), schedule
 
-    raw = Augmenter(ImageSource(data.unlabeled, exp.input_size), parts.augmentation(exp)) if data.unlabeled else None
+    raw = Augmenter(ImageSource(data.unlabeled, size), parts.augmentation(exp)) if data.unlabeled else None
     augmenter = training_augmenter(exp, data.labelled) if data.labelled else raw
     assert augmenter
     schedule = parts.schedule(exp, steps_per_epoch(len(augmenter.source), exp.batch_size))

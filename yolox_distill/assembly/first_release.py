@@ -29,7 +29,7 @@ _DEFAULT_RECIPE = {
 _NO_PART_OF_NAME = {
     *("print_interval", "max_bad_steps", "teacher_check_images", "fp32_modules", "teacher_fp32_modules"),
     *("output_dir", "exp_name", "save_minutes", "save_history_ckpt", "max_history_ckpts", "data_num_workers"),
-    *("test_ann", "use_sample_data", "pretrained", "class_map", "use_crowds"),
+    *("test_ann", "use_sample_data", "pretrained", "class_map", "use_crowds", "teacher_size"),
 }
 
 

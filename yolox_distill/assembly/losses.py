@@ -7,6 +7,7 @@ from torch import nn
 
 from yolox_distill.assembly.data import RunData
 from yolox_distill.assembly.start import Start
+from yolox_distill.assembly.teacher_size import shrinking
 from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.methods import LAD, METHODS, method_weights
 from yolox_distill.distill.teachers.ensemble import ForEachTeacher
@@ -46,7 +47,8 @@ def with_distillation(
     `default` is the table that chooses among the methods, or None where the user has named them.
     """
     _check_settings(exp, teacher, data)
-    built = [_build(exp, spec, member.spec) for member in teacher.members]
+    shrunk = shrinking(exp)
+    built = [_build(exp, spec, shrunk.spec(one.spec, spec) if shrunk else one.spec) for one in teacher.members]
     named = method_weights(exp.distill)
     methods = tuple(METHODS[name] for name in named if name != LAD)
     replaced = bool(methods) and not any(isinstance(loss, methods) for loss in built[0].values())

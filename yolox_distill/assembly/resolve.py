@@ -25,17 +25,18 @@ from yolox_distill.assembly.resume import (
 )
 from yolox_distill.assembly.start import Start, Student, choose_start
 from yolox_distill.assembly.teacher_check import check_teacher
+from yolox_distill.assembly.teacher_size import settle_teacher_size, shrinking
 from yolox_distill.assembly.teachers import build_teacher, open_teachers, teachers_hash, under_class_map
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
 from yolox_distill.data.loading.loader import BatchLoader
-from yolox_distill.data.loading.source import fingerprint
+from yolox_distill.data.loading.source import Size, fingerprint
 from yolox_distill.distill.teachers.frozen import Teaching
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator, against_teacher
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy, has_own
-from yolox_distill.exp.settings import is_set_by_user
+from yolox_distill.exp.settings import is_set_by_user, setting
 from yolox_distill.inference.latency import parameter_count
 from yolox_distill.models.network import describe
 from yolox_distill.precision import Precision
@@ -63,6 +64,7 @@ class Plan:
     info: ModelInfo
     teacher: Teaching | None
     teacher_ap: float | None
+    teacher_test_size: Size
     loader: BatchLoader
     schedule: Schedule
     evaluator: Evaluator
@@ -133,13 +135,20 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
     torch.manual_seed(seed)  # Again, so that a teacher does not change the student's initial weights.
     student, spec, info = _build_student(exp, data.classes, precision.device)
     teacher = build_teacher(sources, exp, data.classes, precision.device, spec.strides) if sources else None
+    default = (
+        first_release.default_recipe(exp) if is_old else None if is_set_by_user(exp, "distill") else DEFAULT_RECIPE
+    )
+    # A recipe that is named runs as it is.
+    is_default = default is DEFAULT_RECIPE and not has_own(exp, "get_distill_losses")
+    settle_teacher_size(exp, sources, teacher, saved, may_choose=is_default and not data.has_own_loader)
     teacher_ap, float32 = None, Precision(precision.device)
+    for_teacher = replace(evaluator, size=setting(exp, "teacher_size") or evaluator.size)
     with random_state_kept(precision.device):
         if teacher and data.dataset:
             images = exp.teacher_check_images if world.is_main else 0
-            teacher_ap = world.gather(check_teacher(teacher, evaluator, float32, images))[0]
+            teacher_ap = world.gather(check_teacher(teacher, for_teacher, float32, images))[0]
         elif teacher and teacher.knows_every_class:
-            evaluator = against_teacher(evaluator, teacher.predict, float32, world)
+            evaluator = replace(against_teacher(for_teacher, teacher.predict, float32, world), size=evaluator.size)
 
     if resumed:
         start = Start.of_record(saved)
@@ -156,18 +165,13 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
         logger.info(
             f"The student starts {start}, with a peak learning rate of {exp.basic_lr_per_img * exp.batch_size:g}"
         )
-    default = (
-        first_release.default_recipe(exp) if is_old else None if is_set_by_user(exp, "distill") else DEFAULT_RECIPE
-    )
     model = with_distillation(exp, student, spec, teacher, default, start, data) if teacher else TrainingModel(student)
-    model.learns_labels = not options.teaches_itself
+    model.learns_labels, model.shrinking = not options.teaches_itself, shrinking(exp)
     if data.unlabeled and not model.distils:
         logger.warning("The unlabelled images are left out too, since only a teacher can supervise them")
         data = replace(data, unlabeled=None)
     loader, schedule = build_loader(exp, data, seed, precision.device, world)
 
-    # A recipe that is named runs as it is.
-    is_default = default is DEFAULT_RECIPE and not has_own(exp, "get_distill_losses")
     stops = bool(is_default and data.labelled and teacher and teacher.knows_every_class and teacher_ap is not None)
     started_from = str(options.checkpoint.resolve()) if options.checkpoint else None
     record = recorded_settings(exp) | {
@@ -201,6 +205,7 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
         info=info,
         teacher=teacher,
         teacher_ap=teacher_ap,
+        teacher_test_size=for_teacher.size,
         loader=loader,
         schedule=schedule,
         evaluator=evaluator,

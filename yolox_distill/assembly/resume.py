@@ -48,7 +48,7 @@ def identity(record: Mapping[str, Any]) -> dict[str, Any]:
         key: value
         for key, value in record["settings"].items()
         if key not in _NO_PART_OF_IDENTITY
-        and (record["teacher"] or not key.startswith(_NEED_A_TEACHER))
+        and (record["teacher"] or key == "teacher_size" or not key.startswith(_NEED_A_TEACHER))
         and ("int8" in record or not key.startswith("int8_"))
     }
     made = ("accumulate", "precision", "ranks", "legacy_teacher", "losses", "train_data", "val_data")
@@ -65,7 +65,7 @@ def refuse_changes(saved: Mapping[str, Any], current: Mapping[str, Any], path: P
     def teacher(record: Mapping[str, Any]) -> str:
         return "{path} (sha256 {sha256:.12})".format(**record["teacher"]) if record["teacher"] else "none"
 
-    before, now = identity(saved), identity(current)
+    before, now = {"teacher_size": None} | identity(saved), identity(current)
     changes = {
         key: f"{key} was {before[key]!r}, is {value!r}"
         for key, value in now.items()

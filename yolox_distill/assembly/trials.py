@@ -16,9 +16,11 @@ from yolox_distill.assembly.resolve import Plan, resolve, run_folder
 from yolox_distill.assembly.resume import identity
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.checkpoint.files import file_hash
+from yolox_distill.data.loading.source import Size
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
+from yolox_distill.exp.settings import setting
 from yolox_distill.precision.islands import random_state_kept
 
 
@@ -46,6 +48,7 @@ class Trials:
         )
         self._teacher_hashes: set[str] = set()  # of the files of teachers that know the classes
         self._like: Mapping[str, Any] | None = None  # the record of a run that the first release began here
+        self._teacher_size: Size | None = None
         self._inputs: dict[bool, str] = {}  # by whether there is a teacher
 
     def begin(self, recipe: str | None, seed: int) -> Plan:
@@ -58,6 +61,7 @@ class Trials:
                 "without pretrained weights. Name another folder with -expn to compare under today's."
             )
         plan = self._plan(exp, options)
+        self._teacher_size = setting(plan.exp, "teacher_size")
         members = zip(options.teachers, plan.teacher.members if plan.teacher else (), strict=False)
         self._teacher_hashes = {
             file_hash(Path(name)) for name, member in members if member.knows_every_class and Path(name).is_file()
@@ -71,6 +75,8 @@ class Trials:
     def alone(self, seed: int) -> Trial:
         """Returns the baseline's run. It is not carved from a teacher, even where -c or `pretrained` names one."""
         exp, options = self._exp_of(None, seed), self._alone
+        if self._teacher_size:  # The same batches, shrunk alike.
+            exp.override("teacher_size", self._teacher_size)
         while not self._like and self._teacher_hashes:
             start = self._plan(exp, options).start
             if start.kind != "carved" or start.sha256 not in self._teacher_hashes:

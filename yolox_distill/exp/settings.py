@@ -22,7 +22,7 @@ Spread = Amount | Annotated[tuple[float, float], Rule("a range (low, high)", lam
 Names = tuple[str, ...]
 
 # Exp files from before these were settings may have attributes of their own by these names.
-_NEWER = ("pretrained", "class_map")
+_NEWER = ("pretrained", "class_map", "teacher_size")
 
 
 class Settings:
@@ -95,6 +95,7 @@ class Settings:
     distill_share: Fraction | None = None
     distill_share_interval: Whole = 50
     lad: bool | None = None  # as `distill` says
+    teacher_size: Size | None = None  # the teacher's own if that is much larger, else input_size
     teacher_classes: Names | None = None
     teacher_check_images: Whole = 200
 

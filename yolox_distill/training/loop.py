@@ -155,7 +155,9 @@ class TrainingLoop:
         )
         if step % settings.print_interval == 0 or last:
             reading = self._meter.read(self.trainer.loss_scale)
-            monitor.report_steps(step, reading, schedule.at(step - 1).rate, batch.images.shape[1:3])
+            size, shrinking = (batch.images.shape[1], batch.images.shape[2]), self.trainer.model.shrinking
+            size = shrinking.student_sizes[size] if shrinking else size
+            monitor.report_steps(step, reading, schedule.at(step - 1).rate, size)
             if reading.streak >= settings.max_bad_steps or (last and reading.streak >= min(step, _SUSPECT_STREAK)):
                 self._give_up(batch, reading.streak)
         if epoch_over and (last or epoch % settings.eval_interval == 0 or step > schedule.mosaic_steps):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from yolox_distill.distill.base import DistillContext, DistillLoss, checked_terms
+from yolox_distill.distill.shrinking import Shrinking
 from yolox_distill.distill.stand_in import with_stand_in
 from yolox_distill.distill.teachers.frozen import TeacherOutput
 from yolox_distill.errors import UserError
@@ -47,6 +48,7 @@ class TrainingModel(nn.Module):
         self.distill = nn.ModuleDict(self.losses)
         self.teacher_assigns, self.teacher_stands_in = teacher_assigns, teacher_stands_in
         self.learns_labels = True  # False leaves the detection loss out while there is a teacher
+        self.shrinking: Shrinking | None = None  # where the batches are larger than the student's input
         self.share_keeper = ShareKeeper(len(self.losses), distill_share) if distill_share and self.losses else None
 
     @property
@@ -67,8 +69,13 @@ class TrainingModel(nn.Module):
         use_l1: bool = False,
         distill_scale: float = 1.0,
     ) -> Losses:
+        given = (images.shape[2], images.shape[3])
+        if self.shrinking:
+            images, targets = self.shrinking.batch(images, targets)
         predictions = self.student(images)
         with float32_region():
+            if teacher and self.shrinking:
+                teacher = self.shrinking.output(teacher, given, predictions)
             assigner = teacher.predictions if teacher and self.teacher_assigns else None
             assignment = simota(assigner or predictions, targets)
             terms = {DETECTION: detection_loss(predictions, targets, assignment, use_l1=use_l1)}

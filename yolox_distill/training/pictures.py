@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from yolox_distill.data.images import UnreadableImage
+from yolox_distill.data.loading.source import Size
 from yolox_distill.evaluators.evaluator import Evaluator, Predict
 from yolox_distill.inference.drawing import draw_boxes, draw_detections, save_picture, sheet
 from yolox_distill.precision import Precision
@@ -24,8 +25,8 @@ _SHOWN_DETECTIONS = 100
 class Pictures:
     """Draws into `folder`, each picture over the last of its kind, and leaves torch's random state as it was.
 
-    `teacher` predicts the student's classes, and runs under `precision`. With `labelled` off, the evaluator's
-    boxes are a model's, and are not shown as ground truth.
+    `teacher` predicts the student's classes, and runs under `precision`, at `teacher_size` if given. With `labelled`
+    off, the evaluator's boxes are a model's, and are not shown as ground truth.
     """
 
     def __init__(
@@ -36,10 +37,11 @@ class Pictures:
         teacher: Predict | None = None,
         *,
         labelled: bool = True,
+        teacher_size: Size | None = None,
     ) -> None:
         self._folder, self._precision, self._teacher, self._labelled = folder, precision, teacher, labelled
         self._classes = evaluator.annotations.classes
-        self._whole_split = evaluator
+        self._whole_split, self._teacher_size = evaluator, teacher_size
 
     def first_batch(self, batch: Batch) -> Path:
         tensors = (batch.images, batch.targets.boxes, batch.targets.classes, batch.targets.valid)
@@ -86,13 +88,13 @@ class Pictures:
                 for row, image in enumerate(self._images)
             ]
         if self._teacher:
-            columns["teacher"] = self._seen_by(self._teacher, self._precision)
+            columns["teacher"] = self._seen_by(self._teacher, self._precision, self._teacher_size)
         return columns
 
-    def _seen_by(self, predict: Predict, precision: Precision) -> list[Image.Image]:
+    def _seen_by(self, predict: Predict, precision: Precision, size: Size | None = None) -> list[Image.Image]:
         # Eagerly, or a compiled teacher would be compiled again for this batch's shape.
         with random_state_kept(precision.device), eagerly():
-            detections = self._evaluator.detect(predict, precision)
+            detections = replace(self._evaluator, size=size or self._evaluator.size).detect(predict, precision)
         return [
             draw_detections(image, detections[detections.images == row][:_SHOWN_DETECTIONS], self._classes, _SIDE)
             for row, image in enumerate(self._images)

@@ -169,4 +169,5 @@ def _cached_images(plan: Plan, folder: RunFolder) -> Iterator[None]:
 
 def _pictures(plan: Plan, folder: RunFolder) -> Pictures:
     teacher = plan.teacher.predict if plan.teacher and plan.teacher.knows_every_class else None
-    return Pictures(folder.pictures, plan.evaluator, plan.precision, teacher, labelled=plan.data.dataset is not None)
+    labelled, size = plan.data.dataset is not None, plan.teacher_test_size
+    return Pictures(folder.pictures, plan.evaluator, plan.precision, teacher, labelled=labelled, teacher_size=size)

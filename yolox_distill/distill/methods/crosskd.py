@@ -23,7 +23,7 @@ class CrossHeadLoss(DistillLoss):
         if student.branch_widths and teacher.branch_widths:
             self.adapters = Adapters(student.branch_widths, teacher.branch_widths, _unless_equal)
         else:
-            self.lacks = "a YOLOXHead in both student and teacher"
+            self.lacks = "a YOLOXHead in both student and teacher, and both at one input size"
 
     def forward(self, context: DistillContext) -> dict[str, Tensor]:
         rescaled = []

@@ -1,0 +1,83 @@
+"""Settling the size at which a run's batches are built and its teacher runs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from loguru import logger
+
+from yolox_distill.assembly.parts import training_sizes
+from yolox_distill.assembly.teachers import TeacherSource
+from yolox_distill.data.loading.source import Size
+from yolox_distill.distill.shrinking import Shrinking
+from yolox_distill.distill.teachers.frozen import Teaching
+from yolox_distill.errors import UserError
+from yolox_distill.exp import Exp
+from yolox_distill.exp.settings import is_own, setting
+
+_STRIDE = 32
+_MUCH_LARGER = 1.5
+
+
+def settle_teacher_size(
+    exp: Exp, sources: Sequence[TeacherSource], teacher: Teaching | None, saved: Mapping[str, Any], may_choose: bool
+) -> None:
+    """Sets `teacher_size` to a size that is larger than the input's, or to None.
+
+    Unless the user gave one, a resumed run keeps its own, and a new one takes the teacher's if it `may_choose`.
+    """
+    if is_own(exp, "teacher_size"):
+        return
+    size = exp.teacher_size
+    if size is None and saved:
+        size = saved["settings"].get("teacher_size")
+    elif size is None and (trained_at := _much_larger_size(exp, sources, teacher)):
+        if may_choose:
+            size = trained_at
+        else:
+            logger.info(f"The teacher was trained at a larger size. Try teacher_size {_typed(trained_at)}.")
+    exp.teacher_size = None if size == exp.input_size else size
+    if not exp.teacher_size:
+        return
+    (height, _), own = exp.teacher_size, _typed(exp.input_size)
+    if height <= exp.input_size[0]:
+        raise UserError(f"teacher_size {_typed(size)} must be larger than input_size {own}. Raise it, or leave it out.")
+    if size != (fitting := _scaled(exp.input_size, height / exp.input_size[0])):
+        raise UserError(f"teacher_size must have the shape of input_size {own}. Set it to {_typed(fitting)}.")
+    logger.info(
+        f"Batches are built at {_typed(size)} px{' for the teacher' * bool(teacher)}, and shrunk for the student. "
+        f"To do without that, set teacher_size {own}."
+    )
+
+
+def batch_input_size(exp: Exp) -> Size:
+    """Returns the size that the training images are fitted to."""
+    return setting(exp, "teacher_size") or exp.input_size
+
+
+def shrinking(exp: Exp) -> Shrinking | None:
+    """Returns the way from a batch to the student's input, or None where they have one size."""
+    ratio = batch_input_size(exp)[0] / exp.input_size[0]
+    return Shrinking({_scaled(size, ratio): size for size in training_sizes(exp)}, ratio) if ratio > 1 else None
+
+
+def batch_sizes(exp: Exp) -> tuple[Size, ...]:
+    """Returns the sizes that the loader draws from."""
+    shrunk = shrinking(exp)
+    return tuple(shrunk.student_sizes) if shrunk else training_sizes(exp)
+
+
+def _much_larger_size(exp: Exp, sources: Sequence[TeacherSource], teacher: Teaching | None) -> Size | None:
+    """Returns the smallest size that the teaching detectors were trained at, in the input's shape, if it is so."""
+    files = [sources[index].checkpoint for index in (teacher.voters if teacher else ())]
+    sides = [max(file.info.input_size) if file and file.info.input_size else 0 for file in files]
+    ratio = min(sides, default=0) / max(exp.input_size)
+    return _scaled(exp.input_size, ratio) if ratio >= _MUCH_LARGER else None
+
+
+def _scaled(size: Size, ratio: float) -> Size:
+    height, width = (_STRIDE * int(side * ratio / _STRIDE + 0.5) for side in size)
+    return height, width
+
+
+def _typed(size: Size) -> str:
+    return str(size[0]) if size[0] == size[1] else f"{size[0]},{size[1]}"
