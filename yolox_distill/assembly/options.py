@@ -159,5 +159,20 @@ class ExportOptions(OutputOptions):
         return [name for name, value in given.items() if value]
 
 
+@dataclass(frozen=True, kw_only=True)
+class TimingOptions(OutputOptions):
+    budget: float | None = flag(None, "the milliseconds that an image may take in onnxruntime")
+    threads: int = flag(1, "onnxruntime's threads (default: 1)")
+
+    def __post_init__(self) -> None:
+        if self.budget is not None and not 0 < self.budget < float("inf"):
+            raise UserError(f"--budget is a time in milliseconds above 0, not {self.budget:g}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileOptions(TimingOptions):
+    device: str = flag("cpu", "cpu (default), or cuda with onnxruntime-gpu")
+
+
 def _listed(given: OneOrMore | None) -> Sequence[str | Path]:
     return [given] if isinstance(given, str | Path) else given or []

@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 Options = TypeVar("Options")
 # The keys that tell each command's report from any other JSON.
 _REPORT_KEYS = {
-    "eval": {"AP", "AP50", "per_class"},
-    "compare": {"baseline_ap", "distilled_ap", "gain"},
-    "check-data": {"format", "root", "classes", "splits"},
+    "eval": [{"AP", "AP50", "per_class"}],
+    "compare": [{"baseline_ap", "distilled_ap", "gain"}, {"students", "points", "budget_ms"}],
+    "check-data": [{"format", "root", "classes", "splits"}],
+    "profile": [{"models", "budget_ms"}],
 }
 
 
@@ -204,7 +205,7 @@ def check_json_output(args: argparse.Namespace) -> None:
 
     def is_report(file: Path) -> bool:
         document = json.loads(file.read_bytes())
-        return isinstance(document, dict) and _REPORT_KEYS[args.command] <= document.keys()
+        return isinstance(document, dict) and any(keys <= document.keys() for keys in _REPORT_KEYS[args.command])
 
     check_output(args.json, f"a report of {args.command}", is_report, args.overwrite)
 

@@ -1,14 +1,16 @@
 """The commands that train or prepare for it: train, doctor, compare and new."""
 
 import argparse
+import json
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
-from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.options import TimingOptions, TrainOptions
 from yolox_distill.cli import arguments, launcher
 from yolox_distill.cli.arguments import existing_path, exp_from, output_file, positive_int
 from yolox_distill.cli.reporting import explain
@@ -49,20 +51,50 @@ def compare_arguments(parser: argparse.ArgumentParser) -> None:
     add("--distill", dest="recipes", action="append", default=[], metavar="NAMES", help="methods; repeat for several")
     add("--seeds", type=positive_int, default=3, metavar="N", help="runs of each kind (default: 3)")
     add("--split", help="where to score the best checkpoints, such as test (default: where they were chosen)")
+    help = 'one of several students, as "width 0.125 input_size 192"; or the --json file of profile'
+    add("--student", dest="students", type=_student, action="append", default=[], metavar="SETTINGS", help=help)
     arguments.add_json(parser)
-    arguments.add_overwrite(parser)
+    arguments.add_options(parser, TimingOptions)
 
 
 def compare(args: argparse.Namespace) -> None:
     def job(options: TrainOptions, world: "World") -> None:
-        from yolox_distill.workflows.compare import compare
+        from yolox_distill.workflows.compare import compare, compare_students
 
-        if comparison := compare(exp_from(args, required=True), options, args.recipes, args.seeds, args.split, world):
-            arguments.print_report(args, f"\n{comparison.report()}", comparison.as_json())
+        given = (exp_from(args, required=True), options, args.recipes, args.seeds, args.split, world)
+        result = compare_students(students, timing, *given) if students or timing.budget else compare(*given)
+        if result:
+            arguments.print_report(args, f"\n{result.report()}", result.as_json())
 
     arguments.options_from(args, TrainOptions).refuse_int8("compare")
+    students, timing = list[dict[str, Any]](), arguments.options_from(args, TimingOptions)
+    for student in args.students:
+        listed, budget = _read_students(student) if isinstance(student, Path) else ([student], None)
+        students, timing = students + listed, replace(timing, budget=timing.budget or budget)
     arguments.check_json_output(args)
     on_every_rank(args, job)
+
+
+def _student(text: str) -> Path | dict[str, str]:
+    if text.lower().endswith(".json"):
+        return arguments.existing_file(text)
+    words = text.replace("=", " ").split()
+    if not words or len(words) % 2:
+        raise argparse.ArgumentTypeError(f'takes pairs in quotes, as "width 0.125 input_size 192", not {text!r}')
+    return dict(zip(words[::2], words[1::2], strict=True))
+
+
+def _read_students(path: Path) -> tuple[list[dict[str, Any]], float | None]:
+    """Returns the settings of each model in a report of `profile`, and its budget."""
+    try:
+        report = json.loads(path.read_bytes())
+        students = [dict(model["settings"]) for model in report["models"]]
+        budget = report["budget_ms"] and float(report["budget_ms"])
+    except (ValueError, KeyError, TypeError):
+        students = []
+    if not (students and all(students)):
+        raise UserError(f"{path} does not list students. Write it with: yolox-distill profile --budget MS --json FILE")
+    return students, budget
 
 
 def new_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from yolox_distill.data.loading.source import PADDING, Size
 from yolox_distill.errors import UserError, require
+from yolox_distill.inference.latency import median_ms
 from yolox_distill.inference.layouts import VERSION_KEY, ExportInfo, read_output
 from yolox_distill.precision import Precision
 
@@ -32,7 +33,15 @@ def is_onnx(path: Path) -> bool:
 class OnnxModel(nn.Module):
     """Maps what `network_input` makes to candidates. `size`, where given, must be the file's."""
 
-    def __init__(self, path: Path, precision: Precision, size: Size | None = None, *, legacy: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        precision: Precision,
+        size: Size | None = None,
+        *,
+        legacy: bool = False,
+        threads: int | None = None,
+    ) -> None:
         super().__init__()
         if precision.is_half:
             raise UserError(
@@ -42,7 +51,9 @@ class OnnxModel(nn.Module):
         if legacy:
             raise UserError(f"--legacy does not apply to {path}. Export the old weights with --legacy instead.")
         self.path = path
-        self._session = _open_session(path, precision.device)
+        # torch's count respects OMP_NUM_THREADS, which onnxruntime ignores.
+        self._threads = threads or torch.get_num_threads()
+        self._session = _open_session(path, precision.device, self._threads)
         on_gpu = _CUDA in self._session.get_providers()
         self.precision = precision if on_gpu else Precision(torch.device("cpu"))
         if self.precision != precision:
@@ -83,6 +94,16 @@ class OnnxModel(nn.Module):
             return torch.from_numpy(np.concatenate(outputs)[: len(array)]).float()
         except Exception as error:  # onnxruntime's exceptions share no other base
             raise UserError(f"onnxruntime cannot run {self.path}: {_first_line(error)} {_EXPORT_AGAIN}") from error
+
+    @property
+    def runtime(self) -> str:
+        return f"onnxruntime, {self._session.get_providers()[0]}, {self._threads} thread{'s' * (self._threads > 1)}"
+
+    def latency_ms(self) -> float:
+        """Returns the median time that onnxruntime alone takes for an image."""
+        batch = self._fixed_batch or 1
+        images = np.full((batch, 3, *self.info.size), PADDING, _INPUT_TYPES[self._input.type])
+        return median_ms(lambda: self._session.run(None, {self._input.name: images})) / batch
 
     def warn_of_thresholds(self, confidence: float, nms_iou: float) -> None:
         """Stricter thresholds apply on top of the file's own NMS, but looser ones bring nothing back."""
@@ -133,14 +154,13 @@ class OnnxModel(nn.Module):
         return UserError(f"{self.path} is not laid out as YOLOX's ONNX files are: {reason}. {_EXPORT_AGAIN}")
 
 
-def _open_session(path: Path, device: torch.device) -> Any:
+def _open_session(path: Path, device: torch.device, threads: int) -> Any:
     if not path.is_file():
         raise UserError(f"There is no ONNX file at {path}. Check the path.")
     runtime = require("onnxruntime", "onnx", "Running an ONNX file")
     options = runtime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL_MESSAGES
-    # torch's count respects OMP_NUM_THREADS, which onnxruntime ignores.
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = threads
     providers: list[Any] = [_CPU]
     if device.type == "cuda" and _CUDA in runtime.get_available_providers():
         providers.insert(0, (_CUDA, {"device_id": device.index or 0}))

@@ -1,14 +1,18 @@
 """Training the student distilled, and as well as it can be without that teacher, on the same batches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import torch
 from loguru import logger
 
+from yolox_distill.assembly.candidates import with_settings
 from yolox_distill.assembly.networks import open_model
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.teachers import has_teacher
+from yolox_distill.assembly.options import TimingOptions, TrainOptions
+from yolox_distill.assembly.teachers import has_teacher, open_teachers
 from yolox_distill.assembly.trials import Trials
 from yolox_distill.distill.methods import method_weights
 from yolox_distill.distill.teachers.frozen import Teaching
@@ -17,10 +21,13 @@ from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy, has_own
+from yolox_distill.exporting.costs import network_costs
+from yolox_distill.exporting.onnx import require_onnx
 from yolox_distill.inference.latency import latency_ms, parameter_count
 from yolox_distill.precision import Precision
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.workflows.comparison import Comparison, Contestant, draw_curves, read_curve
+from yolox_distill.workflows.frontier import Frontier, Point
 from yolox_distill.workflows.train import TrainResult, train
 
 
@@ -31,8 +38,9 @@ def compare(
     seeds: int = 3,
     split: str | None = None,
     world: World = ALONE,
+    curves: str = "curves.png",
 ) -> Comparison | None:
-    """Scores each run's best checkpoint on `split`, and draws curves.png. Only rank 0 gets the result.
+    """Scores each run's best checkpoint on `split`, and draws the `curves`. Only rank 0 gets the result.
 
     Without `recipes`, the Exp's own is compared. The seeds count up from the Exp's, or from 0.
     """
@@ -41,7 +49,7 @@ def compare(
     exp = checked_copy(exp)
     for recipe in recipes:
         method_weights([recipe])
-    folder = Path(exp.output_dir).expanduser() / f"{exp.exp_name or 'exp'}_compare"
+    folder = _folder(exp)
     titled: dict[str, str | None] = {recipe: recipe for recipe in recipes} or {_own_title(exp): None}
     numbers = [(exp.seed or 0) + offset for offset in range(seeds)]
 
@@ -51,6 +59,7 @@ def compare(
         raise UserError("compare trains the student alone too, which takes labelled training images. Pass --data PATH.")
     scored = replace(plan.evaluator, annotations=plan.data.dataset.split(split)) if split else plan.evaluator
     teacher, teacher_ap, precision = plan.teacher, plan.teacher_ap, Precision(plan.precision.device)
+    for_teacher = replace(scored, size=plan.teacher_test_size)
     del plan  # Its loader may hold a cache.
     alone, distilled = list[TrainResult](), {title: list[TrainResult]() for title in titled}
     for seed in numbers:
@@ -66,13 +75,70 @@ def compare(
     comparison = Comparison(
         split or "val",
         numbers,
-        _teacher(teacher, scored, precision),
+        _teacher(teacher, for_teacher, precision),
         _students(exp, alone, scored, precision),
         {title: _students(exp, results, scored, precision) for title, results in distilled.items()},
     )
-    draw_curves(comparison, teacher_ap, folder / "curves.png")
-    logger.info(f"The curves are drawn in {folder / 'curves.png'}")
+    draw_curves(comparison, teacher_ap, folder / curves)
+    logger.info(f"The curves are drawn in {folder / curves}")
     return comparison
+
+
+def compare_students(
+    students: Sequence[Mapping[str, Any]],
+    timing: TimingOptions,
+    exp: Exp,
+    options: TrainOptions,
+    recipes: Sequence[str] = (),
+    seeds: int = 3,
+    split: str | None = None,
+    world: World = ALONE,
+) -> Frontier | None:
+    """Runs `compare` for each student, which is given by its overrides, and draws their AP against their latency."""
+    require_onnx()
+    exps = {_name(settings, exp): with_settings(exp, settings) for settings in students or [{}]}
+    # Every student's settings are checked before the first is trained.
+    for student in exps.values():
+        Trials(student, options, _folder(exp), world).begin(next(iter(recipes), None), exp.seed or 0)
+    comparisons = {}
+    for number, (name, student) in enumerate(exps.items(), 1):
+        logger.info(f"Student {number} of {len(exps)}: {name}")
+        if comparison := compare(student, options, recipes, seeds, split, world, f"curves_{number}.png"):
+            comparisons[name] = comparison
+    if not world.is_main:
+        return None
+
+    logger.info("Exporting and timing each network")
+    costs, points = partial(network_costs, device=torch.device("cpu"), threads=timing.threads), []
+    for name, comparison in comparisons.items():
+        model, titles = open_model(comparison.baseline.checkpoints[0], exps[name]), comparison.titles()
+        own = costs(model.network, model.size)
+        for key, one in {"baseline": comparison.baseline, **comparison.distilled}.items():
+            kind: Any = "alone" if one is comparison.baseline else "distilled"
+            points.append(Point(name, kind, titles[key], one.aps, own.latency_ms, one.checkpoints[0]))
+    teachers = {one.teacher.size: one.teacher.aps for one in comparisons.values() if one.teacher.aps}
+    # Students of other sizes may have run it at theirs. It is shown at its best.
+    if size := max(teachers, key=lambda size: teachers[size][0], default=None):
+        detectors = [source.network.eval() for source in open_teachers(exp, options) if source.class_count]
+        latency = sum(costs(network, size).latency_ms for network in detectors)
+        points.append(Point("teacher", "teacher", f"at {size[0]}x{size[1]} px", teachers[size], latency))
+    frontier = Frontier(points, comparisons, split or "val", own.runtime, timing.budget)
+    frontier.draw(chart := _folder(exp) / "students.png")
+    logger.info(f"AP against latency is drawn in {chart}")
+    return frontier
+
+
+def _folder(exp: Exp) -> Path:
+    return Path(exp.output_dir).expanduser() / f"{exp.exp_name or 'exp'}_compare"
+
+
+def _name(settings: Mapping[str, Any], exp: Exp) -> str:
+    """Returns a student's width and size, and its other settings where they are not the Exp's."""
+    own = with_settings(exp, settings)
+    height, width = own.input_size
+    changed = [key for key in settings if key not in ("width", "input_size") and getattr(own, key) != getattr(exp, key)]
+    size = f"{height} px" if height == width else f"{height}x{width} px"
+    return ", ".join([f"width {own.width:g}", size, *(f"{key} {getattr(own, key)}" for key in changed)])
 
 
 def _own_title(exp: Exp) -> str:
@@ -95,9 +161,12 @@ def _students(exp: Exp, results: Sequence[TrainResult], evaluator: Evaluator, pr
         results[0].start,
         results[0].methods,
         [result.stopped_distilling for result in results],
+        evaluator.size,
+        [result.best_checkpoint for result in results],
     )
 
 
 def _teacher(teacher: Teaching, evaluator: Evaluator, precision: Precision) -> Contestant:
     aps = [evaluator.evaluate(teacher.predict, precision).ap] if teacher.knows_every_class else []
-    return Contestant(aps, parameter_count(teacher.network), latency_ms(teacher, evaluator.size, precision))
+    latency = latency_ms(teacher, evaluator.size, precision)
+    return Contestant(aps, parameter_count(teacher.network), latency, size=evaluator.size)

@@ -9,6 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from yolox_distill.data.loading.source import Size
 from yolox_distill.evaluators.plots import save_figure
 from yolox_distill.text import table
 from yolox_distill.training.trackers import read_metrics
@@ -29,6 +30,8 @@ class Contestant:
     start: str = ""  # such as "from yolox-nano"
     methods: Sequence[str] = ()  # those that really ran
     stopped_distilling: Sequence[int | None] = ()  # the epoch in which each run overtook the teacher and stopped
+    size: Size | None = None  # at which it was scored
+    checkpoints: Sequence[Path] = ()  # the best of each run
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,62 @@
+"""What a network costs once it is exported: parameters, operations, bytes and time."""
+
+import math
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from yolox_distill.checkpoint.contents import ModelInfo
+from yolox_distill.data.loading.source import Size
+from yolox_distill.exporting.graph import Source
+from yolox_distill.exporting.onnx import require_onnx, write_onnx
+from yolox_distill.exporting.verifying import drawn_images
+from yolox_distill.inference.latency import parameter_count
+from yolox_distill.inference.layouts import ExportInfo
+from yolox_distill.inference.onnx_model import OnnxModel
+from yolox_distill.models.network import describe
+from yolox_distill.precision import Precision
+
+
+@dataclass(frozen=True)
+class Costs:
+    input_size: Size
+    parameters: int
+    gflops: float  # two for each multiply-add
+    file_bytes: int
+    latency_ms: float  # of one image, without resizing or NMS
+    runtime: str  # with its provider and threads
+
+
+def network_costs(network: nn.Module, size: Size, device: torch.device, threads: int) -> Costs:
+    """Returns the costs of a network in eval mode on the CPU. Its bytes and time are those of its ONNX file."""
+    spec, images = describe(network, size), drawn_images(size)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        network(images[:1])
+    source = Source(network, ExportInfo("raw", size, spec.strides, spec.num_classes), images, ModelInfo(), batch_size=1)
+    with tempfile.TemporaryDirectory() as folder:
+        write_onnx(source, file := Path(folder, "model.onnx"))
+        costs = file_costs(file, size, device, threads)
+    return replace(costs, parameters=parameter_count(network), gflops=counter.get_total_flops() / 1e9)
+
+
+def file_costs(path: Path, size: Size | None, device: torch.device, threads: int) -> Costs:
+    """Returns the costs of an ONNX file, whose parameters and operations are those of its convolutions."""
+    opened, onnx = OnnxModel(path, Precision(device), size, threads=threads), require_onnx()
+    model = onnx.load(path)
+    for side, value in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], opened.info.size, strict=True):
+        side.dim_value = value
+    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    shapes = {value.name: [side.dim_value for side in value.type.tensor_type.shape.dim] for value in graph.value_info}
+    shapes |= {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    parameters = multiply_adds = 0
+    for node in graph.node:
+        if node.op_type in ("Conv", "QLinearConv"):
+            weight = shapes[node.input[1 if node.op_type == "Conv" else 3]]
+            parameters += math.prod(weight) + weight[0]
+            multiply_adds += math.prod(weight) * math.prod(shapes[node.output[0]][2:])
+    latency = opened.latency_ms()
+    return Costs(opened.info.size, parameters, 2 * multiply_adds / 1e9, path.stat().st_size, latency, opened.runtime)

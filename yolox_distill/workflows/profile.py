@@ -1,0 +1,128 @@
+"""Measuring what networks cost, and finding the largest ones that fit a latency budget."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from loguru import logger
+
+from yolox_distill.assembly.candidates import exp_like, untrained, with_settings
+from yolox_distill.assembly.networks import open_model
+from yolox_distill.assembly.options import ProfileOptions
+from yolox_distill.errors import UserError
+from yolox_distill.exp import Exp
+from yolox_distill.exp.settings import setting
+from yolox_distill.exporting.costs import Costs, file_costs, network_costs
+from yolox_distill.exporting.onnx import require_onnx
+from yolox_distill.inference.onnx_model import is_onnx
+from yolox_distill.precision import Precision
+from yolox_distill.release_names import named_release
+from yolox_distill.text import table
+
+_STRIDE = 32
+_SHARES_OF_WIDTH = (0.5, 0.75, 1.0)  # No wider, since only such students can be carved out of the model's start.
+_FEWEST_ROWS, _MOST_ROWS = 2, 40  # of cells at the largest stride
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One thing to profile: an Exp's untrained network, or with `file` a checkpoint or an ONNX file."""
+
+    name: str
+    exp: Exp
+    file: Path | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    costs: Costs
+    settings: Mapping[str, Any] = field(default_factory=dict)  # the overrides that make it a student of `compare`
+
+
+@dataclass(frozen=True)
+class Profile:
+    entries: Sequence[Entry]
+    budget_ms: float | None
+
+    def report(self) -> str:
+        rows = [
+            [
+                entry.name,
+                "{}x{}".format(*entry.costs.input_size),
+                f"{entry.costs.parameters / 1e6:.2f} M",
+                f"{entry.costs.gflops:.2f}",
+                f"{entry.costs.file_bytes / 1e6:.1f} MB",
+                f"{entry.costs.latency_ms:.1f} ms",
+            ]
+            for entry in self.entries
+        ]
+        title = f"The largest input of each width within {self.budget_ms:g} ms\n" if self.budget_ms else ""
+        figures = table(["model", "input", "parameters", "GFLOPs", "ONNX file", "latency"], rows)
+        return f"{title}{figures}\nLatency is for one image, without NMS, in {self.entries[0].costs.runtime}."
+
+    def as_json(self) -> dict[str, Any]:
+        models = [{"name": one.name, **asdict(one.costs), "settings": dict(one.settings)} for one in self.entries]
+        return {"budget_ms": self.budget_ms, "models": models}
+
+
+def profile(subjects: Sequence[Subject], options: ProfileOptions) -> Profile:
+    """Returns each subject's costs; or with a budget, those of its narrower forms at the largest size that fits."""
+    require_onnx()
+    measure = partial(_costs, device=Precision.choose(options.device).device, threads=options.threads)
+    if not options.budget:
+        entries = [Entry(one.name, measure(one), {} if one.file else _student_settings(one)) for one in subjects]
+        return Profile(entries, None)
+    families = [Subject(one.name, exp_like(one.file, one.exp)) if one.file else one for one in subjects]
+    found = [_fitting(one, share, options.budget, measure) for one in families for share in _SHARES_OF_WIDTH]
+    if not any(found):
+        raise UserError(f"Nothing runs in {options.budget:g} ms here. Raise --budget, or --threads.")
+    return Profile([entry for entry in found if entry], options.budget)
+
+
+def _costs(subject: Subject, device: torch.device, threads: int) -> Costs:
+    exp, file = subject.exp, subject.file
+    if file and is_onnx(file):
+        return file_costs(file, exp.test_size if exp.was_overridden("test_size") else None, device, threads)
+    model = file and open_model(file, exp)
+    network, size = (model.network, model.size) if model else untrained(exp)
+    logger.info(f"Exporting and timing {subject.name} at {size[0]}x{size[1]} px")
+    return network_costs(network, size, device, threads)
+
+
+def _student_settings(subject: Subject) -> dict[str, Any]:
+    exp = subject.exp
+    settings = {key: getattr(exp, key) for key in ("depth", "width", "depthwise", "input_size")}
+    start = setting(exp, "pretrained") or named_release(subject.name)
+    return settings | ({"pretrained": str(start)} if start else {})
+
+
+def _fitting(family: Subject, share: float, budget: float, measure: Callable[[Subject], Costs]) -> Entry | None:
+    (height, width), settings = family.exp.input_size, _student_settings(family)
+    settings["width"] *= share
+    name = f"{family.name} at width {settings['width']:g}"
+
+    @cache
+    def at(rows: int) -> Entry:
+        own = settings | {"input_size": (_STRIDE * rows, _STRIDE * max(round(rows * width / height), 1))}
+        return Entry(name, measure(Subject(name, with_settings(family.exp, own))), own)
+
+    rows = largest_within(budget, lambda rows: at(rows).costs.latency_ms, height // _STRIDE)
+    if rows is None:
+        logger.warning(f"{name} takes over {budget:g} ms even at {_STRIDE * _FEWEST_ROWS} px, and is left out")
+    return at(rows) if rows else None
+
+
+def largest_within(budget: float, latency: Callable[[int], float], guess: int) -> int | None:
+    """Returns the most rows whose latency fits. Each try costs an export, so it aims by latency ∝ rows²."""
+    fits, too_slow = _FEWEST_ROWS - 1, _MOST_ROWS + 1
+    while too_slow - fits > 1:
+        rows = min(max(guess, fits + 1), too_slow - 1)
+        taken = latency(rows)
+        fits, too_slow = (rows, too_slow) if taken <= budget else (fits, rows)
+        guess = int(rows * math.sqrt(budget / taken))
+    return fits if fits >= _FEWEST_ROWS else None
