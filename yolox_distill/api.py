@@ -51,6 +51,7 @@ def train(
     cache: Literal["ram", "disk", "off"] | None = None,
     accumulate: int = 1,
     compile: bool = False,
+    cuda_graph: bool = False,
     int8: bool = False,
     tracker: Literal["tensorboard", "mlflow", "wandb"] = "tensorboard",
     **settings: Any,
@@ -72,6 +73,7 @@ def train(
         cache: Where the images are kept once they are decoded. By default in memory, if they plainly fit.
         accumulate: Runs each batch in this many parts, to save memory.
         compile: Compiles student and teacher with torch.compile.
+        cuda_graph: Replays the step as a CUDA graph, on one GPU.
         int8: Adapts the float `checkpoint` to int8. It teaches itself, unless there is a `teacher`.
         tracker: Where the metrics go.
         settings: Any setting of the Exp, such as `max_epoch=100`.

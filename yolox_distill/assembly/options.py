@@ -71,6 +71,7 @@ class TrainOptions(ModelOptions):
     )
     accumulate: int = flag(1, "run each batch in N parts, to save memory")
     compile: bool = flag(False, "torch.compile student and teacher")
+    cuda_graph: bool = flag(False, "replay the step as a CUDA graph, on one GPU")
     int8: bool = flag(False, "adapt the float weights of -c to int8, taught by themselves unless --teacher is given")
     teaches_itself: bool = False  # the teacher is the student's own float start, and the labels only score it
     tracker: Literal["tensorboard", "mlflow", "wandb"] = flag("tensorboard", "where the metrics go", "-l", "--logger")

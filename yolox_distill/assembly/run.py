@@ -25,8 +25,16 @@ def assemble(plan: Plan) -> tuple[Trainer, Preflight]:
     if plan.options.int8:
         start_rounding(plan)
     batch = plan.loader.trial_batch().split(plan.options.accumulate)[0]
-    steps_per_size = plan.schedule.steps / len(training_sizes(plan.exp))
-    checked = preflight(plan.model, _teaching(plan), batch, plan.precision, steps_per_size=steps_per_size)
+    checked = preflight(
+        plan.model,
+        _teaching(plan),
+        batch,
+        plan.precision,
+        steps_per_size=plan.schedule.steps / len(training_sizes(plan.exp)),
+        # Only a GPU's memory is tight enough to be worth those backward passes.
+        measures_shares=plan.precision.device.type == "cuda"
+        and bool(plan.model.distils and plan.exp.distill_share_interval),
+    )
     logger.info(f"The check before the first step passed\n{checked.report()}")
     # After the check, so that the EMA's copy has the same islands.
     return build_trainer(plan, checked.loss_scale), checked

@@ -148,10 +148,28 @@ def description(info: ModelInfo) -> dict[str, Any]:
     }
 
 
+def on_cpu(nested: Any) -> Any:
+    """Returns nested dicts and lists with their tensors on the CPU, for one host synchronisation a GPU."""
+    gpus = set()
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.is_cuda:
+            gpus.add(value.device)
+            return value.to("cpu", non_blocking=True)
+        if isinstance(value, dict):
+            return {key: moved(item) for key, item in value.items()}
+        return list(map(moved, value)) if isinstance(value, list) else value
+
+    result = moved(nested)
+    for gpu in gpus:
+        torch.cuda.synchronize(gpu)
+    return result
+
+
 def save_checkpoint(path: Path, network: nn.Module, info: ModelInfo, **extra: Any) -> None:
     """Writes `network` under "model", where YOLOX's own tools look for it. `path` is replaced in one step."""
-    weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
-    contents = {**description(info), "model": weights, **extra}
+    contents = on_cpu({**description(info), "model": network.state_dict(), **extra})
+    contents["model"] = {name: tensor.contiguous() for name, tensor in contents["model"].items()}
     if broken := first_non_finite(contents):
         raise UserError(
             f"Training diverged: {broken} holds NaN or infinity, so {path} was left as it was. "

@@ -20,6 +20,7 @@ from yolox_distill.models.filter_scale import within_half_range
 from yolox_distill.signals import StopRequest
 from yolox_distill.structures import Batch
 from yolox_distill.training.folder import RunFolder
+from yolox_distill.training.graphs import GraphedStep
 from yolox_distill.training.monitor import Monitor, StepMeter
 from yolox_distill.training.optimizer import forget_gradients
 from yolox_distill.training.preflight import diagnose
@@ -28,6 +29,7 @@ from yolox_distill.training.trainer import Trainer
 
 # More skipped steps in a row than a loss scale backing off explains.
 _SUSPECT_STREAK = 5
+_STEPS_BETWEEN_EXCHANGES = 5  # of signals, for which every rank waits on the slowest
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class LoopSettings:
     print_interval: int = 10  # steps
     eval_interval: int = 10  # epochs
     save_minutes: float | None = None
+    least_seconds_between_saves: float = 0.0  # for the ends of epochs without a validation
+    cuda_graph: bool = False
     history: int = 0  # how many evaluated epochs' checkpoints to keep
     patience: int | None = None  # epochs
     max_bad_steps: int = 30
@@ -94,6 +98,7 @@ class TrainingLoop:
         progress = self.progress
         progress.out_of_patience = self._out_of_patience()
         steps = range(progress.step, progress.step if progress.out_of_patience else self.schedule.steps)
+        take_step = GraphedStep(self.trainer).step if self.settings.cuda_graph else self.trainer.step
         self._saved_at = time.monotonic()
         with (
             StopRequest(self.world.is_main) as stop,
@@ -111,7 +116,7 @@ class TrainingLoop:
                 if step == 0:
                     monitor.show_first_batch(batch)
                 self._seed_step(step)
-                self._meter.add(self.trainer.step(batch, self._plan(step)))
+                self._meter.add(take_step(batch, self._plan(step)))
                 progress.step += 1
                 monitor.stepped(progress.step)
                 self._after_step(batch, monitor, stop)
@@ -157,18 +162,22 @@ class TrainingLoop:
             reading = self._meter.read(self.trainer.loss_scale)
             size, shrinking = (batch.images.shape[1], batch.images.shape[2]), self.trainer.model.shrinking
             size = shrinking.student_sizes[size] if shrinking else size
-            monitor.report_steps(step, reading, schedule.at(step - 1).rate, size)
+            monitor.report_steps(step, reading, float(schedule.at(step - 1).rate), size)
             if reading.streak >= settings.max_bad_steps or (last and reading.streak >= min(step, _SUSPECT_STREAK)):
                 self._give_up(batch, reading.streak)
-        if epoch_over and (last or epoch % settings.eval_interval == 0 or step > schedule.mosaic_steps):
+        validates = epoch_over and (last or epoch % settings.eval_interval == 0 or step > schedule.mosaic_steps)
+        if validates:
             self._look_for_overtaking(self._validate(epoch, monitor))
         elif epoch_over and epoch.bit_count() == 1:
             # Also after epochs 1, 2, 4 and so on, since a weak teacher does its harm long before a validation is due.
             self._look_for_overtaking(None)
 
-        minutes = (time.monotonic() - self._saved_at) / 60
-        signalled, due = self.world.highest(stop.signal_number, minutes >= (settings.save_minutes or np.inf))
-        if (epoch_over or due or signalled) and self._meter.streak() < _SUSPECT_STREAK:
+        if self.world.size > 1 and not epoch_over and step % _STEPS_BETWEEN_EXCHANGES:
+            return
+        wait = settings.least_seconds_between_saves if epoch_over else np.inf
+        is_late = time.monotonic() - self._saved_at >= min(wait, 60 * (settings.save_minutes or np.inf))
+        signalled, due = self.world.highest(stop.signal_number, is_late)
+        if (validates or due or signalled) and self._meter.streak() < _SUSPECT_STREAK:
             self._save_latest()
         if signalled and not last:
             self.world.gather(None)  # A rank that left now could get rank 0 killed in the middle of its save.

@@ -15,7 +15,7 @@ from yolox_distill.losses import detection_loss, simota
 from yolox_distill.models.batch_counts import stop_counting_batches
 from yolox_distill.precision import float32_region
 from yolox_distill.structures import Assignment, Predictions, Targets
-from yolox_distill.training.shares import ShareKeeper
+from yolox_distill.training.shares import NeckGradients, ShareKeeper, neck_gradients
 
 DETECTION = "detection"
 TOTAL = "total"
@@ -27,6 +27,13 @@ class Losses(NamedTuple):
     terms: dict[str, Terms]  # weighted 0-d float32 tensors on the device, by the name of their loss
     neck: tuple[Tensor, ...]  # the student's maps
     stages: tuple[Tensor, ...]  # and its backbone's
+
+    def at_neck(self, loss_scale: Tensor) -> NeckGradients | None:
+        """Returns each term's gradient at those maps, or None if the neck is frozen."""
+        if not all(level.requires_grad for level in self.neck):
+            return None
+        maps = [*self.neck, *(stage for stage in self.stages if stage.requires_grad)]
+        return neck_gradients(self.terms, maps, loss_scale)
 
 
 class TrainingModel(nn.Module):
@@ -67,7 +74,7 @@ class TrainingModel(nn.Module):
         teacher: TeacherOutput | None,
         *,
         use_l1: bool = False,
-        distill_scale: float = 1.0,
+        distill_scale: float | Tensor = 1.0,
     ) -> Losses:
         given = (images.shape[2], images.shape[3])
         if self.shrinking:
@@ -90,7 +97,7 @@ class TrainingModel(nn.Module):
                     )
         return Losses(terms, predictions.features, tuple(predictions.stage_features.values()))
 
-    def _distillation_terms(self, context: DistillContext, scale: float) -> dict[str, Terms]:
+    def _distillation_terms(self, context: DistillContext, scale: float | Tensor) -> dict[str, Terms]:
         # A copy, because the backward pass must see the factors that the forward pass used.
         factors: Any = self.share_keeper.factors.clone() if self.share_keeper else [1.0] * len(self.losses)
         weighted = {}

@@ -4,7 +4,7 @@ import math
 import platform
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torchvision
@@ -26,6 +26,7 @@ from yolox_distill.training.trainer import compute_losses
 
 _LOSS_SCALES = [2.0**power for power in range(17, -7, -1)]
 _COMPARED_IMAGES = 4
+_COPIES_OF_WEIGHTS = 3  # that a run holds and the check does not: Adam's two averages and the EMA
 _EVERY_TERM = StepPlan(0.0, use_l1=True, distill_scale=1.0)
 _FLOAT16_LIMIT = torch.finfo(torch.float16).max
 _ISLAND_SETTINGS = {"teacher": "teacher_fp32_modules", "student": "fp32_modules"}
@@ -73,11 +74,14 @@ class _Trial:
 
     def losses(self, precision: Precision) -> dict[str, Terms]:
         try:
-            return compute_losses(self.model, self.teacher, self.batch, self.plan, precision).terms
+            losses = compute_losses(self.model, self.teacher, self.batch, self.plan, precision)
         except ValueError as error:
             if message := batch_norm_failure(error):
                 raise UserError(message) from error
             raise
+        if self.plan.measure_shares:
+            losses.at_neck(torch.ones((), device=precision.device))
+        return losses.terms
 
     def total(self, precision: Precision) -> Tensor:
         if self.teacher and not self.model.needs_teacher_head:
@@ -100,9 +104,18 @@ def layers_by_role(model: TrainingModel, teacher: Teaching | None) -> nn.Module:
 
 
 def preflight(
-    model: TrainingModel, teacher: Teaching | None, batch: Batch, precision: Precision, *, steps_per_size: float = 0
+    model: TrainingModel,
+    teacher: Teaching | None,
+    batch: Batch,
+    precision: Precision,
+    *,
+    steps_per_size: float = 0,
+    measures_shares: bool = False,
 ) -> Preflight:
-    """Checks the terms, makes the islands that `precision` needs, and casts the teacher's other weights."""
+    """Checks the terms, makes the islands that `precision` needs, and casts the teacher's other weights.
+
+    With `measures_shares`, the memory must also hold a step that measures the gradient's shares.
+    """
     # A batch that fills the memory in half would not fit in float32.
     compared = batch.split(math.ceil(len(batch.images) / _COMPARED_IMAGES))[0]
     trial, float32 = _Trial(model, teacher, compared, _EVERY_TERM), Precision(precision.device)
@@ -123,7 +136,8 @@ def preflight(
         prefix = "teacher."
         teacher.cast_weights(precision.dtype, (p.removeprefix(prefix) for p in under_autocast if p.startswith(prefix)))
     precision.autotune(steps_per_size)  # The passes so far had shapes of their own, and the next has training's.
-    loss_scale = _try_whole_batch(_Trial(model, teacher, batch, _EVERY_TERM), precision)
+    fullest = replace(_EVERY_TERM, measure_shares=measures_shares)
+    loss_scale = _try_whole_batch(_Trial(model, teacher, batch, fullest), precision)
     terms = trial.terms
     return Preflight(
         precision,
@@ -137,7 +151,7 @@ def preflight(
 
 def diagnose(model: TrainingModel, teacher: Teaching | None, batch: Batch, plan: StepPlan, precision: Precision) -> str:
     """Returns a message that says which term fails on `batch`, which layer first, and what to try."""
-    trial = _Trial(model, teacher, batch, plan)
+    trial = _Trial(model, teacher, batch, replace(plan, measure_shares=False))
     with eagerly():
         watch, error = watch_pass(trial.root, trial, precision)
     if error:
@@ -189,6 +203,8 @@ def _check_connected(losses: Mapping[str, Terms], student: nn.Module) -> None:
 
 def _try_whole_batch(trial: _Trial, precision: Precision) -> float:
     """Shows that the batch fits the memory. Returns half of the highest loss scale that its gradients survive."""
+    count = _COPIES_OF_WEIGHTS * sum(parameter.numel() for parameter in trial.model.parameters())
+    _held = torch.empty(count, device=precision.device)
     with state_kept(trial.root, precision.device):
         if precision.dtype != torch.float16:
             trial(precision)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from torch import Tensor
+
 from yolox_distill.errors import UserError, suggestion
 
 RATE_SCHEDULES = ("yoloxwarmcos", "warmcos", "cos", "multistep")
@@ -65,10 +67,16 @@ class DistillSchedule:
 
 @dataclass(frozen=True)
 class StepPlan:
-    rate: float
+    """What varies from step to step. A CUDA graph takes the two numbers as tensors on the device."""
+
+    rate: float | Tensor
     use_l1: bool = False
-    distill_scale: float = 1.0
+    distill_scale: float | Tensor = 1.0
     measure_shares: bool = False
+
+    @property
+    def distils(self) -> bool:
+        return isinstance(self.distill_scale, Tensor) or self.distill_scale > 0
 
 
 @dataclass(frozen=True)

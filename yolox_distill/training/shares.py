@@ -56,7 +56,7 @@ class ShareKeeper(nn.Module):
         self.register_buffer("factors", torch.ones(losses))
         self.register_buffer("adjusted", torch.zeros((), dtype=torch.bool))
 
-    def adjust(self, norms: Tensor, distill_scale: float, good: Tensor) -> None:
+    def adjust(self, norms: Tensor, distill_scale: float | Tensor, good: Tensor) -> None:
         """`norms` is `NeckGradients.of_losses`. The schedule's `distill_scale` still applies on top."""
         good = good & (norms[0] > 0)  # Unlabelled images alone give nothing to measure against.
         wanted = norms[0] * self.target / (1 - self.target) / len(self.factors) * distill_scale

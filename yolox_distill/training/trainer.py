@@ -2,13 +2,14 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from loguru import logger
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from yolox_distill.checkpoint.contents import on_cpu
 from yolox_distill.distill.teachers.frozen import Teaching
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.precision import Precision
@@ -20,7 +21,7 @@ from yolox_distill.training.ema import Ema
 from yolox_distill.training.model import TOTAL, Losses, Terms, TrainingModel, all_terms
 from yolox_distill.training.optimizer import lay_out_state, load_fitting_state, optimized_parameters, step_if
 from yolox_distill.training.schedule import StepPlan
-from yolox_distill.training.shares import NeckGradients, neck_gradients
+from yolox_distill.training.shares import NeckGradients
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,21 @@ class StepResult:
     gradient_shares: Terms  # at the neck, on the steps that measure them
 
 
+class _Idle(NamedTuple):
+    """A parameter without a gradient on this rank. If no rank has one it must not decay, as in a run on one rank."""
+
+    weights: Tensor
+    before: Tensor
+    used_elsewhere: Tensor
+
+
 def compute_losses(
     model: TrainingModel, teacher: Teaching | None, batch: Batch, plan: StepPlan, precision: Precision
 ) -> Losses:
     """Teacher, student and losses inside one autocast. Nobody casts the batch to half."""
     images = network_input(batch.images)
     with precision.autocast():
-        taught = teacher(images, with_head=model.needs_teacher_head) if teacher and plan.distill_scale else None
+        taught = teacher(images, with_head=model.needs_teacher_head) if teacher and plan.distils else None
         return model(images, batch.targets, taught, use_l1=plan.use_l1, distill_scale=plan.distill_scale)
 
 
@@ -79,9 +88,12 @@ class Trainer:
         with eagerly(plan.measure_shares):
             terms, at_neck = self._forward_and_backward(batch, plan)
         forward_good = self._buffers.still_finite(is_finite(terms[TOTAL]))
+        idle: list[_Idle] = []
         if self.world.size > 1:
-            forward_good = self._average_gradients(forward_good)
+            forward_good, idle = self._average_gradients(forward_good)
         gradient_norm, good = self._update(plan.rate, forward_good)
+        for weights, before, used_elsewhere in idle:
+            weights.copy_(torch.where(used_elsewhere, weights, before))
         self._buffers.restore_unless(good)
         if self.ema:
             self.ema.update(good)
@@ -96,14 +108,13 @@ class Trainer:
         for part in batch.split(self.accumulate):
             losses = compute_losses(self.model, self.teacher, part, plan, self.precision)
             terms = all_terms(losses.terms)
-            if plan.measure_shares and self.teacher and not parts and all(level.requires_grad for level in losses.neck):
-                maps = [*losses.neck, *(stage for stage in losses.stages if stage.requires_grad)]
-                at_neck = neck_gradients(losses.terms, maps, self.loss_scale)
+            if plan.measure_shares and self.teacher and not parts:
+                at_neck = losses.at_neck(self.loss_scale)
             self.scaler.scale(terms[TOTAL] / self.accumulate).backward()
             parts.append(torch.stack(list(terms.values())).detach())
         return dict(zip(terms, torch.stack(parts).mean(0), strict=True)), at_neck
 
-    def _average_gradients(self, forward_good: Tensor) -> Tensor:
+    def _average_gradients(self, forward_good: Tensor) -> tuple[Tensor, list[_Idle]]:
         """One exchange in a fixed layout: no loss that stops mid-run upsets it, and a resumed run repeats it."""
         gradients = [
             torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in self._parameters
@@ -111,11 +122,14 @@ class Trainer:
         in_memory_order = [gradient.as_strided((gradient.numel(),), (1,)) for gradient in gradients]
         flat = self.world.average_(torch.cat([*in_memory_order, (~forward_good).float()[None]]))
         torch._foreach_copy_(in_memory_order, flat[:-1].split([len(part) for part in in_memory_order]))
+        idle = []
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            if parameter.grad is None:
+                idle.append(_Idle(parameter.detach(), parameter.detach().clone(), gradient.any()))
             parameter.grad = gradient
-        return flat[-1] == 0
+        return flat[-1] == 0, idle
 
-    def _update(self, rate: float, forward_good: Tensor) -> tuple[Tensor, Tensor]:
+    def _update(self, rate: float | Tensor, forward_good: Tensor) -> tuple[Tensor, Tensor]:
         """Unscale, clip, step, update."""
         self.scaler.unscale_(self.optimizer)
         gradients = [tensor.grad for tensor in optimized_parameters(self.optimizer) if tensor.grad is not None]
@@ -123,8 +137,7 @@ class Trainer:
         if self.max_grad_norm:
             torch._foreach_mul_(gradients, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
         good = forward_good & is_finite(norm)
-        for group, ratio in zip(self.optimizer.param_groups, self._rate_ratios, strict=True):
-            group["lr"] = rate * ratio
+        self.set_learning_rate(rate)
         step_if(self.optimizer, good)
         if self.scaler.is_enabled():
             # A bad forward pass is not the scale's fault, and a burst of them would leave it far too low.
@@ -132,6 +145,16 @@ class Trainer:
             self.scaler.update()
             self.scaler.update(torch.where(forward_good, self.loss_scale, before))
         return norm, good
+
+    def set_learning_rate(self, rate: float | Tensor) -> None:
+        for group, ratio in zip(self.optimizer.param_groups, self._rate_ratios, strict=True):
+            group["lr"] = rate * ratio
+
+    def changing_tensors(self) -> list[Tensor]:
+        """Returns all the tensors that a step writes to and a later one reads. Some exist only after the first step."""
+        owners = [vars(self.scaler), *self.optimizer.state.values(), self.model.state_dict()]
+        owners += [self.ema.network.state_dict(), {"updates": self.ema.updates}] if self.ema else []
+        return [value for owner in owners for value in owner.values() if isinstance(value, Tensor)]
 
     @property
     def loss_scale(self) -> Tensor:
@@ -151,9 +174,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """With `deployable()`, all that the next step depends on. Every rank must call it."""
         networks = {"model": self.model, **({"ema": self.ema.network} if self.ema else {})}
-        own = {
-            key: {name: buffer.cpu() for name, buffer in network.named_buffers()} for key, network in networks.items()
-        }
+        own = on_cpu({key: dict(network.named_buffers()) for key, network in networks.items()})
         return {
             "parameters": {name: parameter.detach() for name, parameter in self.model.named_parameters()},
             "rank_buffers": dict(enumerate(self.world.gather(own))),

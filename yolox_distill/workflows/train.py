@@ -33,6 +33,8 @@ from yolox_distill.training.pictures import Pictures
 from yolox_distill.training.preflight import Preflight
 from yolox_distill.training.trackers import Tracker, open_trackers
 
+_GPU_SECONDS_BETWEEN_SAVES = 30.0  # An epoch there may take no longer than a save.
+
 
 @dataclass(frozen=True)
 class TrainResult:
@@ -124,6 +126,8 @@ def _build_loop(plan: Plan) -> tuple[TrainingLoop, Preflight]:
         print_interval=exp.print_interval,
         eval_interval=exp.eval_interval,
         save_minutes=exp.save_minutes,
+        least_seconds_between_saves=_GPU_SECONDS_BETWEEN_SAVES * (plan.precision.device.type == "cuda"),
+        cuda_graph=plan.options.cuda_graph,
         history=exp.max_history_ckpts if exp.save_history_ckpt else 0,
         patience=exp.patience,
         max_bad_steps=exp.max_bad_steps,
