@@ -36,9 +36,9 @@ def settle_teacher_size(
         else:
             logger.info(f"The teacher was trained at a larger size. Try teacher_size {_typed(trained_at)}.")
     exp.teacher_size = None if size == exp.input_size else size
-    if not exp.teacher_size:
+    if size is None or size == exp.input_size:
         return
-    (height, _), own = exp.teacher_size, _typed(exp.input_size)
+    height, own = size[0], _typed(exp.input_size)
     if height <= exp.input_size[0]:
         raise UserError(f"teacher_size {_typed(size)} must be larger than input_size {own}. Raise it, or leave it out.")
     if size != (fitting := _scaled(exp.input_size, height / exp.input_size[0])):

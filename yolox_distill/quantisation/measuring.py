@@ -85,8 +85,8 @@ def _by_code(grid: Grid, values: Tensor, gradient: Tensor) -> Tensor:
     rounding = Rounding(grid, values.device)
     codes = rounding.equalised(values).div_(grid.step).add_(grid.zero + 0.5).byte()
     weights = (gradient if rounding.scales is None else gradient * rounding.scales).square()
-    flat = (tensor.permute(0, 2, 3, 1).flatten() for tensor in (codes, weights))
-    return torch.bincount(*flat, minlength=HIGHEST_CODE + 1).cpu()  # type: ignore[call-overload]
+    codes, weights = (tensor.permute(0, 2, 3, 1).flatten() for tensor in (codes, weights))
+    return torch.bincount(codes, weights, minlength=HIGHEST_CODE + 1).cpu()
 
 
 def _narrowed(grid: Grid, weights: Tensor, symmetric: bool) -> Grid:

@@ -1,0 +1,98 @@
+"""A teacher that sees more pixels than the student."""
+
+import pytest
+import torch
+
+from tests.support.builders import differences, predictions_from_raw, random_batch, run_outcome, tiny_network
+from tests.support.commands import assembled
+from tests.support.runs import stop_after
+from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.resolve import resolve
+from yolox_distill.assembly.trials import Trials
+from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
+from yolox_distill.distill.methods import METHODS
+from yolox_distill.distill.shrinking import Shrinking
+from yolox_distill.distill.teachers.frozen import TeacherOutput
+from yolox_distill.errors import UserError
+from yolox_distill.models.network import Architecture
+from yolox_distill.structures import network_input
+from yolox_distill.workflows.train import train
+
+
+@pytest.fixture(scope="module")
+def large_teacher(tmp_path_factory):
+    path, architecture = tmp_path_factory.mktemp("large") / "teacher.pth", Architecture(0.33, 0.0625, False, 4)
+    save_checkpoint(path, tiny_network(0.0625, 4), ModelInfo(architecture, None, (128, 128), (128, 128)))
+    return path
+
+
+def test_halving_averages_each_square_of_pixels_and_halves_the_boxes():
+    batch = random_batch(size=128)
+    images, targets = Shrinking({(128, 128): (64, 64)}, 2).batch(network_input(batch.images), batch.targets)
+    expected = batch.images.double().view(2, 64, 2, 64, 2, 3).mean((2, 4)).permute(0, 3, 1, 2)
+    assert torch.equal(images.double(), expected) and torch.equal(targets.boxes, batch.targets.boxes / 2)
+
+
+@pytest.mark.parametrize("side", [128, 96])
+def test_the_teachers_surest_box_lands_in_the_students_cell_in_the_students_pixels(side):
+    raw, columns = torch.zeros(1, (side // 32) ** 2 * 21, 7), side // 8
+    raw[..., 4] = -9
+    # In row 3 and column 6 at stride 8: centre (52, 26), and 16 by 8 px. Its neighbour is less sure.
+    raw[0, 3 * columns + 6] = torch.tensor([0.5, 0.25, 0.6931472, 0, 3, -1, 2])
+    raw[0, 3 * columns + 7, 4] = 1
+    teacher, student = predictions_from_raw(raw, (side, side)), predictions_from_raw(torch.zeros(1, 84, 7), (64, 64))
+    taught = TeacherOutput(teacher.features, teacher, None, {})
+    moved = Shrinking({(side, side): (64, 64)}, side / 64).output(taught, (side, side), student).predictions
+    anchor, scale = int(moved.objectness.argmax()), 64 / side
+    assert divmod(anchor, 8) == (int(26 * scale / 8), int(52 * scale / 8))
+    assert moved.objectness[0, anchor] == 3 and moved.classes[0, anchor].tolist() == [-1, 2]
+    assert moved.boxes()[0, anchor].tolist() == pytest.approx([edge * scale for edge in (44, 22, 60, 30)], abs=1e-4)
+    assert moved.level_shapes == [(8, 8), (4, 4), (2, 2)]
+
+
+@pytest.mark.slow
+def test_the_input_size_as_teacher_size_changes_no_bit(tiny_exp, tiny_teacher):
+    tiny_exp.max_epoch, options = 1, TrainOptions(teacher=tiny_teacher)
+    without = run_outcome(train(tiny_exp, options).folder)
+    tiny_exp.override("teacher_size", "64")
+    assert not differences(without, run_outcome(train(tiny_exp, options).folder))
+
+
+@pytest.mark.slow
+def test_it_works_with_every_method_size_and_teacher_and_resumes(
+    tiny_exp, tiny_teacher, large_teacher, tiny_data, monkeypatch, logged
+):
+    raw = str(tiny_data / "train2017")
+    tiny_exp.merge(["teacher_size", "96", "random_size", "2,3", "unlabeled_dir", raw, "max_epoch", "1"])
+    tiny_exp.merge(["distill", ",".join([*METHODS, "lad"]), "teacher_check_images", "2"])
+    options = {"teacher": [tiny_teacher, large_teacher], "fp16": True}
+    result = train(tiny_exp, TrainOptions(**options))
+    assert set(result.methods) == {*METHODS, "lad"} - {"crosskd"}
+    assert any("crosskd needs" in line and "both at one input size" in line for line in logged)
+    unbroken = run_outcome(result.folder)
+    assert unbroken["/latest_ckpt.pth/training/meter/skipped"] == 0
+    stop_after(1, tiny_exp, TrainOptions(**options), monkeypatch)
+    assert not differences(unbroken, run_outcome(train(tiny_exp, TrainOptions(**options, resume=True)).folder))
+
+
+def test_a_much_larger_teacher_runs_at_its_own_size_and_the_baseline_gets_the_same_batches(
+    tiny_exp, large_teacher, tmp_path
+):
+    trials = Trials(tiny_exp, TrainOptions(teacher=large_teacher), tmp_path)
+    plan, alone = trials.begin(None, 0), resolve(*trials.alone(0))
+    assert (plan.teacher_test_size, plan.evaluator.size, plan.info.input_size) == ((128, 128), (64, 64), (64, 64))
+    assert plan.loader.trial_batch().images.shape[1:3] == (128, 128)
+    assert torch.equal(alone.loader.trial_batch().images, plan.loader.trial_batch().images) and alone.model.shrinking
+
+
+def test_the_users_size_wins_and_a_named_recipe_only_gets_a_suggestion(tiny_exp, large_teacher, logged):
+    assert not assembled(tiny_exp, "distill", "cwd", teacher=large_teacher).model.shrinking
+    assert any("Try teacher_size 128" in line for line in logged)
+    plan = assembled(tiny_exp, "teacher_size", 128, "random_size", "2,3", teacher=large_teacher)
+    assert plan.model.shrinking.student_sizes == {(128, 128): (64, 64), (192, 192): (96, 96)}
+
+
+@pytest.mark.parametrize(("size", "message"), [("32", "must be larger"), ("128,64", "Set it to 128")])
+def test_a_size_that_does_not_fit_is_refused(size, message, tiny_exp, tiny_teacher):
+    with pytest.raises(UserError, match=message):
+        assembled(tiny_exp, "teacher_size", size, teacher=tiny_teacher)
