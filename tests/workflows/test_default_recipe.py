@@ -148,6 +148,15 @@ def test_it_stops_once_the_student_overtakes_its_teacher_and_resumes_exactly(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("teacher_ap", "epoch"), [(0.63, 2), (0.64, 3)])
+def test_halfway_it_stops_within_5_percent_of_the_teacher(
+    teacher_ap, epoch, tiny_exp, tiny_teacher, overtaking, monkeypatch
+):
+    monkeypatch.setattr("yolox_distill.assembly.resolve.check_teacher", lambda *_: teacher_ap)
+    assert train(tiny_exp, TrainOptions(teacher=tiny_teacher)).stopped_distilling == epoch  # AP 0.6 after epoch 2
+
+
+@pytest.mark.slow
 def test_a_named_recipe_goes_on_and_says_so(tiny_exp, tiny_teacher, overtaking, logged):
     tiny_exp.merge(["distill", "objectness"])
     assert train(tiny_exp, TrainOptions(teacher=tiny_teacher)).stopped_distilling is None

@@ -29,6 +29,8 @@ from yolox_distill.training.trainer import Trainer
 
 # More skipped steps in a row than a loss scale backing off explains.
 _SUSPECT_STREAK = 5
+# Of the teacher's AP, with the whole run ahead. A student so near will pass it unaided, but only level off if taught.
+_GAIN_TO_COME = 0.1
 _STEPS_BETWEEN_EXCHANGES = 5  # of signals, for which every rank waits on the slowest
 
 
@@ -69,7 +71,7 @@ class Progress:
     best_epoch: int = 0
     out_of_patience: bool = False
     seconds: float = 0.0
-    overtook_at: int | None = None  # the step after which the student was first better than its teacher
+    overtook_at: int | None = None  # the step after which the student had caught up with its teacher
 
 
 class TrainingLoop:
@@ -219,18 +221,21 @@ class TrainingLoop:
         if rival is None or self.progress.overtook_at is not None or not (validation or stops):
             return
         ap = (validation if validation and rival.is_whole_split else rival.evaluate(self.trainer.deployable())).ap
-        if ap > rival.ap:
-            self.progress.overtook_at = self.progress.step
-            if stops:
-                forget_gradients(self.trainer.optimizer)
-            logger.info(
-                f"The student has overtaken its teacher on validation: AP {100 * ap:.2f} to {100 * rival.ap:.2f}. "
-                + (
-                    "Distillation stops here."
-                    if stops
-                    else "Distillation goes on as it was asked for, and may hold it back."
-                )
+        margin = _GAIN_TO_COME * (1 - self.progress.step / self.schedule.steps) if stops else 0.0
+        if ap <= rival.ap * (1 - margin):
+            return
+        self.progress.overtook_at = self.progress.step
+        if stops:
+            forget_gradients(self.trainer.optimizer)
+        logger.info(
+            f"The student {'has overtaken' if ap > rival.ap else 'is about to overtake'} its teacher on validation: "
+            f"AP {100 * ap:.2f} to {100 * rival.ap:.2f}. "
+            + (
+                "Distillation stops here."
+                if stops
+                else "Distillation goes on as it was asked for, and may hold it back."
             )
+        )
 
     def _out_of_patience(self) -> bool:
         progress, patience = self.progress, self.settings.patience

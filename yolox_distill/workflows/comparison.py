@@ -97,7 +97,7 @@ class Comparison:
         rows = []
         for name, one in {"baseline": self.baseline, **self.distilled}.items():
             for seed, ap, seconds, stop in zip(self.seeds, one.aps, one.seconds, one.stopped_distilling, strict=False):
-                note = f"overtook the teacher and stopped distilling in epoch {stop}" if stop else ""
+                note = f"caught up with the teacher and stopped distilling in epoch {stop}" if stop else ""
                 rows.append([self.titles()[name], str(seed), f"{100 * ap:.2f}", f"{seconds / 60:.1f} min", note])
         return table(["run", "seed", "AP", "training", ""], rows)
 
