@@ -1,4 +1,4 @@
-"""The training runs behind docs/fine-tuning.md, docs/distillation.md and docs/precision.md.
+"""The training runs behind docs/fine-tuning.md, docs/distillation.md, docs/sizes.md and docs/precision.md.
 
 A case takes two to eight minutes a seed on one core. Results are kept as they come, so the script can be stopped, and
 several copies can run side by side on different cases.
@@ -6,6 +6,7 @@ several copies can run side by side on different cases.
 
 import argparse
 import json
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -58,14 +59,8 @@ _SCRATCH = _BCCD_HALF.but(pretrained=None, teacher=_BCCD_TEACHER)
 # Three steps an epoch, so about as many steps as on the whole split.
 _FEW = _SCRATCH.but("max_epoch 170 warmup_epochs 9 no_aug_epochs 6 eval_interval 40", labelled=20)
 _SHRUNK = _AQUARIUM_NANO.but("teacher_size 384")
+_HUNDRED = _SHRUNK.but("max_epoch 20", seeds=1, labelled=100)
 CASES = {
-    "shrunk_alone": _SHRUNK,
-    "x_cells": _SHRUNK.but(teacher="/tmp/t384.pth"),
-    "x_simota": _SHRUNK.but(teacher="/tmp/t384.pth"),
-    "x_start": _SHRUNK.but(teacher="/tmp/t384.pth", start="/tmp/t384.pth"),
-    "x_start_simota": _SHRUNK.but(teacher="/tmp/t384.pth", start="/tmp/t384.pth"),
-    "x_start_alone": _SHRUNK.but(start="/tmp/t384.pth"),
-    "x_same": _AQUARIUM_NANO.but("teacher_size 192", teacher="/tmp/t384.pth"),
     # Fine-tuning
     "aquarium_nano": _AQUARIUM_NANO,
     "aquarium_nano_rescaled": _AQUARIUM_NANO.but(pretrained=_RESCALED),
@@ -80,19 +75,25 @@ CASES = {
     "bccd_half_distilled": _BCCD_HALF.but(teacher=_BCCD_TEACHER),
     "bccd_half_good_teacher": _BCCD_HALF.but(teacher="bccd_teacher"),
     "bccd_half_distilled_short": _SHORT_HALF.but(teacher=_BCCD_TEACHER, seeds=3),
-    "bccd_half_distilled_fp16": _SHORT_HALF.but(teacher=_BCCD_TEACHER, fp16=True),
     "aquarium_half": _AQUARIUM_HALF,
     "aquarium_half_distilled": _AQUARIUM_HALF.but(teacher="aquarium_teacher"),
     # The other cells of the default recipe
     "bccd_nano_weak_teacher": _BCCD_NANO.but(teacher=_BCCD_TEACHER),
     "aquarium_nano_distilled": _AQUARIUM_NANO.but(teacher="aquarium_teacher"),
     "bccd_half_short": _SHORT_HALF,
-    "bccd_half_coco_teacher": _SHORT_HALF.but(teacher=_COCO),
     "bccd_half_coco_hints": _SHORT_HALF.but(teacher=_COCO, recipe="backbone"),
     "bccd_nano_coco_teacher": _BCCD_NANO.but(teacher=_COCO),
     "bccd_nano_coco_hints": _BCCD_NANO.but(teacher=_COCO, recipe="backbone", seeds=1),
+    # A teacher that sees more pixels
+    "shrunk_alone": _SHRUNK,
+    "shrunk_alone_long": _SHRUNK.but("max_epoch 22", seeds=1),
+    "shrunk": _SHRUNK.but(teacher="aquarium_nano_384"),
+    "shrunk_from_teacher": _SHRUNK.but(teacher="aquarium_nano_384", start="aquarium_nano_384", seeds=1),
+    "not_shrunk": _SHRUNK.but("teacher_size 192", teacher="aquarium_nano_384", seeds=1),
+    "hundred_teacher": _HUNDRED.but("input_size 384"),
+    "hundred_alone": _HUNDRED,
+    "hundred_unlabeled": _HUNDRED.but(teacher="hundred_teacher", unlabeled=True),
     # The choice of a start
-    "start_coco": _SHORT_HALF.but(teacher=_BCCD_TEACHER, start=_COCO),
     "start_dense": _SHORT_HALF.but(teacher=_BCCD_TEACHER, start="bccd_dense_teacher"),
     "start_scratch": _SHORT_HALF.but(teacher=_BCCD_TEACHER, pretrained=None),
     # From scratch
@@ -108,20 +109,29 @@ CASES = {
 }
 
 
-def partly_labelled(count: int, folder: Path) -> tuple[Path, Path]:
-    """BCCD with the labels of its first `count` training images, and a folder of the other training images."""
-    bccd, root = assets() / "data/bccd", (folder / f"bccd_{count}").absolute()
+def partly_labelled(case: Case, folder: Path) -> tuple[Path, Path]:
+    """Returns the data with only some of its training images, and a folder of the other training images."""
+    root = (folder / f"{case.data}_{case.labelled}").absolute()
     data, raw = root / "labelled", root / "raw"
     with FileLock(f"{root}.lock"):
         if not root.exists():
-            names = (bccd / "ImageSets/Main/train.txt").read_text().split()
-            (data / "ImageSets/Main").mkdir(parents=True)
-            (data / "ImageSets/Main/train.txt").write_text("\n".join(names[:count]))
-            for part in ("Annotations", "JPEGImages", "ImageSets/Main/val.txt", "ImageSets/Main/test.txt"):
-                (data / part).symlink_to(bccd / part)
+            shutil.copytree(assets() / "data" / case.data, data, copy_function=shutil.copyfile)
+            for part in (data, *filter(Path.is_dir, data.rglob("*"))):
+                part.chmod(0o755)  # The assets may be read-only.
             raw.mkdir()
-            for name in names[count:]:
-                (raw / f"{name}.jpg").symlink_to(bccd / "JPEGImages" / f"{name}.jpg")
+            if case.data == "bccd":
+                names = (listing := data / "ImageSets/Main/train.txt").read_text().split()
+                listing.write_text("\n".join(names[: case.labelled]))
+                others = [data / "JPEGImages" / f"{name}.jpg" for name in names[case.labelled :]]
+            else:
+                # Evenly, since neighbours in this order are frames of one tank.
+                images = sorted((data / "train/images").iterdir())
+                kept = {images[index * len(images) // case.labelled] for index in range(case.labelled)}
+                others = [image for image in images if image not in kept]
+                for image in others:
+                    (data / "train/labels" / f"{image.stem}.txt").unlink()
+            for image in others:
+                image.rename(raw / image.name)
     return data, raw
 
 
@@ -133,7 +143,7 @@ def weights(name: str, folder: Path) -> str | Path:
 
 def trained(case: Case, seed: int, folder: Path) -> tuple[Exp, TrainResult]:
     exp = get_exp(REPOSITORY / f"exps/{case.starter}.py")
-    data, raw = partly_labelled(case.labelled, folder) if case.labelled else (assets() / "data" / case.data, None)
+    data, raw = partly_labelled(case, folder) if case.labelled else (assets() / "data" / case.data, None)
     exp.merge(["data_num_workers", "0", "data_dir", str(data), *case.overrides.split()])
     exp.override("pretrained", case.pretrained and weights(case.pretrained, folder))
     exp.unlabeled_dir = str(raw) if case.unlabeled else None

@@ -5,7 +5,6 @@ grid, so that the losses see two networks of one size.
 """
 
 import math
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
@@ -14,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from yolox_distill.boxes import centres_and_sizes, iou
+from yolox_distill.boxes import centres_and_sizes
 from yolox_distill.data.loading.source import Size
 from yolox_distill.distill.teachers.frozen import TeacherOutput
 from yolox_distill.errors import UserError
-from yolox_distill.losses.assignment import simota, take
+from yolox_distill.losses.assignment import take
 from yolox_distill.structures import NetworkSpec, Predictions, Targets
 
 _BACKGROUND = -1e4  # an objectness logit
@@ -54,9 +53,8 @@ class Shrinking:
         features = self._maps(maps, dict(zip(student.level_strides, student.features, strict=True)))
         stages = self._maps(taught.stages, student.stage_features) if taught.stages else {}
         neck = tuple(features.values())
-        move = self._through_simota if os.environ.get("ALIGN") == "simota" else self._predictions
         predictions = taught.predictions and replace(
-            move(taught.predictions, given, student), features=neck, stage_features=stages
+            self._predictions(taught.predictions, given, student), features=neck, stage_features=stages
         )
         members = tuple(self.output(member, given, student) for member in taught.members)
         return TeacherOutput(neck, predictions, _no_head, stages, members)
@@ -97,20 +95,6 @@ class Shrinking:
         log_sizes = (take(sizes, chosen) / student.strides).clamp(min=_SMALLEST_SIDE).log()
         raw_boxes, classes = torch.cat([offsets, log_sizes], dim=2), take(teacher.classes, chosen)
         return Predictions(raw_boxes, torch.cat(logits, dim=1), classes, (), student.level_strides)
-
-    @torch.no_grad()
-    def _through_simota(self, teacher: Predictions, given: Size, student: Predictions) -> Predictions:
-        scores, labels = teacher.scores().max(2)
-        scores, top = scores.topk(300, dim=1)
-        boxes, labels = take(_scaled(teacher.boxes(), given, self.student_sizes[given]), top), labels.gather(1, top)
-        kept = (iou(boxes[:, :, None], boxes[:, None]).triu(1).amax(1) < 0.6) & (scores > 0.05)
-        matched = simota(student, Targets(boxes, labels, kept)).matched_box
-        rows = matched.clamp(min=0)
-        chosen = top.gather(1, rows)
-        centres, sizes = centres_and_sizes(take(boxes, rows))
-        raw = torch.cat([centres / student.strides - student.cells, (sizes / student.strides).clamp(min=1e-3).log()], 2)
-        logits = teacher.objectness.gather(1, chosen).where(matched >= 0, _BACKGROUND)
-        return Predictions(raw, logits, take(teacher.classes, chosen), (), student.level_strides)
 
 
 def _scaled(boxes: Tensor, given: Size, size: Size) -> Tensor:

@@ -55,7 +55,7 @@ class Model:
     def class_count(self) -> int:
         if isinstance(self.network, OnnxModel):
             return self.network.info.class_count
-        return describe(self.network, self.size).num_classes
+        return describe(self.network, self.given_size or (_DEFAULT_SIDE, _DEFAULT_SIDE)).num_classes
 
     def class_names(self, of_data: Sequence[str] | None = None) -> tuple[str, ...] | None:
         """The given names, else the data's, else COCO's for 80 classes. Without data they may stay unknown."""
