@@ -14,7 +14,6 @@ import torch
 from measuring import DEVICE, Job, Stream, extra_megabytes, in_turns, operator_calls, repeated, seconds
 from speed_inputs import Inputs, Weights, random_weights
 from torch import Tensor
-from yolox_distill.training.graphs import GraphedStep
 
 from yolox_distill.data.loading.augment import Augmentation, Augmenter
 from yolox_distill.data.loading.batches import TrainBatches, steps_per_epoch
@@ -29,6 +28,7 @@ from yolox_distill.precision import Precision
 from yolox_distill.structures import Batch, Targets, network_input
 from yolox_distill.training.compiling import compiled
 from yolox_distill.training.ema import Ema
+from yolox_distill.training.graphs import GraphedStep
 from yolox_distill.training.model import TrainingModel
 from yolox_distill.training.monitor import StepMeter
 from yolox_distill.training.optimizer import build_optimizer

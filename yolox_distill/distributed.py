@@ -42,7 +42,7 @@ class World:
         return values
 
     def highest(self, *numbers: int) -> list[int]:
-        """Returns each number's maximum over the ranks; cheap enough for every step."""
+        """Returns each number's maximum over the ranks. It waits for the slowest host, but for no GPU."""
         if self.size == 1:
             return list(numbers)
         tensor = torch.tensor(numbers)

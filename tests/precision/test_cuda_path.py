@@ -10,6 +10,7 @@ from torch.nn.functional import binary_cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.builders import CPU, random_batch, tiny_parts
+from yolox_distill.checkpoint.contents import on_cpu
 from yolox_distill.distill import DistillLoss
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.models.backbone import top_down
@@ -113,3 +114,11 @@ def test_no_method_takes_cudas_slow_softmax():
     with Watching():
         compute_losses(*parts, BATCH, PLAN, Precision(CPU))
     assert set(lengths) == {0}
+
+
+def test_a_checkpoints_tensors_leave_the_gpu_with_one_wait():
+    with fake_cuda() as precision, patch("torch.cuda.synchronize") as wait:
+        weights = torch.empty(3, device=precision.device)
+        moved = on_cpu({"model": {"a": weights}, "optimizer": {"param_groups": [{"lr": weights}]}, "epoch": 2})
+    assert moved["model"]["a"].is_cpu and moved["optimizer"]["param_groups"][0]["lr"].is_cpu
+    assert (moved["epoch"], wait.call_count) == (2, 1)

@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 
@@ -5,6 +7,7 @@ from tests.support.builders import CPU, DTYPES, differences, leaves, random_batc
 from yolox_distill.distill import DistillLoss
 from yolox_distill.errors import UserError
 from yolox_distill.precision import Precision
+from yolox_distill.training.model import Losses
 from yolox_distill.training.preflight import preflight
 from yolox_distill.training.schedule import StepPlan
 
@@ -84,3 +87,21 @@ def test_a_loss_that_reads_a_head_it_did_not_ask_for_is_told_so():
 def test_one_image_of_one_cell_is_refused_with_the_remedy():
     with pytest.raises(UserError, match=r"BatchNorm cannot train on one image.*Raise -b"):
         preflight(*tiny_parts(), random_batch(images=1, size=32), Precision(CPU))
+
+
+def test_the_check_holds_the_optimizers_memory_through_a_step_that_measures_shares(monkeypatch):
+    model, teacher = tiny_parts()
+    held, measured, empty = {}, [], torch.empty
+
+    def noting(*shape, **keywords):
+        tensor = empty(*shape, **keywords)
+        held[tensor.numel()] = weakref.ref(tensor)
+        return tensor
+
+    def at_neck(losses, _):
+        measured.append((len(losses.neck[0]), held[3 * sum(map(torch.numel, model.parameters()))]() is not None))
+
+    monkeypatch.setattr(torch, "empty", noting)
+    monkeypatch.setattr(Losses, "at_neck", at_neck)
+    preflight(model, teacher, random_batch(images=6), Precision(torch.device("cpu")), measures_shares=True)
+    assert measured == [(6, True)]

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.builders import CPU, DTYPES, differences, leaves, random_batch, tiny_network, tiny_parts, trainer_for
 from yolox_distill.distill.methods import METHODS
+from yolox_distill.distributed import World
 from yolox_distill.precision import Precision
 from yolox_distill.structures import network_input
 from yolox_distill.training.model import all_terms
@@ -215,3 +216,23 @@ def test_a_target_share_is_reached_from_a_weight_that_is_far_off():
     first, *_, last = (trainer.step(random_batch(), plan).gradient_shares["hint"] for _ in range(3))
     assert first < 0.1
     assert 0.8 < last < 0.92
+
+
+class TwoAlike(World):
+    """Two ranks with the same batch. On the other, the last `used_there` numbers before the flag have a gradient."""
+
+    used_there = 0
+
+    def average_(self, tensor):
+        tensor[len(tensor) - 1 - self.used_there : -1] += 0.5
+        return tensor
+
+
+@pytest.mark.parametrize("used_there", [0, 3])
+def test_on_several_ranks_a_parameter_that_none_uses_does_not_decay(used_there, monkeypatch):
+    monkeypatch.setattr(TwoAlike, "used_there", used_there)
+    model, _ = tiny_parts(())
+    model.distill["spare"] = torch.nn.Linear(3, 1, bias=False)
+    before = model.distill["spare"].weight.detach().clone()
+    assert trainer_for(model, None, world=TwoAlike(size=2)).step(random_batch(), StepPlan(0.1)).good
+    assert torch.equal(model.distill["spare"].weight, before) == (not used_there)
