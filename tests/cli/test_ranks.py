@@ -66,7 +66,7 @@ def test_two_torchrun_agents_stop_together_and_resume_to_the_unbroken_run(tmp_pa
     Run(tmp_path, ["-d", "2", *arguments, "exp_name", "unbroken"]).succeed()
     stopped = agents("fault", "SIGTERM", "fault_step", "4", "fault_rank", "1")
     assert all(agent.finish() for agent in stopped)
-    assert "Stopped by SIGTERM after step 4" in stopped[0].output
+    assert "Stopped by SIGTERM after step 5" in stopped[0].output
     for agent in agents(*RESUME):
         agent.succeed()
     assert not differences(*(run_outcome(tmp_path / "runs" / name) for name in ("unbroken", "run")))

@@ -27,7 +27,7 @@ class Recording(TorchDispatchMode):
         if operator is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("operation not permitted when stream is capturing")
         result = operator(*args, **kwargs or {})
-        if operator.namespace == "aten":
+        if operator.namespace != "profiler":
             self.calls.append((operator, args, kwargs or {}, tree_leaves(result)))
         return result
 
