@@ -59,7 +59,7 @@ _SCRATCH = _BCCD_HALF.but(pretrained=None, teacher=_BCCD_TEACHER)
 # Three steps an epoch, so about as many steps as on the whole split.
 _FEW = _SCRATCH.but("max_epoch 170 warmup_epochs 9 no_aug_epochs 6 eval_interval 40", labelled=20)
 _SHRUNK = _AQUARIUM_NANO.but("teacher_size 384")
-_HUNDRED = _SHRUNK.but("max_epoch 20", seeds=1, labelled=100)
+_HUNDRED = _SHRUNK.but(seeds=1, labelled=100)
 CASES = {
     # Fine-tuning
     "aquarium_nano": _AQUARIUM_NANO,
