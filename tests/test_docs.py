@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from itertools import dropwhile
 from pathlib import Path
 
 import pytest
@@ -70,7 +71,10 @@ def test_every_command_has_only_flags_and_settings_that_exist(page):
         for action in parser._actions:
             if not action.choices:
                 action.type = None  # The files are the reader's own.
-        Exp().merge(getattr(parser.parse_command(words), "overrides", []))
+        overrides = getattr(parser.parse_command(words), "overrides", [])
+        if name == "profile":  # Its models come first.
+            overrides = list(dropwhile(lambda word: not word.isidentifier(), overrides))
+        Exp().merge(overrides)
 
 
 def test_every_flag_in_the_text_exists():
