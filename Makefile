@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OUT := YOLOX_outputs
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+# docs/performance.md explains the two variables of glibc.
+PYTEST = OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=2147483647 \
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 HALF = $(shell $(BIN)/python -c "import torch; print('--fp16' * torch.cuda.is_available())")
 
 .PHONY: demo test test-fast lint installs gpu-check gpu-kit starters

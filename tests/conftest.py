@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ from yolox_distill.exp import Exp
 os.environ["YOLOX_DISTILL_RELEASES_URL"] = "http://127.0.0.1:9"
 # CUDA reads CUDA_VISIBLE_DEVICES once, so let it do that before any test hides the GPU.
 torch.cuda.is_available()
+# At its default pace, the collector takes a tenth of the tests' time walking the objects of imported libraries.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")
