@@ -8,6 +8,7 @@ from tests.inference import small
 from tests.support.commands import command
 from yolox_distill.exporting.costs import Costs
 from yolox_distill.workflows import compare, profile
+from yolox_distill.workflows.comparison import Comparison, Contestant
 from yolox_distill.workflows.frontier import Frontier, Point
 
 pytest.importorskip("onnxscript")
@@ -88,6 +89,13 @@ def test_the_unbeaten_points_and_the_best_within_the_budget_by_hand():
     assert [point.name for point in Frontier(points, {}, "val", "", None).unbeaten] == ["fast", "good", "large"]
     assert Frontier(points, {}, "val", "", 8).best.name == "good"
     assert "None runs within 0.5 ms" in Frontier(points, {}, "val", "", 0.5).report()
+
+
+def test_a_students_verdict_names_the_methods_that_really_ran():
+    alone, distilled = Contestant([0.1], 1, 1), Contestant([0.2], 1, 1, start="from yolox-nano", methods=["cwd"])
+    comparison = Comparison("val", [0], alone, alone, {"cwd,backbone": distilled})
+    report = Frontier([Point("small", "alone", "", [0.1], 1)], {"small": comparison}, "val", "", None).report()
+    assert "small, cwd, from yolox-nano: +10.00 AP" in report
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,10 @@ class Comparison:
             titles[recipe] = f"{','.join(ran) or 'no distillation'}, {one.start}" if one.start else recipe
         return titles
 
+    def verdicts(self) -> list[str]:
+        """Returns a line for each recipe that says whether it helped, under the name of what really ran."""
+        return [f"{self.titles()[recipe]}: {self.gain(recipe).verdict()}" for recipe in self.distilled]
+
     def _runs(self) -> str:
         """Returns a table of every run, with its own AP and time."""
         rows = []
@@ -108,10 +112,9 @@ class Comparison:
             gain = mean_and_spread(self.gain(recipe).by_seed, sign="+")
             rows.append(_row(self.titles()[recipe], contestant, gain, "-" if recovered is None else f"{recovered:.0%}"))
         header = ["", f"AP on {self.split}", "paired gain", "lead recovered", "training", "parameters", "latency"]
-        verdicts = [f"{self.titles()[recipe]}: {self.gain(recipe).verdict()}" for recipe in self.distilled]
         note = f"Mean ± standard deviation over seeds {', '.join(map(str, self.seeds))}. "
         note += "Latency is PyTorch's, for one image."
-        return "\n".join([self._runs(), "", table(header, rows), note, "", *verdicts])
+        return "\n".join([self._runs(), "", table(header, rows), note, "", *self.verdicts()])
 
     def as_json(self) -> dict[str, Any]:
         everyone = {"teacher": self.teacher, "baseline": self.baseline, **self.distilled}

@@ -67,7 +67,7 @@ class Frontier:
             "",
         ]
         for name, comparison in self.comparisons.items():
-            lines += [f"{name}, {recipe}: {comparison.gain(recipe).verdict()}" for recipe in comparison.distilled]
+            lines += [f"{name}, {verdict}" for verdict in comparison.verdicts()]
         if best := self.best:
             where = f": {best.checkpoint}" if best.checkpoint else ""
             lines += ["", f"The best within {self.budget_ms:g} ms is {best.name} ({best.run}){where}"]
