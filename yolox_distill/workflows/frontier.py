@@ -107,8 +107,10 @@ class Frontier:
                 axes.errorbar(*places, spreads, fmt=marker, color=colour, label=kind)
         highest = {point.name: point for point in sorted(self.points, key=lambda point: point.ap)}
         for name, point in highest.items():
-            place, above = (point.latency_ms, 100 * point.ap), {"xytext": (0, 10), "textcoords": "offset points"}
-            axes.annotate(name.replace(", ", "\n"), place, ha="center", fontsize=8, parse_math=False, **above)  # type: ignore[arg-type]
+            # The teacher's name goes beside it, since its best student is often close by.
+            offset, side = ((-10, -3), "right") if point.kind == "teacher" else ((0, 10), "center")
+            place, text = (point.latency_ms, 100 * point.ap), name.replace(", ", "\n")
+            axes.annotate(text, place, offset, textcoords="offset points", ha=side, fontsize=8, parse_math=False)
         if self.budget_ms:
             axes.axvline(self.budget_ms, color="C3", linestyle="--", linewidth=1, label="budget")
         axes.set(xscale="log", xlabel=f"latency in ms ({self.runtime})", ylabel=f"AP on {self.split}")
