@@ -20,7 +20,8 @@ from yolox_distill.exp import Exp
 REPOSITORY = Path(__file__).parents[1]
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 TOOLS = {"train": "train", "eval": "eval", "demo": "predict", "export_onnx": "export"}
-TINY = "width 0.0625 depthwise False input_size 64 max_epoch 1 batch_size 12 data_num_workers 0 --device cpu"
+# Two steps, since float16 may skip one, and a run that applies none is an error.
+TINY = "width 0.0625 depthwise False input_size 64 max_epoch 1 batch_size 6 seed 0 data_num_workers 0 --device cpu"
 SHORTENED = {"train": TINY, "profile": TINY, "compare": f"{TINY} --seeds 1"}
 
 
