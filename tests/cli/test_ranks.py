@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.builders import CPU, differences, run_outcome
-from tests.support.processes import RESUME, Run, free_port, last_scores
+from tests.support.processes import RESUME, Run, free_port, last_scores, run_two_ranks
 from yolox_distill.assembly.evaluation import prepare_evaluation
 from yolox_distill.exp import Exp
 from yolox_distill.precision import Precision
@@ -20,8 +20,8 @@ def arguments(tiny_overrides, tiny_teacher):
 @pytest.mark.parametrize(("fault", "flags"), [("overflow", ["--fp16"]), ("statistics", [])])
 def test_ranks_keep_the_same_weights_through_a_bad_step_on_one_of_them(tmp_path, arguments, fault, flags):
     trouble = ["fault", fault, "fault_step", "2", "fault_rank", "1", "record_to", tmp_path]
-    run = Run(tmp_path, ["-d", "2", *flags, *arguments, *trouble]).succeed()
-    assert run.output.count("Training is done") == 1
+    ranks = run_two_ranks(tmp_path, [*flags, *arguments, *trouble])
+    assert [rank.output.count("Training is done") for rank in ranks] == [1, 0]
     steps = [[torch.load(tmp_path / f"rank{rank}_step{step}.pt") for rank in range(2)] for step in range(1, 7)]
     for (first, first_good), (second, second_good) in steps:
         assert torch.equal(first, second)
@@ -47,7 +47,7 @@ def test_sharded_evaluation_of_87_images_equals_one_process(assets, tmp_path, ti
     )
     settings = "width 0.25 depthwise True input_size 256 test_size 256 max_epoch 1 basic_lr_per_img 1e-9 mosaic_prob 0"
     start = assets / "weights/bccd_nano_best_ckpt.pth"
-    Run(tmp_path, ["-d", "2", "-c", start, *tiny_overrides, *settings.split(), "data_dir", data]).succeed()
+    run_two_ranks(tmp_path, ["-c", start, *tiny_overrides, *settings.split(), "data_dir", data])
 
     exp = Exp()
     exp.merge(["data_dir", str(data)])
@@ -63,7 +63,8 @@ def test_two_torchrun_agents_stop_together_and_resume_to_the_unbroken_run(tmp_pa
         programs = (["-m", "torch.distributed.run", *meeting, "--node-rank", node] for node in range(2))
         return [Run(tmp_path, [*arguments, *more], program) for program in programs]
 
-    Run(tmp_path, ["-d", "2", *arguments, "exp_name", "unbroken"]).succeed()
+    unbroken = Run(tmp_path, ["-d", "2", *arguments, "exp_name", "unbroken"], fresh=True).succeed()
+    assert unbroken.output.count("Training is done") == 1
     stopped = agents("fault", "SIGTERM", "fault_step", "4", "fault_rank", "1")
     assert all(agent.finish() for agent in stopped)
     assert "Stopped by SIGTERM after step 5" in stopped[0].output

@@ -166,7 +166,7 @@ def test_two_gpus_keep_the_same_weights(gpu, tmp_path, tiny_overrides, tiny_teac
         pytest.skip("needs two GPUs")
     flags = ["-d", "2", "--device", gpu.type, "--fp16", "--cache", "--teacher", tiny_teacher]
     try:
-        Run(tmp_path, [*flags, *tiny_overrides, "record_to", tmp_path]).succeed()
+        Run(tmp_path, [*flags, *tiny_overrides, "record_to", tmp_path], fresh=True).succeed()
     finally:
         end_all()
     first, last = ([torch.load(tmp_path / f"rank{rank}_step{n}.pt", "cpu")[0] for rank in range(2)] for n in (1, 6))

@@ -7,7 +7,7 @@ import yolox_distill as yd
 from tests.inference import small
 from tests.support.builders import differences, run_outcome, tiny_network
 from tests.support.commands import command
-from tests.support.processes import Run
+from tests.support.processes import run_two_ranks
 from tests.support.runs import stop_after
 from tests.workflows.test_int8_export import distance, file_outputs, outputs, training_pixels
 from yolox_distill.assembly.options import TrainOptions
@@ -96,8 +96,8 @@ def test_another_teacher_teaches_beside_the_labels(checkpoint, tiny_data, tmp_pa
 def test_two_ranks_take_the_network_from_the_checkpoint_and_leave_the_float_run_alone(tiny_data, tmp_path):
     torch.save({"model": tiny_network(0.0625, num_classes=4).state_dict()}, tmp_path / "float.pth")
     settings = "input_size 64 max_epoch 1 data_num_workers 0 int8_float_layers head int8_equalise False"
-    words = ["--int8", "-d", 2, "-c", tmp_path / "float.pth", "--data", tiny_data, "output_dir", tmp_path]
-    Run(tmp_path, [*words, *settings.split()]).succeed()
+    words = ["--int8", "-c", tmp_path / "float.pth", "--data", tiny_data, "output_dir", tmp_path]
+    run_two_ranks(tmp_path, [*words, *settings.split()])
     saved = load_checkpoint(tmp_path / "faulty_exp_int8/latest_ckpt.pth")
     tiny_network(0.0625, num_classes=4).load_state_dict(saved.weights)
     record = saved.contents["run"]
