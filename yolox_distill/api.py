@@ -19,7 +19,7 @@ from yolox_distill.errors import Interrupted, UserError, suggestion
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.exp.settings import Count, setting_types
-from yolox_distill.exp.values import Mismatch, conform, describe_type
+from yolox_distill.exp.values import checked, conform
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.workflows import compare as comparing
@@ -104,7 +104,7 @@ def compare(
         keywords: Further keywords of `train`, and settings.
     """
     given = {name: keywords.pop(name) for name in _keywords(train) if name in keywords}
-    options, seeds = _options(TrainOptions, given | {"teacher": teacher}), _checked("seeds", seeds, Count)
+    options, seeds = _options(TrainOptions, given | {"teacher": teacher}), checked("seeds", seeds, Count, conform)
     options.refuse_int8("compare")
     recipes = [recipes] if isinstance(recipes, str) else recipes
     with _as_guest(options.device), _interruptible("Call compare() again to continue."):
@@ -286,15 +286,8 @@ def _options(kind: Callable[..., Options], given: Mapping[str, Any]) -> Options:
             values[name] = _path(name, value)
         else:
             hint = Count if field.type in (int, int | None) else field.type
-            values[name] = _checked(name, str(value) if name == "device" else value, hint)
+            values[name] = checked(name, str(value) if name == "device" else value, hint, conform)
     return kind(**values)
-
-
-def _checked(name: str, value: Any, hint: Any) -> Any:
-    try:
-        return conform(value, hint)
-    except Mismatch:
-        raise UserError(f"{name} must be {describe_type(hint)}, not {value!r}.") from None
 
 
 def _path(name: str, value: Any) -> Path:

@@ -39,6 +39,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(choices)}."
 
 
+def first_line(error: BaseException) -> str:
+    """Returns the first line of a library's error, without its full stop, to quote in a message of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
 def batch_norm_failure(error: BaseException) -> str | None:
     """Returns the cause and the remedy, if `error` is BatchNorm's complaint of a single value to normalise."""
     if not (isinstance(error, ValueError) and "more than 1 value per channel" in str(error)):

@@ -13,6 +13,7 @@ from yolox_distill.boxes import corners
 
 __all__ = ["Assignment", "NetworkSpec", "Predictions", "Targets"]
 
+LARGEST_STRIDE = 32  # of which an input's sides are multiples
 # Far past any image, yet a box's area still fits float32.
 _MAX_LOG_SIZE = 30.0
 

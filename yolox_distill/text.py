@@ -15,9 +15,14 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def one_line(line: str) -> str:
+    """Spells out line breaks too, so that a file's name cannot forge a line of the log."""
+    return printable(line).replace("\n", "\\n")
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Returns columns of text: the first flush left, the others flush right."""
-    lines = [[printable(cell).replace("\n", "\\n") for cell in line] for line in (header, *rows)]
+    lines = [[one_line(cell) for cell in line] for line in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
 
     def aligned(column: int, cell: str) -> str:

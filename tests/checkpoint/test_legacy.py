@@ -3,9 +3,9 @@ import torch
 
 from tests.support.builders import raw_outputs, tiny_network
 from tests.support.commands import assembled
-from yolox_distill.assembly.networks import load_network
 from yolox_distill.checkpoint.contents import load_checkpoint, save_checkpoint
 from yolox_distill.errors import UserError
+from yolox_distill.inference.preparing import with_weights
 
 IMAGES = 255 * torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 
@@ -29,7 +29,7 @@ def test_a_legacy_network_and_teacher_get_their_old_input(old, tiny_exp):
     network, path = old
     wanted = network(as_in_2021(IMAGES))
     assert not torch.allclose(raw_outputs(network(IMAGES)), raw_outputs(wanted), atol=0.1)
-    loaded = load_network(load_checkpoint(path), None, "-f", legacy=True)
+    loaded = with_weights(load_checkpoint(path), None, "-f", legacy=True)
     torch.testing.assert_close(raw_outputs(loaded(IMAGES)), raw_outputs(wanted), atol=0.01, rtol=0.01)
     teacher = assembled(tiny_exp, teacher=path, legacy=True).teacher
     for with_head in (True, False):
@@ -42,7 +42,7 @@ def test_a_student_from_legacy_weights_is_an_ordinary_network(old, tiny_exp, tmp
     save_checkpoint(tmp_path / "new.pth", run.model.student, run.info)
     before = network.backbone.backbone.stem
     for legacy in (False, True):  # the flag leaves our own files alone
-        loaded = load_network(load_checkpoint(tmp_path / "new.pth"), None, "-f", legacy=legacy)
+        loaded = with_weights(load_checkpoint(tmp_path / "new.pth"), None, "-f", legacy=legacy)
         assert not loaded.backbone._forward_pre_hooks
     after = loaded.backbone.backbone.stem
     inside = (..., slice(1, -1), slice(1, -1))

@@ -43,7 +43,7 @@ def chosen(text, preferred=None):
 
 def drawn(caption, label=0, using=None):
     image, box = np.zeros((60, 120, 3), np.uint8), np.array([[5.0, 30, 100, 55]])
-    return draw_boxes(image, box, [label], [caption], fonts=using or Fonts()).tobytes()
+    return draw_boxes(image, box, np.array([label]), {label: caption}, fonts=using or Fonts()).tobytes()
 
 
 @pytest.mark.parametrize(("name", "other"), [("кот", "дом"), ("γάτα", "ψάρι"), ("قطة", "كلب"), ("חתול", "ארנב")])

@@ -11,7 +11,6 @@ from tests.support.commands import CPU, assembled
 from yolox_distill.assembly.evaluation import prepare_evaluation
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.resolve import resolve
-from yolox_distill.assembly.teacher_check import on_some_images
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.workflows.train import train
@@ -42,7 +41,7 @@ def test_merged_classes_score_alike_in_the_teachers_check_and_in_eval(assets, ti
     def scores(class_map):
         tiny_exp.override("class_map", class_map)
         evaluation = prepare_evaluation(teacher, tiny_exp, CPU)
-        return on_some_images(evaluation.evaluator, 6).evaluate(evaluation.network, CPU)
+        return evaluation.evaluator.on_some_images(6).evaluate(evaluation.network, CPU)
 
     plain, merged = scores(None), scores({"Platelets": "other", "WBC": "other"})
     assert merged.per_class["RBC"] == plain.per_class["RBC"] and merged.per_class["other"]["AP"] > 0.4

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.commands import command
 from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.cli import main
 from yolox_distill.exp import get_exp
 from yolox_distill.workflows.train import doctor
 
@@ -33,8 +33,7 @@ def test_the_starter_pair_runs_on_the_sample_and_ends_side_by_side(tmp_path, mon
     monkeypatch.chdir(tmp_path)
 
     def run(*words):
-        with pytest.raises(SystemExit, match="0"):
-            main(list(map(str, words)))
+        assert command(*words) == 0
         return capsys.readouterr()
 
     quick = ["-b", 64, "width", 0.0625, "max_epoch", 1, "data_num_workers", 0, "test_conf", 0.2]

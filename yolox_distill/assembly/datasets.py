@@ -5,6 +5,7 @@ from pathlib import Path
 
 from loguru import logger
 
+from yolox_distill.assembly.parts import set_unless_overridden
 from yolox_distill.compat.datasets import OPENING, Opening
 from yolox_distill.compat.helpers import get_world_size
 from yolox_distill.compat.translation import HookedDataset, HookedSplit, evaluation_split, training_split
@@ -75,9 +76,7 @@ def _use_sample(exp: Exp) -> None:
         "multiscale_range": 0,
         "random_size": None,
     }
-    for key, value in small.items():
-        if not exp.was_overridden(key):
-            setattr(exp, key, value)
+    set_unless_overridden(exp, small)
     logger.info(
         f"No dataset is named, so this runs on the generated sample in {SAMPLE_FOLDER}, at "
         f"{exp.input_size[0]}x{exp.input_size[1]} px. Pass --data PATH for your own."
@@ -109,8 +108,6 @@ def open_through_hooks(exp: Exp, *, training: bool) -> HookedDataset:
     chosen = train.settings | val.settings
     if not has_own(exp, "get_data_loader"):
         chosen.pop("data_num_workers", None)  # Our own hook only repeats the setting, which would then count as set.
-    for key, value in chosen.items():
-        if not exp.was_overridden(key):
-            setattr(exp, key, value)
+    set_unless_overridden(exp, chosen)
     exp.check()
     return HookedDataset(train, val, opening, exp.num_classes)

@@ -1,11 +1,10 @@
 """What `train --int8` changes about a run: its recipe, its teacher, and a student that rounds as its file will."""
 
 import math
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from loguru import logger
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -14,6 +13,7 @@ from yolox_distill.assembly.data import RunData
 from yolox_distill.assembly.int8 import SCHEME_KEY, calibrated, calibration_images, check_settings
 from yolox_distill.assembly.networks import architecture_of, open_model
 from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.parts import run_folder, set_unless_overridden
 from yolox_distill.assembly.resume import find_resume_checkpoint
 from yolox_distill.assembly.start import share_loaded
 from yolox_distill.assembly.teachers import TeacherSource, has_teacher
@@ -26,7 +26,6 @@ from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy, has_own
 from yolox_distill.quantisation.scheme import Scheme
 from yolox_distill.quantisation.simulation import simulate
-from yolox_distill.training.folder import RunFolder
 
 if TYPE_CHECKING:
     from yolox_distill.assembly.resolve import Plan
@@ -71,21 +70,15 @@ def prepared(exp: Exp, options: TrainOptions) -> tuple[Exp, TrainOptions]:
         logger.warning("The Exp's own optimizer or schedule is used. For --int8 it must keep to a low learning rate.")
     exp = checked_copy(exp)
     # Not the float run's folder, which would be moved aside with the checkpoint in it.
-    _set_defaults(exp, {"exp_name": f"{exp.exp_name}_int8" if exp.exp_name else "int8", **_RECIPE})
+    set_unless_overridden(exp, {"exp_name": f"{exp.exp_name}_int8" if exp.exp_name else "int8", **_RECIPE})
     rate = _PEAK_LEARNING_RATE / exp.batch_size
-    _set_defaults(exp, {"basic_lr_per_img": rate, "fine_tune_lr_per_img": None})
+    set_unless_overridden(exp, {"basic_lr_per_img": rate, "fine_tune_lr_per_img": None})
     path = _float_checkpoint(exp, options)
     _follow(exp, load_checkpoint(path))
     if has_teacher(exp, options):
         return exp, options
-    _set_defaults(exp, _SELF_TEACHING)
+    set_unless_overridden(exp, _SELF_TEACHING)
     return exp, replace(options, teacher=[path], teaches_itself=True)
-
-
-def _set_defaults(exp: Exp, settings: Mapping[str, Any]) -> None:
-    for key, value in settings.items():
-        if not exp.was_overridden(key):
-            setattr(exp, key, value)
 
 
 def _float_checkpoint(exp: Exp, options: TrainOptions) -> Path:
@@ -93,7 +86,7 @@ def _float_checkpoint(exp: Exp, options: TrainOptions) -> Path:
         if options.checkpoint is None:
             raise UserError("--int8 adapts a network that was trained in float. Name its checkpoint with -c FILE.")
         return options.checkpoint
-    resumed = find_resume_checkpoint(RunFolder(Path(exp.output_dir).expanduser() / str(exp.exp_name)), options)
+    resumed = find_resume_checkpoint(run_folder(exp), options)
     check_resumable(resumed, options)
     if options.checkpoint and options.checkpoint.is_file() and not options.checkpoint.samefile(resumed.path):
         return options.checkpoint
@@ -114,10 +107,10 @@ def _follow(exp: Exp, checkpoint: Checkpoint) -> None:
         with suppress(UserError):  # Opening it as the teacher or the start says what is wrong.
             given = read_architecture(checkpoint, "-f")
             keys = ("depth", "width", "depthwise", *["act"] * bool(checkpoint.info.architecture))
-            _set_defaults(exp, {key: getattr(given, key) for key in keys})
+            set_unless_overridden(exp, {key: getattr(given, key) for key in keys})
     typed = [getattr(exp, key) for key in ("test_size", "input_size") if exp.was_overridden(key)]
     size = next(filter(None, (*typed, checkpoint.info.test_size, exp.test_size, exp.input_size)))
-    _set_defaults(exp, {"input_size": size, "test_size": size})
+    set_unless_overridden(exp, {"input_size": size, "test_size": size})
 
 
 def float_self(exp: Exp, options: TrainOptions) -> list[TeacherSource]:
@@ -131,8 +124,9 @@ def float_self(exp: Exp, options: TrainOptions) -> list[TeacherSource]:
 def fit_length(exp: Exp, data: RunData) -> None:
     """Sets the epochs, so that the run takes about the same steps on any data."""
     steps_per_epoch = math.ceil(len(_training_images(data)) / exp.batch_size)
-    _set_defaults(exp, {"max_epoch": max(round(_STEPS / steps_per_epoch), 1)})
-    _set_defaults(exp, {"warmup_epochs": exp.max_epoch / 20, "eval_interval": math.ceil(exp.max_epoch / _VALIDATIONS)})
+    set_unless_overridden(exp, {"max_epoch": max(round(_STEPS / steps_per_epoch), 1)})
+    by_length = {"warmup_epochs": exp.max_epoch / 20, "eval_interval": math.ceil(exp.max_epoch / _VALIDATIONS)}
+    set_unless_overridden(exp, by_length)
 
 
 def _training_images(data: RunData) -> Annotations:

@@ -94,16 +94,10 @@ def open_model(
     has_size = type(exp) is not Exp or is_set_by_user(exp, "input_size")
     info, own_size = checkpoint.info, exp.test_size or exp.input_size
     size = own_size if exp.was_overridden("test_size") else info.test_size or (own_size if has_size else None)
-    loaded = load_network(checkpoint, _builder(checkpoint, exp), exp_flag, legacy=legacy)
+    builder = _builder(checkpoint, exp)
+    loaded = with_weights(checkpoint, build_network(builder) if builder else None, exp_flag, legacy=legacy)
     pin_matching(loaded, exp.fp32_modules, "fp32_modules")
     return Model(checkpoint.path, loaded, info, checkpoint, classes or info.classes or exp.class_names, size)
-
-
-def load_network(checkpoint: Checkpoint, exp: Exp | None, exp_flag: str, *, legacy: bool = False) -> nn.Module:
-    """The checkpoint's network, strictly loaded. An Exp, where given, builds it."""
-    if exp:
-        exp.num_classes = exp.num_classes or len(checkpoint.info.classes or ()) or checkpoint.class_count
-    return with_weights(checkpoint, build_network(exp) if exp else None, exp_flag, legacy=legacy)
 
 
 def architecture_of(model: Model, exp: Exp) -> Architecture | None:

@@ -1,5 +1,9 @@
 """From an Exp's settings to the plain objects that data loading and training are handed."""
 
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
 from loguru import logger
 
 from yolox_distill.compat.loaders import around_zero
@@ -12,9 +16,19 @@ from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator, ReadImage
 from yolox_distill.exp.base import Exp
 from yolox_distill.exp.settings import is_set_by_user
+from yolox_distill.structures import LARGEST_STRIDE
+from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.schedule import DistillSchedule, Schedule, fit_phases
 
-_STRIDE = 32
+
+def run_folder(exp: Exp) -> RunFolder:
+    return RunFolder(Path(exp.output_dir).expanduser() / (exp.exp_name or type(exp).__name__.lower()))
+
+
+def set_unless_overridden(exp: Exp, settings: Mapping[str, Any]) -> None:
+    for key, value in settings.items():
+        if not exp.was_overridden(key):
+            setattr(exp, key, value)
 
 
 def augmentation(exp: Exp) -> Augmentation:
@@ -41,7 +55,7 @@ def follow_input_size(exp: Exp) -> None:
         recipe = next(owner for owner in type(exp).__mro__ if "random_size" in vars(owner))
         ratio = exp.input_size[0] / recipe.input_size[0]  # type: ignore[attr-defined]
         low, high = (max(round(bound * ratio), 2) for bound in exp.random_size)
-        exp.random_size = (min(low, exp.input_size[0] // _STRIDE), high)
+        exp.random_size = (min(low, exp.input_size[0] // LARGEST_STRIDE), high)
 
 
 def describe_sizes(exp: Exp) -> str:
@@ -55,11 +69,12 @@ def describe_sizes(exp: Exp) -> str:
 
 def training_sizes(exp: Exp) -> tuple[Size, ...]:
     """Returns the sizes of multi-scale training: heights in steps of 32 px, at the input's aspect ratio."""
-    rows, columns = (side // _STRIDE for side in exp.input_size)
+    rows, columns = (side // LARGEST_STRIDE for side in exp.input_size)
     # YOLOX's ±5 steps would reach zero on a small input.
     reach = min(exp.multiscale_range, (rows - 1) // 2)
     low, high = exp.random_size or (rows - reach, rows + reach)
-    return tuple((_STRIDE * height, _STRIDE * max(height * columns // rows, 1)) for height in range(low, high + 1))
+    cells = ((height, max(height * columns // rows, 1)) for height in range(low, high + 1))
+    return tuple((LARGEST_STRIDE * height, LARGEST_STRIDE * width) for height, width in cells)
 
 
 def schedule(exp: Exp, steps_per_epoch: int) -> Schedule:

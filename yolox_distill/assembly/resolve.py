@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from yolox_distill.assembly.datasets import image_reader
 from yolox_distill.assembly.losses import DEFAULT_RECIPE, with_distillation
 from yolox_distill.assembly.networks import build_network, standard_architecture
 from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.parts import run_folder
 from yolox_distill.assembly.resume import (
     continues_in,
     find_resume_checkpoint,
@@ -42,7 +42,6 @@ from yolox_distill.models.network import describe
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.structures import NetworkSpec
-from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.model import TrainingModel
 from yolox_distill.training.schedule import Schedule
 from yolox_distill.training.trackers import check_installed
@@ -87,10 +86,6 @@ class Plan:
         return bool(self.record["stops_when_overtaken"])
 
 
-def run_folder(exp: Exp) -> RunFolder:
-    return RunFolder(Path(exp.output_dir).expanduser() / (exp.exp_name or type(exp).__name__.lower()))
-
-
 @naming_the_users_line()
 def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping[str, Any] | None = None) -> Plan:
     """Returns the plan of a run, and logs what it chose. It writes no file, and leaves `exp` as it was.
@@ -99,7 +94,7 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
     """
     exp = checked_copy(exp)
     check_installed(options.tracker)
-    precision = Precision.choose(options.device, fp16=options.fp16, bf16=options.bf16)
+    precision = options.precision()
     if options.legacy and not (options.teacher or options.checkpoint):
         raise UserError("--legacy describes old weights. Pass them with --teacher or -c, or leave it out.")
     images_at_once = _images_at_once(exp.batch_size, world.size, options.accumulate)

@@ -21,7 +21,7 @@ def check_teacher(teacher: Teaching, evaluator: Evaluator, precision: Precision,
     """Scores each detector on at most `images` validation images. Returns the AP of what will teach, if it has one."""
     if not images:
         return None
-    evaluator = on_some_images(evaluator, images)
+    evaluator = evaluator.on_some_images(images)
     several = len(teacher.members) > 1
     aps = [
         _check_member(member, f"The teacher {member.name}" if several else "The teacher", evaluator, precision)
@@ -33,13 +33,6 @@ def check_teacher(teacher: Teaching, evaluator: Evaluator, precision: Precision,
         logger.info(f"The teachers averaged, on {len(evaluator.annotations)} validation images: {scores.headline}")
         return scores.ap
     return aps[0] if len(aps) == 1 else None
-
-
-def on_some_images(evaluator: Evaluator, images: int) -> Evaluator:
-    """Returns an evaluator of at most so many of the images, spread evenly."""
-    truth = evaluator.annotations
-    rows = np.unique(np.linspace(0, len(truth) - 1, images).round().astype(int)).tolist()
-    return replace(evaluator, annotations=truth.select(rows), workers=0)
 
 
 def _check_member(member: Teacher, title: str, evaluator: Evaluator, precision: Precision) -> float | None:

@@ -13,8 +13,8 @@ from yolox_distill.distill.teachers.frozen import Teaching
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.settings import is_own, setting
+from yolox_distill.structures import LARGEST_STRIDE
 
-_STRIDE = 32
 _MUCH_LARGER = 1.5
 
 
@@ -75,7 +75,7 @@ def _much_larger_size(exp: Exp, sources: Sequence[TeacherSource], teacher: Teach
 
 
 def _scaled(size: Size, ratio: float) -> Size:
-    height, width = (_STRIDE * int(side * ratio / _STRIDE + 0.5) for side in size)
+    height, width = (LARGEST_STRIDE * int(side * ratio / LARGEST_STRIDE + 0.5) for side in size)
     return height, width
 
 

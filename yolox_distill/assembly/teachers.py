@@ -20,7 +20,7 @@ from yolox_distill.data.relabelling import network_names
 from yolox_distill.distill.teachers.ensemble import Ensemble
 from yolox_distill.distill.teachers.foreign import FeatureTeacher, load_hub_teacher
 from yolox_distill.distill.teachers.frozen import Teacher, Teaching
-from yolox_distill.errors import UserError
+from yolox_distill.errors import UserError, first_line
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.exp.base import has_own
 from yolox_distill.exp.settings import setting
@@ -202,7 +202,7 @@ def _freeze(
             raise
         height, width = exp.input_size
         raise UserError(
-            f"{source.name} fails on images of {height}x{width} px: {str(error).partition(chr(10))[0]} "
+            f"{source.name} fails on images of {height}x{width} px: {first_line(error)}. "
             "Choose a model that takes any size, or set input_size to its own and multiscale_range to 0."
         ) from error
     count = teacher.class_count

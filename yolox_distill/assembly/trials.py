@@ -12,7 +12,8 @@ from loguru import logger
 from yolox_distill.assembly import first_release
 from yolox_distill.assembly.inputs import changed_since, inputs_digest
 from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.resolve import Plan, resolve, run_folder
+from yolox_distill.assembly.parts import run_folder
+from yolox_distill.assembly.resolve import Plan, resolve
 from yolox_distill.assembly.resume import identity
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.checkpoint.files import file_hash

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
-from yolox_distill.assembly.options import OneOrMore, OutputOptions, is_hub_name
+from yolox_distill.assembly.options import OneOrMore, is_hub_name
 from yolox_distill.atomic import check_output, write_whole
 from yolox_distill.errors import UserError
 from yolox_distill.release_names import named_release, remedy_for_missing
@@ -188,10 +188,6 @@ def add_exp_file(parser: argparse._ActionsContainer, help: str) -> None:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=output_file, metavar="FILE", help="write the figures here, as fractions")
-
-
-def add_overwrite(parser: argparse.ArgumentParser) -> None:
-    add_options(parser, OutputOptions)
 
 
 def check_json_output(args: argparse.Namespace) -> None:

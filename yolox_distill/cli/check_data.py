@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from yolox_distill.assembly.options import OutputOptions
 from yolox_distill.cli import arguments
 from yolox_distill.errors import UserError
 
@@ -13,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_exp_file(parser, "an Exp, for its data and augmentation")
     add("--json", type=arguments.output_file, metavar="FILE", help="write the findings here")
     add("--output", type=Path, metavar="FOLDER", help="for the two sheets (default: YOLOX_outputs/check_data)")
-    arguments.add_overwrite(parser)
+    arguments.add_options(parser, OutputOptions)
     parser.set_defaults(name=None, overrides=[])
 
 

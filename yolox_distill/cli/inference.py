@@ -132,11 +132,11 @@ def _add_checkpoint(parser: argparse.ArgumentParser, help: str) -> None:
 
 
 def _checkpoint(args: argparse.Namespace, exp: "Exp") -> Path:
-    from yolox_distill.training.folder import RunFolder
+    from yolox_distill.assembly.parts import run_folder
 
     if args.ckpt:
         return args.ckpt
-    best = RunFolder(Path(exp.output_dir).expanduser() / exp.exp_name).best if exp.exp_name else None
+    best = run_folder(exp).best if exp.exp_name else None
     if not (best and best.is_file()):
         raise UserError(f"{f'There is no {best}. ' if best else ''}Name the model with -c FILE.")
     return best

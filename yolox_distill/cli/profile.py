@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     help = "Exp files, recipes such as yolox-s, checkpoints or ONNX files; then settings, as in: num_classes 3"
     add("overrides", nargs="*", metavar="MODEL", help=help)
-    add("-f", "--exp_file", "--exp-file", type=arguments.existing_file, metavar="FILE", help="an Exp; it builds -c")
+    arguments.add_exp_file(parser, "an Exp; it builds -c")
     add("-n", "--name", dest="names", action="append", default=[], metavar="NAME", help="a recipe")
     add("-c", "--ckpt", type=arguments.weights_file, action="append", default=[], metavar="FILE", help="a checkpoint")
     arguments.add_setting_flags(parser, test_size="the input size, N or H,W (default: each model's own)")

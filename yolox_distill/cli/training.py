@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
-from yolox_distill.assembly.options import TimingOptions, TrainOptions
+from yolox_distill.assembly.options import OutputOptions, TimingOptions, TrainOptions
 from yolox_distill.cli import arguments, launcher
 from yolox_distill.cli.arguments import existing_path, exp_from, output_file, positive_int
 from yolox_distill.cli.reporting import explain
@@ -102,7 +102,7 @@ def new_arguments(parser: argparse.ArgumentParser) -> None:
     add("file", type=output_file, metavar="FILE", help="the Exp file to write, such as my_exp.py")
     add("--teacher", action="store_true", help="a YOLOX-s teacher (default: a YOLOX-Nano student)")
     add("--data", type=existing_path, metavar="PATH", help="the dataset to name in it")
-    arguments.add_overwrite(parser)
+    arguments.add_options(parser, OutputOptions)
 
 
 def new(args: argparse.Namespace) -> None:

@@ -20,8 +20,9 @@ from yolox_distill.data.draft import Draft, Note
 from yolox_distill.data.formats.coco import read_categories, read_coco
 from yolox_distill.data.formats.coco_layout import find_coco_files
 from yolox_distill.data.formats.finder import Finder, Tree
+from yolox_distill.data.formats.per_image import Unlabelled, read_entries
 from yolox_distill.data.formats.text import read_lines
-from yolox_distill.data.formats.voc import Unlabelled, read_voc
+from yolox_distill.data.formats.voc import VOC
 from yolox_distill.data.images import read_image
 from yolox_distill.data.loading.source import Image, ImageSource, Size, fitted_size, resized
 from yolox_distill.data.repair import validate
@@ -232,7 +233,7 @@ class VOCDetection(StockDataset):
         tree = self._open_root(data_dir)
         self.image_set, self.name = list(image_sets), dataset_name
         entries = [entry for listing in self.image_set for entry in self._entries(listing)]
-        self._draft = read_voc(tree, split_mentioned(str(self.image_set)) or "train", entries)
+        self._draft = read_entries(tree, VOC, split_mentioned(str(self.image_set)) or "train", entries)
         self.names = alphabetical(self._draft.names)
 
     def _entries(self, listing: str | tuple[str, str]) -> list[Path | Unlabelled]:

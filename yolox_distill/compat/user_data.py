@@ -1,7 +1,7 @@
 """A dataset class or a loader of the user's own, behind our annotation table, image source and `BatchLoader`."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -108,19 +108,10 @@ def _table(
     counts = [len(image) for image in rows]
     if not sum(counts):
         raise UserError(f"{type(dataset).__name__} gives no boxes for {split}. Check its paths.")
-    flat = np.concatenate(rows)
-    areas = (flat[:, 2:4] - flat[:, :2]).prod(axis=1) * np.repeat(zooms, counts) ** 2
-    return Annotations(
-        classes=classes,
-        paths=TextColumn(f"{split} item {index}" for index in range(len(rows))),
-        sizes=sizes.astype(np.int32),
-        offsets=np.cumsum([0, *counts]),
-        boxes=flat[:, :4].astype(np.float32),
-        labels=flat[:, 4].astype(np.int32),
-        areas=areas.astype(np.float32),
-        crowd=np.zeros(len(flat), dtype=bool),
-        difficult=np.zeros(len(flat), dtype=bool),
-    )
+    flat, images = np.concatenate(rows), np.repeat(np.arange(len(rows)), counts)
+    paths = TextColumn(f"{split} item {index}" for index in range(len(rows)))
+    table = Annotations.without_boxes(classes, paths, sizes).with_boxes(images, flat[:, :4], flat[:, 4])
+    return replace(table, areas=(table.areas * zooms[images] ** 2).astype(np.float32))
 
 
 def _read_item(dataset: Any, index: int, class_count: int) -> _Item:

@@ -188,7 +188,8 @@ class Dataset:
         shown = rows if any(table.ignore_regions.any() for table in tables.values()) else rows[:-1]
         heading = f"Dataset {self.root}: {self.format} format, {len(self.classes)} classes"
         counts = text.table(["", *tables], shown)
-        return "\n".join([one_line(heading), counts, *(one_line(f"{scope}: {note}") for scope, note in self.notes())])
+        notes = (text.one_line(f"{scope}: {note}") for scope, note in self.notes())
+        return "\n".join([text.one_line(heading), counts, *notes])
 
     @cached_property
     def _validation_split(self) -> str | None:
@@ -244,11 +245,6 @@ class Dataset:
 
     def _splits_present(self) -> str:
         return f"Its splits are: {', '.join(self.split_names) or 'none'}.{self._layout.notes.as_lines()}"
-
-
-def one_line(line: str) -> str:
-    """The line with control characters spelled out, so that a file's name cannot forge a line of the log."""
-    return text.printable(line).replace("\n", "\\n")
 
 
 def _counts(table: Annotations) -> list[int]:

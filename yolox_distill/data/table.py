@@ -91,6 +91,10 @@ class Annotations:
         offsets = np.concatenate([[0], np.cumsum(kept)])[self.offsets]
         return replace(self, offsets=offsets, **{name: getattr(self, name)[kept] for name in _ROW_COLUMNS})
 
+    def spread(self, count: int) -> "Annotations":
+        """The table of at most so many images, taken evenly from first to last."""
+        return self.select(np.unique(np.linspace(0, len(self) - 1, count).round().astype(int)).tolist())
+
     def select(self, images: Sequence[int]) -> "Annotations":
         """The table of just these images, in this order."""
         chosen = np.asarray(images, dtype=np.int64)

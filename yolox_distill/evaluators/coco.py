@@ -65,7 +65,7 @@ def _with_hotcoco(truth: Annotations, detections: DetectionTable, limits: list[i
     """Scores the classes that have boxes, some at a time, on the images where they occur."""
     import hotcoco
 
-    figures, present, images = _Figures.unmeasured(len(truth.classes)), np.unique(truth.labels), _box_images(truth)
+    figures, present, images = _Figures.unmeasured(len(truth.classes)), np.unique(truth.labels), truth.owners
     for start in range(0, len(present), _CLASSES_AT_ONCE):
         labels = present[start : start + _CLASSES_AT_ONCE]
         rows, found = np.isin(truth.labels, labels), detections[np.isin(detections.labels, labels)]
@@ -113,7 +113,7 @@ def _match(
     areas = boxes[:, 2] * boxes[:, 3]
     ignored = np.repeat(~_in_size_ranges(areas)[:, None], len(_PARAMS.iouThrs), axis=1)
     hits = np.zeros_like(ignored)
-    truth_pairs = truth.labels.astype(np.int64) * len(truth) + _box_images(truth)
+    truth_pairs = truth.labels.astype(np.int64) * len(truth) + truth.owners
     shared = np.intersect1d(pairs, truth_pairs)
     rows = np.flatnonzero(np.isin(pairs, shared))
 
@@ -151,10 +151,6 @@ def _mean(values: NDArray[Any]) -> float | None:
 def _corner_and_size(boxes: NDArray[Any]) -> NDArray[np.float64]:
     corners = boxes.astype(np.float64)
     return np.concatenate([corners[:, :2], corners[:, 2:] - corners[:, :2]], axis=1)
-
-
-def _box_images(truth: Annotations) -> NDArray[np.int64]:
-    return np.repeat(np.arange(len(truth)), np.diff(truth.offsets))
 
 
 def _truth_areas(truth: Annotations) -> NDArray[Any]:

@@ -59,6 +59,10 @@ class Evaluator:
                 faults.append(str(error))
         return EvalBatch(torch.from_numpy(images), scales, faults)
 
+    def on_some_images(self, count: int) -> "Evaluator":
+        """An evaluator of at most so many of the images, spread evenly."""
+        return replace(self, annotations=self.annotations.spread(count), workers=0)
+
     def evaluate(self, predict: Predict, precision: Precision, world: World = ALONE) -> Scores:
         detections = self.detect(predict, precision, world)
         return world.gather(self.score(detections) if world.is_main else None)[0]  # type: ignore[return-value]

@@ -79,10 +79,7 @@ def box_overlaps(found: NDArray[Any], boxes: NDArray[Any], crowd: Any = False, b
 def in_classes(table: Annotations, classes: Sequence[str]) -> Annotations:
     """The table with its labels matched to `classes` by name, and without the boxes of any other class."""
     labels = np.array(match_names(table.classes, classes), dtype=np.int32)[table.labels]
-    kept = labels >= 0
-    columns = {name: getattr(table, name)[kept] for name in ("boxes", "areas", "crowd", "difficult")}
-    offsets = np.concatenate([[0], np.cumsum(kept)])[table.offsets]
-    return replace(table, classes=tuple(classes), labels=labels[kept], offsets=offsets, **columns)
+    return replace(table, classes=tuple(classes), labels=labels).keeping(labels >= 0)
 
 
 def apparent_class_rows(truth: Annotations, detections: DetectionTable, teacher_classes: int) -> dict[int, int]:

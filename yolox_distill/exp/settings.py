@@ -5,7 +5,7 @@ from functools import cache
 from typing import Annotated, Any, Literal, get_type_hints
 
 from yolox_distill.errors import UserError, suggestion
-from yolox_distill.exp.values import Mismatch, Rule, conform, describe_type, parse, type_of
+from yolox_distill.exp.values import Mismatch, Rule, checked, conform, parse, type_of
 
 Count = Annotated[int, Rule("a whole number from 1", lambda n: n >= 1)]
 Whole = Annotated[int, Rule("a whole number from 0", lambda n: n >= 0)]
@@ -141,13 +141,10 @@ class Settings:
     def override(self, key: str, value: Any) -> None:
         """Changes one setting as the command line does. Text is parsed; a path stays a path, whatever its name."""
         hint = self._type_of(key)
-        try:
-            if isinstance(value, str):
-                value = parse(value, hint)
-            elif key not in self.own_settings():
-                value = conform(value, hint)
-        except Mismatch:
-            raise UserError(f"{key} must be {describe_type(hint)}, not {value!r}.") from None
+        if isinstance(value, str):
+            value = checked(key, value, hint, parse)
+        elif key not in self.own_settings():
+            value = checked(key, value, hint, conform)
         setattr(self, key, value)
         self._overridden |= {key}
 
@@ -163,12 +160,9 @@ class Settings:
             value = getattr(self, key)
             if is_own(self, key):
                 continue
-            try:
-                checked = conform(value, hint)
-            except Mismatch:
-                raise UserError(f"The Exp's {key} must be {describe_type(hint)}, not {value!r}.") from None
-            if repr(checked) != repr(value) and not isinstance(getattr(type(self), key), property):
-                setattr(self, key, checked)
+            typed = checked(f"The Exp's {key}", value, hint, conform)
+            if repr(typed) != repr(value) and not isinstance(getattr(type(self), key), property):
+                setattr(self, key, typed)
 
     def was_overridden(self, key: str) -> bool:
         """Returns whether the command line, or a keyword of the Python API, gave this setting."""

@@ -9,6 +9,8 @@ from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from yolox_distill.errors import UserError
+
 _TRUTH = {
     "true": True,
     "yes": True,
@@ -38,6 +40,14 @@ class Rule:
 
 class Mismatch(Exception):
     """The value is not of the type."""
+
+
+def checked(name: str, value: Any, hint: Any, convert: Callable[[Any, Any], Any]) -> Any:
+    """Returns `value` as `convert` gives it the type `hint`, or tells the user what `name` must be."""
+    try:
+        return convert(value, hint)
+    except Mismatch:
+        raise UserError(f"{name} must be {describe_type(hint)}, not {value!r}.") from None
 
 
 def describe_type(hint: Any) -> str:

@@ -18,7 +18,7 @@ from torch.export import Dim, ExportedProgram
 
 from yolox_distill.checkpoint.contents import ModelInfo
 from yolox_distill.data.loading.source import Size
-from yolox_distill.errors import UserError
+from yolox_distill.errors import UserError, first_line
 from yolox_distill.exporting import NEWEST_OPSET
 from yolox_distill.exporting.int8 import mark_convolutions
 from yolox_distill.inference.layouts import VERSION_KEY, ExportInfo
@@ -152,7 +152,7 @@ def exporting(exporter: str) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        reason = str(cause).strip().partition("\n")[0][:300].rstrip(".") or type(cause).__name__
+        reason = first_line(cause)[:300]
         raise UserError(
             f"{exporter} cannot take this network: {reason}. A custom layer must use operators that it knows, and "
             "must not branch on a tensor's values or on the batch size. Slim weights (.pth) have no such limits."

@@ -79,11 +79,9 @@ class Detections:
         """
         # Both import this module.
         from yolox_distill.inference.detector import to_bgr
-        from yolox_distill.inference.drawing import draw_boxes
+        from yolox_distill.inference.drawing import draw_detections
 
-        found = self[self.scores.argsort()]  # The surest lie on top.
-        pixels, scores = to_bgr(image, rgb=rgb), found.scores.tolist()
-        return draw_boxes(pixels, found.boxes, found.labels.tolist(), found.names, scores=scores)
+        return draw_detections(to_bgr(image, rgb=rgb), self, {one.label: one.name for one in self})
 
     def save(self, path: str | os.PathLike[str], image: "ImageLike | None" = None, *, rgb: bool = False) -> None:
         """Writes a .json file with each `Detection`, or a picture as from `draw`. An existing file is replaced.

@@ -24,13 +24,12 @@ from yolox_distill.inference.onnx_model import OnnxModel, is_onnx
 from yolox_distill.inference.preparing import Model, fit_to_half, with_weights
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
-from yolox_distill.structures import network_input
+from yolox_distill.structures import LARGEST_STRIDE, network_input
 
 __all__ = ["Detections", "Detector"]
 
 ImageLike = str | os.PathLike[str] | NDArray[Any] | Image.Image
 _CUSTOM_NETWORK = "-f (in Python, pass the network to Detector.load as network=)"
-_SIDE_STEP = 32
 
 
 class Detector:
@@ -179,8 +178,8 @@ class Detector:
 
 def _checked_size(size: int | Sequence[int]) -> Size:
     sides = tuple(size) if isinstance(size, Sequence) else (size, size)
-    if len(sides) != 2 or not all(isinstance(side, Integral) and side > 0 and side % _SIDE_STEP == 0 for side in sides):
-        raise UserError(f"The size must be a multiple of {_SIDE_STEP}, or two for height and width, not {size!r}.")
+    if len(sides) != 2 or not all(isinstance(n, Integral) and n > 0 and n % LARGEST_STRIDE == 0 for n in sides):
+        raise UserError(f"The size must be a multiple of {LARGEST_STRIDE}, or two for height and width, not {size!r}.")
     return int(sides[0]), int(sides[1])
 
 

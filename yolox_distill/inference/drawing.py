@@ -3,7 +3,7 @@
 import colorsys
 import io
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,10 @@ from PIL import Image, ImageDraw, ImageFont, features
 from yolox_distill.atomic import write_whole
 from yolox_distill.errors import UserError
 from yolox_distill.inference.detections import Detections, DetectionTable
+from yolox_distill.structures import Batch
 from yolox_distill.text import printable
 
+ClassNames = Sequence[str] | Mapping[int, str]  # by label
 _BUNDLED = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
 # Fonts of Linux, macOS and Windows that have Chinese, Japanese or Korean, which DejaVu Sans lacks.
 _WIDE_FAMILIES = ["Noto Sans CJK JP", "WenQuanYi Zen Hei", "Arial Unicode MS", "Microsoft YaHei", "DejaVu Sans"]
@@ -81,8 +83,8 @@ _FONTS = Fonts()
 def draw_boxes(
     bgr: NDArray[Any],
     boxes: NDArray[Any],
-    labels: Sequence[int],
-    names: Sequence[str],
+    labels: NDArray[Any],
+    classes: ClassNames,
     side: int | None = None,
     fonts: Fonts = _FONTS,
     scores: Sequence[float] | None = None,
@@ -96,8 +98,8 @@ def draw_boxes(
     pen, size = ImageDraw.Draw(picture), max(max(picture.size) // 50, 11)
     height = round(1.35 * size)  # room for the marks above and below the letters
     corners = (boxes.reshape(-1, 4) * scale).clip(0, [picture.width - 1, picture.height - 1] * 2).tolist()
-    for at, (box, label, name) in enumerate(zip(corners, labels, names, strict=True)):
-        (text, file), score = fonts.drawable(name, label), f" {scores[at]:.2f}" if scores else ""
+    for at, (box, label) in enumerate(zip(corners, labels.tolist(), strict=True)):
+        (text, file), score = fonts.drawable(classes[label], label), f" {scores[at]:.2f}" if scores else ""
         # A font for one script may have no digits.
         name_font, score_font = _sized_font(file, size), _sized_font(_BUNDLED, size)
         width = name_font.getlength(text) + score_font.getlength(score) + 2
@@ -112,15 +114,23 @@ def draw_boxes(
 def draw_detections(
     bgr: NDArray[Any],
     found: Detections | DetectionTable,
-    classes: Sequence[str],
+    classes: ClassNames,
     side: int | None = None,
     fonts: Fonts = _FONTS,
 ) -> Image.Image:
     """The image as from `draw_boxes`, with each detection's class and score. The surest lie on top."""
     order = found.scores.argsort()
-    labels = found.labels[order].tolist()
-    names = [classes[label] for label in labels]
-    return draw_boxes(bgr, found.boxes[order], labels, names, side, fonts, found.scores[order].tolist())
+    return draw_boxes(bgr, found.boxes[order], found.labels[order], classes, side, fonts, found.scores[order].tolist())
+
+
+def draw_batch(batch: Batch, classes: ClassNames, side: int, most: int | None = None) -> list[Image.Image]:
+    """The first images of a training batch, each with its boxes."""
+    samples = zip(*(tensor[:most].cpu().numpy() for tensor in batch.tensors()[:4]), strict=True)
+    return [draw_boxes(image, boxes[valid], labels[valid], classes, side) for image, boxes, labels, valid in samples]
+
+
+def in_rows(pictures: list[Image.Image], columns: int) -> list[list[Image.Image]]:
+    return [pictures[first : first + columns] for first in range(0, len(pictures), columns)]
 
 
 def sheet(rows: Sequence[Sequence[Image.Image]], titles: Sequence[str] = ()) -> Image.Image:

@@ -11,7 +11,7 @@ from loguru import logger
 from torch import Tensor, nn
 
 from yolox_distill.data.loading.source import PADDING, Size
-from yolox_distill.errors import UserError, require
+from yolox_distill.errors import UserError, first_line, require
 from yolox_distill.inference.latency import median_ms
 from yolox_distill.inference.layouts import VERSION_KEY, ExportInfo, read_output
 from yolox_distill.precision import Precision
@@ -93,7 +93,7 @@ class OnnxModel(nn.Module):
             outputs = [self._session.run(None, {self._input.name: batch})[0] for batch in batches]
             return torch.from_numpy(np.concatenate(outputs)[: len(array)]).float()
         except Exception as error:  # onnxruntime's exceptions share no other base
-            raise UserError(f"onnxruntime cannot run {self.path}: {_first_line(error)} {_EXPORT_AGAIN}") from error
+            raise UserError(f"onnxruntime cannot run {self.path}: {first_line(error)}. {_EXPORT_AGAIN}") from error
 
     @property
     def runtime(self) -> str:
@@ -168,9 +168,5 @@ def _open_session(path: Path, device: torch.device, threads: int) -> Any:
         return runtime.InferenceSession(str(path), options, providers=providers)
     except Exception as error:  # onnxruntime's exceptions share no other base
         raise UserError(
-            f"onnxruntime cannot load {path}: {_first_line(error)} If it is cut short or damaged, copy it again."
+            f"onnxruntime cannot load {path}: {first_line(error)}. If it is cut short or damaged, copy it again."
         ) from error
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") + "."

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from yolox_distill.errors import UserError
+from yolox_distill.errors import UserError, first_line
 
 _CHATTY = ("transformers", "timm", "huggingface_hub", "httpx")
 _NOT_THERE = ("RepositoryNotFoundError", "RevisionNotFoundError", "HFValidationError")
@@ -40,5 +40,4 @@ def _explain(error: BaseException) -> str:
         return "the hub has no such model, or it is private. Check the name, or set HF_TOKEN."
     if kinds.intersection(_UNREACHABLE):
         return "it is not in the cache, and the hub cannot be reached. Go online, or copy it into HF_HOME."
-    first_line = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-    return f"{first_line}. Check the name; the model needs safetensors weights and no code of its own."
+    return f"{first_line(error)}. Check the name; the model needs safetensors weights and no code of its own."

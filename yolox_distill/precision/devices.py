@@ -2,7 +2,7 @@
 
 import torch
 
-from yolox_distill.errors import UserError
+from yolox_distill.errors import UserError, first_line
 
 DEVICE_TYPES = ("cpu", "cuda")
 
@@ -63,4 +63,4 @@ def _run_a_kernel(device: torch.device) -> None:
 
 
 def _first_sentence(error: Exception) -> str:
-    return str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+    return first_line(error).partition(". ")[0]

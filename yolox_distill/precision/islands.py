@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolox_distill.errors import UserError, exhausted_memory
+from yolox_distill.errors import UserError, exhausted_memory, first_line
 from yolox_distill.precision.modes import Precision, active_autocasts
 from yolox_distill.precision.pins import float32_function, floats_in, is_float32_island
 
@@ -171,10 +171,10 @@ def make_islands(root: nn.Module, run: Pass, precision: Precision) -> IslandSear
             if error:
                 raise error
             return IslandSearch(islands, reference, watch)
-        if overflow is not None:
+        if overflow is not None or error is None:
             reason = f"is the first to overflow {precision.name}"
         else:
-            reason = f"raises in {precision.name}: {str(error).partition(chr(10))[0] or type(error).__name__}"
+            reason = f"raises in {precision.name}: {first_line(error)}"
         grown = _next_island(root, culprit)
         if grown is None:
             break

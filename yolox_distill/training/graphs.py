@@ -9,6 +9,7 @@ import torch
 from loguru import logger
 from torch import Tensor
 
+from yolox_distill.errors import first_line
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.structures import Batch, Targets
 from yolox_distill.training.model import TOTAL
@@ -138,7 +139,7 @@ class GraphedStep:
         except Exception as error:  # A user's loss may raise anything.
             with suppress(AssertionError):  # A step that broke off after unscaling would block the next.
                 trainer.scaler.update()
-            self._give_up(f"capturing it failed: {str(error).strip().partition(chr(10))[0].rstrip('.')}")
+            self._give_up(f"capturing it failed: {first_line(error)}")
         _restore(state, after)
         return result
 

@@ -167,7 +167,7 @@ class TrainingLoop:
             monitor.report_steps(step, reading, float(schedule.at(step - 1).rate), size)
             if reading.streak >= settings.max_bad_steps or (last and reading.streak >= min(step, _SUSPECT_STREAK)):
                 self._give_up(batch, reading.streak)
-        validates = epoch_over and (last or epoch % settings.eval_interval == 0 or step > schedule.mosaic_steps)
+        validates = last or self._is_validation_due()
         if validates:
             self._look_for_overtaking(self._validate(epoch, monitor))
         elif epoch_over and epoch.bit_count() == 1:
@@ -237,13 +237,16 @@ class TrainingLoop:
             )
         )
 
+    def _is_validation_due(self) -> bool:
+        """Returns whether an epoch has just ended that is a multiple of `eval_interval`, or in the closing phase."""
+        epoch, into_epoch = divmod(self.progress.step, self.schedule.steps_per_epoch)
+        is_closing = self.progress.step > self.schedule.mosaic_steps
+        return not into_epoch and (epoch % self.settings.eval_interval == 0 or is_closing)
+
     def _out_of_patience(self) -> bool:
         progress, patience = self.progress, self.settings.patience
-        epoch, into_epoch = divmod(progress.step, self.schedule.steps_per_epoch)
-        evaluated = not into_epoch and (
-            epoch % self.settings.eval_interval == 0 or progress.step > self.schedule.mosaic_steps
-        )
-        return bool(patience and evaluated and progress.best_ap is not None and epoch - progress.best_epoch >= patience)
+        waited = progress.step // self.schedule.steps_per_epoch - progress.best_epoch
+        return bool(patience and self._is_validation_due() and progress.best_ap is not None and waited >= patience)
 
     def _save_latest(self) -> None:
         now = time.monotonic()

@@ -10,7 +10,7 @@ from PIL import Image
 from yolox_distill.data.images import UnreadableImage
 from yolox_distill.data.loading.source import Size
 from yolox_distill.evaluators.evaluator import Evaluator, Predict
-from yolox_distill.inference.drawing import draw_boxes, draw_detections, save_picture, sheet
+from yolox_distill.inference.drawing import draw_batch, draw_boxes, draw_detections, in_rows, save_picture, sheet
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.structures import Batch
@@ -44,12 +44,8 @@ class Pictures:
         self._whole_split, self._teacher_size = evaluator, teacher_size
 
     def first_batch(self, batch: Batch) -> Path:
-        tensors = (batch.images, batch.targets.boxes, batch.targets.classes, batch.targets.valid)
-        samples = zip(*(tensor[: _COLUMNS * _ROWS].cpu().numpy() for tensor in tensors), strict=True)
-        cells = [
-            self._with_boxes(image, boxes[valid], labels[valid].tolist()) for image, boxes, labels, valid in samples
-        ]
-        return self._save("first_batch", sheet([cells[at : at + _COLUMNS] for at in range(0, len(cells), _COLUMNS)]))
+        cells = draw_batch(batch, self._classes, _SIDE, _COLUMNS * _ROWS)
+        return self._save("first_batch", sheet(in_rows(cells, _COLUMNS)))
 
     def validation(self, student: Predict) -> Path | None:
         """Draws the validation sheet, if any of its images can be read. The student runs in float32, as when scored."""
@@ -62,9 +58,9 @@ class Pictures:
     def _evaluator(self) -> Evaluator:
         """An evaluator of a few images from all over the split, with boxes where there are any. Each is read once."""
         table, read = self._whole_split.annotations, cache(self._whole_split.read)
-        rows = np.flatnonzero(np.diff(table.offsets)) if len(table.boxes) else np.arange(len(table))
+        table = (table.select(np.unique(table.owners).tolist()) if len(table.boxes) else table).spread(_ROWS)
         readable = []
-        for row in np.unique(rows[np.linspace(0, len(rows) - 1, _ROWS).round().astype(int)]).tolist():
+        for row in range(len(table)):
             try:
                 read(table.paths[row], table.size(row))
                 readable.append(row)
@@ -84,7 +80,7 @@ class Pictures:
         table, columns = self._evaluator.annotations, {}
         if self._labelled and len(table.boxes):
             columns["ground truth"] = [
-                self._with_boxes(image, table.boxes[table.rows(row)], table.labels[table.rows(row)].tolist())
+                draw_boxes(image, table.boxes[table.rows(row)], table.labels[table.rows(row)], self._classes, _SIDE)
                 for row, image in enumerate(self._images)
             ]
         if self._teacher:
@@ -99,9 +95,6 @@ class Pictures:
             draw_detections(image, detections[detections.images == row][:_SHOWN_DETECTIONS], self._classes, _SIDE)
             for row, image in enumerate(self._images)
         ]
-
-    def _with_boxes(self, image: np.ndarray, boxes: np.ndarray, labels: list[int]) -> Image.Image:
-        return draw_boxes(image, boxes, labels, [self._classes[label] for label in labels], _SIDE)
 
     def _save(self, name: str, picture: Image.Image) -> Path:
         file = self._folder / f"{name}.jpg"

@@ -2,7 +2,6 @@
 
 import hashlib
 import tempfile
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -15,17 +14,17 @@ from PIL import Image
 from yolox_distill.assembly import parts
 from yolox_distill.assembly.datasets import find_data, overrides_loader_hooks
 from yolox_distill.atomic import check_output, explaining_failure
-from yolox_distill.data.dataset import Dataset, one_line
+from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.images import UnreadableImage, read_image, why_one_colour
 from yolox_distill.data.loading.augment import Augmenter
 from yolox_distill.data.loading.batches import TrainBatches
-from yolox_distill.data.loading.source import ImageSource, Sample
+from yolox_distill.data.loading.source import ImageSource
 from yolox_distill.data.table import Annotations, boxes_per_class
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
-from yolox_distill.inference.drawing import draw_boxes, is_sheet, save_picture, sheet
-from yolox_distill.text import printable
+from yolox_distill.inference.drawing import draw_batch, draw_boxes, in_rows, is_sheet, save_picture, sheet
+from yolox_distill.text import one_line
 
 _COLUMNS, _ROWS = 4, 3
 _SIDE = 400
@@ -160,32 +159,17 @@ def _outside(root: Path, named: Path | None, default: Path) -> Path:
 
 def _labelled_rows(table: Annotations, count: int) -> list[list[Image.Image]]:
     """Images from all over the split, in full rows of the sheet."""
-    pictures = []
-    for image in np.unique(np.linspace(0, len(table) - 1, count * _COLUMNS).round().astype(int)).tolist():
+    table, pictures = table.spread(count * _COLUMNS), []
+    for image in range(len(table)):
         rows = table.rows(image)
         with suppress(UnreadableImage):  # the report lists it
             pixels = read_image(table.paths[image], table.size(image))
-            pictures.append(_drawn(Sample(pixels, table.boxes[rows], table.labels[rows]), table.classes))
-    pictures = pictures or [Image.new("RGB", (_SIDE, _SIDE), "white")]
-    return [pictures[first : first + _COLUMNS] for first in range(0, len(pictures), _COLUMNS)]
+            pictures.append(draw_boxes(pixels, table.boxes[rows], table.labels[rows], table.classes, _SIDE))
+    return in_rows(pictures or [Image.new("RGB", (_SIDE, _SIDE), "white")], _COLUMNS)
 
 
 def _augmented_rows(table: Annotations, exp: Exp) -> list[list[Image.Image]]:
     """A batch a row. The last is one of the closing phase, without mosaic."""
     augmenter = Augmenter(ImageSource(table, exp.input_size), parts.augmentation(exp))
     batches = TrainBatches(augmenter, _COLUMNS, exp.seed or 0, (exp.input_size,), mosaic_steps=_ROWS - 1)
-    rows = []
-    for step in range(_ROWS):
-        samples = zip(*(tensor.numpy() for tensor in batches[step][0].tensors()), strict=True)
-        rows.append(
-            [
-                _drawn(Sample(image, boxes[valid], labels[valid]), table.classes)
-                for image, boxes, labels, valid in samples
-            ]
-        )
-    return rows
-
-
-def _drawn(sample: Sample, classes: Sequence[str]) -> Image.Image:
-    labels = sample.labels.tolist()
-    return draw_boxes(sample.image, sample.boxes, labels, [printable(classes[label]) for label in labels], _SIDE)
+    return [draw_batch(batches[step][0], table.classes, _SIDE) for step in range(_ROWS)]

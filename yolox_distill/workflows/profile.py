@@ -21,9 +21,9 @@ from yolox_distill.exporting.onnx import require_onnx
 from yolox_distill.inference.onnx_model import is_onnx
 from yolox_distill.precision import Precision
 from yolox_distill.release_names import named_release
+from yolox_distill.structures import LARGEST_STRIDE
 from yolox_distill.text import table
 
-_STRIDE = 32
 _SHARES_OF_WIDTH = (0.5, 0.75, 1.0)  # No wider, since only such students can be carved out of the model's start.
 _FEWEST_ROWS, _MOST_ROWS = 2, 40  # of cells at the largest stride
 
@@ -108,12 +108,12 @@ def _fitting(family: Subject, share: float, budget: float, measure: Callable[[Su
 
     @cache
     def at(rows: int) -> Entry:
-        own = settings | {"input_size": (_STRIDE * rows, _STRIDE * max(round(rows * width / height), 1))}
+        own = settings | {"input_size": (LARGEST_STRIDE * rows, LARGEST_STRIDE * max(round(rows * width / height), 1))}
         return Entry(name, measure(Subject(name, with_settings(family.exp, own))), own)
 
-    rows = largest_within(budget, lambda rows: at(rows).costs.latency_ms, height // _STRIDE)
+    rows = largest_within(budget, lambda rows: at(rows).costs.latency_ms, height // LARGEST_STRIDE)
     if rows is None:
-        logger.warning(f"{name} takes over {budget:g} ms even at {_STRIDE * _FEWEST_ROWS} px, and is left out")
+        logger.warning(f"{name} takes over {budget:g} ms even at {LARGEST_STRIDE * _FEWEST_ROWS} px, and is left out")
     return at(rows) if rows else None
 
 

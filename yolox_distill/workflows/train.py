@@ -13,11 +13,10 @@ from torch import nn
 from yolox_distill.assembly import int8_training
 from yolox_distill.assembly.data import labelled_only
 from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.parts import training_sizes
-from yolox_distill.assembly.resolve import Plan, resolve, run_folder
+from yolox_distill.assembly.parts import run_folder, training_sizes
+from yolox_distill.assembly.resolve import Plan, resolve
 from yolox_distill.assembly.resume import continues_in, float32_islands, resume
 from yolox_distill.assembly.run import assemble
-from yolox_distill.assembly.teacher_check import on_some_images
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.scores import Scores
@@ -62,7 +61,7 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping[s
     exp, options = int8_training.prepared(exp, options)
     folder = run_folder(checked_copy(exp))
     with ExitStack() as stack:
-        stack.enter_context(random_state_kept(Precision.choose(options.device).device))
+        stack.enter_context(random_state_kept(options.precision().device))
         log = stack.enter_context(RunLog())
         if world.is_main:
             stack.enter_context(folder.locked())
@@ -112,7 +111,7 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping[s
 
 def doctor(exp: Exp, options: TrainOptions, world: World = ALONE) -> Preflight:
     """Does all that `train` does before its first step, and returns the check's result. No run folder is touched."""
-    with random_state_kept(Precision.choose(options.device).device):
+    with random_state_kept(options.precision().device):
         return _build_loop(resolve(*int8_training.prepared(exp, options), world))[1]
 
 
@@ -153,7 +152,7 @@ def _scoring(plan: Plan, evaluator: Evaluator) -> Callable[[nn.Module], Scores]:
 def _rival(plan: Plan) -> Rival | None:
     if plan.teacher_ap is None or plan.options.teaches_itself or not (plan.teacher and plan.teacher.knows_every_class):
         return None
-    evaluator = on_some_images(plan.evaluator, plan.exp.teacher_check_images)
+    evaluator = plan.evaluator.on_some_images(plan.exp.teacher_check_images)
     return Rival(plan.teacher_ap, _scoring(plan, evaluator), len(evaluator.annotations) == len(plan.data.val))
 
 

@@ -9,19 +9,13 @@ from lxml import etree
 from lxml.etree import _Element as Element
 
 from yolox_distill.data.classes import class_name
-from yolox_distill.data.draft import MARKS, Draft, DraftBuilder, rotated_hull
-from yolox_distill.data.formats.per_image import FileFormat, Unlabelled, read_entries
+from yolox_distill.data.draft import MARKS, DraftBuilder, rotated_hull
+from yolox_distill.data.formats.per_image import FileFormat
 from yolox_distill.data.formats.text import is_set, parse_angle, parse_flag, parse_number, read_bytes
-from yolox_distill.data.formats.tree import Tree
 from yolox_distill.errors import UserError
 
 # Not one of an East Asian encoding, whose text can pass for UTF-8 by chance.
 _DECLARATION = re.compile(rb"<\?xml\s(?![^>]*(gb|big5|euc|shift|sjis|cp9))[^>]*>", re.IGNORECASE)
-
-
-def read_voc(tree: Tree, split: str, entries: Sequence[Path | Unlabelled]) -> Draft:
-    """The draft of these XML files and background images."""
-    return read_entries(tree, VOC, split, entries)
 
 
 def read_xml(path: Path) -> Element:

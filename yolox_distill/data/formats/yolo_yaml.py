@@ -12,7 +12,7 @@ from yolox_distill.data.classes import distinct_names
 from yolox_distill.data.formats.text import read_text
 from yolox_distill.data.limits import MAX_CLASSES
 from yolox_distill.data.splits import SPLITS, split_called
-from yolox_distill.errors import UserError
+from yolox_distill.errors import UserError, first_line
 
 _INDEX = re.compile(r"\d{1,9}")
 _NULL = ("", "~", "null", "Null", "NULL", "None")
@@ -75,7 +75,7 @@ def _load(file: Path) -> dict[str, Any]:
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{file}, line {mark.line + 1}" if mark else str(file)
-        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        problem = getattr(error, "problem", None) or first_line(error)
         raise UserError(f"{where}: this is not valid YAML ({problem}). Correct it.") from error
     if not isinstance(settings, dict):
         raise UserError(f"{file} does not describe a dataset. It needs the keys 'train', 'val' and 'names'.")
