@@ -26,7 +26,8 @@ Pass = Callable[[Precision], object]
 
 def largest_magnitude(tensors: Iterable[Tensor]) -> float:
     """Returns the largest absolute value, which is infinite if any value is not finite."""
-    peaks = [float(tensor.detach().abs().max()) for tensor in tensors if tensor.numel()]
+    # `max` would first copy a channels-last tensor.
+    peaks = [float(tensor.detach().abs().amax()) for tensor in tensors if tensor.numel()]
     return max((math.inf if math.isnan(peak) else peak for peak in peaks), default=0.0)
 
 
