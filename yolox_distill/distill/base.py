@@ -48,11 +48,18 @@ class DistillLoss(nn.Module):
     # False for a loss on predictions alone: of several teachers, it then sees their average once, not each in turn.
     needs_features: bool = True
     loss_weight: float = 1.0
+    # For a loss whose size depends too much on the networks for any one weight to suit. See `gradient_ratio`.
+    default_gradient_ratio: float | None = None
     # What it needs and these two networks do not have. The run then leaves it out, and says so.
     lacks: str | None = None
 
     def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
         super().__init__()
+
+    @property
+    def gradient_ratio(self) -> float | None:
+        """The ratio to the detection loss's gradient at which the run holds this one's, unless it was given a weight."""
+        return None if "loss_weight" in vars(self) else self.default_gradient_ratio
 
     def forward(self, context: DistillContext) -> Mapping[str, Tensor | float]:
         raise UserError(f"{type(self).__name__} has no forward(self, context). Add one that returns named terms.")

@@ -56,3 +56,17 @@ def standardise(features: Tensor) -> Tensor:
         return features * 0
     # One fused kernel each way, where the formula written out would take a dozen passes.
     return torch.nn.functional.batch_norm(features, None, None, training=True, eps=EPSILON)
+
+
+class Standardise(nn.Module):
+    """`standardise` as a layer, so that a run which began on raw maps can switch it off and go on as it was."""
+
+    enabled = True
+
+    def forward(self, features: Tensor) -> Tensor:
+        return standardise(features) if self.enabled else features
+
+
+def adapter_activation() -> nn.Module:
+    """Returns the ReLU inside an adapter. On raw inputs, a high learning rate soon leaves most of its units dead."""
+    return nn.Sequential(Standardise(), nn.ReLU())

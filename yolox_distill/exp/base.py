@@ -18,7 +18,7 @@ from yolox_distill.compat.transforms import TrainTransform, ValTransform
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.data.dataset import Dataset, open_dataset
 from yolox_distill.distill.base import DistillLoss
-from yolox_distill.distill.methods import LAD, METHODS, method_weights
+from yolox_distill.distill.methods import LAD, METHODS, given_weights
 from yolox_distill.errors import UserError
 from yolox_distill.exp.review import review_attributes
 from yolox_distill.exp.settings import Settings, setting
@@ -131,10 +131,11 @@ class Exp(YoloxHooks):
     ) -> Mapping[str, DistillLoss] | Sequence[DistillLoss]:
         """Returns the distillation losses, by name or as a list. It is called once for each teacher."""
         losses = {}
-        for name, weight in method_weights(self.distill).items():
+        for name, weight in given_weights(self.distill).items():
             if name != LAD:
                 losses[name] = METHODS[name](student, teacher)
-                losses[name].loss_weight = weight
+                if weight is not None:
+                    losses[name].loss_weight = weight
         return losses
 
     def get_optimizer(self, batch_size: int) -> Optimizer:

@@ -56,7 +56,11 @@ class TrainingModel(nn.Module):
         self.teacher_assigns, self.teacher_stands_in = teacher_assigns, teacher_stands_in
         self.learns_labels = True  # False leaves the detection loss out while there is a teacher
         self.shrinking: Shrinking | None = None  # where the batches are larger than the student's input
-        self.share_keeper = ShareKeeper(len(self.losses), distill_share) if distill_share and self.losses else None
+        ratios = [
+            distill_share / (1 - distill_share) / len(self.losses) if distill_share else loss.gradient_ratio
+            for loss in self.losses.values()
+        ]
+        self.share_keeper = ShareKeeper(ratios) if any(ratios) else None
 
     @property
     def distils(self) -> bool:

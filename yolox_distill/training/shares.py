@@ -45,21 +45,25 @@ def neck_gradients(losses: Mapping[str, Mapping[str, Tensor]], neck: Sequence[Te
 
 
 class ShareKeeper(nn.Module):
-    """A factor on each distillation loss, such that together they have `target` of the gradient, in equal parts."""
+    """A factor on each distillation loss that holds its gradient at a ratio to the detection loss's.
+
+    A loss whose ratio is None keeps its weight.
+    """
 
     factors: Tensor
     adjusted: Tensor
 
-    def __init__(self, losses: int, target: float) -> None:
+    def __init__(self, ratios: Sequence[float | None]) -> None:
         super().__init__()
-        self.target = target
-        self.register_buffer("factors", torch.ones(losses))
+        self.ratios = tuple(ratios)
+        self.register_buffer("factors", torch.ones(len(ratios)))
         self.register_buffer("adjusted", torch.zeros((), dtype=torch.bool))
 
     def adjust(self, norms: Tensor, distill_scale: float | Tensor, good: Tensor) -> None:
         """`norms` is `NeckGradients.of_losses`. The schedule's `distill_scale` still applies on top."""
         good = good & (norms[0] > 0)  # Unlabelled images alone give nothing to measure against.
-        wanted = norms[0] * self.target / (1 - self.target) / len(self.factors) * distill_scale
+        pairs = zip(self.ratios, norms[1:], strict=True)
+        wanted = torch.stack([own if ratio is None else norms[0] * ratio * distill_scale for ratio, own in pairs])
         ratio = (wanted / norms[1:]).nan_to_num(1, 1, 1)
         # One batch is a noisy measure, so later adjustments go half the way.
         change = torch.where(self.adjusted, ratio.sqrt().clamp(1 / _MOST_CHANGE, _MOST_CHANGE), ratio)

@@ -35,17 +35,22 @@ LAD = "lad"
 
 
 def method_weights(recipe: Mapping[str, float] | Sequence[str]) -> dict[str, float]:
-    """Each method's weight, from a mapping or from entries such as "cwd" and "cwd=4"."""
+    """Returns each method's weight, from a mapping or from entries such as "cwd" and "cwd=4"."""
+    defaults = {name: method.loss_weight for name, method in METHODS.items()} | {LAD: 1.0}
+    return {name: defaults[name] if weight is None else weight for name, weight in given_weights(recipe).items()}
+
+
+def given_weights(recipe: Mapping[str, float] | Sequence[str]) -> dict[str, float | None]:
+    """Returns the weight that each method is named with, or None where it has none."""
     entries = [f"{name}={weight}" for name, weight in recipe.items()] if isinstance(recipe, Mapping) else recipe
-    weights = {}
+    weights = dict[str, float | None]()
     for entry in (part for text in entries for part in text.split(",")):
         name, has_weight, weight = (part.strip() for part in entry.partition("="))
         if name not in METHODS and name != LAD:
             raise UserError(f"There is no distillation method {name!r}. {suggestion(name, [*METHODS, LAD])}")
         if name in weights:
             raise UserError(f"distill names {name!r} twice. Name it once, with a weight: {name}=2.")
-        default = METHODS[name].loss_weight if name in METHODS else 1.0
-        weights[name] = _weight(name, weight) if has_weight else default
+        weights[name] = _weight(name, weight) if has_weight else None
     return weights
 
 

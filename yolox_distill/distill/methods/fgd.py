@@ -1,4 +1,4 @@
-"""Focal and global distillation (Yang et al. 2022), with its weights for YOLOX, on the neck's maps."""
+"""Focal and global distillation (Yang et al. 2022), with its weights for YOLOX, on the neck's standardised maps."""
 
 import functools
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from yolox_distill.distill.base import DistillContext, DistillLoss
-from yolox_distill.distill.features import Adapters
+from yolox_distill.distill.features import Adapters, Standardise
 from yolox_distill.structures import NetworkSpec, Targets
 
 _TEMPERATURE = 0.5
@@ -18,17 +18,19 @@ class FocalGlobalLoss(DistillLoss):
     """Foreground and background are matched apart, under the teacher's attention, and so is their context."""
 
     needs_predictions = False
+    default_gradient_ratio = 0.5
 
     def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
         super().__init__(student, teacher)
         self.adapters = Adapters(student.widths, teacher.widths)
+        self.standardise = Standardise()
         self.student_contexts = nn.ModuleList(map(GlobalContext, teacher.widths))
         self.teacher_contexts = nn.ModuleList(map(GlobalContext, teacher.widths))
 
     def forward(self, context: DistillContext) -> dict[str, Tensor]:
         levels = []
-        for level, student in enumerate(self.adapters(context.student.features)):
-            teacher = context.teacher_features[level]
+        for level, adapted in enumerate(self.adapters(context.student.features)):
+            student, teacher = self.standardise(adapted), self.standardise(context.teacher_features[level])
             where, which = _attention(teacher)
             student_where, student_which = _attention(student)
             error = ((student - teacher).square() * which).sum(1) * where

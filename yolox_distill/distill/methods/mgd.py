@@ -5,31 +5,37 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
 from yolox_distill.distill.base import DistillContext, DistillLoss
-from yolox_distill.distill.features import Adapters
+from yolox_distill.distill.features import Adapters, Standardise, adapter_activation
 from yolox_distill.structures import NetworkSpec
 
 
 class MaskedGenerativeLoss(DistillLoss):
-    """The teacher's map must be generated from a part of the student's. A sum: it grows with size and width."""
+    """The teacher's standardised map must be generated from a part of the student's."""
 
     needs_predictions = False
     loss_weight = 2e-5
+    default_gradient_ratio = 0.5
     masked_share = 0.65
 
     def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
         super().__init__(student, teacher)
         self.adapters = Adapters(student.widths, teacher.widths)
         self.generators = Adapters(teacher.widths, teacher.widths, _generator)
+        self.standardise = Standardise()
 
     def forward(self, context: DistillContext) -> dict[str, Tensor]:
         masked = [
             level * (torch.rand(len(level), 1, *level.shape[2:], device=level.device) >= self.masked_share)
-            for level in self.adapters(context.student.features)
+            for level in map(self.standardise, self.adapters(context.student.features))
         ]
-        levels = zip(self.generators(masked), context.teacher_features, strict=True)
+        levels = zip(
+            *(map(self.standardise, maps) for maps in (self.generators(masked), context.teacher_features)), strict=True
+        )
         errors = [mse_loss(generated, target, reduction="sum") / len(target) for generated, target in levels]
         return {"mgd": torch.stack(errors).sum()}
 
 
 def _generator(inputs: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(), nn.Conv2d(outputs, outputs, 3, padding=1))
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, padding=1), adapter_activation(), nn.Conv2d(outputs, outputs, 3, padding=1)
+    )
