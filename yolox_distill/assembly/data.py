@@ -1,18 +1,21 @@
 """The images of a run, labelled, unlabelled and scored, and the loader that makes batches of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from loguru import logger
 
 from yolox_distill.assembly import parts
 from yolox_distill.assembly.datasets import open_data, overrides_loader_hooks, take_class_count
+from yolox_distill.assembly.lineage import Lineage, trained_weights
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.teacher_size import batch_input_size, batch_sizes
 from yolox_distill.assembly.teachers import TeacherSource, taught_classes, under_class_map
+from yolox_distill.checkpoint.contents import Checkpoint
 from yolox_distill.compat.translation import HookedDataset, HookedSplit
 from yolox_distill.compat.user_data import OwnLoader
 from yolox_distill.data.classes import distinct_names
@@ -21,7 +24,8 @@ from yolox_distill.data.loading.augment import Augmenter
 from yolox_distill.data.loading.batches import TrainBatches, UnlabeledMix, steps_per_epoch
 from yolox_distill.data.loading.loader import BatchLoader, TrainLoader
 from yolox_distill.data.loading.source import ImageSource, Size
-from yolox_distill.data.splits import hold_out_unlabeled
+from yolox_distill.data.splitting.partition import Images, hold_out, without_leaks, without_learnt
+from yolox_distill.data.splitting.released import released_unlabeled, released_unlabeled_and_val
 from yolox_distill.data.table import Annotations
 from yolox_distill.data.unlabeled import read_unlabeled
 from yolox_distill.distributed import World
@@ -36,6 +40,7 @@ class RunData:
     dataset: Dataset | None
     unlabeled: Annotations | None
     val: Annotations  # without a dataset, some of the unlabelled images
+    record: Mapping[str, Any]  # which images these are, as the run's checkpoints hold it
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -63,35 +68,63 @@ def _names_a_dataset(exp: Exp) -> bool:
     return bool(has_hooks or exp.data_dir is not None or exp.train_ann or exp.val_ann or in_default_place)
 
 
-def open_run_data(exp: Exp, options: TrainOptions, teachers: Sequence[TeacherSource]) -> RunData:
-    """Returns all the images of a run, and sets `exp.num_classes`."""
+def open_run_data(
+    exp: Exp,
+    options: TrainOptions,
+    teachers: Sequence[TeacherSource],
+    resumed: Checkpoint | None = None,
+    saved: Mapping[str, Any] | None = None,
+) -> RunData:
+    """Returns all the images of a run, and sets `exp.num_classes`. `saved` is the record of a run that goes on."""
     if options.alone:
         exp.unlabeled_dir = None
-    if exp.unlabeled_dir is None:
-        if teachers and exp.was_overridden("unlabeled_share"):
-            raise UserError("unlabeled_share is set, but no unlabelled images are named. Pass --unlabeled DIR.")
-        dataset = open_data(exp)
-        return RunData(dataset, None, dataset.for_evaluation())
-    if not teachers:
+    if exp.unlabeled_dir is None and teachers and exp.was_overridden("unlabeled_share"):
+        raise UserError("unlabeled_share is set, but no unlabelled images are named. Pass --unlabeled DIR.")
+    if exp.unlabeled_dir is not None and not teachers:
         raise UserError("Only a teacher can supervise unlabelled images. Pass --teacher FILE, or drop --unlabeled.")
+    lineage = Lineage(trained_weights(exp, options, [teacher.checkpoint for teacher in teachers], resumed), saved or {})
+    folder = None if exp.unlabeled_dir is None else Path(exp.unlabeled_dir)
+    if folder and not _names_a_dataset(exp):
+        return _unlabeled_alone(exp, folder, teachers, lineage)
 
-    folder = Path(exp.unlabeled_dir)
-    if _names_a_dataset(exp):
-        dataset = open_data(exp)
-        val = dataset.for_evaluation()
-        scored = [val, *(table for split, table in dataset.tables().items() if split != "train")]
-        return RunData(dataset, read_unlabeled(folder, dataset.classes, scored), val)
+    dataset = open_data(exp, lineage.parted)
+    if "train" in dataset.split_names or not (folder or isinstance(dataset, HookedDataset)):
+        train, val, _ = dataset.partition
+        if not dataset.is_parted_as_released:
+            dataset.refuse_classes_of_only_crowds()
+    else:
+        train, val = None, dataset.images_of(dataset.for_evaluation())
+        val = without_learnt(val, dataset.histories, "val", "the teacher or the start")
+    raw = None
+    if folder:
+        table = read_unlabeled(folder, dataset.classes)
+        scored = {"val": val.table} | {split: one for split, one in dataset.tables().items() if split != "train"}
+        as_released = released_unlabeled(table, scored.values()) if lineage.may_be_released else None
+        if as_released and lineage.trained_on(as_released):
+            raw = Images.of(as_released)
+        else:
+            signed = {split: dataset.images_of(one) for split, one in scored.items()}
+            raw = without_leaks(Images.of(table), signed, "unlabelled")
+    record = lineage.record([part for part in (train, raw) if part], val, dataset)
+    return RunData(dataset, raw.table if raw else None, val.table, record)
 
+
+def _unlabeled_alone(exp: Exp, folder: Path, teachers: Sequence[TeacherSource], lineage: Lineage) -> RunData:
     classes = (
         distinct_names(exp.class_names) if exp.class_names else taught_classes(under_class_map(teachers, exp, None))
     )
     take_class_count(exp, classes, "the teacher")
-    unlabeled, held_out = hold_out_unlabeled(read_unlabeled(folder, classes))
+    table = read_unlabeled(folder, classes)
+    if lineage.may_be_released and lineage.trained_on((as_released := released_unlabeled_and_val(table))[0]):
+        raw, val = map(Images.of, as_released)
+    else:
+        raw, val = hold_out(Images.of(table))
+        raw = without_leaks(raw, {"held-out": val}, "unlabelled")
     logger.info(
-        f"No dataset is named, so the teacher alone teaches, on {len(unlabeled)} images. {len(held_out)} more are held "
+        f"No dataset is named, so the teacher alone teaches, on {len(raw)} images. {len(val)} more are held "
         "out to measure agreement with it, which is not accuracy. A labelled val split in --data would give AP."
     )
-    return RunData(None, unlabeled, held_out)
+    return RunData(None, raw.table, val.table, lineage.record([raw], val, None))
 
 
 def _can_train_on(dataset: Dataset) -> bool:

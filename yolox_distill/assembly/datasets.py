@@ -9,7 +9,7 @@ from yolox_distill.assembly.parts import set_unless_overridden
 from yolox_distill.compat.datasets import OPENING, Opening
 from yolox_distill.compat.helpers import get_world_size
 from yolox_distill.compat.translation import HookedDataset, HookedSplit, evaluation_split, training_split
-from yolox_distill.data.dataset import Dataset
+from yolox_distill.data.dataset import Dataset, Parting, with_usual_parts
 from yolox_distill.data.images import read_image
 from yolox_distill.data.synthetic import SAMPLE_SIDE, write_sample
 from yolox_distill.errors import UserError
@@ -25,9 +25,9 @@ _EVALUATION_HOOKS = ("get_eval_dataset", "get_eval_loader", "get_evaluator")
 _TRAINING_HOOKS = ("get_dataset", "get_data_loader")
 
 
-def open_data(exp: Exp) -> Dataset:
+def open_data(exp: Exp, parted: Parting = with_usual_parts) -> Dataset:
     """Returns the Exp's dataset, to train on. Sets `exp.num_classes` from it."""
-    dataset = find_data(exp, training=True)
+    dataset = find_data(exp, training=True, parted=parted)
     take_class_count(exp, dataset.classes, str(dataset.root))
     return dataset
 
@@ -42,18 +42,21 @@ def take_class_count(exp: Exp, classes: tuple[str, ...], owner: str) -> None:
 
 
 @naming_the_users_line()
-def find_data(exp: Exp, *, training: bool) -> Dataset:
-    """Returns the dataset from `get_data`, or through YOLOX's loader hooks where the Exp overrides one."""
+def find_data(exp: Exp, *, training: bool, parted: Parting = with_usual_parts) -> Dataset:
+    """Returns the dataset from `get_data`, or through YOLOX's loader hooks where the Exp overrides one.
+
+    It is passed through `parted`, and so is any dataset that the hooks take their splits from.
+    """
     refuse_unsupported_hooks(exp)
     if exp.data_dir is None and exp.use_sample_data and not has_own(exp, "get_data"):
         _use_sample(exp)
     has_hooks = overrides_loader_hooks(exp, training=training)
-    dataset = open_through_hooks(exp, training=training) if has_hooks else exp.get_data()
+    dataset = open_through_hooks(exp, parted, training=training) if has_hooks else exp.get_data()
     if not isinstance(dataset, Dataset):
         raise UserError(f"get_data() returned a {type(dataset).__name__}. Return Dataset.from_records(...).")
     if setting(exp, "class_map") or exp.use_crowds:
-        return dataset.relabelled(setting(exp, "class_map"), classes=exp.class_names, use_crowds=exp.use_crowds)
-    return dataset
+        dataset = dataset.relabelled(setting(exp, "class_map"), classes=exp.class_names, use_crowds=exp.use_crowds)
+    return parted(dataset)
 
 
 def runs_on_sample(exp: Exp) -> bool:
@@ -87,10 +90,11 @@ def overrides_loader_hooks(exp: Exp, *, training: bool) -> bool:
     return has_own(exp, *_EVALUATION_HOOKS, *(_TRAINING_HOOKS if training else ()))
 
 
-def open_through_hooks(exp: Exp, *, training: bool) -> HookedDataset:
+def open_through_hooks(exp: Exp, parted: Parting, *, training: bool) -> HookedDataset:
     """Returns the dataset of YOLOX's loader hooks, and takes over the settings that they chose, but no override."""
     typed_folder = Path(exp.data_dir).resolve() if exp.data_dir and exp.was_overridden("data_dir") else None
-    opening, ranks = Opening(None if setting(exp, "class_map") else exp.class_names, typed_folder), get_world_size()
+    classes, ranks = None if setting(exp, "class_map") else exp.class_names, get_world_size()
+    opening = Opening(classes, typed_folder, parted=parted, is_training=training)
     exp.test_size = exp.test_size or exp.input_size
     token = OPENING.set(opening)
     try:

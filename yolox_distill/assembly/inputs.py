@@ -21,10 +21,11 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def inputs_digest(plan: Plan) -> str:
-    """Returns a text that changes when an image, a crowd flag or the code behind an Exp's hooks does."""
+    """Returns a text that changes when an image, a box's marks or the code behind an Exp's hooks does."""
     digest = hashlib.sha256()
     for table, pixels in _tables(plan):
-        digest.update(table.crowd.tobytes())
+        # Without difficult boxes the digest is what it was before they counted, so finished runs are still found.
+        digest.update(table.crowd.tobytes() + (table.difficult.tobytes() if table.difficult.any() else b""))
         for row, image in enumerate(map(Path, table.paths)):
             digest.update(file_hash(image).encode() if image.is_file() else pixels(row))
     for exp in [plan.exp, *map(get_exp, plan.options.teacher_exps)]:

@@ -56,7 +56,8 @@ def identity(record: Mapping[str, Any]) -> dict[str, Any]:
     start = {}
     if "start" in record:
         start = {"start": record["start"]["sha256"], "stops_when_overtaken": record["stops_when_overtaken"]}
-    return teacher | start | settings | record.get("own_settings", {}) | {key: record[key] for key in made}
+    made_of = {key: record[key] for key in made} | ({"standardised": True} if record.get("standardised") else {})
+    return teacher | start | settings | record.get("own_settings", {}) | made_of
 
 
 def refuse_changes(saved: Mapping[str, Any], current: Mapping[str, Any], path: Path, allow_changes: bool) -> None:
@@ -72,6 +73,9 @@ def refuse_changes(saved: Mapping[str, Any], current: Mapping[str, Any], path: P
         if before.get(key, value) != value and key not in _MEANT_TO_CHANGE
     }
     changes |= {key: f"{key} was {before[key]}, is {now[key]}" for key in _CHANGE_WITH_A_WARNING if key in changes}
+    for key, which in (("train_files", "training or unlabelled"), ("val_files", "validation")):
+        if saved.get(key, current[key]) != current[key]:
+            changes[key] = f"the files of the {which} images, or their crowd or difficult marks, have changed"
     if "teacher" in changes:
         changes["teacher"] = f"the teacher was {teacher(saved)}, is {teacher(current)}"
     listed = "; ".join(changes.values())
@@ -161,8 +165,9 @@ def resume(loop: TrainingLoop, checkpoint: Checkpoint) -> None:
     else:
         _resume_from_yolox(loop, checkpoint)
     has_best = continues_in(loop.folder, checkpoint) and loop.world.gather(loop.folder.best.exists())[0]
-    if not (has_best and checkpoint.contents["run"]["val_data"] == loop.settings.provenance["val_data"]):
-        # The best checkpoint so far stayed behind, or was chosen on other labels.
+    saved, current = checkpoint.contents.get("run", {}), loop.settings.provenance
+    if not (has_best and all(saved.get(key, current[key]) == current[key] for key in ("val_data", "val_files"))):
+        # The best checkpoint so far stayed behind, or was chosen on other images or labels.
         loop.progress.best_ap = None
     step, steps = loop.progress.step, loop.schedule.steps
     if step > steps:

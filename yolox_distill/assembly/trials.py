@@ -45,6 +45,7 @@ class Trials:
             teacher=None,
             teacher_exp=None,
             alone=True,
+            validates_like=tuple(options.teachers),
             legacy=options.legacy and bool(options.checkpoint),
         )
         self._teacher_hashes: set[str] = set()  # of the files of teachers that know the classes

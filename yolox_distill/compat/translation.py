@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from yolox_distill.compat.loaders import (
     worker_init_reset_seed,
 )
 from yolox_distill.compat.transforms import TrainTransform, ValTransform
-from yolox_distill.compat.user_data import OwnImageReader, OwnImages, scoring_table, training_table
+from yolox_distill.compat.user_data import OwnImageReader, OwnImages, read_own_item, scoring_table, training_table
 from yolox_distill.data.classes import distinct_names
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.draft import Layout, Note
@@ -114,6 +115,8 @@ class HookedDataset(Dataset):
         self.read: ReadImage = read_image
         if "val" not in self._stock:
             self.read = OwnImageReader(val.dataset, len(classes))
+        if own := {split: dataset for split, dataset in datasets.items() if split not in self._stock}:
+            self._read_own = partial(read_own_item, own, len(classes))
 
     def notes(self) -> list[tuple[str, Note]]:
         """Returns the notes of every stock dataset, also of those inside a wrapper or a loader of the user's own."""

@@ -2,14 +2,13 @@
 
 import copy
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-from loguru import logger
 
 from yolox_distill import text
 from yolox_distill.data.classes import (
@@ -28,7 +27,11 @@ from yolox_distill.data.formats.records import Record, read_records
 from yolox_distill.data.limits import MAX_CLASSES
 from yolox_distill.data.relabelling import ClassMap, Relabelling
 from yolox_distill.data.repair import CROWD_NOTE, NoBoxes, validate
-from yolox_distill.data.splits import SPLITS, hold_out, photo_of, split_called
+from yolox_distill.data.splits import SPLITS, split_called
+from yolox_distill.data.splitting.history import ImageHistory
+from yolox_distill.data.splitting.partition import Images, Partition, partition
+from yolox_distill.data.splitting.released import released_train_and_val
+from yolox_distill.data.splitting.signatures import ReadPixels
 from yolox_distill.data.table import Annotations, boxes_per_class
 from yolox_distill.errors import UserError, suggestion
 
@@ -61,6 +64,10 @@ def open_dataset(
 
 class Dataset:
     """A dataset's classes and splits. Each split is read and checked when it is first asked for."""
+
+    histories: Sequence[ImageHistory] = ()  # of the networks whose training images must not be scored
+    is_parted_as_released = False
+    _read_own: ReadPixels | None = None
 
     def __init__(self, layout: Layout, classes: tuple[str, ...] | None = None) -> None:
         self.format = layout.format
@@ -112,10 +119,26 @@ class Dataset:
             source = Dataset(replace(self._layout, notes=Notes()), self.classes)
             source.classes = source._own_classes(() if fixed == self.classes else self.classes)
         relabelling = Relabelling(source.classes, class_map or {}, fixed, use_crowds)
-        dataset = copy.copy(self)
+        dataset = self._unparted_copy()
         dataset.classes, dataset._relabelled = relabelling.classes, (source, relabelling)
         dataset._tables, dataset._notes = {}, {}
-        for cached in ("_validation_split", "_held_out"):
+        return dataset
+
+    def with_histories(self, histories: Sequence[ImageHistory]) -> "Dataset":
+        """A copy of the dataset that validates on no image which a network with one of these histories has learnt."""
+        dataset = self._unparted_copy()
+        dataset.histories = histories
+        return dataset
+
+    def parted_as_released(self) -> "Dataset":
+        """A copy of the dataset with the train and val images that a run without an image history had."""
+        dataset = self._unparted_copy()
+        dataset.is_parted_as_released = True
+        return dataset
+
+    def _unparted_copy(self) -> "Dataset":
+        dataset = copy.copy(self)
+        for cached in ("_scored_split", "partition"):
             vars(dataset).pop(cached, None)
         return dataset
 
@@ -133,23 +156,45 @@ class Dataset:
             self._tables[split], self._notes[split] = self._read(split)
         return self._tables[split]
 
-    def for_training(self) -> tuple[Annotations, Annotations]:
-        """The train and val tables. Without a val split, test serves; without either, a share is held out."""
+    def images_of(self, table: Annotations) -> Images:
+        """One of its tables, with the signatures by which copies of its images are found."""
+        return Images.of(table, self._read_own)
+
+    @cached_property
+    def partition(self) -> Partition:
+        """The images that a run learns from, validates on, and leaves untouched. No picture is in two of them."""
         if "train" not in self.split_names:
             raise UserError(f"{self.root} has no train split to train on. {self._splits_present()}")
-        train = self.split("train") if self._validation_split else self._held_out[0]
-        if not train.learnt.any():
-            raise _only_crowds(train, "train", "nothing to learn from")
-        return train, self.for_evaluation()
+        tables = self.tables()
+        if not tables["train"].learnt.any():
+            raise _only_crowds(tables["train"], "train", "nothing to learn from")
+        if self.is_parted_as_released:
+            return Partition(*map(self.images_of, released_train_and_val(tables)))
+        if "val" in tables and tables["val"].crowd.all():
+            raise _only_crowds(tables["val"], "val", "nothing to score")
+        return partition({split: self.images_of(table) for split, table in tables.items()}, self.histories)
+
+    def for_training(self) -> tuple[Annotations, Annotations]:
+        """The train and val tables. Without a val split, a share of train is held out."""
+        return self.partition.train.table, self.partition.val.table
 
     def for_evaluation(self) -> Annotations:
-        """The images that training validates on."""
-        if self._validation_split is None:
-            return self._held_out[1]
-        table = self.split(self._validation_split)
+        """The images to score a trained network on: val, else a labelled test split, else those that training holds out."""
+        if self._scored_split is None:
+            return self.partition.val.table
+        table = self.split(self._scored_split)
         if table.crowd.all():
-            raise _only_crowds(table, self._validation_split, "nothing to score")
+            raise _only_crowds(table, self._scored_split, "nothing to score")
         return table
+
+    def refuse_classes_of_only_crowds(self) -> None:
+        """Stops a run that would learn nothing of a class because all its boxes are marked as crowds."""
+        if names := _classes_of_only_crowds(self.split("train")):
+            raise UserError(
+                f"Train has only crowds (iscrowd) of {text.listed(names)}, and crowds are not learnt. CVAT marks its "
+                "masks so. To use them as ordinary boxes, set use_crowds True; to do without a class, map it to None "
+                "in class_map."
+            )
 
     def tables(self) -> dict[str, Annotations]:
         """Every split. A faulty test split that nothing depends on is left out, with a note."""
@@ -157,7 +202,7 @@ class Dataset:
             try:
                 self.split(split)
             except UserError as error:
-                if split != "test" or self._validation_split == "test":
+                if split != "test" or self._scored_split == "test":
                     raise
                 self._notes[split] = Notes()
                 self._notes[split].add("splits that cannot be used", error)
@@ -192,7 +237,7 @@ class Dataset:
         return "\n".join([text.one_line(heading), counts, *notes])
 
     @cached_property
-    def _validation_split(self) -> str | None:
+    def _scored_split(self) -> str | None:
         if "val" in self.split_names:
             return "val"
         if "test" not in self.split_names:
@@ -202,19 +247,7 @@ class Dataset:
                 self.split("test")
             except NoBoxes:  # the labels of a test split are often withheld
                 return None
-        logger.info("The dataset has no val split, so its test split is used for validation.")
         return "test"
-
-    @cached_property
-    def _held_out(self) -> tuple[Annotations, Annotations]:
-        train, val = hold_out(self.split("train"))
-        logger.info(
-            "The dataset has no val or labelled test split, so {} of its {} images are held out for "
-            "validation, the same ones in every run.",
-            len(val),
-            len(train) + len(val),
-        )
-        return train, val
 
     def _read(self, split: str) -> tuple[Annotations, Notes]:
         if self._relabelled:
@@ -247,6 +280,14 @@ class Dataset:
         return f"Its splits are: {', '.join(self.split_names) or 'none'}.{self._layout.notes.as_lines()}"
 
 
+# Gives a dataset the histories, or the released split, that decide which of its images a run validates on.
+Parting = Callable[[Dataset], Dataset]
+
+
+def with_usual_parts(dataset: Dataset) -> Dataset:
+    return dataset
+
+
 def _counts(table: Annotations) -> list[int]:
     boxes, blank = boxes_per_class(table), int((np.diff(table.offsets) == 0).sum())
     return [len(table), blank, sum(boxes), *boxes, int(table.ignore_regions.sum())]
@@ -274,24 +315,19 @@ def _only_crowds(table: Annotations, split: str, outcome: str) -> UserError:
     )
 
 
+def _classes_of_only_crowds(train: Annotations) -> list[str]:
+    labels = np.setdiff1d(train.labels[train.crowd & ~train.ignore_regions], train.labels[train.learnt])
+    return [train.classes[label] for label in labels]
+
+
 def _compare_splits(tables: Mapping[str, Annotations]) -> Notes:
     notes = Notes()
     if "train" not in tables:
         return notes
     train = tables["train"]
-    learnt = set(train.labels[train.learnt].tolist())
-    for label in sorted(set(train.labels[train.crowd & ~train.ignore_regions].tolist()) - learnt):
-        notes.add("classes that train has only as crowds, not learnt unless use_crowds is set", train.classes[label])
-    paths = set(train.paths)
-    photos = {photo_of(path) for path in paths if ".rf." in path}
+    for name in _classes_of_only_crowds(train):
+        notes.add("classes that train has only as crowds, which stops training unless use_crowds is set", name)
     for split, table in tables.items():
-        if split == "train":
-            continue
-        for path in table.paths:
-            if path in paths:
-                notes.add(f"{split} images that are also in train, which inflates scores", path)
-            elif photos and photo_of(path) in photos:
-                notes.add(f"{split} images named as copies of a photo in train, which inflates scores", path)
         for name, trained, scored in zip(train.classes, *map(boxes_per_class, (train, table)), strict=True):
             if scored and not trained:
                 notes.add(f"classes with boxes in {split} but none in train", name)

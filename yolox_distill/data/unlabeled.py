@@ -1,6 +1,6 @@
 """Folders of images that have no labels, as a list of files or as an annotation table without boxes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,16 +32,9 @@ def image_files(folder: Path) -> list[Path]:
     return files
 
 
-def read_unlabeled(folder: Path, classes: Sequence[str], scored: Iterable[Annotations] = ()) -> Annotations:
-    """The readable images under `folder`, but for those in the `scored` splits, whose scores they would inflate."""
-    found = image_files(folder.expanduser().absolute())
-    taken = {_file_identity(Path(path)) for table in scored for path in table.paths} - {None}
-    paths = [path for path in found if not taken or _file_identity(path) not in taken]
-    if not paths:
-        raise UserError(f"Every image in {folder} is a validation or test image. Name a folder of other images.")
-    if len(paths) < len(found):
-        logger.warning(f"{len(found) - len(paths)} images in {folder} are validation or test images, and are left out")
-
+def read_unlabeled(folder: Path, classes: Sequence[str]) -> Annotations:
+    """The readable images under `folder`, as a table without boxes."""
+    paths = image_files(folder.expanduser().absolute())
     with ThreadPoolExecutor() as pool:
         headers = dict(zip(paths, pool.map(_size_or_fault, paths), strict=True))
     sizes = {path: size for path, size in headers.items() if isinstance(size, tuple)}
@@ -51,15 +44,6 @@ def read_unlabeled(folder: Path, classes: Sequence[str], scored: Iterable[Annota
     if faults:
         logger.warning(f"{len(faults)} unreadable images in {folder} are left out. The first: {faults[0]}")
     return Annotations.without_boxes(tuple(classes), TextColumn(map(str, sizes)), np.array(list(sizes.values())))
-
-
-def _file_identity(path: Path) -> object:
-    """A key for the file that is the same through any link. Some network drives number no files."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
 
 
 def _size_or_fault(path: Path) -> tuple[int, int] | str:

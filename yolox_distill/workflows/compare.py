@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,13 @@ import torch
 from loguru import logger
 
 from yolox_distill.assembly.candidates import with_settings
+from yolox_distill.assembly.data import RunData
 from yolox_distill.assembly.networks import open_model
 from yolox_distill.assembly.options import TimingOptions, TrainOptions
 from yolox_distill.assembly.teachers import has_teacher, open_teachers
 from yolox_distill.assembly.trials import Trials
+from yolox_distill.data.splits import split_called
+from yolox_distill.data.table import Annotations
 from yolox_distill.distill.methods import method_weights
 from yolox_distill.distill.teachers.frozen import Teaching
 from yolox_distill.distributed import ALONE, World
@@ -42,6 +45,7 @@ def compare(
 ) -> Comparison | None:
     """Scores each run's best checkpoint on `split`, and draws the `curves`. Only rank 0 gets the result.
 
+    The checkpoints are chosen on val. Without `split`, they are scored on test wherever there is one.
     Without `recipes`, the Exp's own is compared. The seeds count up from the Exp's, or from 0.
     """
     if not has_teacher(exp, options):
@@ -57,7 +61,8 @@ def compare(
     plan = trials.begin(next(iter(titled.values())), numbers[0])
     if not (plan.data.dataset and plan.data.labelled and plan.teacher):
         raise UserError("compare trains the student alone too, which takes labelled training images. Pass --data PATH.")
-    scored = replace(plan.evaluator, annotations=plan.data.dataset.split(split)) if split else plan.evaluator
+    split, table = _verdict_images(plan.data, split)
+    scored, val = replace(plan.evaluator, annotations=table), plan.data.val
     teacher, teacher_ap, precision = plan.teacher, plan.teacher_ap, Precision(plan.precision.device)
     for_teacher = replace(scored, size=plan.teacher_test_size)
     del plan  # Its loader may hold a cache.
@@ -73,9 +78,9 @@ def compare(
         return None
 
     comparison = Comparison(
-        split or "val",
+        split,
         numbers,
-        _teacher(teacher, for_teacher, precision),
+        _teacher(teacher, for_teacher, val, precision),
         _students(exp, alone, scored, precision),
         {title: _students(exp, results, scored, precision) for title, results in distilled.items()},
     )
@@ -115,17 +120,37 @@ def compare_students(
         own = costs(model.network, model.size)
         for key, one in {"baseline": comparison.baseline, **comparison.distilled}.items():
             kind: Any = "alone" if one is comparison.baseline else "distilled"
-            points.append(Point(name, kind, titles[key], one.aps, own.latency_ms, one.checkpoints[0]))
-    teachers = {one.teacher.size: one.teacher.aps for one in comparisons.values() if one.teacher.aps}
+            points.append(Point(name, kind, titles[key], one.aps, own.latency_ms, one.checkpoints[0], one.val_aps))
+    teachers = {one.teacher.size: one.teacher for one in comparisons.values() if one.teacher.aps}
     # Students of other sizes may have run it at theirs. It is shown at its best.
-    if size := max(teachers, key=lambda size: teachers[size][0], default=None):
+    if size := max(teachers, key=lambda size: teachers[size].val_aps[0], default=None):
         detectors = [source.network.eval() for source in open_teachers(exp, options) if source.class_count]
         latency = sum(costs(network, size).latency_ms for network in detectors)
-        points.append(Point("teacher", "teacher", f"at {size[0]}x{size[1]} px", teachers[size], latency))
-    frontier = Frontier(points, comparisons, split or "val", own.runtime, timing.budget)
+        aps, val_aps = teachers[size].aps, teachers[size].val_aps
+        points.append(Point("teacher", "teacher", f"at {size[0]}x{size[1]} px", aps, latency, val_aps=val_aps))
+    frontier = Frontier(points, comparisons, comparison.split, own.runtime, timing.budget)
     frontier.draw(chart := _folder(exp) / "students.png")
     logger.info(f"AP against latency is drawn in {chart}")
     return frontier
+
+
+def _verdict_images(data: RunData, named: str | None) -> tuple[str, Annotations]:
+    """Returns the split that the runs are scored on, and those of its images that none of them has learnt from."""
+    dataset = data.labelled
+    assert dataset
+    test = dataset.partition.test if "test" in dataset.split_names else None
+    split = split_called(named) if named else "test" if test else "val"
+    if split == "val":
+        return split, data.val
+    if split == "test" and test:
+        return split, test.table
+    table = dataset.split(named or "")
+    if split == "test":
+        raise UserError(
+            "No test image is left to score: each is a val image, or one that the teacher or the start was trained on. "
+            "Give the test split other images, or leave --split out."
+        )
+    return "train", table
 
 
 def _folder(exp: Exp) -> Path:
@@ -163,10 +188,15 @@ def _students(exp: Exp, results: Sequence[TrainResult], evaluator: Evaluator, pr
         [result.stopped_distilling for result in results],
         evaluator.size,
         [result.best_checkpoint for result in results],
+        [result.best_ap or 0.0 for result in results],
     )
 
 
-def _teacher(teacher: Teaching, evaluator: Evaluator, precision: Precision) -> Contestant:
-    aps = [evaluator.evaluate(teacher.predict, precision).ap] if teacher.knows_every_class else []
-    latency = latency_ms(teacher, evaluator.size, precision)
-    return Contestant(aps, parameter_count(teacher.network), latency, size=evaluator.size)
+def _teacher(teacher: Teaching, evaluator: Evaluator, val: Annotations, precision: Precision) -> Contestant:
+    @cache
+    def aps(table: Annotations) -> list[float]:
+        scoring = replace(evaluator, annotations=table)
+        return [scoring.evaluate(teacher.predict, precision).ap] if teacher.knows_every_class else []
+
+    latency, parameters = latency_ms(teacher, evaluator.size, precision), parameter_count(teacher.network)
+    return Contestant(aps(evaluator.annotations), parameters, latency, size=evaluator.size, val_aps=aps(val))

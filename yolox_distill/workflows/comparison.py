@@ -16,6 +16,12 @@ from yolox_distill.training.trackers import read_metrics
 
 # Student's t at 97.5 %, by degrees of freedom. Between two rows the smaller one serves, which errs on the safe side.
 _T_CRITICAL = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262, 14: 2.145, 29: 2.045}
+_BASES = {
+    "test": "The verdict is on test images, which chose nothing.",
+    "val": "The verdict is on the val images that chose the checkpoints, and not on a test split, so each AP is a little "
+    "high. An untouched test split gives the true figure.",
+    "train": "The verdict is on the training images, so it says nothing about new ones.",
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Contestant:
     stopped_distilling: Sequence[int | None] = ()  # the epoch in which each run overtook the teacher and stopped
     size: Size | None = None  # at which it was scored
     checkpoints: Sequence[Path] = ()  # the best of each run
+    val_aps: Sequence[float] = ()  # by which those were chosen, as is anything else
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,10 @@ class Comparison:
         """Returns a line for each recipe that says whether it helped, under the name of what really ran."""
         return [f"{self.titles()[recipe]}: {self.gain(recipe).verdict()}" for recipe in self.distilled]
 
+    def basis(self) -> str:
+        """Returns a sentence that says which images the verdicts rest on, and so how far they can be trusted."""
+        return _BASES[self.split]
+
     def _runs(self) -> str:
         """Returns a table of every run, with its own AP and time."""
         rows = []
@@ -114,7 +125,7 @@ class Comparison:
         header = ["", f"AP on {self.split}", "paired gain", "lead recovered", "training", "parameters", "latency"]
         note = f"Mean ± standard deviation over seeds {', '.join(map(str, self.seeds))}. "
         note += "Latency is PyTorch's, for one image."
-        return "\n".join([self._runs(), "", table(header, rows), note, "", *self.verdicts()])
+        return "\n".join([self._runs(), "", table(header, rows), note, "", self.basis(), *self.verdicts()])
 
     def as_json(self) -> dict[str, Any]:
         everyone = {"teacher": self.teacher, "baseline": self.baseline, **self.distilled}
@@ -124,6 +135,7 @@ class Comparison:
             "teacher_ap": self.teacher.aps[0] if self.teacher.aps else None,
             "baseline_ap": list(self.baseline.aps),
             "distilled_ap": {recipe: list(contestant.aps) for recipe, contestant in self.distilled.items()},
+            "val_ap": {name: list(one.val_aps) for name, one in everyone.items() if one.val_aps},
             "gain": {recipe: self.gain(recipe).mean for recipe in self.distilled},
             "within_noise": {recipe: self.gain(recipe).within_noise for recipe in self.distilled},
             "lead_recovered": {recipe: self.lead_recovered(recipe) for recipe in self.distilled},

@@ -26,13 +26,14 @@ class Point:
     aps: Sequence[float]  # fractions, one a seed
     latency_ms: float
     checkpoint: Path | None = None  # of the first seed
+    val_aps: Sequence[float] = ()  # where `aps` are another split's, which must choose nothing
 
     @property
     def ap(self) -> float:
         return mean(self.aps)
 
     def beats(self, other: "Point") -> bool:
-        own, others = (self.ap, -self.latency_ms), (other.ap, -other.latency_ms)
+        own, others = ((mean(point.val_aps or point.aps), -point.latency_ms) for point in (self, other))
         return own != others and own[0] >= others[0] and own[1] >= others[1]
 
 
@@ -63,8 +64,9 @@ class Frontier:
         ]
         lines = [
             table(["network", "run", f"AP on {self.split}", "latency", ""], rows),
-            f"* No other is both faster and more accurate. Latency is the exported file's, in {self.runtime}.",
+            f"* No other is both faster and more accurate on val. Latency is the exported file's, in {self.runtime}.",
             "",
+            *{comparison.basis() for comparison in self.comparisons.values()},
         ]
         for name, comparison in self.comparisons.items():
             lines += [f"{name}, {verdict}" for verdict in comparison.verdicts()]

@@ -2,7 +2,6 @@
 
 import hashlib
 import lzma
-import os
 import shutil
 import tempfile
 import zipfile
@@ -13,6 +12,7 @@ from pathlib import Path, PureWindowsPath
 from loguru import logger
 
 from yolox_distill.data.limits import MAX_ZIP_RATIO
+from yolox_distill.data.user_cache import cache_folder
 from yolox_distill.errors import UserError
 
 _UTF8_FLAG = 0x800
@@ -22,12 +22,10 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, Runtime
 
 def unpack(path: Path) -> Path:
     """The folder with the archive's files. It is named after their checksums, so it is never stale."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "yolox_distill")
-    cache = Path(os.environ.get("YOLOX_DISTILL_CACHE") or usual).expanduser().absolute()
     try:
         with zipfile.ZipFile(path) as archive:
             members = [(member.filename, member.CRC, member.file_size) for member in archive.infolist()]
-            target = cache / "datasets" / hashlib.sha256(ascii(members).encode()).hexdigest()[:16]
+            target = cache_folder() / "datasets" / hashlib.sha256(ascii(members).encode()).hexdigest()[:16]
             if not target.is_dir():
                 _extract(archive, path, target)
     except _ZIP_ERRORS as error:

@@ -1,0 +1,119 @@
+"""The images that trained weights have learnt from, which no score of theirs or of their students may count."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+
+from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
+from yolox_distill.data.dataset import Dataset
+from yolox_distill.data.loading.source import fingerprint
+from yolox_distill.data.splitting.history import ImageHistory
+from yolox_distill.data.splitting.partition import Images, find_leaks
+from yolox_distill.data.splitting.released import released_train_and_val
+from yolox_distill.data.table import Annotations
+from yolox_distill.errors import UserError
+from yolox_distill.exp import Exp
+from yolox_distill.exp.settings import setting
+
+Record = Mapping[str, Any]
+
+
+def run_record(checkpoint: Checkpoint | None) -> Record:
+    """Returns what a checkpoint says about its run. Foreign and slim weights say nothing."""
+    return checkpoint.contents.get("run", {}) if checkpoint and checkpoint.is_ours else {}
+
+
+def trained_weights(
+    exp: Exp, options: TrainOptions, teachers: Iterable[Checkpoint | None], resumed: Checkpoint | None
+) -> list[Record]:
+    """Returns the records of all the weights that a run may learn from: its teachers, and its start or its own past."""
+    start = None if resumed else options.checkpoint or setting(exp, "pretrained")
+    files = [Path(name).expanduser() for name in (start, *options.validates_like) if name]
+    return list(map(run_record, [*teachers, resumed, *(load_checkpoint(file) for file in files if file.is_file())]))
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """The records of the weights behind a network, and its own record where its run goes on."""
+
+    records: Sequence[Record]
+    saved: Record
+
+    @property
+    def may_be_released(self) -> bool:
+        """Whether the run that goes on was begun without an image history, and so with its release's split."""
+        return bool(self.saved.get("released_split", self.saved and "images" not in self.saved))
+
+    def trained_on(self, table: Annotations) -> bool:
+        return _trained_on(self.saved, table)
+
+    def parted(self, dataset: Dataset) -> Dataset:
+        """Returns the dataset, set to validate on nothing that these weights have learnt."""
+        released = _released_tables(dataset) if self.may_be_released else None
+        if released and self.trained_on(released[0]):
+            return dataset.with_histories(self.histories(dataset)).parted_as_released()
+        return dataset.with_histories(self.histories(dataset))
+
+    def histories(self, dataset: Dataset | None) -> list[ImageHistory]:
+        """Returns the histories that are recorded, and those of older runs on just this dataset."""
+        histories = [ImageHistory.of_record(record["images"]) for record in self.records if "images" in record]
+        older = [record for record in self.records if "train_data" in record and "images" not in record]
+        released = _released_tables(dataset) if dataset and older else None
+        if dataset and released and any(_trained_on(record, released[0]) for record in older):
+            scored = [released[1], *(table for split, table in dataset.tables().items() if split == "test")]
+            histories.append(_history([dataset.images_of(released[0])], list(map(dataset.images_of, scored))))
+        return histories
+
+    def record(self, learnt: Sequence[Images], val: Images, dataset: Dataset | None) -> dict[str, Any]:
+        """Returns the part of a run's record that says which images it has."""
+        inherited = dataset.histories if dataset else self.histories(None)
+        test = dataset.partition.test if dataset and "train" in dataset.split_names else None
+        scored = [val, test] if test else [val]
+        if not self.may_be_released:
+            history = ImageHistory.of(*([one.signatures for one in side] for side in (learnt, scored)), inherited)
+        else:
+            history = _history(learnt, scored, inherited)
+            if count := history.has_learnt(val.signatures).sum():
+                logger.warning(
+                    f"This run goes on with the split that it began with, and has learnt {count} of its {len(val)} "
+                    "validation images. That flatters its AP: take the figure from `eval`, which leaves them out."
+                )
+        files = {"train_files": _files_digest(learnt), "val_files": _files_digest([val])}
+        return {"images": history.as_record(), "released_split": self.may_be_released, **files}
+
+
+def _history(learnt: Sequence[Images], scored: Sequence[Images], inherited: Sequence[ImageHistory] = ()) -> ImageHistory:
+    """Returns the history of a run that may have learnt from copies of its scored images."""
+    known, unseen = list(learnt), []
+    for images in scored:
+        is_copy = images.marked([leak.row for part in learnt for leak in find_leaks(images, {"train": part})])
+        known.append(images.where(is_copy))
+        unseen.append(images.where(~is_copy))
+    return ImageHistory.of([one.signatures for one in known], [one.signatures for one in unseen], inherited)
+
+
+def _released_tables(dataset: Dataset) -> tuple[Annotations, Annotations] | None:
+    with suppress(UserError):  # Then no run was made on it, and scoring needs no train split.
+        if "train" in dataset.split_names:
+            return released_train_and_val(dataset.tables())
+    return None
+
+
+def _trained_on(record: Record, table: Annotations) -> bool:
+    return fingerprint(table) in record.get("train_data", "").split(" and ")
+
+
+def _files_digest(parts: Iterable[Images]) -> str:
+    """Returns a text that changes with an image's file or a box's marks. A user's code may draw its pixels at random."""
+    digest = hashlib.sha256()
+    for images in parts:
+        files = [row for row in range(len(images)) if images.signatures.is_file(row)]
+        for array in (images.signatures.digests[files], images.table.crowd, images.table.difficult):
+            digest.update(array.tobytes())
+    return digest.hexdigest()[:16]

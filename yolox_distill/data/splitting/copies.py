@@ -1,0 +1,147 @@
+"""Finding the images that are one picture: the same file, or a resized, re-encoded, mirrored or turned copy."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from yolox_distill.data.images import UnreadableImage
+from yolox_distill.data.splitting.neighbours import nearest
+from yolox_distill.data.splitting.signatures import Pixels, Signatures
+from yolox_distill.data.user_cache import cached_results
+
+_CANDIDATES = 3
+_FREQUENCIES = 10  # along each side; higher ones hold mostly a resize's noise
+_PAIRS_AT_ONCE = 4096
+# In levels of 255. Two thumbnails may differ by the first, plus the second times their contrast.
+_THUMBNAIL_GAP = (3.0, 0.2)
+_COMPARED_SIDE = 512
+_TIMES_THE_NOISE, _MOST_GAP = 5.0, 24.0  # A spot may differ by so many times the mean difference, up to this.
+
+
+class _Tolerance(NamedTuple):
+    """How far a copy may differ from its original, in compared pixels and in levels of 255."""
+
+    blur: float
+    shift: int  # Resizers disagree by a part of a pixel.
+    of_edges: float  # the share of an edge's height by which compression may ring beside it
+    least_gap: float
+
+
+_RE_ENCODED = _Tolerance(blur=1.2, shift=0, of_edges=0.06, least_gap=3.0)
+_RESIZED = _Tolerance(blur=1.2, shift=1, of_edges=0.25, least_gap=12.0)
+_COLOUR = _Tolerance(blur=1.6, shift=1, of_edges=0.25, least_gap=16.0)  # JPEG keeps it far more coarsely.
+
+Orient = Callable[[NDArray[Any]], NDArray[Any]]
+
+
+def _orientation(turns: int, mirrored: bool) -> Orient:
+    return lambda image: np.rot90(image[:, ::-1] if mirrored else image, turns)
+
+
+_ORIENTATIONS = [_orientation(turns, mirrored) for mirrored in (False, True) for turns in range(4)]
+
+
+def find_copies(images: Signatures, originals: Signatures | None = None) -> list[tuple[int, int]]:
+    """Returns pairs of a row of `images` and a row of `originals` that is the same picture, in linear time.
+
+    Without `originals`, the images are compared among themselves. An image that has several copies is paired with
+    at least one. Thumbnails only propose pairs; the pixels decide, so that one moved object makes another photo.
+    """
+    among_themselves, originals = originals is None, images if originals is None else originals
+    first_of = {digest: row for row, digest in reversed(_digests_by_row(originals).items())}
+    own = _digests_by_row(images)
+    pairs = [(row, first_of[digest]) for row, digest in own.items() if digest in first_of]
+    pairs = [(row, other) for row, other in pairs if not (among_themselves and row == other)]
+    asking = np.array(sorted(own.keys() - {row for row, _ in pairs}), dtype=np.int64)
+    distinct = np.array(sorted(first_of.values()), dtype=np.int64)
+
+    found = nearest(_features(images)[asking], _features(originals)[distinct], _CANDIDATES + among_themselves)
+    proposed = np.column_stack([asking[np.nonzero(found >= 0)[0]], distinct[found[found >= 0]]])
+    if among_themselves:
+        proposed = np.unique(np.sort(proposed[proposed[:, 0] != proposed[:, 1]], axis=1)[:, ::-1], axis=0)
+    alike = _with_alike_thumbnails(images, originals, proposed)
+
+    def compare(index: int) -> bytes:
+        row, other, orientation = alike[index]
+        size = (2 * _COMPARED_SIDE, 2 * _COMPARED_SIDE)
+        try:
+            one, two = images.pixels(row, size), _ORIENTATIONS[orientation](originals.pixels(other, size))
+        except UnreadableImage:
+            return b"0"
+        return b"1" if is_same_picture(one, two) else b"0"
+
+    if images.read_own or originals.read_own:  # A user's code need not be safe for threads.
+        verdicts = list(map(compare, range(len(alike))))
+    else:
+        keys = [images.digests[row].tobytes() + originals.digests[other].tobytes() for row, other, _ in alike]
+        verdicts = list(cached_results("copies-1", keys, compare))
+    pairs += [(row, other) for (row, other, _), verdict in zip(alike, verdicts, strict=True) if verdict == b"1"]
+    return sorted(pairs)
+
+
+def is_same_picture(first: Pixels, second: Pixels) -> bool:
+    """Returns whether no spot of two images differs by more than resampling and compression explain."""
+    # The photos of one camera have one size, so those are held to the stricter measure.
+    tolerance = _RE_ENCODED if first.shape == second.shape else _RESIZED
+    height, width = np.minimum(first.shape[:2], second.shape[:2])
+    scale = min(0.5, _COMPARED_SIDE / max(height, width))
+    size = (max(round(width * scale), 1), max(round(height * scale), 1))
+    (one, *colours), (two, *other_colours) = (
+        cv2.split(cv2.cvtColor(cv2.resize(image, size, interpolation=cv2.INTER_AREA), cv2.COLOR_BGR2YCrCb))
+        for image in (first, second)
+    )
+    spot, usual = _differences(one, two, tolerance)
+    if spot > np.clip(_TIMES_THE_NOISE * usual, tolerance.least_gap, _MOST_GAP):
+        return False
+    if _is_grey(colours) or _is_grey(other_colours):
+        return True
+    pairs = zip(colours, other_colours, strict=True)
+    return all(_differences(*pair, _COLOUR)[0] <= _COLOUR.least_gap for pair in pairs)
+
+
+def _differences(first: NDArray[Any], second: NDArray[Any], tolerance: _Tolerance) -> tuple[float, float]:
+    """Returns the largest difference of two planes that no edge explains, and their mean difference."""
+    one, two = (cv2.GaussianBlur(plane.astype(np.float32), (0, 0), tolerance.blur) for plane in (first, second))
+    (low, high), (other_low, other_high) = (_range_nearby(plane, 1 + 2 * tolerance.shift) for plane in (one, two))
+    outside = np.maximum(np.maximum(other_low - one, one - other_high), np.maximum(low - two, two - high))
+    edges = np.minimum(*(np.subtract(*_range_nearby(plane, 7)[::-1]) for plane in (one, two)))
+    return float((outside - tolerance.of_edges * edges).max()), float(np.abs(one - two).mean())
+
+
+def _range_nearby(image: NDArray[Any], side: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    window = np.ones((side, side), np.uint8)
+    return cv2.erode(image, window), cv2.dilate(image, window)
+
+
+def _is_grey(colours: list[NDArray[Any]]) -> bool:
+    return all(np.ptp(plane) <= 2 for plane in colours)
+
+
+def _digests_by_row(images: Signatures) -> dict[int, int]:
+    rows = np.flatnonzero(images.has_picture)
+    return dict(zip(rows.tolist(), images.digests[rows].tolist(), strict=True))
+
+
+def _features(images: Signatures) -> NDArray[np.float32]:
+    """Returns vectors that are close for thumbnails that are alike, however those are mirrored or turned."""
+    sizes = np.abs(images.spectra()[:, :_FREQUENCIES, :_FREQUENCIES])  # Mirroring only changes signs.
+    turned, upper = sizes.transpose(0, 2, 1), np.triu(np.ones(sizes.shape[1:], bool))
+    return np.where(upper, sizes + turned, np.abs(sizes - turned)).reshape(len(sizes), _FREQUENCIES**2)
+
+
+def _with_alike_thumbnails(images: Signatures, originals: Signatures, pairs: NDArray[Any]) -> list[list[int]]:
+    """Returns the pairs whose thumbnails are alike, each with the orientation of the second in which they are."""
+    alike, (least, of_contrast) = [], _THUMBNAIL_GAP
+    for first in range(0, len(pairs), _PAIRS_AT_ONCE):
+        some = pairs[first : first + _PAIRS_AT_ONCE]
+        one, two = (  # [SIDE, SIDE, pairs]
+            side.thumbnails[rows].astype(np.float32).transpose(1, 2, 0)
+            for side, rows in zip((images, originals), some.T, strict=True)
+        )
+        gaps = np.stack([np.abs(one - orient(two)).max(axis=(0, 1)) for orient in _ORIENTATIONS])
+        is_alike = gaps.min(axis=0) <= least + of_contrast * np.ptp(one, axis=(0, 1))
+        alike += np.column_stack([some, gaps.argmin(axis=0)])[is_alike].tolist()
+    return alike
