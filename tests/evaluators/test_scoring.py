@@ -10,12 +10,15 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from tests.data.formats.forms import FORMS
+from yolox_distill.assembly import parts
+from yolox_distill.assembly.resume import recorded_settings
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.data.table import Annotations, TextColumn
 from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.thresholds import study_thresholds
 from yolox_distill.evaluators.voc import voc_scores
+from yolox_distill.exp import Exp
 from yolox_distill.inference.detections import DetectionTable
 
 METRICS = ("coco", "voc07", "voc")
@@ -49,7 +52,7 @@ def given_back(truth):
     return np.column_stack([images, truth.boxes, np.linspace(0.9, 0.5, len(images)), truth.labels])
 
 
-def score(truth, detections, metric, max_dets=100):
+def score(truth, detections, metric, max_dets=None):
     return Evaluator(truth, (64, 64), max_dets=max_dets, metric=metric).score(detected(detections))
 
 
@@ -100,10 +103,31 @@ def test_no_detections_score_zero(metric):
     assert score(table(THREE), np.zeros((0, 7)), metric).figures["AP"] == 0
 
 
-def test_max_dets_lets_a_dense_scene_be_found():
-    truth = table([(0, 20 * x, 20 * y, 20 * x + 15, 20 * y + 15, 0) for x in range(20) for y in range(10)])
-    assert score(truth, given_back(truth), "coco").figures["AR100"] == pytest.approx(0.5)
-    assert score(truth, given_back(truth), "coco", max_dets=200).ap == pytest.approx(1)
+def tray(count, classes=1):
+    """One image of so many boxes, which take the classes in turn."""
+    corners = [(20 * (at % 20), 20 * (at // 20)) for at in range(count)]
+    return table([(0, x, y, x + 15, y + 15, at % classes) for at, (x, y) in enumerate(corners)])
+
+
+@pytest.mark.parametrize(
+    ("boxes", "classes", "cap"), [(100, 1, 100), (200, 2, 100), (101, 1, 300), (144, 1, 300), (420, 2, 500)]
+)
+def test_the_cap_follows_the_fullest_image_and_class_and_is_named(boxes, classes, cap):
+    truth = tray(boxes, classes)
+    scores = score(truth, given_back(truth), "coco")
+    assert (scores.ap, scores.figures[f"AR{cap}"], scores.as_json()["max_dets"]) == pytest.approx((1, 1, cap))
+    assert scores.figures["AR100"] == pytest.approx(100 * classes / boxes)
+    assert (f"Up to {cap} detections" in scores.report()) == (cap != 100)
+
+
+def test_a_cap_that_the_user_sets_holds_even_at_its_default_value():
+    truth, exp = tray(144), Exp()
+    found = detected(given_back(truth))
+    assert parts.evaluator(exp, truth, 1).score(found).ap == pytest.approx(1)
+    assert recorded_settings(exp)["settings"]["max_dets"] == 100  # as in earlier runs, which so resume
+    exp.merge(["max_dets", "100"])
+    # A recall of 100 in 144 reaches 70 of the 101 points.
+    assert parts.evaluator(exp, truth, 1).score(found).ap == pytest.approx(70 / 101)
 
 
 @pytest.mark.parametrize(("images", "classes"), [(6, 2), (12, 150)])
@@ -164,7 +188,7 @@ def test_classes_and_pairs_that_do_not_occur_cost_no_memory(scorer):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("case", ["crowds", "no detections", "difficult", "max_dets", "tied scores"])
+@pytest.mark.parametrize("case", ["crowds", "no detections", "difficult", "max_dets", "high cap", "tied scores"])
 def test_hotcoco_equals_pycocotools(case):
     pytest.importorskip("hotcoco")
     truth, found = noisy_scene()
@@ -172,7 +196,7 @@ def test_hotcoco_equals_pycocotools(case):
         truth = replace(truth, difficult=np.arange(len(truth.labels)) % 5 == 0)
     if case == "tied scores":
         found[:, 5] = found[:, 5].round(1)
-    found, max_dets = found[:0] if case == "no detections" else found, 20 if case == "max_dets" else 100
+    found, max_dets = found[:0] if case == "no detections" else found, {"max_dets": 20, "high cap": 300}.get(case, 100)
     slow, fast = (coco_scores(truth, detected(found), max_dets, backend) for backend in ("pycocotools", "hotcoco"))
     assert fast.figures == pytest.approx(slow.figures, abs=1e-9)
     for name in truth.classes:

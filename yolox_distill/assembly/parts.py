@@ -107,4 +107,5 @@ def evaluator(exp: Exp, annotations: Annotations, batch_size: int, read: ReadIma
     # Starting workers costs more than they save on a few images.
     workers = _set_workers(exp) if len(annotations) > 256 else 0
     size = exp.test_size or exp.input_size
-    return Evaluator(annotations, size, exp.test_conf, exp.nmsthre, exp.max_dets, batch_size, workers, exp.metric, read)
+    max_dets = exp.max_dets if is_set_by_user(exp, "max_dets") else None
+    return Evaluator(annotations, size, exp.test_conf, exp.nmsthre, max_dets, batch_size, workers, exp.metric, read)

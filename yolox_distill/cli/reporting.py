@@ -69,11 +69,15 @@ def run_reporting_errors(job: Callable[[], object], command: str = "train") -> i
 
 def explain(error: BaseException, command: str = "train") -> str | None:
     """Returns the cause and the remedy, for a mistake of the user's or a fault of the machine."""
+    from yolox_distill.data.images import UnreadableImage  # Not at the top: --help needs no OpenCV.
+
+    text, to_continue = str(error), _TO_CONTINUE.get(command, "")
+    if isinstance(error, UnreadableImage):
+        return f"{text}{to_continue}"
     if isinstance(error, UserError):
         # A user's line may be where memory ran out, but it is not the cause.
         cause = error.__cause__
-        return (isinstance(cause, RuntimeError | MemoryError | ValueError) and explain(cause, command)) or str(error)
-    text, to_continue = str(error), _TO_CONTINUE.get(command, "")
+        return (isinstance(cause, RuntimeError | MemoryError | ValueError) and explain(cause, command)) or text
     if memory := exhausted_memory(error):
         remedy = _FOR_LESS_MEMORY.get(command, "Close other programs.")
         return f"Memory ran out on the {memory}. {remedy}{to_continue}"

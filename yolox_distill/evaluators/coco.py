@@ -6,6 +6,7 @@ Both libraries lay out every image against every class. They are handed only wha
 import contextlib
 import importlib.util
 import io
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval, Params
 
 from yolox_distill.data.table import Annotations
-from yolox_distill.evaluators.scores import Scores
+from yolox_distill.evaluators.scores import COCO_MAX_DETS, Scores
 from yolox_distill.inference.detections import NO_ROWS, DetectionTable, grouped
 
 _PARAMS = Params("bbox")
@@ -32,17 +33,27 @@ class _Figures:
     recall: NDArray[Any]  # [IoU, class, size, limit on detections]
 
     @classmethod
-    def unmeasured(cls, classes: int) -> "_Figures":
+    def unmeasured(cls, classes: int, limits: int) -> "_Figures":
         shape = (len(_PARAMS.iouThrs), classes, len(_PARAMS.areaRng))
-        return cls(np.full(shape, -1.0), np.full((*shape, len(_PARAMS.maxDets)), -1.0))
+        return cls(np.full(shape, -1.0), np.full((*shape, limits), -1.0))
+
+
+def detection_cap(truth: Annotations) -> int:
+    """Returns how many detections count for each image and class: COCO's 100, unless some have more boxes than that.
+
+    The cap is then twice the most boxes, in whole hundreds, so that false alarms do not push the hits out.
+    """
+    pairs = truth.labels.astype(np.int64) * len(truth) + truth.owners
+    most = int(np.unique(pairs[~truth.crowd], return_counts=True)[1].max(initial=0))
+    return COCO_MAX_DETS if most <= COCO_MAX_DETS else 100 * math.ceil(2 * most / 100)
 
 
 def coco_scores(
-    truth: Annotations, detections: DetectionTable, max_dets: int = 100, backend: str | None = None
+    truth: Annotations, detections: DetectionTable, max_dets: int = COCO_MAX_DETS, backend: str | None = None
 ) -> Scores:
-    """COCO's twelve figures, and three for each class."""
+    """COCO's twelve figures, the recall at a higher cap than COCO's, and three figures for each class."""
     backend = backend or ("hotcoco" if importlib.util.find_spec("hotcoco") else "pycocotools")
-    limits = [1, 10, max_dets]
+    limits = sorted({1, 10, min(COCO_MAX_DETS, max_dets), max_dets})
     with contextlib.redirect_stdout(io.StringIO()):
         measured = (_with_hotcoco if backend == "hotcoco" else _with_pycocotools)(truth, detections, limits)
     ap, recall = measured.ap, measured.recall
@@ -58,14 +69,15 @@ def coco_scores(
         name: {"AP": _mean(ap[:, label, 0]), "AP50": _mean(ap[_AT_50, label, :1]), "AR": _mean(recall[:, label, 0, -1])}
         for label, name in enumerate(truth.classes)
     }
-    return Scores({name: _mean(values) for name, values in figures.items()}, per_class)
+    return Scores({name: _mean(values) for name, values in figures.items()}, per_class, max_dets=max_dets)
 
 
 def _with_hotcoco(truth: Annotations, detections: DetectionTable, limits: list[int]) -> _Figures:
     """Scores the classes that have boxes, some at a time, on the images where they occur."""
     import hotcoco
 
-    figures, present, images = _Figures.unmeasured(len(truth.classes)), np.unique(truth.labels), truth.owners
+    figures = _Figures.unmeasured(len(truth.classes), len(limits))
+    present, images = np.unique(truth.labels), truth.owners
     for start in range(0, len(present), _CLASSES_AT_ONCE):
         labels = present[start : start + _CLASSES_AT_ONCE]
         rows, found = np.isin(truth.labels, labels), detections[np.isin(detections.labels, labels)]
@@ -91,7 +103,8 @@ def _with_pycocotools(truth: Annotations, detections: DetectionTable, limits: li
     found, pairs, ranks = found[kept], pairs[kept], ranks[kept]
     hits, ignored = _match(truth, found, pairs, limits)
 
-    figures, rows_by_label = _Figures.unmeasured(len(truth.classes)), dict(grouped(found.labels, found.scores))
+    figures = _Figures.unmeasured(len(truth.classes), len(limits))
+    rows_by_label = dict(grouped(found.labels, found.scores))
     for size, counted in enumerate(_in_size_ranges(_truth_areas(truth)) & ~truth.crowd):
         for label, boxes in zip(*np.unique(truth.labels[counted], return_counts=True), strict=True):
             rows = rows_by_label.get(label, NO_ROWS)

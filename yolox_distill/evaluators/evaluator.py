@@ -1,6 +1,7 @@
 """Running a detector over a split, and scoring it against the labels or against a teacher's detections."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,7 +16,8 @@ from yolox_distill.data.loading.loader import load_in_order
 from yolox_distill.data.loading.source import PADDING, Image, Size, fit_scale, letterbox
 from yolox_distill.data.table import Annotations
 from yolox_distill.distributed import ALONE, World
-from yolox_distill.evaluators.coco import coco_scores
+from yolox_distill.errors import UserError
+from yolox_distill.evaluators.coco import coco_scores, detection_cap
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.evaluators.voc import voc_scores
 from yolox_distill.inference.detections import DetectionTable, Predict, candidates, select_detections
@@ -24,6 +26,7 @@ from yolox_distill.structures import network_input
 
 ReadImage = Callable[[str, Size], Image]
 REFERENCE_SCORE = 0.3
+_THREADS = 4  # each holds one decoded image
 
 
 class EvalBatch(NamedTuple):
@@ -38,12 +41,14 @@ class Evaluator:
     size: Size
     confidence: float = 0.01
     nms_iou: float = 0.65
-    max_dets: int = 100
+    max_dets: int | None = None  # by default it follows the annotations
     batch_size: int = 8
     workers: int = 0
     metric: str = "coco"
     read: ReadImage = read_image
     labels: Sequence[int] | None = None  # the class of the annotations for each of the network's, or -1; else the same
+    # For a network in training, whose lagging statistics may overflow at one validation and not at the next.
+    may_overflow: bool = False
 
     def __getitem__(self, first: int) -> EvalBatch:
         """The batch that starts at image `first`."""
@@ -59,6 +64,21 @@ class Evaluator:
                 faults.append(str(error))
         return EvalBatch(torch.from_numpy(images), scales, faults)
 
+    def check_images(self, world: World = ALONE) -> None:
+        """Decodes every image, so that a damaged one stops a run before its first step and not at a validation."""
+
+        def fault(row: int) -> str | None:
+            try:
+                self.read(self.annotations.paths[row], self.annotations.size(row))
+            except UnreadableImage as error:
+                return str(error)
+            return None
+
+        # A user's own reader need not be safe to call from several threads.
+        with ThreadPoolExecutor(_THREADS if self.read is read_image else 1) as pool:
+            faults = list(filter(None, pool.map(fault, range(len(self.annotations))[world.rank :: world.size])))
+        self._refuse_unreadable(world.gather(faults))
+
     def on_some_images(self, count: int) -> "Evaluator":
         """An evaluator of at most so many of the images, spread evenly."""
         return replace(self, annotations=self.annotations.spread(count), workers=0)
@@ -69,7 +89,7 @@ class Evaluator:
 
     def score(self, detections: DetectionTable) -> Scores:
         if self.metric == "coco":
-            return coco_scores(self.annotations, detections, self.max_dets)
+            return coco_scores(self.annotations, detections, self.max_dets or detection_cap(self.annotations))
         return voc_scores(self.annotations, detections, eleven_points=self.metric == "voc07")
 
     @torch.no_grad()
@@ -77,6 +97,7 @@ class Evaluator:
         """The detections on every image, each image's best first. A network must be in eval mode.
 
         Ranks take whole batches in turn, so each image is seen once, in the batch one process would put it in.
+        An image that cannot be read, or on which the network overflows, is an error: it would count as missed.
         """
         firsts = range(0, len(self.annotations), self.batch_size)[world.rank :: world.size]
         found, faults, broken = [np.zeros((0, 7))], [], 0
@@ -85,7 +106,7 @@ class Evaluator:
                 with precision.autocast():
                     output = candidates(predict(network_input(batch.images.to(precision.device, non_blocking=True))))
                 faults += batch.faults
-                broken += int((~output[..., 4].isfinite()).any(dim=1).sum())
+                broken += _images_with_overflow(output, self.confidence)
                 if self.labels is not None:
                     output = _relabelled(output, self.labels)
                 for row, image in enumerate(select_detections(output, self.confidence, self.nms_iou), first):
@@ -94,10 +115,39 @@ class Evaluator:
                         kept[:, :4] /= batch.scales[row]
                         found.append(np.insert(kept, 0, row, axis=1))
         shares = world.gather((np.concatenate(found), faults, broken))
-        _warn_of_misses([fault for share in shares for fault in share[1]], sum(share[2] for share in shares), precision)
+        self._refuse_unreadable([share[1] for share in shares])
+        self._report_overflow(sum(share[2] for share in shares), precision)
         rows = np.concatenate([share[0] for share in shares])
         table = DetectionTable(rows[:, 0].astype(np.int64), rows[:, 1:5], rows[:, 5], rows[:, 6].astype(np.int64))
         return table[np.argsort(table.images, kind="stable")]
+
+    def _refuse_unreadable(self, faults_by_rank: list[list[str]]) -> None:
+        if faults := [fault for share in faults_by_rank for fault in share]:
+            raise UnreadableImage(
+                f"{len(faults)} of the {len(self.annotations)} images to score cannot be read, and no score is right "
+                f"without them. The first: {faults[0]}"
+            )
+
+    def _report_overflow(self, images: int, precision: Precision) -> None:
+        if not images:
+            return
+        fault = f"The network's output is not finite on {images} of {len(self.annotations)} images, in {precision.name}"
+        if self.may_overflow:
+            logger.warning(f"{fault}. This passes if its statistics only lag behind its weights, as early in a run.")
+        elif precision.is_half:
+            raise UserError(f"{fault}, so it cannot be scored. Leave --fp16 and --bf16 off.")
+        else:
+            raise UserError(
+                f"{fault}, so it cannot be scored. Its weights or statistics have diverged: take another checkpoint. "
+                "If it is a float16 ONNX file, export it without --fp16."
+            )
+
+
+def _images_with_overflow(output: Tensor, confidence: float) -> int:
+    """Returns how many images have a score that is not finite, or such a box with a score that counts."""
+    scores = output[..., 4]
+    spoilt = ~scores.isfinite() | ((scores >= confidence) & ~output[..., :4].isfinite().all(dim=2))
+    return int(spoilt.any(dim=1).sum())
 
 
 def _relabelled(output: Tensor, labels: Sequence[int]) -> Tensor:
@@ -106,21 +156,13 @@ def _relabelled(output: Tensor, labels: Sequence[int]) -> Tensor:
     return torch.cat([output[..., :4], torch.stack([output[..., 4].where(new >= 0, -1.0), new], dim=2)], dim=2)
 
 
-def _warn_of_misses(faults: list[str], broken: int, precision: Precision) -> None:
-    if faults:
-        logger.warning(f"{len(faults)} unreadable images count as missed. The first: {faults[0]}")
-    if broken:
-        remedy = "Evaluate in float32." if precision.is_half else "Its weights or statistics have diverged."
-        logger.warning(f"The network's output is not finite on {broken} images, in {precision.name}. {remedy}")
-
-
 def against_teacher(evaluator: Evaluator, teacher: Predict, precision: Precision, world: World = ALONE) -> Evaluator:
     """An evaluator of the same images, whose truth is what the teacher is fairly sure of."""
     found = replace(evaluator, confidence=REFERENCE_SCORE).detect(teacher, precision, world)
     if not len(found):
-        logger.warning(
+        raise UserError(
             f"The teacher finds nothing with a score of {REFERENCE_SCORE} on the {len(evaluator.annotations)} held-out "
-            "images, so agreement cannot be measured, and the last epoch will count as the best. Look at what it sees "
-            "with `yolox-distill predict`."
+            "images, so nothing could show whether the student learns. Look at what it sees with `yolox-distill "
+            "predict`, and take a teacher that knows these images, or validate on labelled ones with --data."
         )
     return replace(evaluator, annotations=evaluator.annotations.with_boxes(found.images, found.boxes, found.labels))

@@ -7,6 +7,7 @@ from typing import Any
 from yolox_distill.text import table
 
 NEAR_ZERO_AP = 0.05
+COCO_MAX_DETS = 100
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Scores:
     # Only `evaluate` fills these in, where it is asked to.
     best_f1: OperatingPoint | None = None
     latency_ms: float | None = None
+    max_dets: int | None = None  # the detections that counted for each image and class; VOC's metrics count all
 
     @property
     def ap(self) -> float:
@@ -36,7 +38,8 @@ class Scores:
         return f"AP {percent(self.figures['AP'])}, AP50 {percent(self.figures['AP50'])}"
 
     def as_json(self) -> dict[str, Any]:
-        return {**self.figures, "per_class": {name: dict(row) for name, row in self.per_class.items()}}
+        per_class = {name: dict(row) for name, row in self.per_class.items()}
+        return {**self.figures, "per_class": per_class, "max_dets": self.max_dets}
 
     def class_table(self, named: Callable[[str], str] = str) -> str:
         """A table with a row for each class that has a box in the split."""
@@ -47,6 +50,8 @@ class Scores:
     def report(self, named: Callable[[str], str] = str) -> str:
         """The overall figures and each class's, as text. `named` gives the title of each figure's column."""
         overall = table(list(map(named, self.figures)), [list(map(percent, self.figures.values()))])
+        if self.max_dets not in (None, COCO_MAX_DETS):
+            overall += f"\nUp to {self.max_dets} detections count for each image and class, not COCO's {COCO_MAX_DETS}."
         return f"{overall}\n\n{self.class_table(named)}"
 
 

@@ -1,5 +1,6 @@
 """Running an ONNX file through onnxruntime: ours in any layout, or YOLOX's own export."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +15,15 @@ from yolox_distill.data.loading.source import PADDING, Size
 from yolox_distill.errors import UserError, first_line, require
 from yolox_distill.inference.latency import median_ms
 from yolox_distill.inference.layouts import VERSION_KEY, ExportInfo, read_output
+from yolox_distill.inference.score_rounding import score_step
 from yolox_distill.precision import Precision
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 # A node's op_type as protobuf stores it: field 4, a length, and the name.
 _QUANTISED_OPERATOR = re.compile(rb"\x22(\x10DequantizeLinear|\x0bQLinearConv|\x0bConvInteger)")
+# Beside raw boxes, 8 bits leave scores a step of about 0.03; beside boxes in pixels, one of 0.25 at 64 px, or more.
+_COARSEST_SCORE_STEP = 0.2
 _YOLOX_STRIDES = ((8, 16, 32), (8, 16, 32, 64))
 _NEAR_ITS_CELL = 1.5  # strides between the typical box's centre and its anchor
 _ONLY_FATAL_MESSAGES = 4  # the others reach us as exceptions
@@ -74,9 +78,16 @@ class OnnxModel(nn.Module):
             raise UserError(
                 f"{path} takes only {own_size[0]}x{own_size[1]} px. Leave --tsize off, or export at the other size."
             )
+        is_quantised = _QUANTISED_OPERATOR.search(path.read_bytes())
+        if is_quantised and (step := score_step(path)) > _COARSEST_SCORE_STEP:
+            raise UserError(
+                f"Quantisation has flattened the scores of {path}: they run from 0 to 1 and are rounded to steps of "
+                f"{step:.2g}, as when they share one scale with the boxes. Keep the output in float when quantising, "
+                "or export the checkpoint with: yolox-distill export --int8 -c CKPT --data PATH"
+            )
         self.info = self._describe(own_size)
         # A file that another tool quantised still has the float file's metadata, or none.
-        if self.info.precision != "int8" and _QUANTISED_OPERATOR.search(path.read_bytes()):
+        if is_quantised:
             self.info = replace(self.info, precision="int8")
         self._grid = self.info.grid()
 
@@ -106,13 +117,24 @@ class OnnxModel(nn.Module):
         return median_ms(lambda: self._session.run(None, {self._input.name: images})) / batch
 
     def warn_of_thresholds(self, confidence: float, nms_iou: float) -> None:
-        """Stricter thresholds apply on top of the file's own NMS, but looser ones bring nothing back."""
+        """Says so if the file's own thresholds take the place of these defaults."""
+        if message := self._stricter_than(confidence, nms_iou):
+            logger.warning(message)
+
+    def refuse_looser_thresholds(self, confidence: float, nms_iou: float) -> None:
+        """Stops if the file's own thresholds would take the place of these, which the user asked for."""
+        if message := self._stricter_than(confidence, nms_iou):
+            raise UserError(message)
+
+    def _stricter_than(self, confidence: float, nms_iou: float) -> str | None:
+        """Returns a message if the file's NMS drops what these thresholds would keep, which nothing brings back."""
         own = self.info.nms
-        if own and (confidence < own.confidence or nms_iou > own.iou):
-            logger.warning(
-                f"{self.path} has its own NMS, which drops scores below {own.confidence:g} and overlaps above "
-                f"{own.iou:g}. For looser thresholds, export it again."
-            )
+        if not (own and (confidence < own.confidence or nms_iou > own.iou)):
+            return None
+        return (
+            f"{self.path} has its own NMS, which drops scores below {own.confidence:g} and overlaps above "
+            f"{own.iou:g}. For looser thresholds, export it again."
+        )
 
     def _describe(self, size: Size) -> ExportInfo:
         output = self.run(torch.full((1, 3, *size), float(PADDING)))
@@ -158,6 +180,9 @@ def _open_session(path: Path, device: torch.device, threads: int) -> Any:
     if not path.is_file():
         raise UserError(f"There is no ONNX file at {path}. Check the path.")
     runtime = require("onnxruntime", "onnx", "Running an ONNX file")
+    # The variable comes too late if the program imported onnxruntime before us, and Windows' own tracing ignores it.
+    if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+        runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL_MESSAGES
     options.intra_op_num_threads = threads

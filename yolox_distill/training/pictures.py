@@ -66,9 +66,8 @@ class Pictures:
                 readable.append(row)
             except UnreadableImage:
                 continue  # Scoring reports it.
-        return replace(
-            self._whole_split, annotations=table.select(readable), confidence=_SHOWN_SCORE, workers=0, read=read
-        )
+        shown = replace(self._whole_split, annotations=table.select(readable), confidence=_SHOWN_SCORE)
+        return replace(shown, workers=0, read=read, may_overflow=True)
 
     @cached_property
     def _images(self) -> list[np.ndarray]:

@@ -13,6 +13,15 @@ from yolox_distill.evaluators.thresholds import study_thresholds
 from yolox_distill.exp import Exp
 from yolox_distill.inference.latency import latency_ms
 
+_IF_FLOAT = (
+    "If the network is well trained, check --tsize, its activation (act, with -f or -n) and the order of its classes "
+    "(class_names). Weights from before August 2021 need --legacy."
+)
+_IF_QUANTISED = (
+    "Score the float network too. If that does well, quantisation has flattened the scores: export --int8 keeps the "
+    "sensitive layers in float."
+)
+
 
 @dataclass(frozen=True)
 class EvalReport:
@@ -29,15 +38,10 @@ def evaluate(path: Path, exp: Exp, options: EvalOptions) -> EvalReport:
         plots.check_plots(options.plots, options.overwrite)
     evaluation = prepare_evaluation(path, exp, options.precision(), options.split, legacy=options.legacy)
     evaluator = evaluation.evaluator
-    if options.plots:
-        options.plots.mkdir(parents=True, exist_ok=True)
     detections = evaluator.detect(evaluation.network, evaluation.precision)
     scores = evaluator.score(detections)
     if scores.ap < NEAR_ZERO_AP:
-        logger.warning(
-            "The AP is near zero. If the network is well trained, check --tsize, its activation (act, with -f or -n) "
-            "and the order of its classes (class_names). Weights from before August 2021 need --legacy."
-        )
+        logger.warning(f"The AP is near zero. {_IF_QUANTISED if evaluation.precision_name == 'int8' else _IF_FLOAT}")
     text, figures = scores.report(), scores.as_json()
     figures |= {"images": len(evaluator.annotations), "size": evaluator.size, "metric": evaluator.metric}
     figures["precision"] = evaluation.precision_name
