@@ -6,6 +6,10 @@ for x1, y1, x2, y2, score, label in detector(bgr_image):
 """
 
 import json
+import os
+
+# Unless it finds this when it is imported, onnxruntime reports to its maker.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnxruntime
@@ -15,6 +19,8 @@ class OnnxDetector:
     """Takes a file in any layout and precision."""
 
     def __init__(self, path: str, confidence: float = 0.3, nms_iou: float = 0.45) -> None:
+        if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # also if your program has imported onnxruntime first
+            onnxruntime.disable_telemetry_events()
         self.session = onnxruntime.InferenceSession(path)
         self.confidence, self.nms_iou = confidence, nms_iou
         metadata = self.session.get_modelmeta().custom_metadata_map

@@ -1,9 +1,17 @@
 """Knowledge distillation for YOLOX detectors, with correct mixed precision. docs/python-api.md shows the calls."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from yolox_distill.errors import UserError
+
+# Optional libraries report to their makers unless told otherwise. Some read the switch once, when they are imported,
+# which a user's program or Exp file may do before any call of ours.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
 __version__ = "0.2.0"
 __all__ = [

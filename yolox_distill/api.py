@@ -54,6 +54,7 @@ def train(
     cuda_graph: bool = False,
     int8: bool = False,
     tracker: Literal["tensorboard", "mlflow", "wandb"] = "tensorboard",
+    upload_pictures: bool = False,
     **settings: Any,
 ) -> TrainResult:
     """Trains a network, by distillation if it has a teacher. An interrupt saves the run first.
@@ -76,6 +77,7 @@ def train(
         cuda_graph: Replays the step as a CUDA graph, on one GPU.
         int8: Adapts the float `checkpoint` to int8. It teaches itself, unless there is a `teacher`.
         tracker: Where the metrics go.
+        upload_pictures: Sends the run's pictures, which show your images, to MLflow's server or to wandb.
         settings: Any setting of the Exp, such as `max_epoch=100`.
     """
     options = _options(TrainOptions, locals())
@@ -140,7 +142,7 @@ def evaluate(
         best_f1: Finds the score threshold with the best F1, as the result's `best_f1`.
         plots: A folder to draw precision-recall curves, F1 and a confusion matrix into. It implies `best_f1`.
         latency: Times the network on one image, as the result's `latency_ms`.
-        overwrite: Lets the plots replace other pictures than earlier plots.
+        overwrite: Lets the plots replace pictures that lack the mark of earlier plots.
         settings: Any setting of the Exp, such as `test_size=416`.
     """
     options = _options(EvalOptions, locals())

@@ -4,11 +4,13 @@ import errno
 import sys
 import threading
 import time
+from unittest.mock import MagicMock
 
 import pytest
 from PIL import Image
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils.tensorboard import RecordWriter
+from torch.utils.tensorboard import RecordWriter, SummaryWriter
 
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.errors import UserError
@@ -44,14 +46,42 @@ def test_a_blank_or_broken_line_loses_no_other(line, tmp_path):
     assert path.read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3}\n'
 
 
-def test_tensorboard_shows_a_repeated_step_once(tmp_path):
-    for start, values in ((0, {1: 0.5, 2: 0.25, 3: 9}), (2, {3: 0.125})):
+def shown_by_tensorboard(folder, tag):
+    """The steps and values in TensorBoard's current loader, with which its older one must agree."""
+    events = plugin_event_accumulator.EventAccumulator(str(folder)).Reload().Tensors(tag)
+    points = [(event.step, event.tensor_proto.float_val[0]) for event in events]
+    assert [(point.step, point.value) for point in EventAccumulator(str(folder)).Reload().Scalars(tag)] == points
+    return points
+
+
+@pytest.mark.parametrize(
+    ("sessions", "expected"),
+    [
+        ([(0, {1: 0.5, 2: 0.25, 3: 9, 4: 9}), (2, {3: 0.125})], [(1, 0.5), (2, 0.25), (3, 0.125)]),
+        ([(0, {0: 9, 1: 9}), (0, {0: 1, 1: 0.5})], [(0, 1), (1, 0.5)]),
+        ([(0, {1: 1, 2: 9}), (1, {2: 2, 3: 9}), (2, {3: 3})], [(1, 1), (2, 2), (3, 3)]),
+    ],
+)
+def test_tensorboard_shows_a_repeated_step_once(sessions, expected, tmp_path):
+    for start, values in sessions:
         tracker = TensorBoardTracker(tmp_path, start)
         for step, value in values.items():
-            tracker.log(step, {"loss": value})
+            tracker.log(step, {"loss": value, "epoch": 1})
+            tracker.log(step, {"val/AP": 0.5, "epoch": 1})
         tracker.close(finished=True)
-    points = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
-    assert [(point.step, point.value) for point in points] == [(1, 0.5), (2, 0.25), (3, 0.125)]
+    assert shown_by_tensorboard(tmp_path, "loss") == expected
+    assert shown_by_tensorboard(tmp_path, "epoch") == [(step, 1) for step, _ in expected]
+
+
+def test_tensorboard_drops_repeated_steps_of_a_file_without_a_start_event(tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        for step in (1, 2):
+            writer.add_scalar("loss", 9, step)
+    next(tmp_path.iterdir()).rename(tmp_path / "events.out.tfevents.1")
+    tracker = TensorBoardTracker(tmp_path, 1)
+    tracker.log(2, {"loss": 0.5})
+    tracker.close(finished=True)
+    assert shown_by_tensorboard(tmp_path, "loss") == [(1, 9), (2, 0.5)]
 
 
 def test_a_full_disk_under_tensorboard_is_one_warning_and_it_is_tried_again(tmp_path, monkeypatch, logged):
@@ -91,7 +121,6 @@ def test_no_failure_of_a_tracker_ends_the_run(method, tiny_exp, monkeypatch, log
 
 @pytest.mark.slow
 def test_mlflow_gets_one_run_across_a_resume(tiny_exp, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     monkeypatch.chdir(tmp_path)
     mlflow = pytest.importorskip("mlflow")
@@ -102,6 +131,15 @@ def test_mlflow_gets_one_run_across_a_resume(tiny_exp, tmp_path, monkeypatch):
     (run,) = client.search_runs([client.get_experiment_by_name("yolox_distill").experiment_id])
     assert (run.info.status, run.data.params["width"]) == ("FINISHED", "0.0625")
     assert [point.step for point in client.get_metric_history(run.info.run_id, "val/AP")] == [3, 6]
+
+    # As after two kills, each past the last checkpoint.
+    for steps in ((7, 8), (7,), (7, 8, 9)):
+        tracker = MlflowTracker(tmp_path / "runs/run", {})
+        for step in steps:
+            tracker.log(step, {"lr": 0.5, "epoch": 3})
+    tracker.log(8, {"val/AP": 0.5, "epoch": 3})
+    steps = {name: [one.step for one in client.get_metric_history(run.info.run_id, name)] for name in run.data.metrics}
+    assert steps["lr"] == steps["epoch"] == [2, 3, 4, 6, 7, 8, 9] and steps["val/AP"] == [3, 6, 8]
 
     Image.new("RGB", (8, 8)).save(tmp_path / "validation.jpg")
     MlflowTracker(tmp_path / "runs/run", {}).log_picture(6, tmp_path / "validation.jpg")
@@ -122,7 +160,7 @@ def test_wandb_records_offline(tmp_path, monkeypatch):
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
     wandb = pytest.importorskip("wandb")
-    tracker = WandbTracker(tmp_path, {"depth": 0.33})
+    tracker = WandbTracker(tmp_path, {"depth": 0.33}, upload_pictures=True)
     tracker.log(7, {"loss/total": 1.625})
     Image.new("RGB", (8, 8)).save(tmp_path / "validation.jpg")
     tracker.log_picture(7, tmp_path / "validation.jpg")
@@ -132,6 +170,43 @@ def test_wandb_records_offline(tmp_path, monkeypatch):
     assert (tmp_path / "wandb_run_id.txt").read_text() in record.name
     assert all(part in record.read_bytes() for part in (b"loss/total", b"1.625", b"depth"))
     assert len(list(record.parent.glob("files/media/images/pictures/validation*.jpg"))) == 1
+
+
+@pytest.fixture
+def libraries(monkeypatch):
+    """One stand-in for both MLflow and wandb, which records its calls and sends nothing."""
+    library = MagicMock()
+    library.MlflowClient().create_run().info.run_id = "1"
+    for name in ("mlflow", "mlflow.entities", "wandb"):
+        monkeypatch.setitem(sys.modules, name, library)
+    return library
+
+
+@pytest.mark.parametrize("asked", [False, True])
+@pytest.mark.parametrize(("name", "store"), [("mlflow", "mlflow-artifacts:/1"), ("mlflow", "s3://a/1"), ("wandb", "")])
+def test_pictures_leave_the_machine_only_when_asked_for(name, store, asked, libraries, tmp_path):
+    libraries.MlflowClient().get_run().info.artifact_uri = store
+    with open_trackers(name, RunFolder(tmp_path), 0, {}, asked) as (_, tracker):
+        tracker.log(1, {"loss": 1.0})
+        tracker.log_picture(1, tmp_path / "validation.jpg")
+    calls = str(libraries.mock_calls)
+    assert "loss" in calls and ("validation.jpg" in calls) == asked
+
+
+def test_upload_pictures_reaches_the_tracker(libraries, tiny_exp):
+    tiny_exp.merge(["max_epoch", "1", "batch_size", "12"])
+    train(tiny_exp, TrainOptions(tracker="wandb", upload_pictures=True))
+    assert libraries.Image.call_count == 2
+    with pytest.raises(UserError, match="is for --logger mlflow or wandb"):
+        TrainOptions(upload_pictures=True)
+
+
+def test_wandb_gets_a_repeated_step_once(libraries, tmp_path):
+    for steps in ((1, 2), (2, 3)):
+        tracker = WandbTracker(tmp_path, {})
+        for step in steps:
+            tracker.log(step, {"loss": 1})
+    assert [call.args[0]["step"] for call in libraries.init().log.mock_calls] == [1, 2, 3]
 
 
 def test_a_missing_extra_is_named_before_any_work(tiny_exp, monkeypatch):

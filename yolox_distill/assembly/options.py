@@ -51,7 +51,7 @@ class ModelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions:
-    overwrite: bool = flag(False, "replace a file that is not an earlier output of the same kind")
+    overwrite: bool = flag(False, "replace a file that lacks this command's mark, and number no default name")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +75,11 @@ class TrainOptions(ModelOptions):
     int8: bool = flag(False, "adapt the float weights of -c to int8, taught by themselves unless --teacher is given")
     teaches_itself: bool = False  # the teacher is the student's own float start, and the labels only score it
     tracker: Literal["tensorboard", "mlflow", "wandb"] = flag("tensorboard", "where the metrics go", "-l", "--logger")
+    upload_pictures: bool = flag(False, "send the run's pictures, which show your images, to MLflow's server or wandb")
+
+    def __post_init__(self) -> None:
+        if self.upload_pictures and self.tracker == "tensorboard":
+            raise UserError("--upload-pictures is for --logger mlflow or wandb. TensorBoard has the pictures anyway.")
 
     def refuse_int8(self, command: str) -> None:
         if self.int8:
@@ -103,7 +108,9 @@ class EvalOptions(ScoringOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(OutputOptions, ModelOptions):
-    output: Path | None = flag(None, "for the results (default: YOLOX_outputs/predict/<source>)", path="folder")
+    output: Path | None = flag(
+        None, "for the results (default: YOLOX_outputs/predict/<source>, numbered if that exists)", path="folder"
+    )
     no_pictures: bool = flag(False, "write only the detections")
     font: Path | None = flag(None, "a font for the class names", path="file")
     class_agnostic: bool = flag(False, _ACROSS_CLASSES)
@@ -113,7 +120,7 @@ class PredictOptions(OutputOptions, ModelOptions):
 class LabelOptions(ModelOptions):
     output: Path | None = flag(
         None,
-        f"the COCO file (default: {LABELS_FILE}); CVAT wants annotations/instances_default.json",
+        f"the COCO file (default: {LABELS_FILE}, numbered); CVAT wants annotations/instances_default.json",
         path="nested output",
     )
     overwrite: bool = flag(False, "replace that file if it exists")

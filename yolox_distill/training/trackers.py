@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
+from urllib.parse import urlparse
 
 from loguru import logger
 from PIL import Image
@@ -17,7 +18,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import RecordWriter
 
-from yolox_distill.atomic import replacing
+from yolox_distill.atomic import replacing, write_whole
 from yolox_distill.errors import UserError, require
 from yolox_distill.training.folder import RunFolder
 
@@ -46,11 +47,21 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     return records
 
 
+class _LastSteps(dict[str, int]):
+    """The last step at which a tracker got each figure. It would draw a second value beside the first."""
+
+    def take_new(self, step: int, values: Mapping[str, float]) -> dict[str, float]:
+        """Returns the figures that the tracker lacks at this step, and counts them as sent."""
+        new = {name: value for name, value in values.items() if step > self.get(name, -1)}
+        self.update(dict.fromkeys(new, step))
+        return new
+
+
 class JsonLinesTracker:
     """Writes one JSON object a line. On resuming, it drops the lines of the steps that will be run again."""
 
     def __init__(self, path: Path, start: int) -> None:
-        kept = [record for record in read_metrics(path) if record["step"] <= start]
+        kept = [record for record in read_metrics(path) if start and record["step"] <= start]
         with replacing(path) as draft:
             draft.write_bytes("".join(f"{json.dumps(record)}\n" for record in kept).encode())
         self._file = path.open("ab")
@@ -73,12 +84,15 @@ class TensorBoardTracker:
         folder.mkdir(exist_ok=True)
         self._records = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
         self._write(0, file_version="brain.Event:2")
-        # TensorBoard then drops what earlier files hold from this step on.
-        if start:
-            self._write(start + 1, session_log=SessionLog(status=SessionLog.START))
+        self._last_steps = _LastSteps()
+        # At a START, TensorBoard drops what it has read from that step on. It passes over a run's first START, and
+        # the earlier files may have none, so there are two. A run that starts at 0 logs step 0 again too.
+        for _ in range(2):
+            self._write(start + 1 if start else 0, session_log=SessionLog(status=SessionLog.START))
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        self._write(step, summary=Summary(value=[{"tag": tag, "simple_value": value} for tag, value in values.items()]))
+        new = self._last_steps.take_new(step, values)
+        self._write(step, summary=Summary(value=[{"tag": tag, "simple_value": value} for tag, value in new.items()]))
 
     def log_picture(self, step: int, file: Path) -> None:
         with Image.open(file) as picture:
@@ -94,9 +108,12 @@ class TensorBoardTracker:
 
 
 class MlflowTracker:
-    """Logs to the server in MLFLOW_TRACKING_URI, or else to mlflow.db and mlruns/ beside the run folder."""
+    """Logs to the server in MLFLOW_TRACKING_URI, or else to mlflow.db and mlruns/ beside the run folder.
 
-    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+    MLflow cannot drop a value, so a step that a resumed run repeats keeps its first ones.
+    """
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any], upload_pictures: bool = False) -> None:
         import mlflow
 
         self._names: dict[str, str] = {}
@@ -106,26 +123,35 @@ class MlflowTracker:
         if id_file.exists():
             self._run = id_file.read_text()
             self._client.update_run(self._run, status="RUNNING")
-            return
+        else:
+            self._create_run(id_file, None if server else (home / "mlruns").as_uri(), settings)
+        run = self._client.get_run(self._run)
+        histories = {name: self._client.get_metric_history(self._run, name) for name in run.data.metrics}
+        self._last_steps = _LastSteps({name: max(one.step for one in points) for name, points in histories.items()})
+        # Where files go is the experiment's choice: a local database may keep them in a bucket.
+        self._takes_pictures = upload_pictures or urlparse(run.info.artifact_uri).scheme in ("", "file")
+
+    def _create_run(self, id_file: Path, artifacts: str | None, settings: Mapping[str, Any]) -> None:
+        from mlflow.entities import Param
+
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
         known = self._client.get_experiment_by_name(name)
-        artifacts = None if server else (home / "mlruns").as_uri()
         experiment = known.experiment_id if known else self._client.create_experiment(name, artifacts)
-        self._run = self._client.create_run(experiment, run_name=folder.name).info.run_id
+        self._run = self._client.create_run(experiment, run_name=id_file.parent.name).info.run_id
         id_file.write_text(self._run)
         values = {self._name(key): str(value)[:_MLFLOW_LONGEST_VALUE] for key, value in settings.items()}
-        self._client.log_batch(self._run, params=[mlflow.entities.Param(*entry) for entry in values.items()])
+        self._client.log_batch(self._run, params=[Param(*entry) for entry in values.items()])
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        self._client.log_batch(
-            self._run, [Metric(self._name(name), value, now, step) for name, value in values.items()]
-        )
+        new = self._last_steps.take_new(step, {self._name(name): value for name, value in values.items()})
+        self._client.log_batch(self._run, [Metric(name, value, now, step) for name, value in new.items()])
 
     def log_picture(self, step: int, file: Path) -> None:
-        self._client.log_artifact(self._run, str(file), "pictures")
+        if self._takes_pictures:
+            self._client.log_artifact(self._run, str(file), "pictures")
 
     def close(self, finished: bool) -> None:
         self._client.set_terminated(self._run, "FINISHED" if finished else "KILLED")
@@ -142,9 +168,15 @@ class MlflowTracker:
 
 
 class WandbTracker:
-    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+    """Logs to Weights & Biases. As in MLflow, a step that a resumed run repeats keeps its first values."""
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any], upload_pictures: bool = False) -> None:
         import wandb
 
+        self._takes_pictures = upload_pictures  # Offline too, since `wandb sync` sends all that was recorded.
+        # In a file, since an offline run cannot be asked what it has.
+        self._steps_file = folder / "wandb_last_steps.jsonl"
+        self._last_steps = _LastSteps({record["name"]: record["step"] for record in read_metrics(self._steps_file)})
         id_file = folder / "wandb_run_id.txt"
         if not id_file.exists():
             id_file.write_text(secrets.token_hex(8))
@@ -160,16 +192,20 @@ class WandbTracker:
             )
         except wandb.Error as error:
             raise UserError(f"{error} Run `wandb login`, or set WANDB_MODE=offline.") from error
-        # As a figure of its own, because wandb drops steps that a resumed run repeats.
+        # As a figure of its own, because wandb's own step does not go back when a run is resumed.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        self._run.log({"step": step, **values})
+        if new := self._last_steps.take_new(step, values):
+            self._run.log({"step": step, **new})
+            lines = (f"{json.dumps({'name': name, 'step': last})}\n" for name, last in self._last_steps.items())
+            write_whole(self._steps_file, "".join(lines).encode(), sync=False)
 
     def log_picture(self, step: int, file: Path) -> None:
         import wandb
 
-        self._run.log({"step": step, f"pictures/{file.stem}": wandb.Image(str(file))})
+        if self._takes_pictures:
+            self._run.log({"step": step, f"pictures/{file.stem}": wandb.Image(str(file))})
 
     def close(self, finished: bool) -> None:
         self._run.finish(exit_code=0 if finished else 1)
@@ -214,7 +250,7 @@ class _Expendable:
             )
 
 
-_REMOTE: dict[str, Callable[[Path, Mapping[str, Any]], Tracker]] = {
+_REMOTE: dict[str, Callable[[Path, Mapping[str, Any], bool], Tracker]] = {
     "mlflow": MlflowTracker,
     "wandb": WandbTracker,
 }
@@ -226,12 +262,14 @@ def check_installed(name: str) -> None:
 
 
 @contextmanager
-def open_trackers(name: str, folder: RunFolder, start: int, settings: Mapping[str, Any]) -> Iterator[list[Tracker]]:
+def open_trackers(
+    name: str, folder: RunFolder, start: int, settings: Mapping[str, Any], upload_pictures: bool = False
+) -> Iterator[list[Tracker]]:
     """Opens metrics.jsonl and the tracker that `name` chooses. `start` counts the steps that are done."""
 
     def start_chosen() -> Tracker:
         if name in _REMOTE:
-            return _REMOTE[name](folder.path, settings)
+            return _REMOTE[name](folder.path, settings, upload_pictures)
         return TensorBoardTracker(folder.path / "tensorboard", start)
 
     trackers: list[Tracker] = [JsonLinesTracker(folder.metrics, start), _Expendable(name, start_chosen)]
