@@ -4,7 +4,7 @@ from contextlib import contextmanager, nullcontext
 
 import pytest
 
-from yolox_distill.atomic import check_output, explaining_failure, replacing, write_whole
+from yolox_distill.atomic import check_output, explaining_failure, output_folder, replacing, write_whole
 from yolox_distill.errors import UserError
 
 
@@ -58,3 +58,19 @@ def test_long_names_that_start_alike_do_not_share_a_draft(tmp_path):
         one.write_text("416")
         other.write_text("640")
     assert {file: file.read_text() for file in tmp_path.iterdir()} == {first: "416", second: "640"}
+
+
+def test_commands_at_the_same_time_get_folders_of_their_own(tmp_path):
+    default = tmp_path / "results" / "a.png"
+    with output_folder(None, default, False) as first, output_folder(None, default, False) as second:
+        (second / "result").touch()
+    assert (first.name, second.name) == ("a.png", "a.png-2")
+    assert list(default.parent.iterdir()) == [second]
+
+
+@pytest.mark.parametrize(("name", "message"), [("file/a", "could not be written"), ("folder", "is a folder")])
+def test_a_place_that_can_hold_no_file_is_refused_even_with_overwrite(name, message, tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder").mkdir()
+    with pytest.raises(UserError, match=message):
+        check_output(tmp_path / name, "a one", lambda _: True, overwrite=True)

@@ -1,16 +1,75 @@
-"""Losing nothing: an output replaces only an earlier one of its kind, and is written whole or not at all."""
+"""Losing nothing: the one rule for outputs, and writing a file whole or not at all.
+
+An output that the user does not name takes a new, numbered name. A named file is replaced only with --overwrite, or if
+it carries the mark of the command that writes it.
+"""
 
 import os
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from yolox_distill.errors import UserError
 
+MARK_KEY = "generator"  # where a JSON document carries its mark
+
+
+def mark_of(command: str) -> str:
+    """Returns the text by which a command knows its own files."""
+    return f"yolox-distill {command}"
+
+
+def unused_file(path: Path) -> Path:
+    """Returns `path` if nothing is there, and else the first free one of name-2.png, name-3.png and so on."""
+    return next(file for file in _numbered(path, path.stem, path.suffix) if not os.path.lexists(file))
+
+
+@contextmanager
+def output_folder(named: Path | None, default: Path, overwrite: bool) -> Iterator[Path]:
+    """Gives the named folder, or else makes a new one, `default` or default-2 and so on, for this command alone.
+
+    With `overwrite`, `default` counts as named. A new folder that stays empty is removed.
+    """
+    if named or overwrite:
+        check_writable(named or default)
+        yield named or default
+        return
+    with explaining_failure(default, "Name another folder with --output."):
+        default.parent.mkdir(parents=True, exist_ok=True)
+        for folder in _numbered(default, default.name, ""):
+            with suppress(FileExistsError):
+                folder.mkdir()
+                break
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _numbered(first: Path, stem: str, suffix: str) -> Iterator[Path]:
+    yield first
+    # Room for the number in a name of 255 bytes.
+    stem = os.fsencode(stem)[:240].decode(errors="ignore")
+    yield from (first.with_name(f"{stem}-{number}{suffix}") for number in count(2))
+
+
+def check_writable(folder: Path) -> None:
+    """Stops unless files can be written into the folder, once it is made. Only trying shows that on every disk."""
+    with explaining_failure(folder, "Choose another folder, or check its permissions."):
+        nearest = next(one for one in (folder, *folder.absolute().parents) if os.path.lexists(one))
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
+            probe.write(b"0")
+
 
 def check_output(path: Path, kind: str, is_earlier: Callable[[Path], bool], overwrite: bool) -> None:
-    """Refuses to replace a file that has contents, unless `is_earlier` knows it as an output of this `kind`."""
+    """Stops if `path` cannot be written, or has contents and `is_earlier` does not find the mark of this `kind`."""
+    check_writable(path.parent)
+    if path.is_dir():
+        raise UserError(f"{path} is a folder, so no file can take that name. Move it, or choose another name.")
     if overwrite or not (path.is_file() and path.stat().st_size):
         return
     # The file may be anything, and each parser has its own exceptions for what is not its format.

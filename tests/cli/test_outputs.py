@@ -1,5 +1,6 @@
-"""Reports and pictures replace only earlier ones of their kind, and are written whole."""
+"""Reports and pictures replace only files with their command's mark, and are written whole."""
 
+import errno
 import json
 import os
 from pathlib import Path
@@ -15,7 +16,7 @@ from tests.test_atomic import disk_full_after
 from yolox_distill.cli.arguments import check_json_output
 from yolox_distill.cli.entry import command_parser
 
-# As version 0.1.0 wrote them, without most of their keys.
+# With the keys of each command's report, which another program may use too.
 REPORTS = {
     "eval": {"AP": 0.5, "AP50": 0.7, "per_class": {}, "images": 5},
     "compare": {"split": "val", "baseline_ap": [0.1], "distilled_ap": {"cwd": [0.2]}, "gain": {"cwd": 0.1}},
@@ -41,11 +42,12 @@ def scoring(tiny_teacher, tiny_data, tmp_path, monkeypatch):
 def test_a_report_replaces_only_one_of_the_same_command(name, tmp_path):
     file = tmp_path / "report.json"
     args = command_parser(name).parse_command(["--json", str(file)])
-    for contents in (*OTHER_FILES, *(json.dumps(report).encode() for one, report in REPORTS.items() if one != name)):
+    others = [*REPORTS.values(), *({"generator": f"yolox-distill {one}"} for one in REPORTS if one != name)]
+    for contents in (*OTHER_FILES, *(json.dumps(report).encode() for report in others)):
         file.write_bytes(contents)
-        with pytest.raises(yd.UserError, match=f"is not a report of {name}"):
+        with pytest.raises(yd.UserError, match=f"is not marked as a report of {name}"):
             check_json_output(args)
-    for contents in ("", json.dumps(REPORTS[name])):
+    for contents in ("", json.dumps({"generator": f"yolox-distill {name}"})):
         file.write_text(contents)
         check_json_output(args)
 
@@ -80,7 +82,9 @@ def test_a_report_is_written_although_printing_fails(scoring, monkeypatch):
 @pytest.mark.parametrize("name", ["sheet.png", "sheet.jpg"])
 def test_side_by_side_replaces_only_its_own_picture(name, scoring, capsys):
     words = ("side-by-side", *scoring, "--output", name)
-    for photo in (np.full((240, 320, 3), 255, np.uint8), np.zeros((344, 320, 3), np.uint8)):
+    like_a_sheet = np.zeros((344, 320, 3), np.uint8)
+    like_a_sheet[:8] = 255
+    for photo in (np.full((240, 320, 3), 255, np.uint8), like_a_sheet):
         Image.fromarray(photo).save(name)
         assert command(*words) == 1 and "--overwrite" in capsys.readouterr().err
     assert [command(*words, "--overwrite"), command(*words)] == [0, 0]
@@ -90,10 +94,50 @@ def test_side_by_side_replaces_only_its_own_picture(name, scoring, capsys):
 @pytest.mark.slow
 def test_plots_replace_only_earlier_plots(tiny_teacher, tiny_data, tmp_path):
     file, keywords = tmp_path / "confusion_matrix.png", {"data": tiny_data, "test_size": 64, "plots": tmp_path}
-    Figure(figsize=(1, 1)).savefig(file, dpi=250)
+    Figure(figsize=(1, 1)).savefig(file, dpi=120)
     with pytest.raises(yd.UserError, match="overwrite=True"):
         yd.evaluate(tiny_teacher, **keywords)
-    assert list(tmp_path.iterdir()) == [file] and Image.open(file).size == (250, 250)
+    assert list(tmp_path.iterdir()) == [file] and Image.open(file).size == (120, 120)
     yd.evaluate(tiny_teacher, **keywords, overwrite=True)
     yd.evaluate(tiny_teacher, **keywords)
     assert Image.open(file).width > 500
+
+
+def test_a_picture_that_is_not_named_takes_a_new_name(scoring, capsys):
+    Path("side_by_side.png").write_text("earlier")
+    assert command("side-by-side", *scoring) == 0
+    assert "side_by_side-2.png" in capsys.readouterr().out and Image.open("side_by_side-2.png").width == 320
+    assert Path("side_by_side.png").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "eval -c MODEL --data DATA --json locked/a.json",
+        "eval -c MODEL --data DATA --plots locked/plots",
+        "side-by-side -c MODEL --data DATA --output locked/a.png",
+        "predict DATA -c MODEL --output locked/results",
+        "label DATA -c MODEL --output locked/task/a.json",
+        "check-data DATA --output locked",
+        "check-data DATA --json locked/a.json",
+        "profile yolox-nano --json locked/a.json",
+        "compare -n yolox-nano --teacher MODEL --data DATA --json locked/a.json",
+    ],
+)
+def test_an_output_that_cannot_be_written_is_found_before_the_work(words, tiny_data, tmp_path, monkeypatch, capsys):
+    os_open = os.open
+
+    # Permissions would not hold back the superuser.
+    def read_only(path, *more, **keywords):
+        if "locked" in Path(path).parts:
+            raise OSError(errno.EROFS, "Read-only file system")
+        return os_open(path, *more, **keywords)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "open", read_only)
+    monkeypatch.setattr("yolox_distill.workflows.check_data.check_dataset", None)
+    Path("locked").mkdir()
+    Path("MODEL").write_text("It would fail to open.")
+    assert command(*(tiny_data if word == "DATA" else word for word in words.split())) == 1
+    printed = capsys.readouterr()
+    assert "could not be written: Read-only file system" in printed.err and not printed.out

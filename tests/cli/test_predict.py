@@ -134,7 +134,7 @@ def test_a_rotated_photo_comes_out_upright(run, tmp_path):
     coco, picture = COCO(tmp_path / "out/detections.json"), Image.open(tmp_path / "out/a.jpg")
     assert (coco.imgs[1]["width"], coco.imgs[1]["height"]) == picture.size == (80, 128)
     assert [32, 32, 48, 64] in [entry["bbox"] for entry in coco.anns.values()]
-    assert not picture.getexif()
+    assert 0x0112 not in picture.getexif()
 
 
 def test_results_inside_the_source_are_never_read_as_input(run, tmp_path):
@@ -144,10 +144,36 @@ def test_results_inside_the_source_are_never_read_as_input(run, tmp_path):
     assert image_files(tmp_path) == [tmp_path / "a.jpg", tmp_path / "sub/b.jpg"]
 
 
-def test_a_folder_of_other_files_is_used_once(run, tmp_path):
-    photos(tmp_path, "in/a.jpg", "other/b.jpg")
-    run("predict", "in", "--output", "other")
-    assert "--overwrite" in run("predict", "in", "--output", "other", status=1)
+def test_results_that_are_not_named_never_replace_earlier_ones(run, tmp_path):
+    photos(tmp_path, "a/images/1.jpg", size=(64, 64))
+    photos(tmp_path, "b/images/1.jpg", size=(96, 96))
+    run("predict", "a/images")
+    before = contents(tmp_path)
+    run("predict", "b/images", "--font", "b/images/1.jpg", status=1)  # which takes no number
+    assert "images-2" in run("predict", "b/images")
+    assert before.items() <= contents(tmp_path).items()
+    results = tmp_path / "YOLOX_outputs/predict"
+    assert {one.name: Image.open(one / "1.jpg").width for one in results.iterdir()} == {"images": 64, "images-2": 96}
+    run("predict", "b/images", "--overwrite")
+    assert Image.open(results / "images/1.jpg").width == 96
+
+
+def test_labels_that_are_not_named_never_replace_earlier_ones(run, tmp_path):
+    photos(tmp_path, "in/a.jpg")
+    (tmp_path / "model_labels.json").write_text("corrected")
+    assert "check-data model_labels-2.json" in run("label", "in")
+    assert (tmp_path / "model_labels.json").read_text() == "corrected"
+    assert len(COCO(tmp_path / "model_labels-2.json").imgs) == 1
+
+
+def test_among_other_files_only_those_with_the_mark_of_predict_are_replaced(run, tmp_path):
+    photos(tmp_path, "in/a.jpg", "in/a.png", "in/a.webp", "in/a.tif", "other/b.jpg")
+    for _ in range(2):
+        run("predict", "in", "--output", "other")
+    run("label", "in", "--output", "other/detections.json", "--overwrite")
+    assert "detections.json exists" in run("predict", "in", "--output", "other", status=1)
+    photos(tmp_path, "other/a.png")
+    assert "a.png exists" in run("predict", "in", "--output", "other", status=1)
     run("predict", "in", "--output", "other", "--overwrite")
     assert "would replace the input" in run("predict", "in", "--output", "in", "--overwrite", status=1)
 

@@ -72,3 +72,16 @@ def test_help_needs_no_torch():
         "import sys; sys.modules['torch'] = None; from yolox_distill.cli import main; main(['check-data', '--help'])"
     )
     assert "--json" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+
+
+def test_one_image_is_checked_again_and_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("images", "labels"):
+        (tmp_path / "data" / folder).mkdir(parents=True)
+    Image.new("RGB", (64, 48), "grey").save("data/images/a.jpg")
+    (tmp_path / "data/labels/a.txt").write_text("0 0.5 0.5 0.5 0.5")
+    (tmp_path / "data/classes.txt").write_text("cell")
+    assert [command("check-data", "data", *words) for words in ([], [], ["--output", "YOLOX_outputs/check_data"])] == [
+        0
+    ] * 3
+    assert sorted(file.parent.name for file in tmp_path.glob("*/*/labelled.jpg")) == ["check_data", "check_data-2"]

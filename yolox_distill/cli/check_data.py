@@ -1,7 +1,6 @@
 """The `check-data` command."""
 
 import argparse
-from pathlib import Path
 
 from yolox_distill.assembly.options import OutputOptions
 from yolox_distill.cli import arguments
@@ -13,7 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data_dir", nargs="?", type=arguments.existing_path, metavar="PATH", help="a dataset's folder, zip or file")
     arguments.add_exp_file(parser, "an Exp, for its data and augmentation")
     add("--json", type=arguments.output_file, metavar="FILE", help="write the findings here")
-    add("--output", type=Path, metavar="FOLDER", help="for the two sheets (default: YOLOX_outputs/check_data)")
+    help = "for the two sheets (default: YOLOX_outputs/check_data, numbered if that exists)"
+    add("--output", type=arguments.output_folder, metavar="FOLDER", help=help)
     arguments.add_options(parser, OutputOptions)
     parser.set_defaults(name=None, overrides=[])
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from yolox_distill.assembly import options
+from yolox_distill.atomic import unused_file
 from yolox_distill.cli import arguments
 from yolox_distill.cli.arguments import add_exp_arguments, add_options, exp_from, options_from, output_file
 from yolox_distill.errors import UserError
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _ANY_MODEL = "a checkpoint, an ONNX file, or a release such as yolox-s"
 _SIZE = "the input size, N or H,W (default: the model's)"
+_SIDE_BY_SIDE_FILE = Path("side_by_side.png")
 
 
 def eval_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,15 +43,17 @@ def side_by_side_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-c", "--ckpt", type=check, action="append", required=True, metavar="FILE", help=help)
     _add_scoring_settings(parser)
     add_options(parser, options.ScoringOptions)
-    parser.add_argument("--output", type=output_file, default="side_by_side.png", metavar="FILE", help="the picture")
+    help = f"the picture (default: {_SIDE_BY_SIDE_FILE}, numbered if that exists)"
+    parser.add_argument("--output", type=output_file, metavar="FILE", help=help)
 
 
 def side_by_side(args: argparse.Namespace) -> None:
     from yolox_distill.workflows.side_by_side import side_by_side
 
     exp = exp_from(args, required=False)
-    table = side_by_side(args.ckpt, args.output, exp, options_from(args, options.ScoringOptions))
-    print(f"\n{table}\n\nTheir detections are drawn in {args.output}")
+    output = args.output or (_SIDE_BY_SIDE_FILE if args.overwrite else unused_file(_SIDE_BY_SIDE_FILE))
+    table = side_by_side(args.ckpt, output, exp, options_from(args, options.ScoringOptions))
+    print(f"\n{table}\n\nTheir detections are drawn in {output}")
 
 
 def export_arguments(parser: argparse.ArgumentParser) -> None:

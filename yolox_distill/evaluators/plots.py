@@ -3,15 +3,15 @@
 import io
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from PIL import Image
 
-from yolox_distill.atomic import check_output, write_whole
+from yolox_distill.atomic import write_whole
 from yolox_distill.evaluators.matching import SAME_OBJECT
 from yolox_distill.evaluators.thresholds import RECALLS, ThresholdStudy, shown_threshold
-from yolox_distill.inference.drawing import Fonts
+from yolox_distill.inference.drawing import Fonts, check_picture_output, picture_mark
 
 _NAMED_CURVES = 10  # matplotlib's colours
 _MATRIX_CLASSES = 20
@@ -21,29 +21,25 @@ _DPI = 120
 
 
 def check_plots(folder: Path, overwrite: bool) -> None:
-    """Refuses to replace other pictures of the same names, as other trainers draw them."""
-
-    def is_plot(file: Path) -> bool:
-        with Image.open(file) as picture:
-            return "Matplotlib" in picture.info["Software"] and round(picture.info["dpi"][0]) == _DPI
-
+    """Stops if the plots cannot be written, or would replace other pictures, such as another trainer's."""
     for name in _FILE_NAMES:
-        check_output(folder / name, "a plot of eval", is_plot, overwrite)
+        check_picture_output(folder / name, "eval", overwrite)
 
 
 def draw_plots(study: ThresholdStudy, folder: Path) -> list[Path]:
     fonts, files = Fonts(), [folder / name for name in _FILE_NAMES]
+    folder.mkdir(parents=True, exist_ok=True)
     for figure, file in zip(
         (_precision_recall(study, fonts), _f1(study), _confusion(study, fonts)), files, strict=True
     ):
-        save_figure(figure, file)
+        save_figure(figure, file, exif=picture_mark("eval"))
     return files
 
 
-def save_figure(figure: Figure, path: Path, dpi: int = _DPI) -> None:
-    """Writes a PNG file, whole or not at all."""
+def save_figure(figure: Figure, path: Path, dpi: int = _DPI, **options: Any) -> None:
+    """Writes a PNG file, whole or not at all. `options` are those of Pillow's `save`."""
     encoded = io.BytesIO()
-    figure.savefig(encoded, format="png", dpi=dpi)
+    figure.savefig(encoded, format="png", dpi=dpi, pil_kwargs=options)
     write_whole(path, encoded.getvalue())
 
 

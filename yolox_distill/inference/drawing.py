@@ -13,9 +13,9 @@ import numpy as np
 from loguru import logger
 from matplotlib.ft2font import FT2Font
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont, features
+from PIL import ExifTags, Image, ImageDraw, ImageFont, features
 
-from yolox_distill.atomic import write_whole
+from yolox_distill.atomic import check_output, mark_of, write_whole
 from yolox_distill.errors import UserError
 from yolox_distill.inference.detections import Detections, DetectionTable
 from yolox_distill.structures import Batch
@@ -29,7 +29,6 @@ _NO_FONT = "Give predict a font with its letters in --font, or install one (on D
 _NO_SHAPING = "Pillow needs FriBiDi to order and join its letters (on Debian: apt install libfribidi0)."
 _GAP = 4
 _TITLE_HEIGHT, _TITLE_SIZE = 24, 15
-_NEARLY_WHITE = 200  # JPEG blurs the pictures into the gaps
 
 _sized_font = cache(ImageFont.truetype)
 
@@ -148,19 +147,21 @@ def sheet(rows: Sequence[Sequence[Image.Image]], titles: Sequence[str] = ()) -> 
     return page
 
 
-def is_sheet(file: Path, side: int, *, titled: bool = False) -> bool:
-    """Whether the file is what `sheet` makes of pictures with this longer side.
+def picture_mark(command: str) -> bytes:
+    """Returns the EXIF data that marks a picture as this command's. An editor that saves it names itself there."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = mark_of(command)
+    return exif.tobytes()
 
-    Such a file has no metadata, the size of a grid of them, and a band of titles or else white gaps.
-    """
+
+def has_picture_mark(file: Path, command: str) -> bool:
     with Image.open(file) as picture:
-        if any(not str(key).startswith("jfif") for key in picture.info):
-            return False
-        white = np.asarray(picture.convert("L")) > _NEARLY_WHITE
-    height, width = white.shape
-    top = _TITLE_HEIGHT if titled else 0
-    is_grid = any((length + _GAP) % (side + _GAP) == 0 for length in (width, height - top))
-    return is_grid and bool(white[0].all() and not white[:top].all() if titled else white.all(axis=0).any())
+        return bool(picture.getexif().get(ExifTags.Base.Software) == mark_of(command))
+
+
+def check_picture_output(file: Path, command: str, overwrite: bool) -> None:
+    """Stops if the file cannot be written, or would replace one that this command did not draw."""
+    check_output(file, f"marked as a picture of {command}", lambda old: has_picture_mark(old, command), overwrite)
 
 
 def save_picture(picture: Image.Image, path: Path, **options: Any) -> None:

@@ -16,7 +16,7 @@ from loguru import logger
 from numpy.typing import NDArray
 
 from yolox_distill import __version__
-from yolox_distill.atomic import explaining_failure, replacing
+from yolox_distill.atomic import MARK_KEY, explaining_failure, mark_of, replacing
 from yolox_distill.data.images import UnreadableImage, read_image
 from yolox_distill.errors import UserError
 from yolox_distill.inference.detector import Detections, Detector
@@ -73,6 +73,12 @@ def write_coco(file: BinaryIO, findings: Sequence[Finding], classes: Sequence[st
     file.write(b"}\n")
 
 
+def has_coco_mark(path: Path, command: str) -> bool:
+    """Returns whether this command wrote the COCO file. Only its first line, which holds `info`, is read."""
+    with path.open("rb") as file:
+        return bool(json.loads(file.readline().rstrip(b",\n") + b"}")["info"][MARK_KEY] == mark_of(command))
+
+
 def _annotations(findings: Sequence[Finding]) -> Iterator[Entry]:
     ids = count(1)
     for image_id, finding in enumerate(findings, 1):
@@ -121,8 +127,9 @@ class DetectionPass:
                     last_line = time.monotonic()
                     logger.info(f"{done} of {total} done" if total else f"{done} done")
 
-    def save(self, findings: Sequence[Finding], path: Path) -> None:
+    def save(self, findings: Sequence[Finding], path: Path, command: str) -> None:
         info = {
+            MARK_KEY: mark_of(command),
             "model": self.model,
             "confidence": self.detector.confidence,
             "precision": self.detector.precision.name,

@@ -13,7 +13,7 @@ from PIL import Image
 
 from yolox_distill.assembly import parts
 from yolox_distill.assembly.datasets import find_data, overrides_loader_hooks
-from yolox_distill.atomic import check_output, explaining_failure
+from yolox_distill.atomic import output_folder
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.images import UnreadableImage, read_image, why_one_colour
 from yolox_distill.data.loading.augment import Augmenter
@@ -23,7 +23,15 @@ from yolox_distill.data.table import Annotations, boxes_per_class
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
-from yolox_distill.inference.drawing import draw_batch, draw_boxes, in_rows, is_sheet, save_picture, sheet
+from yolox_distill.inference.drawing import (
+    check_picture_output,
+    draw_batch,
+    draw_boxes,
+    in_rows,
+    picture_mark,
+    save_picture,
+    sheet,
+)
 from yolox_distill.text import one_line
 
 _COLUMNS, _ROWS = 4, 3
@@ -82,18 +90,18 @@ def check_data(exp: Exp, folder: Path | None = None, *, overwrite: bool = False)
     if overrides_loader_hooks(exp, training=True):
         raise UserError("check-data does not run YOLOX's loader hooks. Give it the dataset's path, without -f.")
     dataset = find_data(exp, training=True)
-    folder = _outside(dataset.root, folder, Path(exp.output_dir).expanduser() / "check_data")
-    files = [folder / "labelled.jpg", folder / "augmented.jpg"]
-    for file in files:
-        check_output(file, "sheet", lambda file: is_sheet(file, _SIDE), overwrite)
-    report = check_dataset(dataset)
-    tables = list(dataset.tables().values())
-    rows = [row for table in tables for row in _labelled_rows(table, max(_ROWS // len(tables), 1))]
-    pictures = [sheet(rows), sheet(_augmented_rows(tables[0], exp))]
-    with explaining_failure(folder, "Name another folder with --output."):
+    default = Path(exp.output_dir).expanduser() / "check_data"
+    with output_folder(_outside(dataset.root, folder, default), default, overwrite) as folder:
+        files = [folder / "labelled.jpg", folder / "augmented.jpg"]
+        for file in files:
+            check_picture_output(file, "check-data", overwrite)
+        report = check_dataset(dataset)
+        tables = list(dataset.tables().values())
+        rows = [row for table in tables for row in _labelled_rows(table, max(_ROWS // len(tables), 1))]
+        pictures = [sheet(rows), sheet(_augmented_rows(tables[0], exp))]
         folder.mkdir(parents=True, exist_ok=True)
-    for file, picture in zip(files, pictures, strict=True):
-        save_picture(picture, file, quality=90)
+        for file, picture in zip(files, pictures, strict=True):
+            save_picture(picture, file, quality=90, exif=picture_mark("check-data"))
     return report, files
 
 
@@ -146,10 +154,10 @@ def _listed(title: str, findings: list[str]) -> list[str]:
     return [f"{title}: {len(findings):,}", *(f"  {finding}" for finding in findings[:_EXAMPLES]), *rest]
 
 
-def _outside(root: Path, named: Path | None, default: Path) -> Path:
-    folder = named or default
-    if not folder.resolve().is_relative_to(root.resolve()):
-        return folder
+def _outside(root: Path, named: Path | None, default: Path) -> Path | None:
+    """Returns `named`, or a temporary folder where the default one would lie inside the dataset."""
+    if not (named or default).resolve().is_relative_to(root.resolve()):
+        return named
     if named:
         raise UserError(
             f"--output {named} is inside the dataset, where the sheets would pass for images. Name another."

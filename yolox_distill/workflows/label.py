@@ -11,7 +11,7 @@ from loguru import logger
 
 from yolox_distill.assembly.networks import open_detector
 from yolox_distill.assembly.options import LABEL_CONFIDENCE, LABELS_FILE, LabelOptions
-from yolox_distill.atomic import check_output
+from yolox_distill.atomic import check_output, unused_file
 from yolox_distill.data.formats.recognition import recognise
 from yolox_distill.data.unlabeled import image_files
 from yolox_distill.errors import UserError
@@ -21,7 +21,7 @@ from yolox_distill.inference.passes import DetectionPass, Finding
 
 def label(folder: Path, model: str | Path, exp: Exp, options: LabelOptions) -> tuple[str, int]:
     """Returns a summary for the user, and the number of the signal that stopped it early, or 0."""
-    output = options.output or LABELS_FILE
+    output = options.output or (LABELS_FILE if options.overwrite else unused_file(LABELS_FILE))
     _check_output(output, options.overwrite)
     files, detector = image_files(folder), open_detector(model, exp, options, LABEL_CONFIDENCE)
     logger.info(f"Labelling {folder} with {model}, {len(detector.classes)} classes, in {detector.precision}")
@@ -41,10 +41,11 @@ def label(folder: Path, model: str | Path, exp: Exp, options: LabelOptions) -> t
     advice = f"Look at the labels with: yolox-distill check-data {shlex.quote(str(output))}"
     if run.signal_number:
         # Under a name that no dataset reader takes.
-        output, advice = output.with_name(f"{output.name}.partial"), "To use it as it is, rename it to end in .json."
-    run.save(findings, output)
+        output = unused_file(output.with_name(f"{output.name}.partial"))
+        advice = "To use it as it is, rename it to end in .json."
+    run.save(findings, output, "label")
     if not (run.signal_number or _reads_back(output, absolute)):
-        run.save(absolute, output)
+        run.save(absolute, output, "label")
     return f"{run.summary(findings)}\nWrote {output}. {advice}", run.signal_number
 
 
@@ -53,9 +54,6 @@ def _check_output(output: Path, overwrite: bool) -> None:
         raise UserError(f"--output {output} must end in .json.")
     # Not even earlier labels are replaced, since nothing shows whether someone has corrected them.
     check_output(output, "safe to replace (it may hold corrected labels)", lambda _: False, overwrite)
-    folder = next(folder for folder in output.absolute().parents if folder.exists())
-    if not os.access(folder, os.W_OK):
-        raise UserError(f"The folder {folder} cannot be written. Name another --output.")
 
 
 def _images_home(output: Path) -> Path:

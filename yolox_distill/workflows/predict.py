@@ -11,15 +11,15 @@ from PIL import Image
 
 from yolox_distill.assembly.networks import open_detector
 from yolox_distill.assembly.options import PredictOptions
-from yolox_distill.atomic import check_output
+from yolox_distill.atomic import check_output, check_writable, output_folder
 from yolox_distill.data.images import DECODED_SUFFIXES, IMAGE_SUFFIXES
 from yolox_distill.data.unlabeled import PREDICTIONS_MARK, image_files
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.inference.detections import Detections
 from yolox_distill.inference.detector import Detector
-from yolox_distill.inference.drawing import Fonts, draw_detections, save_picture
-from yolox_distill.inference.passes import DetectionPass, Finding, Pixels, result_file
+from yolox_distill.inference.drawing import Fonts, draw_detections, has_picture_mark, picture_mark, save_picture
+from yolox_distill.inference.passes import DetectionPass, Finding, Pixels, has_coco_mark, result_file
 from yolox_distill.inference.video import VIDEO_SUFFIXES, VideoReader, VideoWriter
 
 DETECTIONS_FILE = "detections.json"
@@ -28,7 +28,12 @@ Paint = Callable[[Pixels, Detections], Image.Image]
 
 def predict(source: Path, model: Path, exp: Exp, options: PredictOptions) -> tuple[str, int]:
     """Returns a summary for the user, and the number of the signal that stopped it early, or 0."""
-    folder = options.output or Path(exp.output_dir, "predict", source.resolve().name).expanduser()
+    default = Path(exp.output_dir, "predict", source.resolve().name).expanduser()
+    with output_folder(options.output, default, options.overwrite) as folder:
+        return _predict_into(folder, source, model, exp, options)
+
+
+def _predict_into(folder: Path, source: Path, model: Path, exp: Exp, options: PredictOptions) -> tuple[str, int]:
     names, fonts, draws = _picture_names(source), Fonts(options.font), not options.no_pictures
     targets = [folder / name for name in (*(names.values() if draws else ()), DETECTIONS_FILE)]
     _check_folder(folder, source, list(names), targets, options.overwrite)
@@ -40,7 +45,7 @@ def predict(source: Path, model: Path, exp: Exp, options: PredictOptions) -> tup
     paint = partial(draw_detections, classes=detector.classes, fonts=fonts) if draws else None
     findings = (_in_video if _is_video(source) else _in_images)(names, folder, run, paint)
     _claim(folder)
-    run.save(findings, folder / DETECTIONS_FILE)
+    run.save(findings, folder / DETECTIONS_FILE, "predict")
     drawn = f" and {targets[0] if len(names) == 1 else 'the pictures beside it'}" if draws else ""
     return f"{run.summary(findings)}\nWrote {folder / DETECTIONS_FILE}{drawn}", run.signal_number
 
@@ -102,7 +107,8 @@ def _in_video(names: dict[Path, str], folder: Path, run: DetectionPass, paint: P
 
 def _encoding(file: Path) -> dict[str, Any]:
     """The options for saving a picture. Pillow's TIFF writer refuses a quality; other formats ignore it."""
-    return {"compression": "tiff_lzw"} if file.suffix.lower() in (".tif", ".tiff") else {"quality": 92}
+    size = {"compression": "tiff_lzw"} if file.suffix.lower() in (".tif", ".tiff") else {"quality": 92}
+    return {"exif": picture_mark("predict"), **size}
 
 
 def _check_folder(folder: Path, source: Path, inputs: Sequence[Path], targets: Sequence[Path], overwrite: bool) -> None:
@@ -111,16 +117,22 @@ def _check_folder(folder: Path, source: Path, inputs: Sequence[Path], targets: S
     real_inputs = {file.resolve() for file in inputs} if existing else set()
     if folder.resolve() == source.resolve() or any(target.resolve() in real_inputs for target in existing):
         raise UserError(f"The results in {folder} would replace the input. {remedy}")
-    if (folder / PREDICTIONS_MARK).exists():
-        return
+    for inner in {target.parent for target in targets}:
+        check_writable(inner)
+    # The folder's mark stands for the formats that can carry none, such as BMP and video.
+    is_ours = (folder / PREDICTIONS_MARK).exists()
     for target in existing:
-        check_output(target, "in a folder that predict made", lambda _: False, overwrite)
-    if folder.resolve().is_relative_to(source.resolve()) and any(folder.glob("*")):
+        check_output(target, "marked as a result of predict", _is_result, overwrite or is_ours)
+    if not is_ours and folder.resolve().is_relative_to(source.resolve()) and any(folder.glob("*")):
         raise UserError(f"{folder} is a part of {source}, and the results would mix with its files. {remedy}")
 
 
+def _is_result(file: Path) -> bool:
+    return (has_coco_mark if file.name == DETECTIONS_FILE else has_picture_mark)(file, "predict")
+
+
 def _claim(folder: Path) -> None:
-    """Marks a new or empty folder as ours, to be written over next time and left out of any source."""
+    """Marks a new or empty folder as ours, to be written over when it is named again, and left out of any source."""
     folder.mkdir(parents=True, exist_ok=True)
     if not any(folder.iterdir()):
         (folder / PREDICTIONS_MARK).touch()

@@ -1,16 +1,14 @@
 """Several checkpoints on one split: a table of their scores and a picture of their detections."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from yolox_distill.assembly.evaluation import prepare_evaluation
 from yolox_distill.assembly.options import ScoringOptions
-from yolox_distill.atomic import check_output
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.scores import percent
 from yolox_distill.exp import Exp
-from yolox_distill.inference.drawing import draw_detections, is_sheet, save_picture, sheet
+from yolox_distill.inference.drawing import check_picture_output, draw_detections, picture_mark, save_picture, sheet
 from yolox_distill.inference.latency import parameter_count
 from yolox_distill.release_names import named_release
 from yolox_distill.text import table
@@ -24,8 +22,7 @@ def side_by_side(checkpoints: Sequence[Path], output: Path, exp: Exp, options: S
     """Draws a column for each checkpoint into `output`, and returns the table of their scores."""
     if output.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"--output {output} must end in .png or .jpg.")
-    is_earlier = partial(is_sheet, side=_SHOWN_SIDE, titled=True)
-    check_output(output, "a picture of side-by-side", is_earlier, options.overwrite)
+    check_picture_output(output, "side-by-side", options.overwrite)
     lines, columns, titles = [], [], []
     for title, path in titled(checkpoints).items():
         evaluation = prepare_evaluation(path, exp, options.precision(), options.split, legacy=options.legacy)
@@ -42,7 +39,7 @@ def side_by_side(checkpoints: Sequence[Path], output: Path, exp: Exp, options: S
             image = evaluation.evaluator.read(truth.paths[row], truth.size(row))
             column.append(draw_detections(image, shown, truth.classes, _SHOWN_SIDE))
         columns.append(column)
-    save_picture(sheet(list(zip(*columns, strict=True)), titles), output)
+    save_picture(sheet(list(zip(*columns, strict=True)), titles), output, exif=picture_mark("side-by-side"))
     return table(["model", "parameters", "AP", "AP50"], lines)
 
 
