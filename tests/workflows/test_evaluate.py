@@ -14,7 +14,6 @@ from yolox_distill.assembly.options import ModelOptions
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp
 from yolox_distill.models.network import Architecture
 from yolox_distill.precision import Precision
 from yolox_distill.precision.pins import is_float32_island
@@ -68,20 +67,6 @@ def test_coco_weights_are_scored_on_the_coco_names_that_the_data_has(assets, peo
     assert "lacks them: unicorn" in capsys.readouterr().err
     assert scored(tmp_path, *words, "--legacy")["AP"] < 0.01
     assert "need --legacy" in capsys.readouterr().err
-
-
-def test_an_unreadable_image_counts_as_missed(assets, people, logged):
-    exp = Exp()
-    exp.merge(["data_dir", str(people), "test_size", "320"])
-    evaluation = prepare_evaluation(assets / COCO_WEIGHTS, exp, CPU)
-    evaluator = evaluation.evaluator
-    whole = evaluator.detect(evaluation.network, CPU)
-    for file in map(evaluator.annotations.paths.__getitem__, range(3)):
-        (people / file).write_bytes(b"")
-    scores = evaluation.scores()
-    assert scores.figures == evaluator.score(whole[whole.images >= 3]).figures
-    assert scores.figures["AR100"] < evaluator.score(whole).figures["AR100"]
-    assert "3 unreadable images count as missed" in logged[-1]
 
 
 def named_checkpoint(path, classes):

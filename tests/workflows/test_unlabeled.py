@@ -169,7 +169,7 @@ def test_a_dataset_with_only_a_val_split_gives_real_ap(exp, tiny_data, tiny_teac
 def test_a_teacher_that_finds_nothing_is_reported_and_the_last_epoch_is_kept(exp, tiny_teacher, logged):
     exp.data_dir = None
     result = train(exp, TrainOptions(teacher=tiny_teacher))
-    assert (result.best_ap, result.best_agreement, result.best_epoch) == (None, 0, 2)
+    assert (result.best_ap, result.best_agreement, result.best_epoch) == (None, None, 2)
     assert any("finds nothing" in line for line in logged)
 
 

@@ -88,6 +88,7 @@ def open_model(
     size, classes = (_override(exp, key) for key in ("test_size", "class_names"))
     if is_onnx(path):
         network = OnnxModel(path, precision or Precision(torch.device("cpu")), size, legacy=legacy)
+        network.refuse_looser_thresholds(_override(exp, "test_conf", 1.0), _override(exp, "nmsthre", 0.0))
         return Model.from_onnx(network, classes)
     checkpoint = load_checkpoint(path)
     follow_input_size(exp)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
 from yolox_distill.assembly.options import OneOrMore, is_hub_name
-from yolox_distill.atomic import check_output, write_whole
+from yolox_distill.atomic import MARK_KEY, check_output, mark_of, write_whole
 from yolox_distill.errors import UserError
 from yolox_distill.release_names import named_release, remedy_for_missing
 
@@ -18,13 +18,6 @@ if TYPE_CHECKING:
     from yolox_distill.exp import Exp
 
 Options = TypeVar("Options")
-# The keys that tell each command's report from any other JSON.
-_REPORT_KEYS = {
-    "eval": [{"AP", "AP50", "per_class"}],
-    "compare": [{"baseline_ap", "distilled_ap", "gain"}, {"students", "points", "budget_ms"}],
-    "check-data": [{"format", "root", "classes", "splits"}],
-    "profile": [{"models", "budget_ms"}],
-}
 
 
 class Parser(argparse.ArgumentParser):
@@ -191,26 +184,25 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def check_json_output(args: argparse.Namespace) -> None:
-    """Refuses a --json that is an input of the command, or else another file than its earlier report."""
-    if not (args.json and args.json.is_file()):
+    """Refuses a --json that cannot be written, is an input of the command, or lacks the mark of its reports."""
+    if not args.json or (args.json.exists() and not args.json.is_file()):
         return
-    for name, value in vars(args).items():
+    for name, value in vars(args).items() if args.json.exists() else ():
         for path in value if isinstance(value, list) else [value]:
             if name != "json" and isinstance(path, Path) and path.exists() and path.samefile(args.json):
                 raise UserError(f"--json {args.json} is an input of this command. Give it another name.")
 
     def is_report(file: Path) -> bool:
-        document = json.loads(file.read_bytes())
-        return isinstance(document, dict) and any(keys <= document.keys() for keys in _REPORT_KEYS[args.command])
+        return bool(json.loads(file.read_bytes())[MARK_KEY] == mark_of(args.command))
 
-    check_output(args.json, f"a report of {args.command}", is_report, args.overwrite)
+    check_output(args.json.resolve(), f"marked as a report of {args.command}", is_report, args.overwrite)
 
 
 def print_report(args: argparse.Namespace, text: str, figures: Mapping[str, Any]) -> None:
     """Writes the file and prints the text, so that a failure of either does not lose the other."""
     try:
         if args.json:
-            contents = f"{json.dumps(figures, indent=2)}\n".encode()
+            contents = f"{json.dumps({MARK_KEY: mark_of(args.command), **figures}, indent=2)}\n".encode()
             if args.json.exists() and not args.json.is_file():
                 args.json.write_bytes(contents)  # a pipe or a device, such as /dev/stdout
             else:

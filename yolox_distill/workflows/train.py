@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from yolox_distill.assembly.resume import continues_in, float32_islands, resume
 from yolox_distill.assembly.run import assemble
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.evaluators.evaluator import Evaluator
-from yolox_distill.evaluators.scores import Scores
+from yolox_distill.evaluators.scores import Scores, percent
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
 from yolox_distill.precision import Precision
@@ -74,7 +74,8 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping[s
             log.open(folder.log)
             settings = plan.record["settings"]
             logger.bind(file_only=True).info(f"Settings: {settings}")
-            trackers = stack.enter_context(open_trackers(options.tracker, folder, loop.progress.step, settings))
+            step, uploads = loop.progress.step, options.upload_pictures
+            trackers = stack.enter_context(open_trackers(options.tracker, folder, step, settings, uploads))
         world.gather(None)  # The others wait for the folder.
         if options.compile:
             logger.info("Compiling: the first steps take minutes")
@@ -87,10 +88,10 @@ def train(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping[s
         logger.info(f"{schedule.epochs} epochs, {schedule.steps} steps of {batch_size} images, into {folder.path}")
         pictures = _pictures(plan, folder) if world.is_main else None
         progress = loop.run(Monitor(schedule, batch_size, trackers, world.is_main, figure, pictures))
-        best = progress.best_ap or 0.0
+        best = (progress.best_ap or 0.0) if len(plan.evaluator.annotations.boxes) else None
         beside = "" if plan.teacher_ap is None else f" (the teacher: {100 * plan.teacher_ap:.2f})"
         logger.success(
-            f"Training is done. Best {figure} {100 * best:.2f}{beside}, in epoch {progress.best_epoch}: {folder.best}"
+            f"Training is done. Best {figure} {percent(best)}{beside}, in epoch {progress.best_epoch}: {folder.best}"
         )
     is_ap = plan.data.dataset is not None
     return TrainResult(
@@ -119,6 +120,7 @@ def _build_loop(plan: Plan) -> tuple[TrainingLoop, Preflight]:
     exp, folder = plan.exp, run_folder(plan.exp)
     if not continues_in(folder, plan.resumed):
         folder.check_replaceable()
+    plan.evaluator.check_images(plan.world)
     trainer, checked = assemble(plan)
     settings = LoopSettings(
         seed=plan.record["settings"]["seed"],
@@ -146,6 +148,7 @@ def _build_loop(plan: Plan) -> tuple[TrainingLoop, Preflight]:
 
 def _scoring(plan: Plan, evaluator: Evaluator) -> Callable[[nn.Module], Scores]:
     # In float32: a young network's lagging statistics can overflow half, and `eval` then repeats the figure.
+    evaluator = replace(evaluator, may_overflow=True)
     return partial(evaluator.evaluate, precision=Precision(plan.precision.device), world=plan.world)
 
 
