@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,9 @@ from yolox_distill.exp import Exp
 
 # Nothing listens there, so no test, and no process that one starts, asks for a real release.
 os.environ["YOLOX_DISTILL_RELEASES_URL"] = "http://127.0.0.1:9"
+# Nor does any write into the user's own cache.
+_CACHE = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+os.environ["YOLOX_DISTILL_CACHE"] = _CACHE.name
 # CUDA reads CUDA_VISIBLE_DEVICES once, so let it do that before any test hides the GPU.
 torch.cuda.is_available()
 # At its default pace, the collector takes a tenth of the tests' time walking the objects of imported libraries.

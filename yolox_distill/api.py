@@ -102,7 +102,7 @@ def compare(
         exp, teacher, data, unlabeled: As in `train`.
         recipes: The sets of methods to compare, such as "objectness,cwd=4". By default the Exp's own.
         seeds: The number of runs of each kind.
-        split: Where the best checkpoints are scored. By default where they were chosen.
+        split: Where the best checkpoints are scored. By default on test, or without one on val.
         keywords: Further keywords of `train`, and settings.
     """
     given = {name: keywords.pop(name) for name in _keywords(train) if name in keywords}

@@ -63,6 +63,7 @@ class TrainOptions(ModelOptions):
         None, "a custom teacher's Exp, in the checkpoints' order", "--teacher-exp", "--teacher_exp_file", path="file"
     )
     alone: bool = False  # no teacher at all, not even the Exp's own, and so no unlabelled images
+    validates_like: tuple[str, ...] = ()  # the teachers that a baseline does without, whose images it must not score
     checkpoint: Path | None = flag(None, "weights to fine-tune, or a release", "-c", "--ckpt", path="weights")
     resume: bool = flag(False, "continue the run from its latest checkpoint, or from -c")
     allow_changes: bool = flag(False, "resume although the settings, teacher or data differ")
@@ -96,7 +97,7 @@ class TrainOptions(ModelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ScoringOptions(OutputOptions, ModelOptions):
-    split: str | None = flag(None, "train, val or test (default: the one that training validates on)")
+    split: str | None = flag(None, "train, val or test (default: val, else test, else what training holds out)")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,7 +50,7 @@ def compare_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--distill", dest="recipes", action="append", default=[], metavar="NAMES", help="methods; repeat for several")
     add("--seeds", type=positive_int, default=3, metavar="N", help="runs of each kind (default: 3)")
-    add("--split", help="where to score the best checkpoints, such as test (default: where they were chosen)")
+    add("--split", help="where to score the best checkpoints, which val chose (default: test if there is one)")
     help = 'one of several students, as "width 0.125 input_size 192"; or the --json file of profile'
     add("--student", dest="students", type=_student, action="append", default=[], metavar="SETTINGS", help=help)
     arguments.add_json(parser)

@@ -1,6 +1,5 @@
 """Checking a dataset without training: its report, and two sheets to look at."""
 
-import hashlib
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +18,7 @@ from yolox_distill.data.images import UnreadableImage, read_image, why_one_colou
 from yolox_distill.data.loading.augment import Augmenter
 from yolox_distill.data.loading.batches import TrainBatches
 from yolox_distill.data.loading.source import ImageSource
+from yolox_distill.data.splitting.partition import find_leaks
 from yolox_distill.data.table import Annotations, boxes_per_class
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
@@ -47,7 +47,7 @@ class DataReport:
 
     dataset: Dataset
     unreadable: dict[str, str]  # the message, by path
-    duplicates: list[dict[str, str]]  # paths with the same pixels, under "train" and under "val" or "test"
+    duplicates: list[dict[str, str]]  # paths of the same picture, under "train" and under "val" or "test"
     one_colour: dict[str, str]  # the likely cause, by path
     rare_classes: dict[str, int]  # the boxes to learn from, by class
 
@@ -56,7 +56,7 @@ class DataReport:
         pairs = [" = ".join(pair.values()) for pair in self.duplicates]
         lines = [
             *_listed("Images that cannot be decoded", list(self.unreadable.values())),
-            *_listed("Images of val or test that are also in train", pairs),
+            *_listed("Images of train that training leaves out, being copies of val or test images", pairs),
         ]
         if self.one_colour:
             causes = [f"{path}: {cause}" for path, cause in self.one_colour.items()]
@@ -106,34 +106,27 @@ def check_data(exp: Exp, folder: Path | None = None, *, overwrite: bool = False)
 
 
 def check_dataset(dataset: Dataset) -> DataReport:
-    """Decodes every image. Without a val split, the share that training would hold out is compared with the rest."""
+    """Decodes every image, and finds the copies of val and test images that training would leave out."""
     tables = dataset.tables()
-    if list(tables) == ["train"]:
-        with suppress(UserError):  # too small to hold anything out, which need not stop a check
-            tables["train"], tables["val"] = dataset.for_training()
-    report = DataReport(dataset, {}, [], {}, _rare_classes(dataset.split("train")) if "train" in tables else {})
-    in_train: dict[bytes, str] = {}
+    report = DataReport(dataset, {}, [], {}, _rare_classes(tables["train"]) if "train" in tables else {})
     with ThreadPoolExecutor(_THREADS) as pool:
-        for split, table in tables.items():  # train comes first
-            for path, (digest, fault) in zip(table.paths, pool.map(_decoded, table.paths), strict=True):
+        for table in tables.values():
+            for path, (is_readable, fault) in zip(table.paths, pool.map(_decoded, table.paths), strict=True):
                 if fault:
-                    (report.one_colour if digest else report.unreadable)[path] = fault
-                if digest and split == "train":
-                    in_train.setdefault(digest, path)
-                elif digest in in_train:
-                    report.duplicates.append({"train": in_train[digest], split: path})
+                    (report.one_colour if is_readable else report.unreadable)[path] = fault
+    if "train" in tables and len(tables) > 1:
+        scored = {split: dataset.images_of(table) for split, table in tables.items()}
+        for row, split, path in find_leaks(scored.pop("train"), scored):
+            report.duplicates.append({"train": tables["train"].paths[row], split: path})
     return report
 
 
-def _decoded(path: str) -> tuple[bytes, str | None]:
-    """A hash of the pixels, which is empty if there are none, and what is wrong with them."""
+def _decoded(path: str) -> tuple[bool, str | None]:
+    """Returns whether the image can be decoded, and what is wrong with it."""
     try:
-        pixels = read_image(path)
+        return True, why_one_colour(path, read_image(path))
     except UnreadableImage as error:
-        return b"", str(error)
-    digest = hashlib.sha256(str(pixels.shape).encode())
-    digest.update(pixels.data)
-    return digest.digest(), why_one_colour(path, pixels)
+        return False, str(error)
 
 
 def _rare_classes(train: Annotations) -> dict[str, int]:
