@@ -3,8 +3,11 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from tests.support.scene import write
 from yolox_distill.data import images
+from yolox_distill.data.dataset import open_dataset
 from yolox_distill.data.images import UnreadableImage, read_header, read_image, why_one_colour
+from yolox_distill.errors import UserError
 
 NOISE = np.random.default_rng(0).integers(256, size=(48, 80, 3), dtype=np.uint8)
 
@@ -126,12 +129,47 @@ def test_a_jpeg_is_read_under_any_name(tmp_path):
     assert read_image(saved(tmp_path / "a.heic", format="JPEG")).shape == NOISE.shape
 
 
-@pytest.mark.parametrize(("name", "pixels"), [("a.png", NOISE[..., 0]), ("a.png", NOISE), ("a.tif", NOISE)])
-def test_twelve_bit_values_in_a_sixteen_bit_file_get_one_warning_with_the_cause(tmp_path, logged, name, pixels):
-    path = str(tmp_path / name)
-    cv2.imwrite(path, pixels.astype(np.uint16) << 8)
-    assert why_one_colour(path, read_image(path)) is None and not logged
-    cv2.imwrite(path, pixels.astype(np.uint16) << 4)
-    assert "of 255, as a 16-bit file keeps only its top 8 bits" in why_one_colour(path, read_image(path))
-    read_image(path)
-    assert len(logged) == 1 and "WARNING" in logged[0] and "12-bit" in logged[0]
+RAMP = np.tile(np.linspace(0, 1, 80), (48, 1))
+
+
+def deep(path, low, high, channels=1, hot_pixel=False):
+    values = (low + RAMP * (high - low)).astype(np.uint16)
+    values[9, 9] = 65535 if hot_pixel else values[9, 9]
+    cv2.imwrite(str(path), np.dstack([values] * channels))
+    return str(path)
+
+
+@pytest.mark.parametrize(("name", "channels"), [("a.png", 1), ("a.png", 3), ("a.tif", 1), ("a.tif", 3), ("a.pgm", 1)])
+@pytest.mark.parametrize(("low", "high"), [(0, 255), (0, 1023), (0, 4095), (0, 16383), (27315, 31315)])
+def test_unscaled_values_in_a_sixteen_bit_file_are_refused_and_not_skipped(tmp_path, name, channels, low, high):
+    with pytest.raises(UserError, match=f"such as {name}, decode nearly black.*Scale all images") as caught:
+        read_image(deep(tmp_path / name, low, high, channels, hot_pixel=True))
+    assert not isinstance(caught.value, UnreadableImage)
+
+
+def test_a_ten_bit_colour_ppm_is_refused(tmp_path):
+    (tmp_path / "a.ppm").write_bytes(b"P6 80 48 1023\n" + (NOISE.astype(int) * 4).astype(">u2").tobytes())
+    with pytest.raises(UserError, match="decode nearly black"):
+        read_image(str(tmp_path / "a.ppm"))
+
+
+def test_a_dark_frame_among_scaled_images_is_read_as_dark(tmp_path):
+    bright, dark = deep(tmp_path / "b.png", 0, 65535), deep(tmp_path / "a.png", 0, 1023)
+    assert (read_image(dark).max(), read_image(bright).max()) == (3, 255)
+    assert "dark frame" in why_one_colour(dark, read_image(dark))
+
+
+def test_a_lone_dark_frame_that_loses_nothing_is_read(tmp_path):
+    cv2.imwrite(str(tmp_path / "a.png"), (NOISE // 32).astype(np.uint16) * 257)
+    assert np.array_equal(read_image(str(tmp_path / "a.png")), NOISE // 32)
+
+
+def test_unscaled_images_stop_a_split_when_it_is_read(tmp_path):
+    for stem in "abc":
+        write(tmp_path / f"{stem}.txt", "0 0.5 0.5 0.2 0.2")
+        deep(tmp_path / f"{stem}.png", 0, 4095)
+    with pytest.raises(UserError, match="decode nearly black"):
+        open_dataset(tmp_path).split("train")
+    for stem in "ab":
+        deep(tmp_path / f"{stem}.png", 0, 65535)
+    assert len(open_dataset(tmp_path).split("train")) == 3

@@ -61,16 +61,41 @@ def test_an_epoch_starts_a_sample_from_every_image_and_the_size_holds_for_ten_st
     assert set().union(*sizes) == set(SIZES)
 
 
-def test_an_image_that_breaks_mid_run_is_reported_once_and_replaced(tiny_data, tmp_path, logged):
+def cut_short(file):
+    file.write_bytes(file.read_bytes()[:900])
+
+
+def test_an_image_that_was_damaged_all_along_is_reported_once_and_replaced(tiny_data, tmp_path, logged):
     folder = shutil.copytree(tiny_data, tmp_path / "data")
-    loader = loader_of(folder, workers=2)
-    (folder / "train2017/0003.jpg").write_bytes(b"not an image")
-    assert [len(batch.images) for batch in loader.load(range(9))] == [4] * 9
+    cut_short(folder / "train2017/0003.jpg")
+    assert [len(batch.images) for batch in loader_of(folder, workers=2).load(range(9))] == [4] * 9
     assert len([line for line in logged if "0003.jpg" in line]) == 1
 
-    shutil.rmtree(folder / "train2017")
-    with pytest.raises(UserError, match=r"^50 training images in a row"):
-        list(loader.load(range(1)))
+
+@pytest.mark.parametrize(
+    ("harm", "workers", "cause"),
+    [
+        (cut_short, 1, "0003.jpg: it is cut short"),
+        (lambda file: file.write_bytes(b""), 0, "0003.jpg: it is empty"),
+        (lambda file: file.unlink(), 1, "0003.jpg: No such file"),
+        (lambda file: shutil.rmtree(file.parent), 0, "jpg: No such file"),
+    ],
+)
+def test_an_image_that_breaks_mid_run_stops_it(tiny_data, tmp_path, harm, workers, cause):
+    folder = shutil.copytree(tiny_data, tmp_path / "data")
+    loader = loader_of(folder, workers)
+    loader.trial_batch()
+    harm(folder / "train2017/0003.jpg")
+    with pytest.raises(UserError, match=f"^A training image has vanished or become unreadable.*{cause}.*--resume"):
+        list(loader.load(range(12, 15)))
+
+
+def test_many_images_that_are_damaged_past_their_header_stop_the_run(tiny_data, tmp_path):
+    folder = shutil.copytree(tiny_data, tmp_path / "data")
+    for file in sorted(folder.glob("train2017/*"))[:6]:
+        cut_short(file)
+    with pytest.raises(UserError, match="At least 6 of 12 training images are unreadable"):
+        list(loader_of(folder).load(range(12, 15)))
 
 
 def test_a_small_dev_shm_is_refused_with_the_remedy(tiny_data, monkeypatch, tmp_path):

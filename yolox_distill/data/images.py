@@ -1,14 +1,15 @@
 """Image files to BGR pixels, and what to tell the user about those that give none or nearly one colour."""
 
+import errno
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import cv2
 import numpy as np
-from loguru import logger
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
@@ -37,10 +38,13 @@ _SIGNATURES = {
     "DICOM": re.compile(rb".{128}DICM", re.DOTALL),
 }
 _DECODED_FORMATS = ("JPEG", "MPO", "JPEG2000", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "DIB", "PPM", "SUN")
-_NARROW_RANGE = 16  # of 255 levels: what 12-bit values keep of a 16-bit file's range
-_NARROW_CAUSE = (
-    "a 16-bit file keeps only its top 8 bits, and 10-bit, 12-bit or thermal data fills little of that range. "
-    "Scale the values to 0 to 255, and save them as 8-bit images."
+_ONE_COLOUR = 16  # of 255 levels
+# Of 255 levels, what is left of unscaled data: 14-bit values reach the first, and temperatures span the second.
+_UNSCALED_PEAK, _UNSCALED_SPREAD = 64, 32
+_SAMPLED_HEADERS, _SAMPLED_IMAGES = 256, 15
+UNSCALED_REMEDY = (
+    "Only the top 8 of the 16 bits are read, and 10-bit to 14-bit or thermal data fills little of those. Scale all "
+    "images alike to 0 to 255, save them as 8-bit files, and scale a camera's frames the same way."
 )
 _REDUCTIONS = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
 # By EXIF orientation: cv2.flip's code, applied after the transposition that 5 to 8 call for.
@@ -49,6 +53,14 @@ _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 class UnreadableImage(UserError):
     """An image file that is missing, damaged or no image."""
+
+    def __init__(self, message: str, path: str | None = None) -> None:
+        super().__init__(message)
+        self.path = path  # None where the user's own code reads the image
+
+
+class InaccessibleImage(UnreadableImage):
+    """An image file that the system does not deliver: it is gone or forbidden, or its drive fails."""
 
 
 class OversizedImage(UnreadableImage):
@@ -79,11 +91,14 @@ def read_header(path: str) -> Header:
                 is_jpeg = image.format in ("JPEG", "MPO")
                 return Header((image.height, image.width), _orientation(image), is_jpeg, bits == 16)
     except Image.DecompressionBombError as error:
-        raise OversizedImage(f"{path} has more than {MAX_PIXELS:,} pixels. Scale it down or tile it.") from error
+        raise OversizedImage(f"{path} has more than {MAX_PIXELS:,} pixels. Scale it down or tile it.", path) from error
     except UnidentifiedImageError as error:
         raise _unreadable(path, "it is empty, damaged or not an image") from error
     except Exception as error:  # Pillow's plugins raise many types on damaged headers
-        raise _unreadable(path, getattr(error, "strerror", None) or f"its header is damaged ({error})") from error
+        # A damaged offset makes Pillow seek to a place that the system calls invalid.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise _inaccessible(path, error) from error
+        raise _unreadable(path, f"its header is damaged ({error})") from error
     raise _unreadable(path, f"its format, {image.format}, cannot be decoded")
 
 
@@ -93,6 +108,8 @@ def read_image(path: str, size: Size | None = None, *, at_least: Size | None = N
     `size` is the (height, width) of the frame that the boxes were drawn in. EXIF rotation is applied unless
     that frame is the unrotated one, and a file of another size is resized to it. With `at_least`, the caller
     resizes: the result covers the same frame, and a JPEG is decoded at the smallest scale that is that large.
+
+    Unscaled 16-bit data is a `UserError` and no `UnreadableImage`, since skipping one file would not help.
     """
     header = read_header(path)
     if size is not None and header.orientation >= 5 and _lies_as_stored(size, header):
@@ -106,8 +123,8 @@ def read_image(path: str, size: Size | None = None, *, at_least: Size | None = N
         image = None if image is None or (image[-1, -1] == 128).all() else image
     if image is None:
         raise _unreadable(path, "it is cut short, damaged or of a kind that OpenCV cannot decode")
-    if header.is_16_bit and _spread(image) <= _NARROW_RANGE:
-        _warn_of_narrow_range(Path(path).parent)
+    if header.is_16_bit and _is_faint(image) and _holds_unscaled(path):
+        _refuse_unscaled_folder(Path(path).parent)
 
     if header.orientation >= 5:
         image = cv2.transpose(image)
@@ -118,13 +135,27 @@ def read_image(path: str, size: Size | None = None, *, at_least: Size | None = N
     return cast("NDArray[np.uint8]", image)
 
 
+def refuse_unscaled(paths: Sequence[str]) -> None:
+    """Stops now where an even sample of these 16-bit files shows data that `read_image` would refuse later."""
+    for path in _even_sample(paths, _SAMPLED_IMAGES):
+        with suppress(UnreadableImage):
+            read_image(path)
+
+
+def is_unscaled(values: NDArray[Any]) -> bool:
+    """Whether 16-bit values show nearly nothing in their top 8 bits, and have their picture in the lower ones."""
+    top, low = (values >> 8).astype(np.uint8), values & 255
+    nothing_lost = not low.any() or (low == top).all() or (values == values[0, 0]).all()
+    return not nothing_lost and _is_faint(top)
+
+
 def why_one_colour(path: str, pixels: NDArray[np.uint8]) -> str | None:
     """The likely cause and its remedy, if the file has decoded to nearly one colour."""
-    if _spread(pixels) > _NARROW_RANGE:
+    if _spread(pixels) > _ONE_COLOUR:
         return None
     values = f"its values run from {pixels.min()} to {pixels.max()} of 255"
     if read_header(path).is_16_bit:
-        return f"{values}, as {_NARROW_CAUSE}"
+        return f"{values}. It may be a dark frame, or scaled unlike the other 16-bit images. Scale or remove it."
     return f"{values}. It may be blank, a mask of class numbers, or drawn in its alpha channel alone. Replace it."
 
 
@@ -134,23 +165,52 @@ def _spread(pixels: cv2.typing.MatLike) -> int:
     return int(max(high - low for low, high, _, _ in ranges))
 
 
+def _is_faint(pixels: cv2.typing.MatLike) -> bool:
+    smooth = cv2.medianBlur(pixels, 3)  # a sensor's dead and hot pixels span the whole range
+    return int(smooth.max()) <= _UNSCALED_PEAK or _spread(smooth) <= _UNSCALED_SPREAD
+
+
+def _holds_unscaled(path: str) -> bool:
+    values = _decode(path, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR)
+    return values is not None and is_unscaled(values)
+
+
 @cache
-def _warn_of_narrow_range(folder: Path) -> None:
-    logger.warning(f"Images in {folder} decode to nearly one colour, as {_NARROW_CAUSE}")
+def _refuse_unscaled_folder(folder: Path) -> None:
+    """Stops, given one unscaled image in the folder, unless its other 16-bit images show it to be a dark frame."""
+    files = sorted(str(file) for file in folder.glob("[!.]*") if file.suffix.lower() in DECODED_SUFFIXES)
+    deep = []
+    for file in _even_sample(files, _SAMPLED_HEADERS):
+        with suppress(UnreadableImage):
+            deep += [file] if read_header(file).is_16_bit else []
+    sample = _even_sample(deep, _SAMPLED_IMAGES)
+    unscaled = list(filter(_holds_unscaled, sample))
+    if not sample or 2 * len(unscaled) > len(sample):
+        example = f", such as {Path(unscaled[0]).name}," if unscaled else ""
+        raise UserError(f"The 16-bit images in {folder}{example} decode nearly black or to one grey. {UNSCALED_REMEDY}")
+
+
+def _even_sample(paths: Sequence[str], most: int) -> Sequence[str]:
+    return paths[:: len(paths) // (most + 1) + 1]
 
 
 def _bits(image: Image.Image) -> int:
     """The bits of a channel in the file. Pillow's mode hides them for colour images, and its raw mode tells."""
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         return int(np.max(image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, 1)))
-    return 16 if image.mode.startswith("I") or any(";16B" in str(tile[3]) for tile in getattr(image, "tile", ())) else 8
+    tiles = getattr(image, "tile", ())
+    if any(tile[0] in ("ppm", "ppm_plain") and isinstance(tile[3], tuple) and tile[3][-1] > 255 for tile in tiles):
+        return 16  # by the largest value that its header allows
+    return 16 if image.mode.startswith("I") or any(";16B" in str(tile[3]) for tile in tiles) else 8
 
 
 def _decode(path: str, flags: int, ending: bytes = b"") -> cv2.typing.MatLike | None:
     try:
         data = np.frombuffer(Path(path).read_bytes() + ending, np.uint8)
         return cv2.imdecode(data, flags | cv2.IMREAD_IGNORE_ORIENTATION)
-    except (cv2.error, OSError):
+    except OSError as error:
+        raise _inaccessible(path, error) from error
+    except cv2.error:
         return None
 
 
@@ -183,9 +243,14 @@ def _unreadable(path: str, reason: str) -> UnreadableImage:
     if name := _undecoded_format(path):
         return UnreadableImage(
             f"Cannot read the image {path}: it is a {name} file, which cannot be decoded. Convert it to an 8-bit "
-            "JPEG or PNG."
+            "JPEG or PNG.",
+            path,
         )
-    return UnreadableImage(f"Cannot read the image {path}: {reason}. Replace or remove it.")
+    return UnreadableImage(f"Cannot read the image {path}: {reason}. Replace or remove it.", path)
+
+
+def _inaccessible(path: str, error: OSError) -> InaccessibleImage:
+    return InaccessibleImage(f"Cannot read the image {path}: {error.strerror}. Restore it, or your access to it.", path)
 
 
 def _undecoded_format(path: str) -> str | None:

@@ -6,8 +6,16 @@ from numpy.typing import NDArray
 from yolox_distill.data.box_order import check_box_order
 from yolox_distill.data.classes import match_names
 from yolox_distill.data.draft import Draft
-from yolox_distill.data.images import Header, OversizedImage, Size, UnreadableImage, read_header
-from yolox_distill.data.limits import MAX_BOXES, MAX_PIXELS
+from yolox_distill.data.images import (
+    Header,
+    InaccessibleImage,
+    OversizedImage,
+    Size,
+    UnreadableImage,
+    read_header,
+    refuse_unscaled,
+)
+from yolox_distill.data.limits import MAX_BOXES, MAX_PIXELS, too_many_lost
 from yolox_distill.data.table import Annotations, TextColumn, repeated_rows
 from yolox_distill.errors import UserError, suggestion
 
@@ -68,11 +76,11 @@ def _require_images(draft: Draft) -> None:
         return
     first = draft.paths[missing[0]]
     orphaned = ~draft.found[draft.images]
-    if 2 * len(missing) > len(draft.paths) or (orphaned.size and orphaned.all()):
+    if too_many_lost(len(missing), len(draft.paths)) or (orphaned.size and orphaned.all()):
         raise UserError(
             f"{len(missing):,} of the {len(draft.paths):,} images of {draft.origin} are missing, the first "
-            f"being {first}. Put the images, or a link to their folder, inside the dataset's folder."
-            f"{draft.notes.as_lines()}"
+            f"being {first}. Put the images, or a link to their folder, inside the dataset's folder, or remove "
+            f"their entries from its annotations and lists.{draft.notes.as_lines()}"
         )
     draft.notes.add("missing images, skipped", first, len(missing))
     _note_rows(draft, "boxes of missing images, skipped", orphaned)
@@ -168,12 +176,12 @@ def _compare_with_files(
 ) -> bool:
     """Corrects `frames` for these images, and says whether every declared size was the file's."""
     agreed = True
-    failures = []
+    failures, deep = [], []
     for image in images:
         path, declared = draft.paths[image], (int(frames[image, 0]), int(frames[image, 1]))
         try:
             header = read_header(path)
-        except OversizedImage:
+        except (OversizedImage, InaccessibleImage):
             raise
         except UnreadableImage as error:
             failures.append(str(error))
@@ -181,12 +189,16 @@ def _compare_with_files(
             if not all(declared):
                 frames[image] = reach[image].clip(_NOMINAL_SIDE, MAX_PIXELS**0.5)
             continue
+        deep += [path] if header.is_16_bit else []
         frames[image], remark = _choose_frame(declared, header, reach[image])
         agreed &= not all(declared) or declared in (header.upright, header.stored)
         if remark and not draft.fractional:
             draft.notes.add(remark, path)
     if 2 * len(failures) > len(images):
         raise UserError(f"Most images of {draft.origin} are unreadable. {failures[0]}")
+    if too_many_lost(len(failures), len(images)):
+        raise UserError(f"At least {len(failures):,} images of {draft.origin} are unreadable. {failures[0]}")
+    refuse_unscaled(deep)
     return agreed
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from yolox_distill.data.images import UnreadableImage
+from yolox_distill.data.images import InaccessibleImage, UnreadableImage
 from yolox_distill.data.loading.augment import Augmenter
+from yolox_distill.data.loading.faults import stopped_by
 from yolox_distill.data.loading.source import ImageSource, Sample, Size
 from yolox_distill.errors import UserError
 from yolox_distill.structures import Batch, Targets
@@ -72,11 +73,11 @@ class TrainBatches:
     def size_at(self, step: int) -> Size:
         return self.sizes[np.random.default_rng([self.seed, _SIZE, step // STEPS_PER_SIZE]).integers(len(self.sizes))]
 
-    def __getitem__(self, step: int) -> tuple[Batch, list[str]]:
+    def __getitem__(self, step: int) -> tuple[Batch, list[UnreadableImage]]:
         return self.build(step, self.size_at(step))
 
-    def build(self, step: int, size: Size) -> tuple[Batch, list[str]]:
-        """The batch, and a message for each unreadable image that had to be replaced."""
+    def build(self, step: int, size: Size) -> tuple[Batch, list[UnreadableImage]]:
+        """The batch, and the fault of each damaged image that had to be replaced."""
         image_count = len(self.augmenter.source)
         epoch, step_in_epoch = divmod(step, steps_per_epoch(image_count, self.batch_size))
         order = _epoch_order(self.seed, _ORDER, epoch, image_count)
@@ -85,7 +86,7 @@ class TrainBatches:
         unlabeled = self.unlabeled.images_at(step, self.batch_size, self.seed) if self.unlabeled else {}
 
         images = _batch_memory((len(positions), *size, 3))
-        boxes, labels, faults = [], [], list[str]()
+        boxes, labels, faults = [], [], list[UnreadableImage]()
         for image, position in zip(images.numpy(), positions, strict=True):
             rng = np.random.default_rng([self.seed, _SAMPLE, epoch, position])
             augmenter, index = self.augmenter, int(order[position % image_count])
@@ -102,13 +103,20 @@ class TrainBatches:
 
 
 def _readable_sample(
-    augmenter: Augmenter, index: int, rng: np.random.Generator, size: Size, allow_mosaic: bool, faults: list[str]
+    augmenter: Augmenter,
+    index: int,
+    rng: np.random.Generator,
+    size: Size,
+    allow_mosaic: bool,
+    faults: list[UnreadableImage],
 ) -> Sample:
     for _ in range(_REPLACEMENTS):
         try:
             return augmenter.sample(index, rng, size, allow_mosaic)
+        except InaccessibleImage as error:
+            raise stopped_by(error) from error
         except UnreadableImage as error:
-            faults.append(str(error))
+            faults.append(error.with_traceback(None))
             index = int(rng.integers(len(augmenter.source)))
     raise UserError(f"{_REPLACEMENTS} training images in a row are unreadable. {faults[-1]}")
 

@@ -16,7 +16,9 @@ import torch
 from loguru import logger
 from torch.utils.data import DataLoader
 
+from yolox_distill.data.images import UnreadableImage
 from yolox_distill.data.loading.batches import TrainBatches
+from yolox_distill.data.loading.faults import DamagedImages
 from yolox_distill.data.loading.machine import free_memory, usable_cores
 from yolox_distill.data.loading.source import fingerprint
 from yolox_distill.distributed import ALONE, World
@@ -140,7 +142,7 @@ class TrainLoader:
         self.workers = workers
         self.device = device
         self._world = world
-        self._reported: set[str] = set()
+        self._damaged = DamagedImages([source.annotations.paths for source in batches.sources])
 
     def trial_batch(self) -> Batch:
         """The first batch; on CUDA at the largest size, so that memory runs out at once or never."""
@@ -171,9 +173,7 @@ class TrainLoader:
                     tensor.record_stream(compute)
                 yield batch
 
-    def _deliver(self, batch: Batch, faults: list[str]) -> Batch:
+    def _deliver(self, batch: Batch, faults: list[UnreadableImage]) -> Batch:
         for fault in faults:
-            if fault not in self._reported:
-                self._reported.add(fault)
-                logger.bind(every_rank=True).warning(f"{fault} Training goes on with another image in its place.")
+            self._damaged.report(fault)
         return batch.to(self.device)
