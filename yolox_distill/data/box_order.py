@@ -39,7 +39,8 @@ def check_box_order(draft: Draft, edges: NDArray[np.int32]) -> None:
     numbers, row = _as_written(boxes, draft.order), rows[misfits.argmax()]
     for order in (order for order in _WORDS if _fits(_as_corners(numbers, order), limits).all()):
         # A camera whose objects leave at one edge gives boxes that would all fit if they were centred.
-        if "corners" in (order, draft.order) and len(rows) >= (_ENOUGH_AGAINST_AREAS if explained.all() else _ENOUGH):
+        certain = "corners" in (order, draft.order) or _overhang_on_both_axes(boxes, limits)
+        if certain and len(rows) >= (_ENOUGH_AGAINST_AREAS if explained.all() else _ENOUGH):
             evidence = f"as {misfits.sum():,} of {len(rows):,} boxes do not fit their image, and read so all do"
             raise _refusal(draft, row, order, evidence)
         what = f"boxes that do not fit their image, but would if they were {_WORDS[order]}: check the order"
@@ -62,8 +63,19 @@ def _has_area(boxes: Boxes, areas: Boxes) -> NDArray[np.bool_]:
 
 
 def _fits(boxes: Boxes, limits: NDArray[np.int32] | int) -> NDArray[np.bool_]:
-    inside = (boxes >= -_SLACK * limits) & (boxes <= (1 + _SLACK) * limits)
-    return np.asarray(inside.all(axis=1) & (boxes[:, 2:] >= boxes[:, :2]).all(axis=1))
+    return np.asarray(~_beyond(boxes, limits).any(axis=1) & (boxes[:, 2:] >= boxes[:, :2]).all(axis=1))
+
+
+def _overhang_on_both_axes(boxes: Boxes, limits: NDArray[np.int32] | int) -> bool:
+    """Whether several boxes overhang only sideways, and several only up or down."""
+    beyond = _beyond(boxes, limits)
+    across, down = beyond[:, 0] | beyond[:, 2], beyond[:, 1] | beyond[:, 3]
+    return bool(min((across & ~down).sum(), (down & ~across).sum()) >= 2)
+
+
+def _beyond(boxes: Boxes, limits: NDArray[np.int32] | int) -> NDArray[np.bool_]:
+    """Which coordinates lie outside their image."""
+    return ~((boxes >= -_SLACK * limits) & (boxes <= (1 + _SLACK) * limits))
 
 
 def _as_written(boxes: Boxes, order: BoxOrder) -> Boxes:

@@ -10,10 +10,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from yolox_distill.data.limits import MAX_BOXES
+from yolox_distill.errors import UserError
+
 # What the four numbers of a box are in its file: two corners, a corner and a size, or a centre and a size.
 BoxOrder = Literal["corners", "size", "centre"]
 # The flags of a box, which every format that has them spells alike.
 MARKS = ("iscrowd", "difficult", "ignore")
+NO_BOX_NOTE = "objects with no box, skipped"
 
 
 @dataclass
@@ -37,6 +41,9 @@ class Notes:
     def add(self, what: str, example: object, count: int = 1) -> None:
         if count:
             self._notes.setdefault(what, Note(what, 0, str(example))).count += count
+
+    def get(self, what: str) -> Note | None:
+        return self._notes.get(what)
 
     def as_lines(self) -> str:
         """The notes as indented lines, to follow a message."""
@@ -73,6 +80,7 @@ class Draft:
     fractional: bool = False  # whether boxes are fractions of the image's sides, not pixels
     order: BoxOrder = "corners"  # as written; `boxes` holds corners in any case
     label_files: Collection[str] = ()  # where they are found from the images
+    unlabelled: Collection[str] = ()  # the images that count as background only for want of an annotation file
     by_name: dict[str, Claim] = field(default_factory=dict)  # by path: the images and label files found so
 
     def with_each_image_once(self) -> "Draft":
@@ -143,6 +151,14 @@ class DraftBuilder:
             notes=self.notes,
             fractional=self._fractional,
             order="centre" if self._fractional else "corners",
+        )
+
+
+def require_few_boxes(count: int, source: object) -> None:
+    """Refuses more boxes than one image may have. Readers call it before they parse them, which takes long."""
+    if count > MAX_BOXES:
+        raise UserError(
+            f"{source} has {count:,} boxes, and the limit is {MAX_BOXES:,} for an image. Cut the image into tiles."
         )
 
 

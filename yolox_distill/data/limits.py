@@ -3,7 +3,13 @@
 MAX_PIXELS = 150_000_000  # in one image
 MAX_BOXES = 100_000  # in one image
 MAX_CLASSES = 100_000
-MAX_SMALL_FILE_BYTES = 64 * 2**20  # an XML, YAML, label or class file
+MAX_POINTS = 100_000  # in one polygon
+MAX_LINES = 1_000_000  # in a label or class file, blank ones included
+MAX_XML_BYTES = 64 * 2**20
+MAX_XML_TAGS = 30 * MAX_BOXES  # opening and closing ones
+MAX_TEXT_BYTES = 16 * 2**20  # a label or class file
+MAX_YAML_BYTES = 4 * 2**20
+MAX_YAML_MARKS = 3 * MAX_CLASSES  # line ends, commas and the like, since the parser is slow for each entry
 MAX_ZIP_RATIO = 200  # unpacked bytes per packed byte, for archives that unpack to over a gigabyte
 
 _FEW_LOST, _LOST_SHARE = 5, 0.1

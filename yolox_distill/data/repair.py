@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from yolox_distill.data.backgrounds import require_labels
 from yolox_distill.data.box_order import check_box_order
 from yolox_distill.data.classes import match_names
-from yolox_distill.data.draft import Draft
+from yolox_distill.data.draft import NO_BOX_NOTE, Draft, require_few_boxes
 from yolox_distill.data.images import (
     Header,
     InaccessibleImage,
@@ -15,7 +16,7 @@ from yolox_distill.data.images import (
     read_header,
     refuse_unscaled,
 )
-from yolox_distill.data.limits import MAX_BOXES, MAX_PIXELS, too_many_lost
+from yolox_distill.data.limits import MAX_PIXELS, too_many_lost
 from yolox_distill.data.table import Annotations, TextColumn, repeated_rows
 from yolox_distill.errors import UserError, suggestion
 
@@ -24,6 +25,7 @@ from yolox_distill.errors import UserError, suggestion
 SPOT_CHECKS = 1000
 CROWD_NOTE = "crowd regions, neither trained on nor scored unless use_crowds is set"
 _NOMINAL_SIDE = 640
+_SIZEABLE = 100  # pixels in a box
 _ROUNDING = 0.05  # pixels by which a box can pass the edge just through the digits it was written with
 
 
@@ -35,6 +37,7 @@ def validate(draft: Draft, classes: tuple[str, ...]) -> Annotations:
     """The table of a draft. Whatever is skipped or repaired is added to the draft's notes."""
     _require_images(draft)
     _require_boxes(draft)
+    require_labels(draft)
     labels = _match_labels(draft, classes)
     frames = settle_frames(draft)
     boxes, kept = _fit_boxes(draft, labels, frames)
@@ -42,7 +45,7 @@ def validate(draft: Draft, classes: tuple[str, ...]) -> Annotations:
     rows = np.flatnonzero(kept)
     rows = rows[np.argsort(draft.images[rows], kind="stable")]
     counts = np.bincount(draft.images[rows], minlength=len(draft.paths))[draft.found]
-    areas = np.where(draft.areas > 0, draft.areas, (boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
+    areas = np.where(_credible_areas(draft), draft.areas, (boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
     return Annotations(
         classes=classes,
         paths=TextColumn(path for path, found in zip(draft.paths, draft.found, strict=True) if found),
@@ -63,10 +66,11 @@ def _require_boxes(draft: Draft) -> None:
     if broken.any():
         raise UserError(f"{draft.where(int(broken.argmax()))}: a box needs four finite numbers. Correct it.")
     counts = np.bincount(draft.images)
-    if counts.max() > MAX_BOXES:
+    require_few_boxes(int(counts.max()), f"{draft.paths[counts.argmax()]} in {draft.origin}")
+    if (lost := draft.notes.get(NO_BOX_NOTE)) and too_many_lost(lost.count, lost.count + len(draft.boxes)):
         raise UserError(
-            f"{draft.origin} gives {draft.paths[counts.argmax()]} {counts.max():,} boxes, and the limit is "
-            f"{MAX_BOXES:,}. Cut the image into tiles."
+            f"{lost.example}: this object has no box, and {lost.count:,} such would count as background. Export the "
+            "dataset with a box for each object."
         )
 
 
@@ -144,6 +148,27 @@ def _fit_boxes(
     return boxes, kept
 
 
+@np.errstate(over="ignore", invalid="ignore")
+def _credible_areas(draft: Draft) -> NDArray[np.bool_]:
+    """Which rows give an area that their object can have. Converters write 1, a fraction or the image's own."""
+    given = draft.areas > 0
+    if not given.any():
+        return given
+    sides = np.abs(draft.boxes[:, 2:] - draft.boxes[:, :2])
+    own = sides.prod(axis=1)
+    # A mask lies within its box, give or take the rounding of both, and is more than a dot in a sizeable one.
+    wrong = given & ((draft.areas > 1.5 * (sides + 2).prod(axis=1)) | ((draft.areas <= 1) & (own >= _SIZEABLE)))
+    values, counts = np.unique(draft.areas[given], return_counts=True)
+    common = draft.areas == values[counts.argmax()]
+    if 2 * counts.max() > given.sum() and own[common].max() > 1.5 * own[common].min():
+        wrong |= common & ~np.isclose(draft.areas, own)
+    thinner_than_a_line = given & (draft.areas < sides.max(axis=1) / 2)
+    if 2 * (wrong | thinner_than_a_line).sum() > given.sum():
+        wrong = given
+    _note_rows(draft, "areas that are not those of their objects, taken from the box", wrong)
+    return given & ~wrong
+
+
 def _note_rows(draft: Draft, what: str, rows: NDArray[np.bool_]) -> None:
     if rows.any():
         draft.notes.add(what, draft.where(int(rows.argmax())), int(rows.sum()))
@@ -185,7 +210,7 @@ def _compare_with_files(
             raise
         except UnreadableImage as error:
             failures.append(str(error))
-            draft.notes.add("unreadable images, replaced in training and missed in scoring", error)
+            draft.notes.add("unreadable images, replaced in training and an error in scoring", error)
             if not all(declared):
                 frames[image] = reach[image].clip(_NOMINAL_SIDE, MAX_PIXELS**0.5)
             continue

@@ -34,12 +34,12 @@ ROBOFLOW = {"train": TRAIN, "valid": VAL}
 NAMES = "\n".join(CLASSES) + "\n"
 
 
-def form(has_splits=True, classes=CLASSES):
+def form(has_splits=True, classes=CLASSES, format=None):
     def register(writer):
         def write_form(root):
             return writer(root) or root
 
-        FORMS[writer.__name__] = Form(write_form, writer.__name__.split("_")[0], has_splits, classes)
+        FORMS[writer.__name__] = Form(write_form, format or writer.__name__.split("_")[0], has_splits, classes)
         return write_form
 
     return register
@@ -408,4 +408,58 @@ def csv_from_a_spreadsheet_with_a_split_column(root):
     ]
     header = "Boxes of May;;\n\nX Min;X Max;Y Min;Y Max;Label;File name;Split;Comment\n"
     write(root / "boxes.csv", header + "\n".join([*rows, ";;;;;c.jpg;train", ";;;;;;;"]))
+    draw_all(root / "photos", SCENE)
+
+
+def rows_of(picture, pattern):
+    return [pattern.format(*box, name=name, number=CLASSES.index(name)) for name, *box in picture.objects]
+
+
+@form(format="named-rows")
+def named_kitti(root):
+    for picture in SCENE:
+        rows = rows_of(
+            picture, "{name} 0.00 0 -1.57 {:.2f} {:.2f} {:.2f} {:.2f} 1.65 1.67 3.64 -0.65 1.71 46.7 -1.59\n"
+        )
+        write(root / f"training/label_2/{picture.stem}.txt", "".join(rows))
+        write(root / f"training/calib/{picture.stem}.txt", f"P0: {'7.2e+02 ' * 12}\n")
+    for folder, pictures in {"image_2": SCENE, "image_3": [p._replace(shade=0) for p in SCENE]}.items():
+        draw_all(root / "training" / folder, pictures, "{}.png")
+    for split, pictures in BOTH.items():
+        write(root / f"ImageSets/{split}.txt", "".join(f"{picture.stem}\n" for picture in pictures))
+
+
+@form(format="named-rows")
+def named_open_images_toolkit(root):
+    for split, pictures in {"train": TRAIN, "validation": VAL}.items():
+        draw_all(root / split / "Pets", pictures)
+        for picture in pictures:
+            write(root / split / f"Pets/Label/{picture.stem}.txt", "".join(rows_of(picture, "{name} {} {} {} {}\n")))
+
+
+def box_list(pictures, box="{},{},{},{},{number}", image="{}.jpg"):
+    return "".join(" ".join([image.format(p.stem), *rows_of(p, box)]) + "\n" for p in pictures)
+
+
+@form()
+def list_roboflow(root):
+    for split, pictures in ROBOFLOW.items():
+        write(root / split / "_annotations.txt", box_list(pictures))
+        write(root / split / "_classes.txt", NAMES)
+        draw_all(root / split, pictures)
+
+
+@form()
+def list_keras_by_its_train_file(root):
+    for split, pictures in BOTH.items():
+        write(root / f"2007_{split}.txt", box_list(pictures, "{} {} {} {} {number}", "D:\\old data\\photos\\{}.jpg"))
+    write(root / "model_data/pet_classes.txt", NAMES)
+    draw_all(root / "photos", SCENE)
+    return root / "2007_train.txt"
+
+
+@form(has_splits=False)
+def list_retinanet(root):
+    rows = [f"photos/{p.stem}.jpg,{row}\n" for p in SCENE for row in rows_of(p, "{},{},{},{},{name}") or [",,,,"]]
+    write(root / "annotations.csv", "".join(rows))
     draw_all(root / "photos", SCENE)

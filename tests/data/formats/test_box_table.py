@@ -30,7 +30,7 @@ def test_a_file_of_all_splits_beside_theirs_is_not_read_as_well(tmp_path):
     write(csv_roboflow(tmp_path) / "all.csv", csv_text(SCENE))
     dataset = open_dataset(tmp_path)
     assert observed(dataset.split("train")) == expected(TRAIN)
-    assert counted(dataset, "CSV rows that belong to no split") == 10
+    assert counted(dataset, "rows that belong to no split") == 10
 
 
 @pytest.mark.parametrize(

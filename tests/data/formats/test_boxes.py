@@ -145,3 +145,31 @@ def test_weak_signs_of_another_order_are_a_note(tmp_path):
 
 def test_the_areas_of_masks_are_no_sign_of_another_order(tmp_path):
     assert not opened(tmp_path, lambda root: coco(root, FOUR, area=lambda entry: entry["area"] * 0.7), FOUR).notes()
+
+
+def test_centres_in_place_of_a_corner_stop_the_run_unless_objects_leave_at_one_edge(tmp_path):
+    def centres(root, second):
+        objects = (("crate", 86, 20, 104, 40), second)
+        coco(root, [picture._replace(objects=objects) for picture in FOUR], area=None)
+
+    with pytest.raises(UserError, match="seem to be written as a centre and a size"):
+        opened(tmp_path, lambda root: centres(root, ("crate", 30, 54, 50, 72)), FOUR).split("train")
+    table = opened(tmp_path, lambda root: centres(root, ("crate", 30, 30, 50, 48)), FOUR).split("train")
+    assert table.boxes[:2].tolist() == [[30, 30, 50, 48], [86, 20, 96, 40]]
+
+
+@pytest.mark.parametrize(
+    ("area", "areas"),
+    [
+        (1, [400, 768]),
+        (300, [400, 768]),
+        (96 * 64, [400, 768]),
+        (lambda entry: entry["area"] / (96 * 64), [400, 768]),
+        (lambda entry: entry["area"] * 4, [400, 768]),
+        (lambda entry: entry["area"] / 8, [50, 96]),  # thin masks
+        (lambda entry: 1 if entry["id"] == 0 else entry["area"] / 2, [200, 768]),
+    ],
+)
+def test_an_area_that_is_not_the_objects_gives_way_to_that_of_the_box(tmp_path, area, areas):
+    table = opened(tmp_path, lambda root: coco(root, FOUR, area=area), FOUR).split("train")
+    assert table.areas[:2].tolist() == areas

@@ -44,7 +44,17 @@ def test_every_form_gives_the_scene_and_is_left_untouched(name, tmp_path):
 
 @pytest.mark.parametrize("variant", SAVED_AS)
 @pytest.mark.parametrize(
-    "name", ["coco_fiftyone", "voc_cvat", "yolo_ultralytics", "yolo_darknet", "labelme_with_lists", "csv_roboflow"]
+    "name",
+    [
+        "coco_fiftyone",
+        "voc_cvat",
+        "yolo_ultralytics",
+        "yolo_darknet",
+        "labelme_with_lists",
+        "csv_roboflow",
+        "named_kitti",
+        "list_roboflow",
+    ],
 )
 def test_files_saved_another_way_give_the_scene(name, variant, tmp_path):
     path = FORMS[name].write(tmp_path)

@@ -53,7 +53,7 @@ def test_an_ordinary_export_has_no_file_that_is_not_followed(tmp_path, name):
         ("voc_devkit", "VOCdevkit/VOC2007/ImageSets/Main/val_small.txt", "e\n"),
         ("voc_roboflow", "label_map.pbtxt", "item { id: 1 name: 'dog' }"),
         ("voc_cvat", "label_list.txt", "dog\ncat\n"),
-        ("yolo_ultralytics", "labels/classes.txt", "dog\ncat\n"),
+        ("yolo_ultralytics", "labels/classes.txt", "cat\nhound\n"),
         ("yolo_ultralytics", "valid.txt", "images/train/a.jpg\n"),
         ("yolo_darknet", "obj.data", "train = data/mine.txt\n"),
         ("csv_roboflow", "splits/test.csv", "name\ne.jpg\n"),

@@ -114,7 +114,7 @@ def test_a_link_back_up_the_tree_is_not_followed(tmp_path):
     ("row", "message"),
     [
         ("2 0.5 0.5 0.2 0.2", "class 2 is not in the class list"),
-        ("0.5 0.5 0.2 0.2 1", "a row starts with a class number"),
+        ("0.5 0.5 0.2 0.2 1", "a class is a whole number from 0, not 0.5"),
         ("cat 0.5 0.5 0.2 0.2", "'cat' is not a number"),
         (";;;;", "';;;;' is not a number"),
         ("0 0.5 0.5 0.2", "a row is 'class x y width height'.* 4 fields"),

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from yolox_distill.data.classes import class_name
-from yolox_distill.data.draft import MARKS, Draft, DraftBuilder, Layout, rotated_hull
+from yolox_distill.data.draft import MARKS, Draft, DraftBuilder, Layout, require_few_boxes, rotated_hull
 from yolox_distill.data.formats.coco_layout import export_of, image_folders, split_of_file
 from yolox_distill.data.formats.finder import Finder
 from yolox_distill.data.formats.pairing import pair_written, wanted_at
@@ -21,13 +21,13 @@ from yolox_distill.data.splits import split_called
 from yolox_distill.errors import UserError
 
 COLUMNS = "filename, class, xmin, ymin, xmax, ymax"
-_CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_REQUIRED = ("filename", "class", *_CORNERS)
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_REQUIRED = ("filename", "class", *CORNERS)
 # By column: its names in lower case and without separators, the likeliest first.
 _NAMES = {
     "filename": ("filename", "imagepath", "imagename", "image", "file", "path"),
     "class": ("class", "classname", "label"),
-    **{name: (name,) for name in (*_CORNERS, "width", "height", "split", "rotation", *MARKS)},
+    **{name: (name,) for name in (*CORNERS, "width", "height", "split", "rotation", *MARKS)},
 }
 _HEADER_ROWS = 20  # a spreadsheet may have a title above the header
 
@@ -39,7 +39,9 @@ class _Header(NamedTuple):
     columns: dict[str, int]
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
+    """A box, or a background image, as its cells by column."""
+
     line: int
     cells: dict[str, str]
 
@@ -55,12 +57,19 @@ def table_file(file: Path) -> Layout:
 
 
 def table_folder(tree: Tree, files: list[Path]) -> Layout:
-    """The layout of a dataset of these CSV files. A `split` column goes before the name of a file or its folder."""
-    layout = Layout("csv", tree.root, {}, used_files=set(files))
-    splits: dict[str | None, dict[Path, list[_Row]]] = defaultdict(dict)
-    for file in files:
-        named, rows = split_of_file(tree, file), list(_rows(file))
+    """The layout of a dataset of these CSV files."""
+    tables = {file: list(_rows(file)) for file in files}
+    for file, rows in tables.items():
         _refuse_thousands(rows, file)
+    return layout_of_rows(Layout("csv", tree.root, {}), tree, tables)
+
+
+def layout_of_rows(layout: Layout, tree: Tree, tables: Mapping[Path, Sequence[Row]]) -> Layout:
+    """Gives the layout the splits of these files. A `split` column goes before the name of a file or its folder."""
+    layout.used_files.update(tables)
+    splits: dict[str | None, dict[Path, list[Row]]] = defaultdict(dict)
+    for file, rows in tables.items():
+        named = split_of_file(tree, file)
         if not rows:
             splits[named][file] = []
         for row in rows:
@@ -71,12 +80,12 @@ def table_folder(tree: Tree, files: list[Path]) -> Layout:
     if None in splits and "train" not in splits:
         splits["train"] = splits.pop(None)
     for file, rows in splits.pop(None, {}).items():
-        layout.notes.add("CSV rows that belong to no split, not read", file, len(rows))
+        layout.notes.add("rows that belong to no split, not read", file, len(rows))
     layout.readers = {split: partial(_read_split, tree, split, rows) for split, rows in splits.items() if split}
     return layout
 
 
-def _read_split(tree: Tree, split: str, files: Mapping[Path, Sequence[_Row]]) -> Draft:
+def _read_split(tree: Tree, split: str, files: Mapping[Path, Sequence[Row]]) -> Draft:
     builder, finder, wanted = DraftBuilder(" and ".join(map(str, files))), Finder(tree), []
     for file, rows in files.items():
         bases, by_image = image_folders(tree, file, split), defaultdict(list)
@@ -95,25 +104,26 @@ def _read_split(tree: Tree, split: str, files: Mapping[Path, Sequence[_Row]]) ->
     return pair_written(finder, wanted, split, builder.notes).applied_to(builder.finish())
 
 
-def _add_box(row: _Row, file: Path, builder: DraftBuilder) -> None:
+def _add_box(row: Row, file: Path, builder: DraftBuilder) -> None:
     where, cells = f"{file}, line {row.line}", row.cells
-    if not any(cells[column] for column in ("class", *_CORNERS)):  # a background image
+    if not any(cells[column] for column in ("class", *CORNERS)):  # a background image
         return
     if not (name := class_name(cells["class"])):
         raise UserError(f"{where}: this box has no class. Add it.")
-    corners = [parse_number(cells[corner], f"{where}, {corner}") for corner in _CORNERS]
+    corners = [parse_number(cells[corner], f"{where}, {corner}") for corner in CORNERS]
     marks = [mark for mark in MARKS if parse_flag(cells.get(mark), f"{where}, {mark}")]
     hull = rotated_hull(corners, parse_angle(cells.get("rotation")), where, builder.notes)
     builder.add_box(hull, name, row.line, marks)
 
 
-def _rows(file: Path) -> Iterator[_Row]:
-    text = read_text(file, any_size=True)
+def _rows(file: Path) -> Iterator[Row]:
+    text = read_text(file)
     if (header := _header(text)) is None:
         raise UserError(f"{file} has no header with the columns {COLUMNS}. Add it, or export as TensorFlow CSV.")
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    counts = Counter[str]()
     try:
-        for row in islice(reader, header.row + 1, None):
+        for row in filter(None, islice(reader, header.row + 1, None)):
             cells = _cleaned(row)
             if not any(cells) or cells == header.cells:  # joining files repeats the header
                 continue
@@ -125,14 +135,16 @@ def _rows(file: Path) -> Iterator[_Row]:
             named = {column: cells[at] if at < len(cells) else "" for column, at in header.columns.items()}
             if not named["filename"]:
                 raise UserError(f"{file}, line {reader.line_num}: this row has no filename. Add it, or remove the row.")
-            yield _Row(reader.line_num, named)
+            counts[named["filename"]] += 1
+            require_few_boxes(counts[named["filename"]], f"{file}: by line {reader.line_num}, one image")
+            yield Row(reader.line_num, named)
     except csv.Error as error:
         raise UserError(f"{file}, line {reader.line_num}: this is not valid CSV ({error}). Correct it.") from error
 
 
-def _refuse_thousands(rows: Sequence[_Row], file: Path) -> None:
+def _refuse_thousands(rows: Sequence[Row], file: Path) -> None:
     """Stops where the only points in the numbers are those that a European spreadsheet puts after thousands."""
-    cells = ((row.line, row.cells.get(column, "")) for row in rows for column in ("width", "height", *_CORNERS))
+    cells = ((row.line, row.cells.get(column, "")) for row in rows for column in ("width", "height", *CORNERS))
     pointed = [(line, cell) for line, cell in cells if "." in cell]
     if pointed and all(re.fullmatch(r"[1-9]\.\d{3}", cell) for _, cell in pointed):
         line, cell = pointed[0]
@@ -158,7 +170,7 @@ def _cleaned(row: list[str]) -> list[str]:
     return [cell.strip("\ufeff\x1a\u200b").strip() for cell in row]
 
 
-def _split_in(row: _Row, file: Path) -> str | None:
+def _split_in(row: Row, file: Path) -> str | None:
     written = row.cells.get("split")
     if written and not split_called(written):
         raise UserError(f"{file}, line {row.line}: {written[:40]!r} is not a split. Write train, val or test.")

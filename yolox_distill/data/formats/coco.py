@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yolox_distill.data.classes import class_name, distinct_names
-from yolox_distill.data.draft import MARKS, Draft, Notes, crowd_and_difficult, rotated_hull
+from yolox_distill.data.draft import MARKS, NO_BOX_NOTE, Draft, Notes, crowd_and_difficult, rotated_hull
 from yolox_distill.data.formats.finder import Finder
 from yolox_distill.data.formats.pairing import pair_written, wanted_at
 from yolox_distill.data.formats.text import is_set, parse_angle, parse_flag, parse_json, parse_number, read_text
@@ -25,7 +25,7 @@ _CATEGORIES = re.compile(r'"categories"\s*:\s*')
 
 def read_categories(path: Path) -> tuple[str, ...]:
     """The class names by category id, if possible without parsing the rest, which can be gigabytes."""
-    text = read_text(path, any_size=True)
+    text = read_text(path)
     starts = [match.end() for match in _CATEGORIES.finditer(text)]
     if len(starts) == 1:
         try:
@@ -99,7 +99,7 @@ def _collector_paused() -> Iterator[None]:
 def read_coco(path: Path, finder: Finder, bases: Sequence[Path], split: str) -> Draft:
     """The draft of a COCO file, whose `file_name`s start at one of `bases`."""
     notes = Notes()
-    document = parse_document(read_text(path, any_size=True), path)
+    document = parse_document(read_text(path), path)
     if isinstance(info := document.get("info"), dict) and info.get("model_labelled") is True:
         notes.add("model-labelled files, on which AP only tells agreement with that model until corrected", path)
     categories = names_by_id(document, path)
@@ -190,7 +190,9 @@ def _usable(entries: list[Entry], owners: NDArray[np.int64], path: Path, notes: 
         entry, where = entries[position], f"{path}, annotations[{position}]"
         entry["bbox"] = _polygon_box(entry.get("segmentation"), where)
         usable[position] &= bool(entry["bbox"])
-        notes.add("polygons read as their boxes" if entry["bbox"] else "annotations with no box, skipped", where)
+        # Some converters give each background image an annotation that holds nothing.
+        skipped = NO_BOX_NOTE if entry.get("segmentation") else "empty annotations with no box, skipped"
+        notes.add("polygons read as their boxes" if entry["bbox"] else skipped, where)
     return np.flatnonzero(usable)
 
 

@@ -48,7 +48,7 @@ class Finder:
         """The file at this path from the first base that has it, in any letter case or with any suffix."""
         parent, slash, name = as_path(written).rpartition("/")
         for folder in (folder for base in bases for folder in self._folders(base, parent + slash)):
-            if name in self.tree.listing(folder).files and self._is_our_kind(name):
+            if name in self.tree.file_names(folder) and self._is_our_kind(name):
                 return f"{folder}{os.sep}{name}"
             if matches := self._by_stem(folder).get(stem_key(name)):
                 return self.choose(written, matches)

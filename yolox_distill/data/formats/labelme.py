@@ -6,11 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from yolox_distill.data.classes import class_name
-from yolox_distill.data.draft import MARKS, DraftBuilder
+from yolox_distill.data.draft import MARKS, DraftBuilder, require_few_boxes
 from yolox_distill.data.formats.finder import Finder
 from yolox_distill.data.formats.per_image import FileFormat
-from yolox_distill.data.formats.text import is_set, parse_flag, parse_json, parse_number, read_text, skim_text
+from yolox_distill.data.formats.text import (
+    is_set,
+    over_limit,
+    parse_flag,
+    parse_json,
+    parse_number,
+    read_text,
+    skim_text,
+)
 from yolox_distill.data.formats.tree import Tree
+from yolox_distill.data.limits import MAX_POINTS
 from yolox_distill.errors import UserError
 
 _BOXES = ("rectangle", "mask")  # a mask's points are the corners of its box
@@ -36,12 +45,13 @@ def is_labelme(file: Path) -> bool:
 
 
 def _parse(file: Path, builder: DraftBuilder) -> str | None:
-    document = parse_json(read_text(file, any_size=True), file)  # it may hold the whole image
+    document = parse_json(read_text(file), file)  # it may hold the whole image
     if not isinstance(document, dict) or not ("shapes" in document or "imagePath" in document):
         builder.notes.add("JSON files that are not LabelMe's, skipped", file)
         return None
     if not isinstance(shapes := document.get("shapes"), list):
         raise UserError(f"{file} has no 'shapes' list. Save it again from LabelMe.")
+    require_few_boxes(len(shapes), file)
     height, width = (
         parse_number(str(document.get(key) or 0), f"{file}, {key}") for key in ("imageHeight", "imageWidth")
     )
@@ -75,6 +85,8 @@ def _points(shape: dict[str, Any], kind: str, where: str) -> list[Point]:
     if kind not in (*_BOXES, *_OUTLINES):
         raise UserError(f"{where}: the shape_type {kind[:40]!r} is not known. Draw it as a rectangle or a polygon.")
     given = shape.get("points")
+    if isinstance(given, list) and len(given) > MAX_POINTS:
+        raise over_limit(where, f"{MAX_POINTS:,} points")
     if not isinstance(given, list) or len(given) < 2 or any(type(pair) is not list or len(pair) != 2 for pair in given):
         raise UserError(f"{where}: 'points' has to be a list of at least two [x, y] pairs. Correct it.")
     points = [(parse_number(str(x), where), parse_number(str(y), where)) for x, y in given]

@@ -8,9 +8,10 @@ from pathlib import Path
 from yolox_distill.data.classes import distinct_names
 from yolox_distill.data.draft import Layout
 from yolox_distill.data.formats.finder import Finder
-from yolox_distill.data.formats.text import read_lines, skim_text
+from yolox_distill.data.formats.text import over_limit, read_lines, skim_text
 from yolox_distill.data.formats.tree import Tree, file_name
 from yolox_distill.data.images import IMAGE_SUFFIXES
+from yolox_distill.data.limits import MAX_CLASSES, MAX_YAML_BYTES
 from yolox_distill.data.splits import split_called, split_mentioned
 
 EVERYTHING = "trainval"  # in place of a split, for a list of train and val together
@@ -26,6 +27,7 @@ _DARKNET_PATH = re.compile(r"^\s*(?:train|valid|names)\s*=\s*(.*\S)", re.MULTILI
 _DATASET_KEY = re.compile(r"""(?:^|[{,\r])\s{0,8}["']?(?:names|nc)["']?\s*:""", re.MULTILINE | re.IGNORECASE)
 _SPLIT_KEY = re.compile(r"""(?:^|[{,\r])\s{0,8}["']?(?:train|val|valid|names)["']?\s*:""", re.MULTILINE | re.IGNORECASE)
 _OTHER_VOC_TASKS = ("segmentation", "layout", "action")
+_CLASS_BYTES = 2**20
 _START = 4096  # bytes, which tell what a file is
 
 
@@ -46,10 +48,18 @@ def class_list(tree: Tree, layout: Layout, file_names: Collection[str]) -> tuple
     if file is None:
         return None
     layout.used_files.add(file)
-    names = [line for _, line in read_lines(file) if not line.startswith("#")]
+    names = [line for _, line in class_lines(file) if not line.startswith("#")]
     if file.name.lower() == "labelmap.txt":  # CVAT's, whose rows are name:colour:parts:actions
         names = [name.rsplit(":", 3)[0] for name in names]
     return distinct_names(name for name in names if name.strip().lower() not in _NO_CLASSES)
+
+
+def class_lines(file: Path) -> list[tuple[int, str]]:
+    """The lines of a class file that are not blank, with their numbers."""
+    lines = list(read_lines(file))
+    if len(lines) > MAX_CLASSES:
+        raise over_limit(file, f"{MAX_CLASSES:,} classes")
+    return lines
 
 
 def holds_yolo_rows(file: Path) -> bool:
@@ -59,7 +69,7 @@ def holds_yolo_rows(file: Path) -> bool:
 
 def is_description(file: Path) -> bool:
     """Whether this is a dataset's YAML file, even a damaged one, and not that of a model or a run."""
-    text = skim_text(file)
+    text = skim_text(file, MAX_YAML_BYTES)
     return bool(_DATASET_KEY.search(text) and _SPLIT_KEY.search(text))
 
 
@@ -80,7 +90,7 @@ def note_unused(tree: Tree, layout: Layout, depth: int) -> None:
         elif name.endswith(".data"):
             unused = not used_names.issuperset(map(file_name, _DARKNET_PATH.findall(skim_text(file, _START))))
         elif _CLASS_FILE.fullmatch(name):
-            names = distinct_names(line for line in skim_text(file).splitlines() if line.strip())
+            names = distinct_names(line for line in skim_text(file, _CLASS_BYTES).splitlines() if line.strip())
             unused = bool(names) and names != layout.classes and not holds_yolo_rows(file)
         else:
             unused = bool(split_mentioned(file.stem)) and not images.exists(name) and _lists_images(file, images)

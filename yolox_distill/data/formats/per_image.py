@@ -1,8 +1,9 @@
-"""What Pascal VOC and LabelMe share: a file for each image, and splits that come from lists or folders."""
+"""What Pascal VOC, LabelMe and named rows share: a file for each image, and splits that come from lists or folders."""
 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,8 +16,8 @@ from yolox_distill.data.formats.text import read_lines
 from yolox_distill.data.formats.tree import Tree, as_path, file_name, folder_of, stem_key
 from yolox_distill.data.splits import split_mentioned
 
-_ANNOTATION_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls", "json", "jsons")
-_IMAGE_FOLDERS = ("JPEGImages", "images")
+_ANNOTATION_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls", "json", "jsons", "label_2")
+_IMAGE_FOLDERS = ("JPEGImages", "images", "image_2")
 
 
 class FileFormat(NamedTuple):
@@ -84,9 +85,10 @@ def read_entries(tree: Tree, form: FileFormat, split: str, entries: Sequence[Ent
         elif (written := form.parse(entry, builder)) is not None:
             wanted.append(images.of_file(entry, written))
     pairing = pair(images.finder, wanted, split, builder.notes)
-    for path in filter(None, (pairing.paths[index] for index in background)):
+    unlabelled = list(filter(None, (pairing.paths[index] for index in background)))
+    for path in unlabelled:
         builder.notes.add(f"listed images with no {form.kind} file, used as background", path)
-    return pairing.applied_to(builder.finish())
+    return pairing.applied_to(replace(builder.finish(), unlabelled=unlabelled))
 
 
 class _Images:
@@ -160,14 +162,16 @@ def _lists_files(file: Path, annotations: Finder) -> bool:
 
 def _entries(file: Path, project: Path, annotations: Finder) -> Iterator[Entry]:
     tree, lines = annotations.tree, _lines(file)
-    bases, images = [*tree.locate_folders(project, "Annotations", "."), file.parent], Finder(tree)
+    split = split_mentioned(file.stem) or "train"
+    # KITTI keeps val in training/ too, and numbers its test images from 0 again.
+    kitti = ("label_2",) if split == "test" else ("label_2", "training/label_2")
+    bases, images = [*tree.locate_folders(project, "Annotations", *kitti, "."), file.parent], Finder(tree)
     found = [annotations.find(written, bases) for _, written in lines]
     # Where the list's paths hold, a line without its file is a background image, whatever other folders have.
     paths_hold = any(found)
     searched = [at for at, (_, written) in enumerate(lines) if found[at] or not (paths_hold and folder_of(written))]
     places = (os.path.normpath(f"{bases[0]}/{as_path(lines[at][1])}") for at in searched)
     wanted = [Wanted(place, place, found[at], bool(found[at])) for at, place in zip(searched, places, strict=True)]
-    split = split_mentioned(file.stem) or "train"
     paths = dict(zip(searched, pair(annotations, wanted, split, Notes()).paths, strict=True))
     for at, (image, written) in enumerate(lines):
         if (path := paths.get(at)) is None:

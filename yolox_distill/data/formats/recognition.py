@@ -7,10 +7,13 @@ from pathlib import Path
 
 from yolox_distill.data.draft import Layout
 from yolox_distill.data.formats.archive import unpack
+from yolox_distill.data.formats.box_list import find_box_lists, is_box_list, list_file, list_folder
 from yolox_distill.data.formats.box_table import COLUMNS, is_box_table, table_file, table_folder
 from yolox_distill.data.formats.coco_layout import coco_file, coco_folder, find_coco_files
+from yolox_distill.data.formats.finder import Finder
 from yolox_distill.data.formats.labelme import LABELME, find_labelme_files, is_labelme
 from yolox_distill.data.formats.lists import holds_yolo_rows, note_unused
+from yolox_distill.data.formats.named_rows import find_named_rows, named_rows_layout
 from yolox_distill.data.formats.per_image import per_image_layout
 from yolox_distill.data.formats.text import skim_text
 from yolox_distill.data.formats.tree import Tree
@@ -19,7 +22,10 @@ from yolox_distill.data.formats.yolo_layout import find_description, has_yolo_la
 from yolox_distill.data.splits import split_called
 from yolox_distill.errors import UserError
 
-_FORMATS = "COCO JSON, Pascal VOC XML, LabelMe JSON, TensorFlow CSV, or YOLO text files named after their images"
+_FORMATS = (
+    "COCO JSON, Pascal VOC XML, LabelMe JSON, TensorFlow CSV, a list of images and boxes, or YOLO or KITTI text files "
+    "named after their images"
+)
 _PAPERWORK = re.compile(r"(readme|licen[cs]e)([^.]*|.*\.(txt|rst|html))|.*\.(md|pdf|zip)", re.IGNORECASE)
 _CONVERT = "Convert it to COCO JSON, or read it with Dataset.from_records"
 # Tools' own formats, which are not read: a mark near the start of the file, the name, and the remedy.
@@ -56,10 +62,16 @@ def _recognise_file(path: Path, classes: Sequence[str] | None, annotation_files:
     _refuse_foreign([path] if suffix in (".xml", ".json", ".csv") else [])
     if suffix == ".json" and not is_labelme(path):
         return coco_file(path, annotation_files)
-    if suffix not in (".yaml", ".yml", ".csv"):
-        raise UserError(f"{path} is not a zip, or a YAML, COCO JSON or CSV file. Give the dataset's folder, unpacked.")
+    listed = is_box_list(path)
+    if suffix not in (".yaml", ".yml", ".csv") and not listed:
+        raise UserError(
+            f"{path} is not a zip, a list of boxes, or a YAML, COCO JSON or CSV file. Give the dataset's folder, "
+            "unpacked."
+        )
     if annotation_files:
         raise UserError(f"{next(iter(annotation_files))}_ann is for COCO data, which {path} is not. Leave it out.")
+    if listed:
+        return list_file(path, classes)
     return table_file(path) if suffix == ".csv" else yolo_file(path, classes)
 
 
@@ -69,15 +81,19 @@ def _recognise_folder(tree: Tree, classes: Sequence[str] | None, annotation_file
         return coco_folder(tree, coco_files, annotation_files)
 
     description = find_description(tree)
-    yolo = has_yolo_labels(tree)
+    images = Finder(tree)
+    named_rows = find_named_rows(images)
+    yolo = not named_rows and has_yolo_labels(images)
     files = {
         "coco": coco_files,
         "voc": tree.files({".xml"}),
         "labelme": find_labelme_files(tree, set(coco_files)),
         "csv": list(filter(is_box_table, tree.files({".csv"}))),
+        "named-rows": named_rows,
+        "list": find_box_lists(images),
     }
     readable = {name for name, paths in files.items() if not all(map(_foreign, paths))}
-    if len(files["voc"]) == 1 and (yolo or readable & {"labelme", "csv"}):  # a tool's project file
+    if len(files["voc"]) == 1 and (yolo or readable - {"coco", "voc"}):  # a tool's project file
         readable.discard("voc")
     # A YAML file says most about a dataset, but one may be left over beside labels of another format.
     if description and (yolo or not any(files.values())):
@@ -92,6 +108,10 @@ def _recognise_folder(tree: Tree, classes: Sequence[str] | None, annotation_file
         layout = per_image_layout(tree, LABELME, files["labelme"])
     elif "csv" in readable:
         layout = table_folder(tree, files["csv"])
+    elif named_rows:
+        layout = named_rows_layout(tree, named_rows)
+    elif files["list"]:
+        layout = list_folder(tree, files["list"], classes)
     else:
         raise _no_annotations(tree)
 
@@ -127,7 +147,7 @@ def _refuse_foreign(files: Iterable[Path]) -> None:
 
 def _unwrapped(tree: Tree) -> Tree:
     """The tree inside the folder that archives wrap a dataset in, whose name must not be taken for a split's."""
-    folders, files = tree.listing(tree.root)
+    folders, files = tree.listing(tree.root).folders, tree.file_names(tree.root)
     if len(folders) == 1 and not split_called(folders[0]):
         inner = tree.root / folders[0]
         paperwork = all(_PAPERWORK.fullmatch(name) and not holds_yolo_rows(tree.root / name) for name in files)

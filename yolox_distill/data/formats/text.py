@@ -7,27 +7,34 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from yolox_distill.data.limits import MAX_SMALL_FILE_BYTES
+from yolox_distill.data.draft import require_few_boxes
+from yolox_distill.data.limits import MAX_LINES, MAX_POINTS, MAX_TEXT_BYTES
 from yolox_distill.errors import UserError
 
 _TRUE = ("1", "1.0", "true", "yes")
+_LONGEST_LINE = 20 * MAX_POINTS
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
-def read_bytes(path: Path, *, any_size: bool = False, limit: int = -1) -> bytes:
+def read_bytes(path: Path, *, at_most: float = math.inf, limit: int = -1) -> bytes:
+    """The first `limit` bytes of a file, or all. One of more than `at_most` bytes is refused."""
     try:
-        if not any_size and path.stat().st_size > MAX_SMALL_FILE_BYTES:
-            megabytes = MAX_SMALL_FILE_BYTES // 2**20
-            raise UserError(f"{path} is over {megabytes} MB, the limit for its kind. Is it the right file?")
+        if path.stat().st_size > at_most:
+            raise over_limit(path, f"{at_most // 2**20:.0f} MB")
         with path.open("rb") as file:
             return file.read(limit)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def read_text(path: Path, *, any_size: bool = False) -> str:
+def over_limit(where: object, amount: str) -> UserError:
+    return UserError(f"{where} has over {amount}, the limit for its kind. Is it the right file?")
+
+
+def read_text(path: Path, *, at_most: float = math.inf) -> str:
     """The text of a file in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
-    data = read_bytes(path, any_size=any_size)
+    data = read_bytes(path, at_most=at_most)
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -37,18 +44,45 @@ def read_text(path: Path, *, any_size: bool = False) -> str:
 
 def skim_text(path: Path, limit: int = -1) -> str:
     """A file's text, or that of its first bytes, to tell what it is. One that is not ours must not stop the search."""
-    data = read_bytes(path, any_size=True, limit=limit)
+    data = read_bytes(path, limit=limit)
     return data.decode(json.detect_encoding(data), "replace")
+
+
+def skim_lines(path: Path, limit: int = 4096) -> list[str]:
+    """The first lines of a file that are neither blank nor comments, to tell what it is. The last may be cut short."""
+    lines = (line.strip("\ufeff\x1a").strip() for line in split_lines(skim_text(path, limit)))
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def split_lines(text: str) -> list[str]:
+    """The lines of a text, which only line ends part: `str.splitlines` parts at form feeds and the like too."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
 
 def read_lines(path: Path, *, any_size: bool = False) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, stripped and with their numbers."""
-    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path, any_size=any_size)), start=1):
+    content = read_text(path, at_most=math.inf if any_size else MAX_TEXT_BYTES)
+    if not any_size and max(content.count("\n"), content.count("\r")) > MAX_LINES:
+        raise over_limit(path, f"{MAX_LINES:,} lines")
+    for number, line in enumerate(split_lines(content), start=1):
+        if len(line) > _LONGEST_LINE:
+            raise over_limit(f"{path}, line {number}", f"{_LONGEST_LINE:,} characters")
         if "\0" in line:
             raise UserError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")
         # Joining files leaves BOMs inside, and DOS tools end a file with Ctrl-Z.
         if text := line.strip("\ufeff\x1a").strip():
             yield number, text
+
+
+def read_rows(path: Path) -> list[tuple[int, str]]:
+    """The lines of one image's label file, without comments."""
+    rows = [(number, line) for number, line in read_lines(path) if not line.startswith("#")]
+    require_few_boxes(len(rows), path)
+    return rows
+
+
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
 
 
 def parse_number(text: str, where: str) -> float:

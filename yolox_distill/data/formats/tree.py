@@ -5,18 +5,19 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from loguru import logger
-
 from yolox_distill.data.images import DECODED_SUFFIXES, IMAGE_SUFFIXES
 from yolox_distill.data.splits import split_called, split_mentioned
+from yolox_distill.errors import UserError
 
 LABEL_SUFFIXES = (".xml", ".txt", ".json")
 _MAX_DEPTH = 32
+_SYSTEM_FOLDERS = ("__MACOSX", "lost+found", "System Volume Information", "$RECYCLE.BIN")
 _MASK_FOLDERS = ("segmentationclass", "segmentationobject", "masks")
 _DERIVED_WORD = re.compile(
     r"mask|segment|panoptic|thumb|overlay|visuali[sz]|ground.?truth|(?<![a-z])(segs?|gt|depth|labels?)(?![a-z])"
@@ -63,6 +64,7 @@ def exported_split(folder: Path) -> str | None:
 class Listing(NamedTuple):
     folders: list[str]
     files: dict[str, None]  # in order, and quick to look up
+    fault: str | None = None  # why the folder could not be listed
 
 
 class Tree:
@@ -80,6 +82,13 @@ class Tree:
             self._listings[folder] = _list_folder(folder)
         return self._listings[folder]
 
+    def file_names(self, folder: Path) -> dict[str, None]:
+        """The files of a folder that data is read from, which therefore has to be listable."""
+        listing = self.listing(folder)
+        if listing.fault:
+            raise UserError(f"Cannot list the folder {folder}: {listing.fault}. Make it readable, or move it away.")
+        return listing.files
+
     def folders(self, top: Path | None = None, depth: int = _MAX_DEPTH) -> list[Path]:
         """`top`, which is the root unless given, and the folders below it."""
         key = top or self.root, depth
@@ -92,7 +101,7 @@ class Tree:
         return [
             folder / name
             for folder in self.folders(top, depth)
-            for name in self.listing(folder).files
+            for name in self.file_names(folder)
             if name.lower().endswith(endings)
         ]
 
@@ -183,19 +192,16 @@ class Tree:
 
 
 def _list_folder(folder: Path) -> Listing:
-    """A folder's entries in order, without hidden files and those that macOS adds."""
+    """A folder's entries in order, without hidden files and those that operating systems add."""
     listing = Listing([], {})
     try:
-        entries = [entry for entry in os.scandir(folder) if entry.name[0] != "." and entry.name != "__MACOSX"]
+        entries = [entry for entry in os.scandir(folder) if entry.name[0] != "." and entry.name not in _SYSTEM_FOLDERS]
     except OSError as error:
-        logger.warning("Cannot list the folder {!r}: {}.", str(folder), error.strerror)
-        return listing
+        return listing._replace(fault=error.strerror)
     for entry in sorted(entries, key=lambda entry: entry.name):
-        try:
+        with suppress(OSError):  # a link that leads to itself is as absent as one that leads nowhere
             if entry.is_file():
                 listing.files[entry.name] = None
             elif entry.is_dir():
                 listing.folders.append(entry.name)
-        except OSError as error:  # a link that leads to itself
-            logger.warning("Cannot open {!r}: {}.", entry.path, error.strerror)
     return listing

@@ -9,18 +9,21 @@ from lxml import etree
 from lxml.etree import _Element as Element
 
 from yolox_distill.data.classes import class_name
-from yolox_distill.data.draft import MARKS, DraftBuilder, rotated_hull
+from yolox_distill.data.draft import MARKS, NO_BOX_NOTE, DraftBuilder, require_few_boxes, rotated_hull
 from yolox_distill.data.formats.per_image import FileFormat
-from yolox_distill.data.formats.text import is_set, parse_angle, parse_flag, parse_number, read_bytes
+from yolox_distill.data.formats.text import is_set, over_limit, parse_angle, parse_flag, parse_number, read_bytes
+from yolox_distill.data.limits import MAX_XML_BYTES, MAX_XML_TAGS
 from yolox_distill.errors import UserError
 
 # Not one of an East Asian encoding, whose text can pass for UTF-8 by chance.
-_DECLARATION = re.compile(rb"<\?xml\s(?![^>]*(gb|big5|euc|shift|sjis|cp9))[^>]*>", re.IGNORECASE)
+_DECLARATION = re.compile(rb"<\?xml\s(?![^<>]*(gb|big5|euc|shift|sjis|cp9))[^<>]*>", re.IGNORECASE)
 
 
 def read_xml(path: Path) -> Element:
     """The root element, with tags in lower case and without namespaces. Nothing is expanded or fetched."""
-    data = read_bytes(path)
+    data = read_bytes(path, at_most=MAX_XML_BYTES)
+    if data.count(b"<") > MAX_XML_TAGS:
+        raise over_limit(path, f"{MAX_XML_TAGS:,} tags")
     if data.decode(errors="ignore").encode() == data:  # editors save as UTF-8 and leave the old declaration
         data = _DECLARATION.sub(b"", data, count=1)
     parser = etree.XMLParser(resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True)
@@ -45,7 +48,9 @@ def _parse(file: Path, builder: DraftBuilder) -> str | None:
     size = _side(root, "height", file), _side(root, "width", file)
     builder.add_image(f"the image of {file}", source=f"{file}, line", size=size)
     # Direct children only: a <part> and an <attribute> have names and boxes of their own.
-    for element in root.iterchildren("object"):
+    objects = root.findall("object")
+    require_few_boxes(len(objects), file)
+    for element in objects:
         _add_object(element, file, builder)
     return root.findtext("filename", "").strip()
 
@@ -69,7 +74,7 @@ def _add_object(element: Element, file: Path, builder: DraftBuilder) -> None:
         x, y, width, height, radians = _numbers(children["robndbox"], ("cx", "cy", "w", "h", "angle"), file)
         corners, degrees = [x - width / 2, y - height / 2, x + width / 2, y + height / 2], math.degrees(radians)
     else:
-        builder.notes.add("objects with no <bndbox>, skipped", where)
+        builder.notes.add(NO_BOX_NOTE, where)
         return
     marks = [
         mark for mark in MARKS if parse_flag(values.get(mark), f"{where}, <{mark}>") or is_set(attributes.get(mark))

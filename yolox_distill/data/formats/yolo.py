@@ -7,17 +7,17 @@ from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
+from yolox_distill.data.backgrounds import ORPHAN_NOTE
 from yolox_distill.data.draft import Claim, Draft, DraftBuilder, Notes
+from yolox_distill.data.formats.class_files import CLASS_FILES, class_of
 from yolox_distill.data.formats.finder import Finder
 from yolox_distill.data.formats.keypoints import are_keypoints
 from yolox_distill.data.formats.lists import holds_yolo_rows
 from yolox_distill.data.formats.pairing import Pairing, Wanted, contested, pair, pair_written, wanted_at
-from yolox_distill.data.formats.text import parse_number, read_lines
+from yolox_distill.data.formats.text import parse_number, read_lines, read_rows
 from yolox_distill.data.formats.tree import Tree
-from yolox_distill.data.limits import MAX_CLASSES
 from yolox_distill.errors import UserError
 
-CLASS_FILES = ("classes.txt", "classes.names", "obj.names", "labels.txt", "_darknet.labels")
 _LIST_FILES = ("train.txt", "val.txt", "valid.txt", "test.txt")
 _LARGEST_FRACTION = 2  # a box may overhang its image, but past this the numbers are pixels
 _SAMPLED_ROWS = 200  # which tell keypoints from polygons
@@ -57,11 +57,12 @@ def read_yolo(tree: Tree, split: YoloSplit) -> Draft:
             builder.notes.add("images with no label file, used as background", image)
             continue
         for number, where, (label, *values) in _rows(file):
-            name = _class_of(label, split.names, where)
+            name = class_of(label, split.names, where)
             builder.add_box(_corners(values, has_keypoints, where, builder.notes), name, number)
     if not lists:  # a list may well choose among a folder's labels
         _note_unused_labels(tree, files, len(labels), bool(by_name), builder.notes)
-    return replace(builder.finish(), label_files=files, by_name=listed.by_name | by_name)
+    unlabelled = [image for image, file in labels.items() if file is None]
+    return replace(builder.finish(), label_files=files, unlabelled=unlabelled, by_name=listed.by_name | by_name)
 
 
 def is_label_file(file: Path) -> bool:
@@ -130,7 +131,7 @@ def _note_unused_labels(tree: Tree, files: list[str], image_count: int, by_name:
         raise UserError(f"Most label files have no image, the first being {unused[0]}. Add the images.")
     unused += _orphaned_folders(tree, {file.parent for file in used})
     if unused:
-        notes.add("label files with no image, skipped", unused[0], len(unused))
+        notes.add(ORPHAN_NOTE, unused[0], len(unused))
 
 
 def _orphaned_folders(tree: Tree, used: set[Path]) -> Iterator[Path]:
@@ -145,13 +146,11 @@ def _orphaned_folders(tree: Tree, used: set[Path]) -> Iterator[Path]:
 
 def _rows(file: str) -> Iterator[tuple[int, str, list[float]]]:
     """Each row's line, that line as a message names it, and its numbers."""
-    for number, line in read_lines(Path(file)):
-        if line.startswith("#"):
-            continue
+    for number, line in read_rows(Path(file)):
         fields = [field.strip(",") for field in re.split(r"[\s;]+", line) if field.strip(",")]
         if len(fields) < 5 and "," in line and ("." in line or len(fields) < 2):
             # Its commas part the fields, and do not mark decimals.
-            fields = re.split(r"\s*,\s*", line.rstrip(","))
+            fields = [field.strip() for field in line.rstrip(",").split(",")]
         where = f"{file}, line {number}"
         yield number, where, [parse_number(field.replace(",", "."), where) for field in fields or [line]]
 
@@ -176,16 +175,3 @@ def _corners(values: list[float], has_keypoints: Callable[[], bool], where: str,
             "pixels by the image's width and height."
         )
     return corners
-
-
-def _class_of(label: float, names: Mapping[int, str] | None, where: str) -> str:
-    if not label.is_integer() or not 0 <= label < MAX_CLASSES:
-        raise UserError(f"{where}: a row starts with a class number from 0, not with {label:g}. Correct it.")
-    if names is None:
-        return str(int(label))
-    if int(label) not in names:
-        raise UserError(
-            f"{where}: class {label:g} is not in the class list, which has {len(names)} names, numbered from "
-            f"{min(names, default=0)}. Correct the row, or add the class."
-        )
-    return names[int(label)]

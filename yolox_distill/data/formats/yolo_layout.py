@@ -1,26 +1,31 @@
 """The splits and classes of a YOLO dataset, from its YAML file or its folders."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from yolox_distill.data.classes import distinct_names, merged_names
 from yolox_distill.data.draft import Layout, Notes
+from yolox_distill.data.formats.class_files import (
+    NamesBySplit,
+    find_class_files,
+    names_of_split,
+    refuse_other_numbering,
+    settle_classes,
+)
 from yolox_distill.data.formats.finder import Finder
-from yolox_distill.data.formats.lists import EVERYTHING, holds_yolo_rows, is_description, split_lists
+from yolox_distill.data.formats.lists import EVERYTHING, is_description, split_lists
 from yolox_distill.data.formats.text import read_lines
 from yolox_distill.data.formats.tree import Tree, file_name, suffix_of
-from yolox_distill.data.formats.yolo import CLASS_FILES, YoloSplit, is_label_file, read_yolo
+from yolox_distill.data.formats.yolo import YoloSplit, is_label_file, read_yolo
 from yolox_distill.data.formats.yolo_yaml import Description, read_description
 from yolox_distill.data.images import IMAGE_SUFFIXES
-from yolox_distill.data.splits import SPLITS, split_mentioned
+from yolox_distill.data.splits import SPLITS, split_mentioned, without_split
 from yolox_distill.errors import UserError
 
 
-def has_yolo_labels(tree: Tree) -> bool:
-    images = Finder(tree)
-    return any(images.exists(file.name) and is_label_file(file) for file in tree.files({".txt"}))
+def has_yolo_labels(images: Finder) -> bool:
+    return any(images.exists(file.name) and is_label_file(file) for file in images.tree.files({".txt"}))
 
 
 def find_description(tree: Tree) -> Path | None:
@@ -75,30 +80,32 @@ def yolo_folder(tree: Tree, classes: Sequence[str] | None, description: Descript
         sources = _list_files(tree) or _images_by_folder(tree, layout.notes)
     layout.used_files.update(path for paths in sources.values() for path in paths if suffix_of(path.name) == ".txt")
 
-    names: Mapping[str | None, dict[int, str]]
-    names = {None: description.names} if description and description.names else _class_files(tree, layout)
-    if not names and classes:
-        names = {None: dict(enumerate(classes))}
+    names: NamesBySplit
+    if description and description.names:
+        refuse_other_numbering(tree, description.names, description.file)
+        names = {None: description.names}
+    else:
+        names = find_class_files(tree, layout) or ({None: dict(enumerate(classes))} if classes else {})
     for split in (split for split in SPLITS if split in sources):
-        own = names.get(split) or names.get(None) or next(iter(names.values()), None)
+        own = names_of_split(names, split)
         keypoints = description.keypoints if description else None
         layout.readers[split] = partial(read_yolo, tree, YoloSplit(split, sources[split], own, keypoints))
-    if names:
-        layout.classes = merged_names(names[key].values() for key in (None, *SPLITS) if key in names)
-    else:
-        layout.classes = _numbered_classes(layout, description.count if description else None)
-        layout.notes.add("classes called by their number, as no file names them", 0, len(layout.classes))
+    settle_classes(layout, names, description.count if description else None)
     return layout
 
 
 def _declared_sources(tree: Tree, description: Description, notes: Notes) -> dict[str, list[Path]]:
     """Each split's images and list files."""
     sources: dict[str, list[Path]] = defaultdict(list)
+    absent, places = {}, []
     for split, entries in _without_roboflow_prefix(tree, description.splits).items():
         for entry in entries:
             path = _locate_entry(tree, entry)
             found = [] if path is None else tree.images(path) if path.is_dir() else [path]
             sources[split] += found
+            places += [path] if path and found else []
+            if path is None:
+                absent[split] = entry
             if not found:
                 notes.add(f"declared {split} folders or lists that are absent or empty, skipped", entry)
     if not any(sources.values()):
@@ -107,7 +114,20 @@ def _declared_sources(tree: Tree, description: Description, notes: Notes) -> dic
             f"{description.file}: no split has images; {entry!r}, for one, is not in {tree.root} or is "
             "empty. Correct the paths, which start at 'path', this file's folder or the working folder."
         )
+    for split, entry in absent.items():
+        # An export may declare a split that it does not have, but not half of one, nor one that lies elsewhere.
+        twin = None if sources[split] else _undeclared_twin(tree, split, places)
+        if sources[split] or twin:
+            remedy = f"Did you mean {twin}? Correct the path." if twin else "Correct the path, or remove it."
+            raise UserError(f"{description.file}: {entry!r}, named for {split}, is not in {tree.root}. {remedy}")
     return {split: paths for split, paths in sources.items() if paths}
+
+
+def _undeclared_twin(tree: Tree, split: str, places: list[Path]) -> Path | None:
+    """A folder with images of this split that lies as those of the other splits do."""
+    patterns = {without_split(str(place)) for place in places}
+    twins = (folder for folder in tree.folders(depth=3) if without_split(str(folder)) in patterns)
+    return next((f for f in twins if f not in places and tree.split_of(f) == split and tree.images(f)), None)
 
 
 def _without_roboflow_prefix(tree: Tree, splits: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -142,36 +162,3 @@ def _images_by_folder(tree: Tree, notes: Notes) -> dict[str, list[Path]]:
     for image in images.get(None, []):
         notes.add("images that belong to no split, skipped", image)
     return {split: images[split] for split in SPLITS if split in images}
-
-
-def read_names(file: Path) -> dict[int, str]:
-    """The classes by number, from a file with a name on each line."""
-    names = distinct_names(line for _, line in read_lines(file))
-    if not names:
-        raise UserError(f"{file} is empty. Write the class names into it, one on each line.")
-    return dict(enumerate(names))
-
-
-def _class_files(tree: Tree, layout: Layout) -> Mapping[str | None, dict[int, str]]:
-    """The class lists by split, since labelImg writes one into every folder of labels."""
-    files = [
-        file
-        for file in tree.files({".txt", ".names", ".labels"})
-        if file.name.lower() in CLASS_FILES or file.suffix.lower() == ".names"
-        if not holds_yolo_rows(file)
-    ]
-    files = files or list(filter(None, [tree.locate(tree.root, "label_list.txt")]))
-    layout.used_files.update(files)
-    chosen: dict[str | None, Path] = {}
-    for file in files:
-        other = chosen.setdefault(tree.split_of(file.parent), file)
-        if read_names(other) != read_names(file):
-            raise UserError(f"{other} and {file} list different classes. Remove the one that is wrong.")
-    return {split: read_names(file) for split, file in chosen.items()}
-
-
-def _numbered_classes(layout: Layout, count: int | None) -> tuple[str, ...]:
-    if count:
-        return tuple(map(str, range(count)))
-    numbers = [int(name) for read in layout.readers.values() for name in read().names]
-    return tuple(map(str, range(max(numbers, default=-1) + 1)))

@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from yolox_distill.data.classes import distinct_names
-from yolox_distill.data.formats.text import read_text
-from yolox_distill.data.limits import MAX_CLASSES
+from yolox_distill.data.formats.text import over_limit, read_text
+from yolox_distill.data.limits import MAX_CLASSES, MAX_YAML_BYTES, MAX_YAML_MARKS
 from yolox_distill.data.splits import SPLITS, split_called
 from yolox_distill.errors import UserError, first_line
 
@@ -68,8 +68,11 @@ class _Loader(yaml.BaseLoader):
 
 
 def _load(file: Path) -> dict[str, Any]:
+    text = read_text(file, at_most=MAX_YAML_BYTES)
+    if sum(map(text.count, "\r\n,[{")) > MAX_YAML_MARKS:
+        raise over_limit(file, f"{MAX_YAML_MARKS:,} lines and entries")
     try:
-        settings = yaml.load(read_text(file), Loader=_Loader)
+        settings = yaml.load(text, Loader=_Loader)
     except RecursionError as error:
         raise UserError(f"{file} nests too deeply. Write the names and paths out plainly.") from error
     except (yaml.YAMLError, ValueError, OverflowError) as error:
