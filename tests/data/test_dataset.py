@@ -193,7 +193,7 @@ def test_a_few_unreadable_images_stay_and_many_stop_the_run(tmp_path):
     write(voc_roboflow(tmp_path) / "train/a.jpg", "not an image")
     dataset = open_dataset(tmp_path)
     assert len(dataset.split("train")) == 4
-    assert "train: unreadable images, replaced in training and missed in scoring: 1" in dataset.summary()
+    assert "train: unreadable images, replaced in training and an error in scoring: 1" in dataset.summary()
     for stem in "bc":
         write(tmp_path / f"train/{stem}.jpg", "not an image")
     with pytest.raises(UserError, match=r"Most images .* are unreadable.*a.jpg"):

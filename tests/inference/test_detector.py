@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.support.commands import CPU
 from yolox_distill.errors import UserError
-from yolox_distill.inference.detector import Detector
+from yolox_distill.inference.detector import Detector, to_bgr
 
 CLASSES = ("blue", "green", "red")
 
@@ -133,3 +133,8 @@ def test_detections_are_iterated_indexed_drawn_and_saved(detector, tmp_path):
             found.save(tmp_path / name, given)
     with pytest.raises(UserError, match="the image itself"):
         found.save(tmp_path / "boxes.png", tmp_path / "boxes.png")
+
+
+def test_a_pil_image_of_unscaled_sixteen_bit_values_is_refused():
+    with pytest.raises(UserError, match="decodes nearly black"):
+        to_bgr(Image.fromarray(np.arange(1024, dtype=np.uint16).reshape(32, 32)))

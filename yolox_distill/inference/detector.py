@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
-from yolox_distill.data.images import read_image
+from yolox_distill.data.images import UNSCALED_REMEDY, is_unscaled, read_image
 from yolox_distill.data.loading.source import Size, fit_scale, letterbox
 from yolox_distill.errors import UserError
 from yolox_distill.inference import BATCH_SIZE, CONFIDENCE, NMS_IOU
@@ -203,6 +203,8 @@ def _from_pil(image: Image.Image) -> NDArray[Any]:
     except OSError as error:
         raise UserError(f"The PIL image cannot be decoded: {error}. Replace its file.") from error
     if upright.mode.startswith("I;16"):
+        if is_unscaled(np.asarray(upright)):
+            raise UserError(f"This 16-bit image decodes nearly black or to one grey. {UNSCALED_REMEDY}")
         # As OpenCV reads such a file. Pillow's conversion would clip it to white.
         return (np.asarray(upright) >> 8).astype(np.uint8)
     return np.asarray(upright.convert("RGBA" if upright.has_transparency_data else "RGB"))
