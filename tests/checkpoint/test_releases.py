@@ -1,6 +1,7 @@
 """Downloads, from a server on loopback."""
 
 import argparse
+import hashlib
 import io
 import socket
 import threading
@@ -13,10 +14,11 @@ import torch
 
 from tests.support.builders import tiny_network
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint
-from yolox_distill.checkpoint.releases import MIRROR_VARIABLE, local_weights
+from yolox_distill.checkpoint.releases import ARCHITECTURES, MIRROR_VARIABLE, SHA256, local_weights
 from yolox_distill.cli.arguments import weights_file
 from yolox_distill.errors import UserError
 from yolox_distill.exp.presets import PRESETS
+from yolox_distill.models.network import Architecture
 from yolox_distill.release_names import RELEASES
 
 
@@ -54,8 +56,13 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "torch" / "hub" / "checkpoints"
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def server(release_bytes, cache, monkeypatch):
+    """Serves a tiny network, which every release is then taken to be. One has no hash."""
+    for name in RELEASES:
+        monkeypatch.setitem(ARCHITECTURES, name, Architecture(0.33, 0.0625, False, 80))
+        monkeypatch.setitem(SHA256, name, hashlib.sha256(release_bytes).hexdigest())
+    monkeypatch.delitem(SHA256, "yolox-m")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.status, server.body, server.announced = [], 200, release_bytes, len(release_bytes)
         monkeypatch.setenv(MIRROR_VARIABLE, f"http://127.0.0.1:{server.server_port}/")
@@ -103,7 +110,34 @@ def test_a_bad_answer_is_not_kept(server, cache, release_bytes, fault, reason):
     assert local_weights("yolox-m").read_bytes() == release_bytes
 
 
-def test_offline_the_message_tells_what_to_put_where(cache, release_bytes, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "width", "reason"), [("yolox-s", 0.0625, "invalid hash value"), ("yolox-m", 0.125, "another network")]
+)
+def test_a_whole_checkpoint_that_is_not_the_release_is_not_kept(server, cache, name, width, reason):
+    torch.save({"model": tiny_network(width, num_classes=80, seed=5).state_dict()}, file := io.BytesIO())
+    server.body, server.announced = file.getvalue(), None
+    with pytest.raises(UserError, match=reason):
+        local_weights(name)
+    assert kept(cache) == []
+
+
+def test_the_releases_have_the_published_sizes():
+    with torch.device("meta"):
+        millions = [sum(map(torch.numel, one.build().parameters())) / 1e6 for one in ARCHITECTURES.values()]
+    assert millions == pytest.approx([0.91, 5.06, 9.0, 25.3, 54.2, 99.1, 63.7], rel=0.005)
+    assert list(ARCHITECTURES) == list(RELEASES)
+
+
+def test_a_cached_file_serves_by_its_architecture_whatever_its_hash(assets, cache):
+    cache.mkdir(parents=True)
+    for name in ("yolox_nano.pth", "yolox_s.pth"):
+        (cache / name).symlink_to(assets / "weights/yolox_nano_coco.pth")
+    assert load_checkpoint("yolox-nano").info.test_size == (416, 416)
+    with pytest.raises(UserError, match=r"not Megvii's yolox-s \(depth 0.33, width 0.5, 80 classes\)"):
+        load_checkpoint("yolox-s")
+
+
+def test_offline_the_message_tells_what_to_put_where(server, cache, release_bytes, monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"http://127.0.0.1:{deaf.getsockname()[1]}"
@@ -117,13 +151,13 @@ def test_offline_the_message_tells_what_to_put_where(cache, release_bytes, monke
         assert load_checkpoint("yolox-x").class_count == 80
 
 
-def test_a_cache_that_cannot_be_made_is_named(tmp_path):
+def test_a_cache_that_cannot_be_made_is_named(cache, tmp_path):
     (tmp_path / "torch").write_text("in the way")
     with pytest.raises(UserError, match="TORCH_HOME"):
         local_weights("yolox-s")
 
 
-def test_a_release_knows_its_classes_and_size():
+def test_a_release_knows_its_classes_and_size(server):
     info = load_checkpoint("yolox-tiny").info
     assert (info.classes[0], info.classes[79], info.test_size) == ("person", "toothbrush", (416, 416))
     assert {name: (side, side) for name, side in RELEASES.items()} == {

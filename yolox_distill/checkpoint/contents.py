@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from yolox_distill.atomic import explaining_failure, replacing
 from yolox_distill.checkpoint import mmdetection
 from yolox_distill.checkpoint.files import DESCRIPTION_KEY, read_file, write_file
-from yolox_distill.checkpoint.releases import local_weights
+from yolox_distill.checkpoint.releases import ARCHITECTURES, has_architecture_of, local_weights
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import Architecture
@@ -65,9 +65,9 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
     release = named_release(path)
     if release is None:
         return checkpoint
-    if checkpoint.class_count != len(COCO_CLASSES):
+    if not has_architecture_of(release, checkpoint.weights):
         raise UserError(
-            f"{checkpoint.path} is not Megvii's {release}, which has COCO's {len(COCO_CLASSES)} classes. "
+            f"{checkpoint.path} is not Megvii's {release} ({ARCHITECTURES[release]}). "
             "Move it away, and the release will be downloaded."
         )
     size = (RELEASES[release], RELEASES[release])
