@@ -28,7 +28,7 @@ def settle_teacher_size(
     if is_own(exp, "teacher_size"):
         return
     size = exp.teacher_size
-    if size is None and saved:
+    if size is None and saved and tuple(saved["settings"]["input_size"]) == exp.input_size:
         size = saved["settings"].get("teacher_size")
     elif size is None and (trained_at := _much_larger_size(exp, sources, teacher)):
         if may_choose:
@@ -67,11 +67,14 @@ def batch_sizes(exp: Exp) -> tuple[Size, ...]:
 
 
 def _much_larger_size(exp: Exp, sources: Sequence[TeacherSource], teacher: Teaching | None) -> Size | None:
-    """Returns the smallest size that the teaching detectors were trained at, in the input's shape, if it is so."""
+    """Returns the teachers' training size in the input's shape, or None unless each teacher's is much larger."""
     files = [sources[index].checkpoint for index in (teacher.voters if teacher else ())]
     sides = [max(file.info.input_size) if file and file.info.input_size else 0 for file in files]
     ratio = min(sides, default=0) / max(exp.input_size)
-    return _scaled(exp.input_size, ratio) if ratio >= _MUCH_LARGER else None
+    if ratio < _MUCH_LARGER:
+        return None
+    # Batches are scaled by the ratio of the heights, so the width follows the height once that is rounded.
+    return _scaled(exp.input_size, _scaled(exp.input_size, ratio)[0] / exp.input_size[0])
 
 
 def _scaled(size: Size, ratio: float) -> Size:
