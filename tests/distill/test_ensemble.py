@@ -75,7 +75,6 @@ def test_each_teacher_has_adapters_of_its_own_and_a_stranger_gives_only_features
 def test_two_teachers_resume_exactly_in_float16_and_in_their_order_only(
     tiny_exp, tiny_teacher, other_teacher, monkeypatch
 ):
-    tiny_exp.teacher_check_images = 2
     options = TrainOptions(teacher=[tiny_teacher, other_teacher], fp16=True)
     unbroken = run_outcome(train(tiny_exp, options).folder)
     stop_after(2, tiny_exp, options, monkeypatch)

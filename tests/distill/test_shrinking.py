@@ -60,15 +60,16 @@ def test_the_input_size_as_teacher_size_changes_no_bit(tiny_exp, tiny_teacher):
 
 @pytest.mark.slow
 def test_it_works_with_every_method_size_and_teacher_and_resumes(
-    tiny_exp, tiny_teacher, large_teacher, tiny_data, monkeypatch, logged
+    tiny_exp, tiny_teacher, large_teacher, tiny_data, monkeypatch
 ):
     raw = str(tiny_data / "train2017")
     tiny_exp.merge(["teacher_size", "96", "random_size", "2,3", "unlabeled_dir", raw, "max_epoch", "1"])
-    tiny_exp.merge(["distill", ",".join([*METHODS, "lad"]), "teacher_check_images", "2"])
     options = {"teacher": [tiny_teacher, large_teacher], "fp16": True}
+    with pytest.raises(UserError, match=r"crosskd needs .* both at one input size"):
+        assembled(tiny_exp, "distill", "cwd,crosskd", **options)
+    tiny_exp.merge(["distill", ",".join(name for name in [*METHODS, "lad"] if name != "crosskd")])
     result = train(tiny_exp, TrainOptions(**options))
     assert set(result.methods) == {*METHODS, "lad"} - {"crosskd"}
-    assert any("crosskd needs" in line and "both at one input size" in line for line in logged)
     unbroken = run_outcome(result.folder)
     assert unbroken["/latest_ckpt.pth/training/meter/skipped"] == 0
     stop_after(1, tiny_exp, TrainOptions(**options), monkeypatch)
@@ -83,6 +84,18 @@ def test_a_much_larger_teacher_runs_at_its_own_size_and_the_baseline_gets_the_sa
     assert (plan.teacher_test_size, plan.evaluator.size, plan.info.input_size) == ((128, 128), (64, 64), (64, 64))
     assert plan.loader.trial_batch().images.shape[1:3] == (128, 128)
     assert torch.equal(alone.loader.trial_batch().images, plan.loader.trial_batch().images) and alone.model.shrinking
+
+
+@pytest.mark.parametrize(
+    ("size", "chosen"),
+    [("224,384", (384, 672)), ("384,224", (640, 384)), ("96,320", (192, 640)), ("160,416", (256, 672))],
+)
+def test_the_size_chosen_for_an_oblong_input_has_its_shape(size, chosen, tiny_exp, tmp_path):
+    info = ModelInfo(Architecture(0.33, 0.0625, False, 4), None, (640, 640), (640, 640))
+    save_checkpoint(teacher := tmp_path / "teacher.pth", tiny_network(0.0625, 4), info)
+    tiny_exp.merge(["input_size", size])
+    plan = resolve(tiny_exp, TrainOptions(teacher=teacher))
+    assert plan.teacher_test_size == chosen and plan.model.shrinking.student_sizes == {chosen: plan.exp.input_size}
 
 
 def test_the_users_size_wins_and_a_named_recipe_only_gets_a_suggestion(tiny_exp, large_teacher, logged):

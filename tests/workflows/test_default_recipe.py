@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ from tests.support.runs import stop_after
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.resolve import resolve
 from yolox_distill.distill.methods import METHODS
+from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp import Exp
@@ -37,11 +40,19 @@ def test_a_teacher_of_other_classes_teaches_with_its_neck_only_on_request(tiny_e
     assert list(assembled(tiny_exp, "distill", "cwd,backbone", teacher=teacher).model.losses) == ["cwd", "backbone"]
 
 
-def test_an_exps_own_losses_replace_all_of_it(tiny_exp, tiny_teacher, logged):
+def test_an_exps_own_losses_replace_all_of_it(tiny_exp, tiny_teacher):
     exp = subclassed(tiny_exp, get_distill_losses=lambda _, *specs: {"mine": METHODS["hint"](*specs)})
     assert not assembled(exp, teacher=tiny_teacher).model.needs_teacher_head
-    assembled(exp, "distill", "pkd", teacher=tiny_teacher)
-    assert any("returns none of the methods" in line for line in logged)
+    assert list(assembled(exp, "distill", "hint", teacher=tiny_teacher).model.losses) == ["mine"]
+    for recipe in ("pkd", "hint,pkd"):
+        with pytest.raises(UserError, match="distill names pkd, which"):
+            assembled(exp, "distill", recipe, teacher=tiny_teacher)
+
+
+@pytest.mark.parametrize(("overrides", "method"), [("distill objectness,cwd", "objectness"), ("lad True", "lad")])
+def test_a_named_method_that_the_teacher_cannot_serve_stops_the_run(tiny_exp, tmp_path, overrides, method):
+    with pytest.raises(UserError, match=f"{method} needs a teacher that knows"):
+        assembled(tiny_exp, *overrides.split(), teacher=numbered_teacher(tmp_path / "stranger.pth", "xy"))
 
 
 @pytest.mark.parametrize(("frozen", "strides"), [(2, [8, 16, 32]), (5, None)])
@@ -82,14 +93,16 @@ def test_a_backbone_may_return_a_list_and_a_neck_may_hide_its_backbone():
         (2, "trained", []),
     ],
 )
-def test_it_depends_on_what_the_teacher_knows_and_how_the_student_starts(
-    tiny_exp, tmp_path, logged, classes, start, methods
-):
+def test_it_depends_on_what_the_teacher_knows_and_how_the_student_starts(tiny_exp, tmp_path, classes, start, methods):
     teacher, weights = numbered_teacher(tmp_path / "t.pth", range(classes), named=False), tmp_path / "start.pth"
     torch.save(tiny_network(0.125 if start == "carved" else 0.0625).state_dict(), weights)
-    model = resolve(tiny_exp, TrainOptions(teacher=teacher, checkpoint=weights)).model
-    assert [*model.losses, *["lad"] * model.teacher_assigns] == methods
-    assert any("The teacher is not used" in line for line in logged) == (not methods)
+    options = TrainOptions(teacher=teacher, checkpoint=weights)
+    if methods:
+        model = resolve(tiny_exp, options).model
+        assert [*model.losses, *["lad"] * model.teacher_assigns] == methods
+    else:
+        with pytest.raises(UserError, match=r"would never run.*--distill backbone"):
+            resolve(tiny_exp, options)
 
 
 @pytest.mark.parametrize("where", ["class", "instance", "override"])
@@ -103,11 +116,22 @@ def test_the_four_methods_run_for_a_trained_student_wherever_they_are_named(tiny
     assert not plan.stops_when_overtaken
 
 
+def test_one_useless_teacher_among_several_stops_the_run(tiny_exp, tiny_teacher, tmp_path):
+    teachers = [tiny_teacher, numbered_teacher(tmp_path / "stranger.pth", "xy")]
+    with pytest.raises(UserError, match=r"No method would learn from .*stranger"):
+        assembled(tiny_exp, "width", 0.125, teacher=teachers, checkpoint=tiny_teacher)
+
+
 @pytest.mark.slow
-def test_a_teacher_that_is_not_used_leaves_the_run_as_without_it(tiny_exp, tiny_teacher, tmp_path):
-    tiny_exp.merge(["width", "0.125", "max_epoch", "1", "pretrained", str(tiny_teacher)])
-    teachers = (None, numbered_teacher(tmp_path / "stranger.pth", "xy"))
-    assert not differences(*(run_outcome(train(tiny_exp, TrainOptions(teacher=one)).folder) for one in teachers))
+def test_an_earlier_releases_run_that_left_its_teacher_unused_resumes_so(tiny_exp, tiny_teacher, tmp_path, monkeypatch):
+    teacher = numbered_teacher(tmp_path / "t.pth", ("circle", "square", "star", "triangle"))
+    tiny_exp.merge(["width", "0.125", "max_epoch", "1", "class_names", "shapes,circle,square,star,triangle"])
+    options = TrainOptions(teacher=teacher, checkpoint=tiny_teacher)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("yolox_distill.assembly.resolve._was_taught_by_earlier_rules", lambda *_: True)
+        assert train(tiny_exp, options).methods == ()
+    assert not resolve(tiny_exp, replace(options, resume=True)).model.distils
+    assert list(resolve(tiny_exp, options).model.losses) == ["objectness", "cwd"]
 
 
 @pytest.fixture
@@ -164,9 +188,7 @@ def test_a_named_recipe_goes_on_and_says_so(tiny_exp, tiny_teacher, overtaking, 
     assert any("overtaken its teacher" in line and "goes on" in line for line in logged)
 
 
-def test_unlabelled_images_are_left_out_with_a_teacher_that_is_not_used(
-    tiny_exp, tiny_teacher, tiny_data, tmp_path, logged
-):
+def test_unlabelled_images_are_not_left_unused(tiny_exp, tiny_teacher, tiny_data, tmp_path):
     tiny_exp.merge(["width", "0.125", "unlabeled_dir", str(tiny_data / "train2017")])
-    plan = assembled(tiny_exp, teacher=numbered_teacher(tmp_path / "t.pth", "xy"), checkpoint=tiny_teacher)
-    assert plan.loader.trial_batch().targets.labelled is None and any("left out too" in line for line in logged)
+    with pytest.raises(UserError, match="would never run"):
+        assembled(tiny_exp, teacher=numbered_teacher(tmp_path / "t.pth", "xy"), checkpoint=tiny_teacher)

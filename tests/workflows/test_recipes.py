@@ -36,11 +36,12 @@ def test_the_starter_pair_runs_on_the_sample_and_ends_side_by_side(tmp_path, mon
         assert command(*words) == 0
         return capsys.readouterr()
 
-    quick = ["-b", 64, "width", 0.0625, "max_epoch", 1, "data_num_workers", 0, "test_conf", 0.2]
+    quick = ["-b", 64, "width", 0.0625, "max_epoch", 1, "data_num_workers", 0, "teacher_check_images", 0]
+    quick += ["test_conf", 0.2]
     teacher, student = (Path(f"YOLOX_outputs/{name}/best_ckpt.pth") for name in ("teacher", "student"))
     assert "generated sample in datasets/sample, at 128x128" in run("train", "-f", EXPS / "teacher.py", *quick).err
     log = run("train", "-f", EXPS / "student.py", "--fp16", "--teacher", teacher, *quick).err
-    assert "The teacher on 96 validation images" in log
+    assert f"carved from {teacher}" in log
     assert torch.load(student)["architecture"]["depthwise"]
     table = run("side-by-side", "-c", teacher, "-c", student, "--data", "datasets/sample").out
     assert [line.split()[0] for line in table.strip().splitlines()[:3]] == ["model", "teacher", "student"]

@@ -15,6 +15,7 @@ from yolox_distill.assembly.parts import training_sizes
 from yolox_distill.assembly.resolve import resolve
 from yolox_distill.assembly.run import build_trainer
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
+from yolox_distill.checkpoint.releases import ARCHITECTURES
 from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, YoloxNano, get_exp
@@ -63,9 +64,6 @@ def planned(exp, **options):
         ("coco_wide", "teacher_same", None, "carved from coco_wide"),
         ("coco_wide", "teacher_from_scratch", None, "carved from coco_wide"),
         ("coco_wide", "teacher_depthwise", None, "carved from coco_wide"),
-        ("coco_narrow", "teacher_depthwise", None, "carved from teacher_depthwise"),
-        ("coco_narrow", "coco_wide", None, "carved from coco_wide"),
-        ("coco_narrow", None, None, "from scratch"),
         ("coco_same", "teacher", "coco_wide", "carved from coco_wide"),
     ],
 )
@@ -76,21 +74,62 @@ def test_the_best_start_at_hand_is_chosen_and_logged(
     tiny_exp.pretrained = pretrained
     assert str(planned(tiny_exp, teacher=teacher, checkpoint=checkpoint and Path(checkpoint)).start) == start
     assert any(f"The student starts {start}" in line for line in logged)
-    assert any("cannot start from coco_narrow" in line for line in logged) == (pretrained == "coco_narrow")
 
 
-def test_a_teacher_that_finds_nothing_is_no_start(tiny_exp, files):
-    tiny_exp.merge(["pretrained", str(files / "coco_wide"), "teacher_check_images", "5"])
+def test_a_teacher_that_finds_little_is_no_start(tiny_exp, files, monkeypatch):
+    monkeypatch.setattr("yolox_distill.assembly.resolve.check_teacher", lambda *_: 0.04)
+    tiny_exp.pretrained = str(files / "coco_wide")
     assert planned(tiny_exp, teacher=files / "teacher").start.name == str(files / "coco_wide")
 
 
-def test_offline_the_run_says_where_the_file_belongs_and_goes_on(tiny_exp, files, empty_cache, logged):
+@pytest.mark.parametrize("teacher", [None, "teacher"])
+def test_offline_the_run_stops_and_says_where_the_file_belongs(tiny_exp, files, empty_cache, monkeypatch, teacher):
     tiny_exp.pretrained = "yolox-nano"
-    assert planned(tiny_exp, teacher=files / "teacher_from_scratch").start.kind == "carved"
-    (warning,) = (line for line in logged if line.startswith("WARNING yolox-nano"))
-    assert "http://127.0.0.1" in warning and str(empty_cache / "yolox_nano.pth") in warning
+    with pytest.raises(UserError, match="pretrained None") as caught:
+        planned(tiny_exp, teacher=teacher and files / teacher)
+    assert "http://127.0.0.1" in str(caught.value) and str(empty_cache / "yolox_nano.pth") in str(caught.value)
+    monkeypatch.setitem(ARCHITECTURES, "yolox-nano", Architecture(0.33, 0.0625, False, 80))
     shutil.copy(files / "coco_same", empty_cache / "yolox_nano.pth")
     assert str(planned(tiny_exp).start) == "from yolox-nano"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "teacher", "release"),
+    [("", "teacher", "yolox-nano"), ("width 0.375", None, "yolox-tiny"), ("depth 0.67", None, "yolox-m")],
+)
+def test_a_start_that_is_too_small_stops_and_names_one_that_fits(tiny_exp, files, overrides, teacher, release):
+    tiny_exp.merge([*overrides.split(), "pretrained", str(files / "coco_narrow")])
+    with pytest.raises(UserError, match=f"cannot start from .*Set pretrained {release}, or pretrained None"):
+        planned(tiny_exp, teacher=teacher and files / teacher)
+
+
+@pytest.mark.parametrize(
+    ("is_custom", "depth", "saved_depth", "dropped", "fault"),
+    [
+        (False, 0.67, 0.33, "nothing", r"does not fit .*dark2\.1\.m\.1"),
+        (False, 0.33, 0.33, "head.reg_convs", "does not fit .*head.reg_convs"),
+        (False, 0.33, 0.33, "head.cls_preds", None),
+        (True, 0.33, 0.33, "nothing", None),
+        (True, 0.67, 0.33, "nothing", "does not fit"),
+        (True, 0.33, 0.67, "nothing", "it is deeper"),
+    ],
+)
+def test_only_class_outputs_and_custom_layers_may_go_unloaded(
+    tiny_overrides, tmp_path, is_custom, depth, saved_depth, dropped, fault
+):
+    class Custom(Exp):
+        def get_model(self):
+            super().get_model().backbone.backbone.dark5.append(torch.nn.Conv2d(64, 64, 1))
+            return self.model
+
+    exp, saved = Custom() if is_custom else Exp(), Architecture(saved_depth, 0.0625, False, 80).build().state_dict()
+    torch.save({name: saved[name] for name in saved if not name.startswith(dropped)}, file := tmp_path / "start.pth")
+    exp.merge([*tiny_overrides, "depth", str(depth)])
+    if fault:
+        with pytest.raises(UserError, match=fault):
+            planned(exp, checkpoint=file)
+    else:
+        assert planned(exp, checkpoint=file).start.kind == "trained"
 
 
 def test_a_file_that_is_missing_is_an_error(tiny_exp):

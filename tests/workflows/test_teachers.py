@@ -1,6 +1,7 @@
 import ast
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,15 +9,20 @@ import torch
 from tests.support.builders import numbered_teacher
 from tests.support.commands import CPU, assembled, exp_file
 from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.teacher_check import check_teacher
+from yolox_distill.assembly.resolve import resolve
 from yolox_distill.assembly.teachers import build_teacher, open_teachers
-from yolox_distill.checkpoint.contents import load_checkpoint
+from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.data.dataset import open_dataset
+from yolox_distill.distill.methods.objectness import divergence
+from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
-from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp import Exp
+from yolox_distill.models.network import Architecture
+from yolox_distill.workflows.train import train
 
-IMAGES = 8
+IMAGES = 6
+BCCD = ("Platelets", "RBC", "WBC")  # in the order of the real teacher
+SHAPES = ("circle", "square", "star", "triangle")
 
 
 def loaded(path, classes, teacher_classes=None, **options):
@@ -50,67 +56,145 @@ def test_nameless_classes_are_named_by_the_setting_or_the_teachers_exp(tmp_path)
 def test_with_other_classes_only_features_are_distilled(classes, named, tmp_path, tiny_exp, logged):
     run = assembled(tiny_exp, teacher=numbered_teacher(tmp_path / "t.pth", classes, named))
     assert list(run.model.losses) == ["backbone"]
-    assert "Only features are distilled" in "".join(logged)
+    assert "Only features can be distilled" in "".join(logged)
+
+
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize("teachers", [1, 2])
+def test_a_class_without_boxes_needs_no_teacher_and_is_taught_as_absent(named, teachers, tiny_exp, tmp_path):
+    teacher = numbered_teacher(tmp_path / "t.pth", SHAPES, named)
+    run = assembled(tiny_exp, "class_names", ",".join(["shapes", *SHAPES]), teacher=[teacher] * teachers)
+    assert "objectness" in run.model.losses and run.model.teacher_assigns
+    absent, *known = rows_taught(run.teacher)
+    assert known == pytest.approx([0, 1, 2, 3], abs=1e-4) and -30 < absent < -12
+    # As the labels would: the cross-entropy of even odds with a target of 0.
+    assert divergence(torch.tensor(0.0), torch.tensor(absent)).item() == pytest.approx(0.6931, abs=1e-4)
+
+
+def test_knowing_only_a_class_without_boxes_teaches_nothing(tiny_exp, tmp_path):
+    teachers = [numbered_teacher(tmp_path / "t.pth", SHAPES), numbered_teacher(tmp_path / "idle.pth", ["shapes"])]
+    with pytest.raises(UserError, match=r"No method would learn from .*idle"):
+        assembled(tiny_exp, "class_names", ",".join(["shapes", *SHAPES]), "distill", "objectness", teacher=teachers)
+
+
+def test_eighty_nameless_classes_are_cocos_where_the_data_has_cocos_names(tiny_exp, tmp_path):
+    tiny_exp.override("class_map", dict(zip(SHAPES, ("dog", "car", "person", "bus"), strict=True)))
+    run = assembled(tiny_exp, teacher=numbered_teacher(tmp_path / "80.pth", range(80), named=False))
+    assert rows_taught(run.teacher) == [16, 2, 0, 5]
 
 
 @pytest.fixture(scope="module")
-def bccd(assets):
-    return Evaluator(open_dataset(assets / "data" / "bccd").split("val"), (256, 256))
+def export(assets, tmp_path_factory):
+    """Some of BCCD as Roboflow exports it, with a category 0 that has no boxes."""
+    whole, root = open_dataset(assets / "data/bccd").split("val"), tmp_path_factory.mktemp("export")
+    for split, chosen in (("valid", range(IMAGES)), ("train", range(IMAGES, 2 * IMAGES))):
+        (root / split).mkdir()
+        boxes = []
+        for image in chosen:
+            (root / split / f"{image}.jpg").symlink_to(whole.paths[image])
+            rows = (column[whole.rows(image)].tolist() for column in (whole.boxes, whole.labels))
+            for (x1, y1, x2, y2), label in zip(*rows, strict=True):
+                box = [x1, y1, x2 - x1, y2 - y1]
+                boxes.append({"id": len(boxes), "image_id": image, "category_id": label + 1, "bbox": box})
+        document = {
+            "images": [{"id": image, "file_name": f"{image}.jpg"} for image in chosen],
+            "annotations": boxes,
+            "categories": [{"id": number, "name": name} for number, name in enumerate(("cells", *BCCD))],
+        }
+        (root / split / "_annotations.coco.json").write_text(json.dumps(document))
+    return root
+
+
+@pytest.fixture
+def exp(tiny_exp, export):
+    tiny_exp.merge(["data_dir", str(export), "test_size", "256"])
+    return tiny_exp
 
 
 @pytest.fixture
 def rearranged(assets, tmp_path):
     """The real teacher with its class outputs in another order; None is a class that it never saw."""
 
-    def save(*rows):
+    def save(*rows, names=None):
         weights = load_checkpoint(assets / "weights" / "bccd_nano_best_ckpt.pth").weights
         for name in [name for name in weights if "cls_preds" in name]:
-            unused = torch.zeros_like(weights[name][0]) - 5 * name.endswith("bias")
+            unused = torch.zeros_like(weights[name][0]) - 9 * name.endswith("bias")
             weights[name] = torch.stack([unused if row is None else weights[name][row] for row in rows])
-        torch.save({"model": weights}, tmp_path / "teacher.pth")
+        if names:
+            architecture = Architecture(0.33, 0.25, True, len(rows))
+            (network := architecture.build()).load_state_dict(weights)
+            save_checkpoint(tmp_path / "teacher.pth", network, ModelInfo(architecture, names))
+        else:
+            torch.save({"model": weights}, tmp_path / "teacher.pth")
         return tmp_path / "teacher.pth"
 
     return save
 
 
-def test_another_order_is_noticed_and_its_remedy_works(bccd, rearranged, logged):
-    classes, path = bccd.annotations.classes, rearranged(2, 0, 1)
-    assert check_teacher(loaded(path, classes), bccd, CPU, IMAGES) < 0.05
-    remedy = ast.literal_eval(re.search(r"teacher_classes = (.*)", logged[-1])[1])
-    assert remedy == ("WBC", "Platelets", "RBC")
-    logged.clear()
-    assert check_teacher(loaded(path, classes, remedy), bccd, CPU, IMAGES) > 0.45
-    assert "WARNING" not in "".join(logged)
+@pytest.mark.parametrize(
+    ("rows", "labels"),
+    [
+        ((None, 0, 1, 2), [0, 1, 2, 3]),
+        ((0, 1, 2), [1, 2, 3]),
+        ((2, 0, 1), [3, 1, 2]),
+        ((None, 2, 1, 0), [-1, 3, 2, 1]),
+        ((1, None, None, 0, 2), [2, -1, -1, 1, 3]),
+    ],
+)
+def test_a_nameless_teacher_teaches_in_the_order_that_the_data_shows(exp, rearranged, rows, labels):
+    exp.merge(["teacher_check_images", str(IMAGES)])
+    plan = resolve(exp, TrainOptions(teacher=rearranged(*rows)))
+    assert plan.teacher.labels == labels and plan.teacher_ap > 0.45 and "objectness" in plan.model.losses
 
 
-def test_a_teacher_that_finds_nothing_gets_a_loud_warning(bccd, rearranged, logged):
-    assert check_teacher(loaded(rearranged(0, 1, 2), bccd.annotations.classes, legacy=True), bccd, CPU, IMAGES) < 0.05
-    assert re.search(r"WARNING.*!!!.*scores only.*--legacy", logged[-1], re.S)
+@pytest.mark.parametrize("flag", ["checkpoint", "pretrained"])
+def test_a_nameless_start_is_loaded_in_that_order(exp, rearranged, assets, flag):
+    path = rearranged(2, 0, 1)
+    given = ("pretrained", path) * (flag == "pretrained")
+    run = assembled(exp, "width", 0.25, "depthwise", True, *given, checkpoint=None if given else path)
+    original = load_checkpoint(assets / "weights/bccd_nano_best_ckpt.pth").weights["head.cls_preds.0.weight"]
+    assert torch.equal(run.model.student.head.cls_preds[0].weight[1:], original)
 
 
-def test_a_teacher_from_a_roboflow_export_lines_up_with_that_export(bccd, rearranged, tmp_path):
-    truth, folder = bccd.annotations.select(range(IMAGES)), tmp_path / "export" / "valid"
-    images, boxes = [], []
-    folder.mkdir(parents=True)
-    for image in range(IMAGES):
-        (folder / f"{image}.jpg").symlink_to(truth.paths[image])
-        images.append({"id": image, "file_name": f"{image}.jpg"})
-        for (x1, y1, x2, y2), label in zip(
-            *(column[truth.rows(image)].tolist() for column in (truth.boxes, truth.labels)), strict=True
-        ):
-            boxes.append(
-                {"id": len(boxes), "image_id": image, "category_id": label + 1, "bbox": [x1, y1, x2 - x1, y2 - y1]}
-            )
-    categories = [{"id": number, "name": name} for number, name in enumerate(("cells", *truth.classes))]
-    document = {"images": images, "annotations": boxes, "categories": categories}
-    (folder / "_annotations.coco.json").write_text(json.dumps(document))
-    export = Evaluator(open_dataset(folder.parent).for_evaluation(), (256, 256))
-    teacher = loaded(rearranged(None, 0, 1, 2), export.annotations.classes)
-    assert teacher.knows_every_class and check_teacher(teacher, export, CPU, IMAGES) > 0.45
+@pytest.mark.slow
+def test_the_order_holds_unscored_for_a_carved_start_on_resuming_and_on_other_ranks(exp, rearranged, assets):
+    exp.merge(["max_epoch", "1", "pretrained", str(assets / "weights/yolox_nano_coco.pth"), "depthwise", "True"])
+    options = TrainOptions(teacher=rearranged(2, 0, 1))
+    sent = []
+
+    class FirstRank(World):
+        def gather(self, value):
+            sent.append(value)
+            return [value] * 2
+
+    class SecondRank(World):
+        def gather(self, _):
+            return [sent.pop(0)] * 2
+
+    start = resolve(exp, options, FirstRank(0, 2)).start
+    assert (start.name, start.weights.info.classes) == (str(options.teacher), ("WBC", "Platelets", "RBC"))
+    assert resolve(exp, options, SecondRank(1, 2)).teacher.labels == [3, 1, 2]
+    exp.override("pretrained", None)
+    train(exp, options)
+    assert resolve(exp, replace(options, resume=True)).teacher.labels == [3, 1, 2]
 
 
-def test_on_data_without_the_unused_category_it_gets_the_remedy(bccd, rearranged, logged):
-    classes, path = bccd.annotations.classes, rearranged(None, 0, 1, 2)
-    assert check_teacher(loaded(path, classes), bccd, CPU, IMAGES) is None
-    remedy = ast.literal_eval(re.search(r"teacher_classes = (.*)", logged[-1])[1])
-    assert loaded(path, classes, remedy).labels == [-1, 0, 1, 2]
+def test_names_that_contradict_the_data_stop_the_run_and_the_remedy_works(exp, rearranged):
+    options = TrainOptions(teacher=rearranged(2, 1, 0, names=BCCD))
+    with pytest.raises(UserError, match="its 'Platelets' finds the data's 'WBC'") as caught:
+        resolve(exp, options)
+    exp.teacher_classes = ast.literal_eval(re.search(r"teacher_classes = (.*)", str(caught.value))[1])
+    assert exp.teacher_classes == BCCD[::-1] and resolve(exp, options).teacher.labels == [3, 2, 1]
+
+
+def test_an_order_that_the_data_shows_only_in_part_stops_the_run(exp, rearranged):
+    with pytest.raises(UserError, match="does not show which output is Platelets"):
+        resolve(exp, TrainOptions(teacher=rearranged(2, None, None, 1)))
+
+
+def test_a_teacher_that_finds_nothing_stops_the_run_even_beside_a_good_one(exp, rearranged, tmp_path):
+    exp.merge(["teacher_check_images", str(IMAGES)])
+    with pytest.raises(UserError, match=r"scores only.*--legacy"):
+        resolve(exp, TrainOptions(teacher=rearranged(0, 1, 2), legacy=True))
+    with pytest.raises(UserError, match=r"blind\.pth scores only"):
+        resolve(exp, TrainOptions(teacher=[rearranged(0, 1, 2), numbered_teacher(tmp_path / "blind.pth", BCCD)]))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.distill.test_methods import IMAGES, anchors, bce, lively, sigmoid
-from tests.support.builders import differences, leaves, random_batch, run_outcome, tiny_network
+from tests.support.builders import differences, leaves, numbered_teacher, random_batch, run_outcome, tiny_network
 from tests.support.commands import assembled, command
 from tests.support.runs import stop_after
 from yolox_distill.assembly.options import TrainOptions
@@ -166,7 +166,21 @@ def test_a_dataset_with_only_a_val_split_gives_real_ap(exp, tiny_data, tiny_teac
         compare(exp, TrainOptions(teacher=tiny_teacher))
 
 
-def test_a_teacher_that_finds_nothing_is_reported_and_the_last_epoch_is_kept(exp, tiny_teacher, logged):
+def test_without_labels_a_teacher_that_finds_nothing_stops_the_run(exp, tiny_teacher):
+    with pytest.raises(UserError, match="finds nothing on the held-out images"):
+        assembled(exp, "data_dir", None, "teacher_check_images", 200, teacher=tiny_teacher)
+
+
+def test_without_labels_no_names_are_guessed(exp, tiny_teacher, tmp_path):
+    named = numbered_teacher(tmp_path / "named.pth", "abcd")
+    eighty = numbered_teacher(tmp_path / "80.pth", range(80), named=False)
+    for teachers in ([named, tiny_teacher], [eighty]):
+        with pytest.raises(UserError, match=r"does not name its .* teacher_classes"):
+            assembled(exp, "data_dir", None, teacher=teachers)
+    assert assembled(exp, "teacher_classes", "coco", teacher=eighty).data.classes[:2] == ("person", "bicycle")
+
+
+def test_an_unchecked_teacher_that_finds_nothing_is_reported_and_the_last_epoch_is_kept(exp, tiny_teacher, logged):
     exp.data_dir = None
     result = train(exp, TrainOptions(teacher=tiny_teacher))
     assert (result.best_ap, result.best_agreement, result.best_epoch) == (None, 0, 2)

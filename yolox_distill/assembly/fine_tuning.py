@@ -12,11 +12,9 @@ from torch import Tensor, nn
 
 from yolox_distill.assembly.data import calibration_images
 from yolox_distill.assembly.resolve import Plan
-from yolox_distill.assembly.start import LEAST_SHARE_LOADED, share_loaded
 from yolox_distill.checkpoint.contents import CLASS_OUTPUTS, Checkpoint
 from yolox_distill.checkpoint.weights import load_strictly
 from yolox_distill.data.classes import labels_of
-from yolox_distill.errors import UserError
 from yolox_distill.models.carving import carve, images_needed
 from yolox_distill.models.filter_scale import normalise_filters
 from yolox_distill.text import listed
@@ -33,13 +31,6 @@ def load_start(plan: Plan) -> None:
     assert weights
     if start.kind == "carved":
         weights = _carved(plan, weights)
-    if share_loaded(student, weights.weights) < LEAST_SHARE_LOADED:
-        shape = f" ({start.architecture})" if start.architecture else ""
-        raise UserError(
-            f"Only {share_loaded(student, weights.weights):.0%} of the student's weights are in {weights.path}{shape}. "
-            "Give the Exp the same depth, width and depthwise or smaller ones, "
-            "or pass the file as --teacher instead of -c."
-        )
     if plan.normalises_filters:
         _reset_class_outputs(student, len(plan.data.classes))
     load_for_fine_tuning(student, weights, plan.data.classes)
@@ -83,7 +74,7 @@ def load_for_fine_tuning(network: nn.Module, checkpoint: Checkpoint, classes: Se
         ("the student lacks them", [name for name in saved if name not in expected]),
     ):
         if names:
-            logger.warning(f"Not loaded, because {reason}: {listed(names, 8)}")
+            logger.info(f"Not loaded, because {reason}: {listed(names, 8)}")
 
 
 def _class_outputs_by_name(

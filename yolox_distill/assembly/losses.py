@@ -41,11 +41,20 @@ def with_distillation(
     default: RecipeTable | None,
     start: Start,
     data: RunData,
+    *,
+    strict: bool = True,
 ) -> TrainingModel:
     """Returns the student together with the distillation losses that will run, and logs them.
 
-    `default` is the table that chooses among the methods, or None where the user has named them.
+    `default` is the table that chooses among the methods, or None where the user has named them. If `strict`, it
+    stops where a teacher or a named method would go unused.
     """
+
+    def refuse(cause: str, remedy: str) -> None:
+        if strict:
+            raise UserError(f"{cause}. {remedy}")
+        logger.warning(f"{cause}. The run goes on as it began.")
+
     _check_settings(exp, teacher, data)
     shrunk = shrinking(exp)
     built = [_build(exp, spec, shrunk.spec(one.spec, spec) if shrunk else one.spec) for one in teacher.members]
@@ -62,29 +71,35 @@ def with_distillation(
                 {name: loss for name, loss in of_member.items() if name in cell or name not in named}
                 for of_member, cell in zip(built, cells, strict=True)
             ]
-    elif replaced:
-        logger.warning(
-            "The Exp's get_distill_losses() returns none of the methods that distill names, so they do not run"
+    elif (ignored := _not_built(named, built[0])) and (replaced or exp.was_overridden("distill")):
+        refuse(
+            f"distill names {', '.join(ignored)}, which the Exp's get_distill_losses() does not return",
+            "Add super().get_distill_losses(student, teacher) to what it returns, or leave that out of distill.",
         )
     lad = lad if exp.lad is None else exp.lad
     losses, lacking = _for_all_teachers(built, teacher.voters)
     if lad and not teacher.knows_every_class:
         lad, lacking[LAD] = False, _CLASSES
+    detects = any(member.detects for member in teacher.members)
     if not (losses or lad or is_named or replaced):
-        logger.warning(
-            "The teacher is not used. It lacks the student's classes, and the default recipe has no method by which "
-            f"such a teacher helps a student {start}. Use a detector trained on this data, "
-            "or name methods with --distill."
+        refuse(
+            f"{_NEVER}: {teacher.name} lacks the student's classes, and the default recipe has no method by which "
+            f"such a teacher helps a student {start}",
+            "Use a detector trained on this data, distil its features with --distill backbone, or leave --teacher out."
+            + " If it has the classes under other names or none, name them in teacher_classes." * detects,
         )
         return TrainingModel(student)
     if not (losses or lad or lacking):
         raise UserError(f"{_NEVER}: distill names no method with a weight above 0. Name one, or leave --teacher out.")
     left_out = [f"{name} needs {what}" for name, what in lacking.items()]
+    naming = ", or name the teacher's classes in teacher_classes" * (_CLASSES in lacking.values() and detects)
     if not (losses or lad):
-        naming = ", or name the teacher's classes in teacher_classes" * (
-            _CLASSES in lacking.values() and any(member.detects for member in teacher.members)
-        )
         raise UserError(f"{_NEVER}: {'; '.join(left_out)}. Choose another method, as in --distill pkd{naming}.")
+    for name, what in lacking.items():
+        # A loss of the user's own may bow out through `lacks`, and the default recipe takes what it can get.
+        is_asked_for = is_named if name in named else what == _CLASSES
+        if is_asked_for or (name == LAD and exp.lad):
+            refuse(f"{name} needs {what}, so it would not run", f"Leave it out{naming}.")
     if not (is_named or replaced) and (spared := [name for name in named if not any(name in cell for cell in cells)]):
         left_out.append(f"{', '.join(spared)}, by the default recipe for this teacher and a student {start}")
     chosen = ", ".join([f"{name} (weight {loss.loss_weight:g})" for name, loss in losses.items()] + [LAD] * lad)
@@ -93,7 +108,8 @@ def with_distillation(
     model = TrainingModel(
         student, losses, teacher_assigns=lad, teacher_stands_in=stands_in, distill_share=exp.distill_share
     )
-    _check_that_each_teaches(teacher, model, is_named)
+    if len(teacher.members) > 1 and (idle := _idle_teachers(teacher, model)):
+        refuse(f"No method would learn from {idle[0]}", "Name one on features in --distill, such as pkd, or drop it.")
     return model
 
 
@@ -113,15 +129,16 @@ def _check_settings(exp: Exp, teacher: Teaching, data: RunData) -> None:
         raise UserError("distill_stop leaves the end of the run to the labels, and this run has none. Leave it out.")
 
 
-def _check_that_each_teaches(teacher: Teaching, model: TrainingModel, is_named: bool) -> None:
+def _not_built(named: Mapping[str, float], built: Mapping[str, DistillLoss]) -> list[str]:
+    """Returns the named methods that are among the built losses neither by name nor by class."""
+    wanted = [name for name, weight in named.items() if weight and name != LAD and name not in built]
+    return [name for name in wanted if not any(isinstance(loss, METHODS[name]) for loss in built.values())]
+
+
+def _idle_teachers(teacher: Teaching, model: TrainingModel) -> list[str]:
     teaching = {index for loss in model.losses.values() if isinstance(loss, ForEachTeacher) for index in loss.by_index}
     teaching |= set(teacher.voters if model.needs_teacher_head else ())
-    idle = [member.name for index, member in enumerate(teacher.members) if index not in teaching]
-    if idle and len(teacher.members) > 1:
-        message = f"No method would learn from {idle[0]}. Add one on features, such as pkd, or leave it out."
-        if is_named:
-            raise UserError(message)
-        logger.warning(message)
+    return [member.name for index, member in enumerate(teacher.members) if index not in teaching]
 
 
 def _for_all_teachers(

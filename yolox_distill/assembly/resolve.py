@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from loguru import logger
 from torch import nn
 
 from yolox_distill.assembly import first_release, int8_training, parts
+from yolox_distill.assembly.class_order import ClassProbe
 from yolox_distill.assembly.data import RunData, build_loader, open_run_data
 from yolox_distill.assembly.datasets import image_reader
 from yolox_distill.assembly.losses import DEFAULT_RECIPE, with_distillation
@@ -24,9 +26,16 @@ from yolox_distill.assembly.resume import (
     with_moved_teachers,
 )
 from yolox_distill.assembly.start import Start, Student, choose_start
-from yolox_distill.assembly.teacher_check import check_teacher
+from yolox_distill.assembly.teacher_check import FINDS_NOTHING, check_teacher, shown_orders
 from yolox_distill.assembly.teacher_size import settle_teacher_size, shrinking
-from yolox_distill.assembly.teachers import build_teacher, open_teachers, teachers_hash, under_class_map
+from yolox_distill.assembly.teachers import (
+    build_teacher,
+    in_orders,
+    open_teachers,
+    refuse_guessed_names,
+    teachers_hash,
+    under_class_map,
+)
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
 from yolox_distill.data.loading.loader import BatchLoader
 from yolox_distill.data.loading.source import Size, fingerprint
@@ -38,7 +47,7 @@ from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy, has_own
 from yolox_distill.exp.settings import is_set_by_user, setting
 from yolox_distill.inference.latency import parameter_count
-from yolox_distill.models.network import describe
+from yolox_distill.models.network import Architecture, describe
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.structures import NetworkSpec
@@ -120,8 +129,12 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
     if options.int8:
         int8_training.fit_length(exp, data)
     sources = under_class_map(sources, exp, data.dataset)
+    # A run that an earlier release began keeps the use that it made of its teacher, so that it stays the same run.
+    strict = not (is_old or _was_taught_by_earlier_rules(saved, teachers_hash(sources)))
     if data.dataset:
         logger.info(data.dataset.summary())
+    elif strict and not (exp.class_names or options.teaches_itself):
+        refuse_guessed_names(sources, data.classes)
     logger.info(f"Sizes in px: {parts.describe_sizes(exp)}")
     if images_at_once == 1 and min(parts.training_sizes(exp)) == (32, 32) and len(parts.training_sizes(exp)) > 1:
         raise UserError("BatchNorm cannot train on one image of 32x32 px. Raise -b, or the sizes in random_size.")
@@ -129,7 +142,8 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
 
     torch.manual_seed(seed)  # Again, so that a teacher does not change the student's initial weights.
     student, spec, info = _build_student(exp, data.classes, precision.device)
-    teacher = build_teacher(sources, exp, data.classes, precision.device, spec.strides) if sources else None
+    needed = _classes_with_boxes(data) if strict else [True] * len(data.classes)
+    teacher = build_teacher(sources, exp, data.classes, precision.device, spec.strides, needed) if sources else None
     default = (
         first_release.default_recipe(exp) if is_old else None if is_set_by_user(exp, "distill") else DEFAULT_RECIPE
     )
@@ -138,12 +152,24 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
     settle_teacher_size(exp, sources, teacher, saved, may_choose=is_default and not data.has_own_loader)
     teacher_ap, float32 = None, Precision(precision.device)
     for_teacher = replace(evaluator, size=setting(exp, "teacher_size") or evaluator.size)
+    orders, must_find = {}, strict and not options.teaches_itself
     with random_state_kept(precision.device):
+        if teacher:
+            if data.dataset and world.is_main:
+                orders = shown_orders(
+                    teacher, sources, ClassProbe(for_teacher, float32, needed), voters_only=not strict
+                )
+            orders = world.gather(orders)[0]
+            teacher, sources = in_orders(teacher, sources, orders, data.classes)
         if teacher and data.dataset:
             images = exp.teacher_check_images if world.is_main else 0
-            teacher_ap = world.gather(check_teacher(teacher, for_teacher, float32, images))[0]
+            teacher_ap = world.gather(check_teacher(teacher, for_teacher, float32, images, must_find))[0]
         elif teacher and teacher.knows_every_class:
             evaluator = replace(against_teacher(for_teacher, teacher.predict, float32, world), size=evaluator.size)
+            if must_find and exp.teacher_check_images and not len(evaluator.annotations.labels):
+                raise UserError(
+                    f"The teacher finds nothing on the held-out images, so it cannot teach. {FINDS_NOTHING}"
+                )
 
     if resumed:
         start = Start.of_record(saved)
@@ -151,8 +177,10 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
         start = Start()
     else:
         # On rank 0 alone, since another machine may have another cache, or be offline.
-        fitted = Student(student, info.architecture)
-        start = choose_start(exp, options, fitted, sources, teacher, teacher_ap) if world.is_main else Start()
+        base = Architecture(exp.depth, exp.width, exp.depthwise, len(data.classes))
+        fitted = Student(student, info.architecture, base)
+        probe = ClassProbe(evaluator, float32, needed) if data.dataset else None
+        start = choose_start(exp, options, fitted, sources, teacher, teacher_ap, probe) if world.is_main else Start()
         chosen = world.gather(start.as_record())[0]
         start = start if world.is_main else Start(**chosen)
     _settle_learning_rate(exp, start)
@@ -160,9 +188,12 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
         logger.info(
             f"The student starts {start}, with a peak learning rate of {exp.basic_lr_per_img * exp.batch_size:g}"
         )
-    model = with_distillation(exp, student, spec, teacher, default, start, data) if teacher else TrainingModel(student)
+    if teacher:
+        model = with_distillation(exp, student, spec, teacher, default, start, data, strict=strict)
+    else:
+        model = TrainingModel(student)
     model.learns_labels, model.shrinking = not options.teaches_itself, shrinking(exp)
-    if data.unlabeled and not model.distils:
+    if data.unlabeled and not model.distils:  # Only where it is not `strict`.
         logger.warning("The unlabelled images are left out too, since only a teacher can supervise them")
         data = replace(data, unlabeled=None)
     loader, schedule = build_loader(exp, data, seed, precision.device, world)
@@ -180,6 +211,7 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
         **({"int8": True} if options.int8 else {}),
         "legacy_teacher": bool(teacher and options.legacy),
         "teacher": {"path": teacher.name, "sha256": teachers_hash(sources)} if teacher else None,
+        **({"teacher_orders": orders} if teacher and strict else {}),
         "losses": {name: float(loss.loss_weight) for name, loss in model.losses.items()},
         "train_data": loader.fingerprint(),
         "val_data": fingerprint(data.val),
@@ -206,6 +238,19 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
         evaluator=evaluator,
         record=record,
     )
+
+
+def _was_taught_by_earlier_rules(record: Mapping[str, Any], sha256: str) -> bool:
+    """Returns whether the record is of a run with this teacher, begun before teachers had to prove of use."""
+    return bool(record.get("teacher")) and record["teacher"]["sha256"] == sha256 and "teacher_orders" not in record
+
+
+def _classes_with_boxes(data: RunData) -> list[bool]:
+    """Returns which classes the labels hold, or all where those cannot be counted. Only they need a teacher."""
+    if data.has_own_loader or not data.dataset:
+        return [True] * len(data.classes)
+    table = data.labelled.for_training()[0] if data.labelled else data.val
+    return [bool(count) for count in np.bincount(table.labels[table.learnt], minlength=len(data.classes))]
 
 
 def _settle_learning_rate(exp: Exp, start: Start) -> None:

@@ -1,33 +1,91 @@
-"""Scoring a run's teachers on the user's data, before they teach."""
+"""Holding a run's teachers against the user's data before they teach: their class order, and their score."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
+from statistics import mean
 
-import numpy as np
 from loguru import logger
 
+from yolox_distill.assembly.class_order import ClassProbe, Labels, relabelled
+from yolox_distill.assembly.teachers import TeacherSource
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.distill.teachers.frozen import Teacher, Teaching
+from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
-from yolox_distill.evaluators.matching import apparent_class_rows
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP
-from yolox_distill.inference.detections import DetectionTable
 from yolox_distill.precision import Precision
+from yolox_distill.text import listed
 
-_BANNER = "!" * 80
+FINDS_NOTHING = (
+    "Check that it was trained on such images, near this input size, and with SiLU (else pass --teacher-exp). "
+    "Weights from before August 2021 need --legacy, and later ones must not have it."
+)
 
 
-def check_teacher(teacher: Teaching, evaluator: Evaluator, precision: Precision, images: int) -> float | None:
-    """Scores each detector on at most `images` validation images. Returns the AP of what will teach, if it has one."""
+def shown_orders(
+    teacher: Teaching, sources: Sequence[TeacherSource], probe: ClassProbe, *, voters_only: bool
+) -> dict[int, Labels]:
+    """Returns the order that the data shows for each nameless teacher, by index, where it is not the assumed one.
+
+    It stops where the data contradicts a teacher's names, or shows only a part of another order.
+    """
+    found = {}
+    for index, (member, source) in enumerate(zip(teacher.members, sources, strict=True)):
+        votes, count = index in teacher.voters, member.class_count
+        if not (votes or (count and source.is_nameless and not voters_only)):
+            continue
+        usual = probe.usual_orders(count) if source.is_nameless else []
+        orders = [member.labels] * member.knows_a_class + [order for order in usual if order != member.labels]
+        # What a COCO detector takes other objects for does not make it know them.
+        if not orders and count == len(COCO_CLASSES):
+            continue
+        labels = probe.shown_order(member.network, orders or [member.labels])
+        if labels == member.labels:
+            continue
+        if labels not in orders:
+            _refuse_unless_whole(member, source, probe, labels, was_assumed=bool(orders))
+            if probe.missing(labels):
+                continue
+        found[index] = labels
+    return found
+
+
+def _refuse_unless_whole(
+    member: Teacher, source: TeacherSource, probe: ClassProbe, labels: Labels, *, was_assumed: bool
+) -> None:
+    names, missing = probe.names(labels), probe.missing(labels)
+    setting = f"teacher_classes = {tuple(name or f'unknown_{row}' for row, name in enumerate(names))!r}"
+    if source.classes and not source.is_nameless:
+        row = next(row for row, label in enumerate(labels) if 0 <= label != member.labels[row])
+        raise UserError(
+            f"The class names of {member.name} contradict the data: its {source.classes[row]!r} finds the data's "
+            f"{names[row]!r}. Correct the data's names, or leave this teacher out. If its own names are wrong and "
+            f"it is the only teacher, set this in the Exp:\n    {setting}"
+        )
+    if was_assumed and (missing or _merges(member)):
+        unclear = f"which output is {listed(missing)}" if missing else "all the outputs that class_map merges"
+        raise UserError(
+            f"{member.name} names no classes and has them in another order than the data, which does not show "
+            f"{unclear}. Complete this line, and set it in the Exp:\n    {setting}"
+        )
+
+
+def check_teacher(
+    teacher: Teaching, evaluator: Evaluator, precision: Precision, images: int, strict: bool = True
+) -> float | None:
+    """Scores each detector on at most `images` validation images. Returns the AP of what will teach, if it has one.
+
+    If `strict`, it stops where predictions that would teach score near zero.
+    """
     if not images:
         return None
     evaluator = evaluator.on_some_images(images)
-    several = len(teacher.members) > 1
-    aps = [
-        _check_member(member, f"The teacher {member.name}" if several else "The teacher", evaluator, precision)
-        for member in teacher.members
-        if member.class_count
-    ]
+    several, aps = len(teacher.members) > 1, []
+    for index, member in enumerate(teacher.members):
+        if member.knows_a_class:
+            title = f"The teacher {member.name}" if several else "The teacher"
+            aps.append(_score(member, title, evaluator, precision, strict and index in teacher.voters))
     if len(aps) > 1 and teacher.knows_every_class:
         scores = evaluator.evaluate(teacher.predict, precision)
         logger.info(f"The teachers averaged, on {len(evaluator.annotations)} validation images: {scores.headline}")
@@ -35,55 +93,25 @@ def check_teacher(teacher: Teaching, evaluator: Evaluator, precision: Precision,
     return aps[0] if len(aps) == 1 else None
 
 
-def _check_member(member: Teacher, title: str, evaluator: Evaluator, precision: Precision) -> float | None:
+def _score(member: Teacher, title: str, evaluator: Evaluator, precision: Precision, must_find: bool) -> float:
     truth = evaluator.annotations
-    # The bare network, in its own classes, so that a wrong order can be seen.
-    detections = evaluator.detect(member.network, precision)
+    if _merges(member):  # before NMS, so that it sees merged classes as one
+        detections = replace(evaluator, labels=member.labels).detect(member.network, precision)
+    else:
+        detections = relabelled(evaluator.detect(member.network, precision), member.labels)
+    scores = evaluator.score(detections)
+    logger.info(f"{title} on {len(truth)} validation images: {scores.headline}\n{scores.class_table()}")
 
-    ap, merges = None, len(member.labels) - member.labels.count(-1) > sum(member.known_classes)
-    if any(member.known_classes):
-        # Anew where classes merge, so that NMS sees them as one.
-        scored = replace(evaluator, labels=member.labels).detect(member.network, precision) if merges else None
-        scores = evaluator.score(_relabelled(detections, member.labels) if scored is None else scored)
-        logger.info(f"{title} on {len(truth)} validation images: {scores.headline}\n{scores.class_table()}")
-        ap = scores.ap
-
-    apparent = apparent_class_rows(truth, detections, member.class_count)
-    other_ap = 0.0
-    if apparent and any(member.labels[row] != label for label, row in apparent.items()):
-        label_of = {row: label for label, row in apparent.items()}
-        other_ap = evaluator.score(
-            _relabelled(detections, [label_of.get(row, -1) for row in range(member.class_count)])
-        ).ap
-    if other_ap > max(1.2 * (ap or 0.0), NEAR_ZERO_AP):
-        _warn_loudly(
-            f"{title}'s classes seem to be in another order: it would score AP {100 * other_ap:.2f}. Set this "
-            f"in the Exp:\n    teacher_classes = {_names_for(apparent, truth.classes, member.class_count)!r}"
+    # At IoU 0.5, since a useful teacher of tiny objects can have a very low AP.
+    of_known = (scores.per_class[name]["AP50"] for name in compress(truth.classes, member.known_classes))
+    ap50s = [ap50 for ap50 in of_known if ap50 is not None]
+    if must_find and ap50s and mean(ap50s) < NEAR_ZERO_AP:
+        raise UserError(
+            f"{title} scores only AP50 {100 * mean(ap50s):.2f} on this data, so it has nothing to teach. "
+            f"{FINDS_NOTHING} If it was trained on other classes, name them in teacher_classes."
         )
-    elif ap is not None and ap < NEAR_ZERO_AP and member.knows_every_class:
-        _warn_loudly(
-            f"{title} scores only AP {100 * ap:.2f} on this data, so it is likely to harm the student. Check that "
-            "it was trained on these classes, near this input size, and with SiLU (else pass --teacher-exp). "
-            "Weights from before August 2021 need --legacy, and later ones must not have it."
-        )
-    return ap
+    return scores.ap
 
 
-def _relabelled(detections: DetectionTable, label_of_row: Sequence[int]) -> DetectionTable:
-    labels = np.array(label_of_row)[detections.labels]
-    return replace(detections, labels=labels)[labels >= 0]
-
-
-def _names_for(apparent: Mapping[int, int], classes: Sequence[str], class_count: int) -> str | tuple[str, ...]:
-    names = {row: classes[label] for label, row in apparent.items()}
-    if class_count == len(COCO_CLASSES) and all(COCO_CLASSES[row] == name for row, name in names.items()):
-        return "coco"
-    free_rows = [row for row in range(class_count) if row not in names]
-    unplaced = [name for label, name in enumerate(classes) if label not in apparent]
-    if len(free_rows) == len(unplaced) == 1:
-        names[free_rows[0]] = unplaced[0]
-    return tuple(names.get(row, f"unknown_{row}") for row in range(class_count))
-
-
-def _warn_loudly(message: str) -> None:
-    logger.warning(f"\n{_BANNER}\n{message}\n{_BANNER}")
+def _merges(member: Teacher) -> bool:
+    return len(member.labels) - member.labels.count(-1) > sum(member.known_classes)

@@ -1,7 +1,7 @@
 """Opening a run's teachers, and lining their classes up with the student's."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from yolox_distill.assembly.networks import architecture_of, open_model
 from yolox_distill.assembly.options import TrainOptions, is_hub_name
 from yolox_distill.checkpoint.contents import Checkpoint
 from yolox_distill.checkpoint.files import file_hash
+from yolox_distill.checkpoint.releases import SHA256
 from yolox_distill.data.classes import COCO_CLASSES, distinct_names, merged_names
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.relabelling import network_names
@@ -27,6 +28,7 @@ from yolox_distill.exp.settings import setting
 from yolox_distill.inference.latency import parameter_count
 from yolox_distill.models.network import YOLOX, Architecture
 from yolox_distill.precision.pins import pin_matching
+from yolox_distill.release_names import named_release
 from yolox_distill.text import listed
 
 
@@ -41,6 +43,11 @@ class TeacherSource:
     class_count: int | None = None  # None where only running the network can tell
     checkpoint: Checkpoint | None = None  # for a student to start from
     architecture: Architecture | None = None  # None for a custom network
+    has_assumed_names: bool = False  # `classes` come from the data, not from the file or the user
+
+    @property
+    def is_nameless(self) -> bool:
+        return self.has_assumed_names or not self.classes
 
     @property
     def names(self) -> list[str]:
@@ -72,7 +79,7 @@ def open_teachers(exp: Exp, options: TrainOptions) -> list[TeacherSource]:
 
 def _from_file(path: Path, exp_file: Path | None, legacy: bool) -> TeacherSource:
     exp = get_exp(exp_file) if exp_file else None
-    model = open_model(path, exp, legacy=legacy, exp_flag="--teacher-exp")
+    model = open_model(path, exp, legacy=legacy and not named_release(path), exp_flag="--teacher-exp")
     if model.checkpoint is None:
         raise UserError(f"{path} is an ONNX file, which cannot teach. Pass the checkpoint that it was exported from.")
     count = model.checkpoint.class_count or (exp.num_classes if exp else None) or len(model.classes or ()) or None
@@ -138,7 +145,8 @@ def under_class_map(sources: Sequence[TeacherSource], exp: Exp, dataset: Dataset
         was_trained_so = source.checkpoint and source.checkpoint.setting("class_map") == class_map
         if not (class_map and source.class_count) or was_trained_so:
             return source
-        return replace(source, classes=network_names(source.names, source.class_count, unmapped, classes, class_map))
+        names = network_names(source.names, source.class_count, unmapped, classes, class_map)
+        return replace(source, classes=names, has_assumed_names=source.is_nameless)
 
     return list(map(mapped, sources))
 
@@ -154,15 +162,38 @@ def build_teacher(
     classes: Sequence[str],
     device: torch.device,
     strides: tuple[int, ...] = (8, 16, 32),
+    needed: Sequence[bool] | None = None,
 ) -> Teaching:
-    """Returns the finished teacher of a student with these classes and strides; of several, their ensemble."""
-    members = [_freeze(source, exp, classes, device, strides) for source in sources]
-    teacher: Teaching = members[0] if len(members) == 1 else Ensemble(members)
-    for index, (member, source) in enumerate(zip(members, sources, strict=True)):
-        if member.class_count and index not in teacher.voters:
-            logger.warning(_why_only_features(member, source, classes))
+    """Returns the frozen teacher of a student with these classes and strides; of several, their ensemble.
+
+    `needed` says which of the classes it has to know; by default, all.
+    """
+    teacher = _as_one([_freeze(source, exp, classes, device, strides, needed) for source in sources])
     pin_matching(teacher.network, exp.teacher_fp32_modules, "teacher_fp32_modules")
     return teacher
+
+
+def in_orders(
+    teacher: Teaching, sources: Sequence[TeacherSource], orders: Mapping[int, Sequence[int]], classes: Sequence[str]
+) -> tuple[Teaching, list[TeacherSource]]:
+    """Returns the teacher and its sources with these class orders, by index, and logs what each member teaches."""
+    named = list(sources)
+    for index, labels in orders.items():
+        teacher.members[index].line_up(labels)
+        names = [classes[label] if label >= 0 else None for label in labels]
+        named[index] = replace(sources[index], classes=names, has_assumed_names=True)
+    teacher = _as_one(teacher.members) if orders else teacher
+    for index, (member, source) in enumerate(zip(teacher.members, named, strict=True)):
+        if member.class_count and index not in teacher.voters:
+            logger.info(f"Only features can be distilled from {member.name}: {_lacking(member, source, classes)}")
+        elif member.class_count and source.is_nameless:
+            order = listed([name or "(none)" for name in source.classes or classes])
+            logger.info(f"{member.name} names no classes. Its outputs are taken as: {order}")
+    return teacher, named
+
+
+def _as_one(members: Sequence[Teacher]) -> Teaching:
+    return members[0] if len(members) == 1 else Ensemble(members)
 
 
 def taught_classes(sources: Sequence[TeacherSource]) -> tuple[str, ...]:
@@ -177,14 +208,31 @@ def taught_classes(sources: Sequence[TeacherSource]) -> tuple[str, ...]:
     if named:
         return named
     count = detectors[0].class_count or 0
-    is_coco = count == len(COCO_CLASSES)
-    guess = "taken to be COCO's" if is_coco else "numbered"
-    logger.warning(f"The teacher's {count} classes have no names, so they are {guess}. Name them in teacher_classes.")
-    return COCO_CLASSES if is_coco else tuple(map(str, range(count)))
+    if count == len(COCO_CLASSES):
+        return COCO_CLASSES
+    logger.info(f"The teacher's {count} classes have no names, so they are numbered. Name them in teacher_classes.")
+    return tuple(map(str, range(count)))
+
+
+def refuse_guessed_names(sources: Sequence[TeacherSource], classes: Sequence[str]) -> None:
+    """Stops where a nameless teacher would get names that no labels can confirm: COCO's, or another teacher's."""
+    are_numbers = all(name == str(label) for label, name in enumerate(classes))
+    for source in sources:
+        is_release = source.sha256 in SHA256.values() and tuple(classes) == COCO_CLASSES
+        if source.is_nameless and source.class_count == len(classes) and not (are_numbers or is_release):
+            raise UserError(
+                f"{source.name} does not name its {len(classes)} classes, and without labels nothing shows what they "
+                'are. Name them in teacher_classes ("coco" for the 80 of COCO).'
+            )
 
 
 def _freeze(
-    source: TeacherSource, exp: Exp, classes: Sequence[str], device: torch.device, strides: tuple[int, ...]
+    source: TeacherSource,
+    exp: Exp,
+    classes: Sequence[str],
+    device: torch.device,
+    strides: tuple[int, ...],
+    needed: Sequence[bool] | None,
 ) -> Teacher:
     parameters = parameter_count(source.network)
     try:
@@ -196,6 +244,7 @@ def _freeze(
             name=source.name,
             classes=source.classes,
             student_classes=classes,
+            needed=needed,
         )
     except (RuntimeError, ValueError, AssertionError) as error:
         if source.class_count or isinstance(error, torch.OutOfMemoryError):
@@ -212,20 +261,11 @@ def _freeze(
     logger.info(f"Teacher: {source.name}, {parameters / 1e6:.2f} M parameters, {gives}")
     if source.classes and len(source.classes) != count:
         raise UserError(f"{source.name} has {count} classes and {len(source.classes)} names. Set teacher_classes.")
-    if any(teacher.known_classes) and not source.classes:
-        logger.info("The teacher's file names no classes, so they are taken to be the data's, in the same order")
     return teacher
 
 
-def _why_only_features(member: Teacher, source: TeacherSource, classes: Sequence[str]) -> str:
-    start = f"Only features are distilled from {member.name}, because the teacher"
+def _lacking(member: Teacher, source: TeacherSource, classes: Sequence[str]) -> str:
     if source.classes:
-        unknown = [name for name, known in zip(classes, member.known_classes, strict=True) if not known]
-        return (
-            f"{start} lacks these classes: {listed(unknown)}. One that has no boxes, like Roboflow's category 0, "
-            "can be left out of class_names."
-        )
-    return (
-        f"{start} has {member.class_count} nameless classes and the student has {len(classes)}. If the student's "
-        'are among them, name the teacher\'s in teacher_classes ("coco" for the 80 of COCO).'
-    )
+        flags = zip(classes, member.needed, member.known_classes, strict=True)
+        return f"it lacks these classes: {listed([name for name, needed, known in flags if needed and not known])}"
+    return f"it has {member.class_count} nameless classes, and the student has {len(classes)}"

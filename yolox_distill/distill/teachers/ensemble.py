@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from yolox_distill.distill.base import DistillContext, DistillLoss, checked_terms
-from yolox_distill.distill.teachers.frozen import Teacher, TeacherOutput, Teaching
+from yolox_distill.distill.teachers.frozen import UNKNOWN_CLASS_LOGIT, Teacher, TeacherOutput, Teaching
 from yolox_distill.precision import float32_region
 from yolox_distill.structures import Predictions
 
@@ -25,7 +26,8 @@ class Ensemble(Teaching):
     def __init__(self, members: Sequence[Teacher]) -> None:
         self._members, self.name = tuple(members), " + ".join(member.name for member in members)
         self.network = nn.ModuleList(member.network for member in members)
-        self.knows_every_class = all(map(any, zip(*(member.known_classes for member in members), strict=True)))
+        known = map(any, zip(*(member.known_classes for member in members), strict=True))
+        self.knows_every_class = all(compress(known, members[0].needed))
         self._lead = self.voters[0] if self.voters else 0
         self.spec = members[self._lead].spec
         self._knows = torch.tensor([members[index].known_classes for index in self.voters], device=members[0].device)
@@ -68,7 +70,7 @@ def average_predictions(votes: Sequence[Predictions], knows: Tensor) -> Predicti
         votes[0],
         raw_boxes=(log_say.softmax(0) * torch.stack([vote.raw_boxes for vote in votes])).sum(0),
         objectness=_logit(log_presence.squeeze(2)),
-        classes=_logit(log_scores - log_presence),
+        classes=_logit(log_scores - log_presence).where(knows.any(0), UNKNOWN_CLASS_LOGIT),
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
@@ -18,7 +19,8 @@ from yolox_distill.precision.modes import half_region
 from yolox_distill.precision.pins import is_float32_island
 from yolox_distill.structures import NetworkSpec, Predictions
 
-_UNKNOWN_CLASS_LOGIT = -1e4
+# For a class that the teacher lacks: next to no chance, yet a size that a loss on the logits themselves can bear.
+UNKNOWN_CLASS_LOGIT = -16.0
 
 
 class TeacherOutput(NamedTuple):
@@ -35,7 +37,7 @@ class Teaching(Protocol):
     name: str
     network: nn.Module
     spec: NetworkSpec
-    knows_every_class: bool
+    knows_every_class: bool  # of those that the student is to learn
 
     @property
     def members(self) -> Sequence["Teacher"]: ...
@@ -45,7 +47,7 @@ class Teaching(Protocol):
     @property
     def voters(self) -> Sequence[int]:
         """The indices of the members whose predictions teach; the others give only features."""
-        knowing = [index for index, member in enumerate(self.members) if any(member.known_classes)]
+        knowing = [index for index, member in enumerate(self.members) if member.knows_a_class]
         return knowing if self.knows_every_class else []
 
     def cast_weights(self, dtype: torch.dtype, paths: Iterable[str]) -> None:
@@ -66,7 +68,8 @@ class Teacher(Teaching):
 
     The network is a detector, which returns `Predictions`, or gives feature maps alone, which are then matched
     to `strides`. This is not a module on purpose: no `.train()`, optimizer, EMA or checkpoint can reach it.
-    Without `classes`, its own are taken to be the student's if there are as many.
+    Without `classes`, its own are taken to be the student's if there are as many. `needed` says which of the
+    student's classes it has to know; by default, all.
     """
 
     def __init__(
@@ -79,6 +82,7 @@ class Teacher(Teaching):
         name: str = "the teacher",
         classes: Sequence[str | None] | None = None,
         student_classes: Sequence[str] | None = None,
+        needed: Sequence[bool] | None = None,
     ) -> None:
         self.name, self.device = name, device
         fold_batch_norm(network.float())
@@ -95,20 +99,25 @@ class Teacher(Teaching):
             self.spec = NetworkSpec(widths, strides, num_classes=0, stage_widths=stage_widths)
         self.class_count = self.spec.num_classes  # its own; 0 for a teacher of features alone
         count = len(student_classes) if student_classes else self.class_count
-        # The student's class for each of its own, or -1. Several have the same one where `class_map` merges them.
+        self.needed = list(needed or [True] * count)
         if student_classes and classes:
-            self.labels = labels_of(classes, student_classes)
+            self.line_up(labels_of(classes, student_classes))
         else:
-            self.labels = list(range(count)) if count == self.class_count else [-1] * self.class_count
-        rows = [[row for row, given in enumerate(self.labels) if given == label] for label in range(count)]
+            self.line_up(list(range(count)) if count == self.class_count else [-1] * self.class_count)
+
+    def line_up(self, labels: Sequence[int]) -> None:
+        """Sets the student's class for each of its own, or -1. Several have one where `class_map` merges them."""
+        self.labels = list(labels)
+        rows = [[row for row, given in enumerate(labels) if given == label] for label in range(len(self.needed))]
         self.known_classes = [bool(own) for own in rows]
-        self.knows_every_class = self.detects and all(self.known_classes)
+        known = list(compress(self.known_classes, self.needed))
+        self.knows_a_class, self.knows_every_class = any(known), self.detects and all(known)
         self._selection: Tensor | None = None
         if any(rows) and rows != [[row] for row in range(self.class_count)]:
             most = max(map(len, rows))
             filled = [((own or [self.class_count]) * most)[:most] for own in rows]
-            self._selection = torch.tensor(filled, device=device)
-            self.spec = replace(self.spec, num_classes=count)
+            self._selection = torch.tensor(filled, device=self.device)
+        self.spec = replace(self.spec, num_classes=len(rows) if any(rows) else self.class_count)
 
     @property
     def members(self) -> Sequence["Teacher"]:
@@ -144,7 +153,7 @@ class Teacher(Teaching):
         if self._selection is None:
             return predictions
         own, objectness = predictions.classes, predictions.objectness
-        padded = own if self.knows_every_class else nn.functional.pad(own, (0, 1), value=_UNKNOWN_CLASS_LOGIT)
+        padded = own if all(self.known_classes) else nn.functional.pad(own, (0, 1), value=UNKNOWN_CLASS_LOGIT)
         classes = padded.index_select(2, self._selection.flatten()).unflatten(2, self._selection.shape).amax(3)
         if -1 in self.labels:
             # An object of a class that the student lacks is background to the student.
