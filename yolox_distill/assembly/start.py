@@ -88,7 +88,7 @@ class Student:
         saved, own = start.weights.weights, dict(self.network.named_parameters())
         share = share_loaded(self.network, saved)
         if share < _LEAST_SHARE_LOADED:
-            return f"it holds only {share:.0%} of the student's weights"
+            return f"it is smaller or of another kind, and holds only {share:.0%} of the student's weights"
         unloaded = [name for name in own if name not in saved or saved[name].shape != own[name].shape]
         unloaded = [name for name in unloaded if not name.startswith(CLASS_OUTPUTS)]
         if unloaded and not self.architecture:
