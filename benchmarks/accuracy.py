@@ -82,7 +82,6 @@ CASES = {
     "aquarium_nano_distilled": _AQUARIUM_NANO.but(teacher="aquarium_teacher"),
     "bccd_half_short": _SHORT_HALF,
     "bccd_half_coco_hints": _SHORT_HALF.but(teacher=_COCO, recipe="backbone"),
-    "bccd_nano_coco_teacher": _BCCD_NANO.but(teacher=_COCO),
     "bccd_nano_coco_hints": _BCCD_NANO.but(teacher=_COCO, recipe="backbone", seeds=1),
     # A teacher that sees more pixels
     "shrunk_alone": _SHRUNK,

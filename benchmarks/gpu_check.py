@@ -33,6 +33,7 @@ print(Precision.choose(sys.argv[1], fp16=True))
 """
 _RUNS = {"float16": ["--fp16"], "float32": [], "float16_graph": ["--fp16", "--cuda-graph"]}
 _SHORT_RUN = ["max_epoch", "1", "input_size", "64", "batch_size", "16", "print_interval", "4"]
+_SHORT_RUN += ["teacher_check_images", "0"]  # At this size a teacher may find nothing.
 
 
 @dataclass

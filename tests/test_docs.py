@@ -14,14 +14,17 @@ import yolox_distill
 from tests.support.builders import tiny_network
 from tests.support.commands import command
 from tests.test_released_interface import flags
+from yolox_distill.checkpoint.releases import ARCHITECTURES
 from yolox_distill.cli.entry import command_parser
 from yolox_distill.exp import Exp
+from yolox_distill.models.network import Architecture
 
 REPOSITORY = Path(__file__).parents[1]
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 TOOLS = {"train": "train", "eval": "eval", "demo": "predict", "export_onnx": "export"}
 # Two steps, since float16 may skip one, and a run that applies none is an error.
 TINY = "width 0.0625 depthwise False input_size 64 max_epoch 1 batch_size 6 seed 0 data_num_workers 0 --device cpu"
+TINY = f"teacher_check_images 0 {TINY}"  # These teachers are random.
 SHORTENED = {"train": TINY, "profile": TINY, "compare": f"{TINY} --seeds 1"}
 
 
@@ -51,7 +54,9 @@ def readers_files(tiny_data, tiny_teacher, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     Path("hub/checkpoints").mkdir(parents=True)
-    torch.save({"model": tiny_network(0.0625, num_classes=80).state_dict()}, "hub/checkpoints/yolox_s.pth")
+    for size in ("nano", "s"):
+        monkeypatch.setitem(ARCHITECTURES, f"yolox-{size}", Architecture(0.33, 0.0625, False, 80))
+        torch.save({"model": tiny_network(0.0625, num_classes=80).state_dict()}, f"hub/checkpoints/yolox_{size}.pth")
     Path("exps").symlink_to(REPOSITORY / "exps")
     Path("PATH").symlink_to(tiny_data)
     photo = next(tiny_data.rglob("*.jpg"))

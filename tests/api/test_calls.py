@@ -15,8 +15,9 @@ from tests.support.builders import tiny_network
 from tests.support.commands import scored
 from tests.support.processes import REPOSITORY
 from yolox_distill.assembly.options import EvalOptions, ExportOptions, TrainOptions
-from yolox_distill.checkpoint.releases import MIRROR_VARIABLE
+from yolox_distill.checkpoint.releases import ARCHITECTURES, MIRROR_VARIABLE
 from yolox_distill.errors import Interrupted
+from yolox_distill.models.network import Architecture
 from yolox_distill.training.monitor import Monitor
 
 CELL = """
@@ -200,6 +201,7 @@ def test_a_release_in_the_cache_is_used_by_name(small, tiny_data, tmp_path, monk
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     monkeypatch.setenv(MIRROR_VARIABLE, tmp_path.as_uri())  # so that a fault cannot start a download
     (tmp_path / "hub/checkpoints").mkdir(parents=True)
+    monkeypatch.setitem(ARCHITECTURES, "yolox-s", Architecture(0.33, 0.0625, False, 80))
     release = tiny_network(0.0625, num_classes=80, seed=3).state_dict()
     torch.save({"model": release}, tmp_path / "hub/checkpoints/yolox_s.pth")
     settings = {"batch_size": 12, "basic_lr_per_img": 1e-12, "distill": "cwd"}

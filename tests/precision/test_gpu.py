@@ -102,7 +102,7 @@ def test_the_assignment_is_yoloxs(gpu, assets, name):
 
 
 def test_a_whole_run_with_workers_pinned_memory_and_multi_scale(gpu, tiny_exp, tiny_teacher, dtype):
-    tiny_exp.merge(["data_num_workers", "2", "random_size", "2,4", "teacher_check_images", "5"])
+    tiny_exp.merge(["data_num_workers", "2", "random_size", "2,4"])
     result = train(tiny_exp, TrainOptions(teacher=tiny_teacher, device=str(gpu), **half_flags(dtype)))
     assert torch.load(result.folder / "latest_ckpt.pth")["training"]["trainer"]["ema_updates"] >= 4
 

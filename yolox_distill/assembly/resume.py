@@ -56,8 +56,11 @@ def identity(record: Mapping[str, Any]) -> dict[str, Any]:
     start = {}
     if "start" in record:
         start = {"start": record["start"]["sha256"], "stops_when_overtaken": record["stops_when_overtaken"]}
-    made_of = {key: record[key] for key in made} | ({"standardised": True} if record.get("standardised") else {})
-    return teacher | start | settings | record.get("own_settings", {}) | made_of
+    # Only where they apply, so that a comparison still finds the runs that it made without them.
+    optional = {key: record.get(key) for key in ("teacher_orders", "standardised")}
+    optional["start_order"] = record.get("start", {}).get("classes")
+    start |= {key: value for key, value in optional.items() if value}
+    return teacher | start | settings | record.get("own_settings", {}) | {key: record[key] for key in made}
 
 
 def refuse_changes(saved: Mapping[str, Any], current: Mapping[str, Any], path: Path, allow_changes: bool) -> None:

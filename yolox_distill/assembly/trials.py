@@ -68,6 +68,8 @@ class Trials:
         self._teacher_hashes = {
             file_hash(Path(name)) for name, member in members if member.knows_every_class and Path(name).is_file()
         }
+        if options.checkpoint and plan.data.labelled:
+            self.alone(seed)  # The baseline may need `pretrained`, whose faults must show before any training.
         return plan
 
     def distilled(self, recipe: str | None, seed: int) -> Trial:

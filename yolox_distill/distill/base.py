@@ -50,7 +50,7 @@ class DistillLoss(nn.Module):
     loss_weight: float = 1.0
     # For a loss whose size depends too much on the networks for any one weight to suit. See `gradient_ratio`.
     default_gradient_ratio: float | None = None
-    # What it needs and these two networks do not have. The run then leaves it out, and says so.
+    # What it needs and these two networks do not have. The run then leaves it out, or stops if `distill` names it.
     lacks: str | None = None
 
     def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
