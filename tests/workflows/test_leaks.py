@@ -26,7 +26,17 @@ HISTORY_KEYS = ("images", "released_split", "train_files", "val_files")
 
 def exp_on(data, *more, exp=None):
     exp = exp or Exp()
-    words = ["teacher_check_images", "0", "data_dir", data, "output_dir", data.parent / "runs", "exp_name", "run", *more]
+    words = [
+        "teacher_check_images",
+        "0",
+        "data_dir",
+        data,
+        "output_dir",
+        data.parent / "runs",
+        "exp_name",
+        "run",
+        *more,
+    ]
     exp.merge([*SETTINGS.split(), *map(str, words)])
     return exp
 

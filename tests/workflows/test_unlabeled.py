@@ -216,6 +216,6 @@ def test_a_dataset_in_the_default_place_keeps_its_labels(exp, tiny_data, tiny_te
 
 
 def test_a_batch_without_labels_does_not_move_a_held_share():
-    keeper = ShareKeeper(1, 0.5)
+    keeper = ShareKeeper([1.0])
     keeper.adjust(torch.tensor([0.0, 3.0]), 1.0, torch.tensor(True))
     assert keeper.factors.tolist() == [1] and not keeper.adjusted

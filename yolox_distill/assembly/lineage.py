@@ -88,7 +88,9 @@ class Lineage:
         return {"images": history.as_record(), "released_split": self.may_be_released, **files}
 
 
-def _history(learnt: Sequence[Images], scored: Sequence[Images], inherited: Sequence[ImageHistory] = ()) -> ImageHistory:
+def _history(
+    learnt: Sequence[Images], scored: Sequence[Images], inherited: Sequence[ImageHistory] = ()
+) -> ImageHistory:
     """Returns the history of a run that may have learnt from copies of its scored images."""
     known, unseen = list(learnt), []
     for images in scored:

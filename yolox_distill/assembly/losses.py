@@ -1,6 +1,6 @@
 """Choosing the distillation losses that an Exp asks for and its teacher can serve."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from loguru import logger
 from torch import nn
@@ -9,6 +9,7 @@ from yolox_distill.assembly.data import RunData
 from yolox_distill.assembly.start import Start
 from yolox_distill.assembly.teacher_size import shrinking
 from yolox_distill.distill.base import DistillLoss
+from yolox_distill.distill.features import keep_raw_maps
 from yolox_distill.distill.methods import LAD, METHODS, method_weights
 from yolox_distill.distill.teachers.ensemble import ForEachTeacher
 from yolox_distill.distill.teachers.frozen import Teaching
@@ -43,11 +44,13 @@ def with_distillation(
     data: RunData,
     *,
     strict: bool = True,
+    on_raw_maps: Collection[str] = (),
 ) -> TrainingModel:
     """Returns the student together with the distillation losses that will run, and logs them.
 
     `default` is the table that chooses among the methods, or None where the user has named them. If `strict`, it
-    stops where a teacher or a named method would go unused.
+    stops where a teacher or a named method would go unused. The losses `on_raw_maps` are of a run that began before
+    their maps were standardised, and go on as they were.
     """
 
     def refuse(cause: str, remedy: str) -> None:
@@ -58,6 +61,8 @@ def with_distillation(
     _check_settings(exp, teacher, data)
     shrunk = shrinking(exp)
     built = [_build(exp, spec, shrunk.spec(one.spec, spec) if shrunk else one.spec) for one in teacher.members]
+    for loss in (loss for of_member in built for name, loss in of_member.items() if name in on_raw_maps):
+        keep_raw_maps(loss)
     named = method_weights(exp.distill)
     methods = tuple(METHODS[name] for name in named if name != LAD)
     replaced = bool(methods) and not any(isinstance(loss, methods) for loss in built[0].values())
@@ -102,7 +107,14 @@ def with_distillation(
             refuse(f"{name} needs {what}, so it would not run", f"Leave it out{naming}.")
     if not (is_named or replaced) and (spared := [name for name in named if not any(name in cell for cell in cells)]):
         left_out.append(f"{', '.join(spared)}, by the default recipe for this teacher and a student {start}")
-    chosen = ", ".join([f"{name} (weight {loss.loss_weight:g})" for name, loss in losses.items()] + [LAD] * lad)
+    held = [name for name, loss in losses.items() if loss.gradient_ratio]
+    if held and not exp.distill_share_interval:
+        raise UserError(
+            f"The weight of {held[0]} is adjusted every distill_share_interval steps, which is 0. Raise that, or "
+            f"give it a weight, as in {held[0]}=1."
+        )
+    weights = {name: "adjusted" if name in held else f"{loss.loss_weight:g}" for name, loss in losses.items()}
+    chosen = ", ".join([f"{name} (weight {weight})" for name, weight in weights.items()] + [LAD] * lad)
     logger.info(f"Distilling with {chosen}" + (f". Left out: {'; '.join(left_out)}" if left_out else ""))
     stands_in = bool(exp.unlabeled_dir) and teacher.knows_every_class
     model = TrainingModel(

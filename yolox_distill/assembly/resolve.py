@@ -39,6 +39,7 @@ from yolox_distill.assembly.teachers import (
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
 from yolox_distill.data.loading.loader import BatchLoader
 from yolox_distill.data.loading.source import Size, fingerprint
+from yolox_distill.distill.features import Standardise
 from yolox_distill.distill.teachers.frozen import Teaching
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
@@ -125,7 +126,7 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
     torch.manual_seed(seed)  # Whatever a teacher leaves to chance is then the same on every rank and restart.
     named = with_moved_teachers(options, run_folder(exp), saved)
     sources = int8_training.float_self(exp, named) if options.teaches_itself else open_teachers(exp, named)
-    data = open_run_data(exp, options, sources)
+    data = open_run_data(exp, options, sources, resumed, saved or like)
     if options.int8:
         int8_training.fit_length(exp, data)
     sources = under_class_map(sources, exp, data.dataset)
@@ -189,7 +190,11 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
             f"The student starts {start}, with a peak learning rate of {exp.basic_lr_per_img * exp.batch_size:g}"
         )
     if teacher:
-        model = with_distillation(exp, student, spec, teacher, default, start, data, strict=strict)
+        earlier = saved or like or {}
+        on_raw_maps = () if earlier.get("standardised") else earlier.get("losses", ())
+        model = with_distillation(
+            exp, student, spec, teacher, default, start, data, strict=strict, on_raw_maps=on_raw_maps
+        )
     else:
         model = TrainingModel(student)
     model.learns_labels, model.shrinking = not options.teaches_itself, shrinking(exp)
@@ -213,8 +218,10 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
         "teacher": {"path": teacher.name, "sha256": teachers_hash(sources)} if teacher else None,
         **({"teacher_orders": orders} if teacher and strict else {}),
         "losses": {name: float(loss.loss_weight) for name, loss in model.losses.items()},
+        "standardised": any(isinstance(layer, Standardise) and layer.enabled for layer in model.distill.modules()),
         "train_data": loader.fingerprint(),
         "val_data": fingerprint(data.val),
+        **data.record,
     }
     if resumed and saved:
         if is_old and data.dataset and data.dataset.has_new_corrections:

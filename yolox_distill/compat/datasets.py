@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from yolox_distill.data.classes import alphabetical, merged_names
 from yolox_distill.data.dataset import Dataset as OpenedDataset
+from yolox_distill.data.dataset import Parting, with_usual_parts
 from yolox_distill.data.draft import Draft, Note
 from yolox_distill.data.formats.coco import read_categories, read_coco
 from yolox_distill.data.formats.coco_layout import find_coco_files
@@ -95,6 +96,8 @@ class Opening:
     classes: tuple[str, ...] | None = None
     data_dir: Path | None = None  # from the command line, which wins over a path written in a hook
     datasets: list["StockDataset"] = field(default_factory=list)
+    parted: Parting = with_usual_parts
+    is_training: bool = False
 
     def settle_classes(self) -> tuple[str, ...]:
         if not self.classes:
@@ -253,7 +256,11 @@ class RecognisedSplit(StockDataset):
     def __init__(self, dataset: OpenedDataset, split: str, img_size: Size, preproc: Any) -> None:
         super().__init__(img_size, preproc, False, "ram")
         self.root, self.names = dataset.root, dataset.classes
-        self._own_table = dataset.for_training()[0] if split == "train" else dataset.for_evaluation()
+        dataset = self._opening.parted(dataset)
+        if split == "train" or (self._opening.is_training and "train" in dataset.split_names):
+            self._own_table = dataset.for_training()[split == "val"]
+        else:
+            self._own_table = dataset.for_evaluation()
         self._notes = [note for _, note in dataset.notes()] if split == "train" else []
 
     @cached_property

@@ -1,6 +1,6 @@
 """A dataset class or a loader of the user's own, behind our annotation table, image source and `BatchLoader`."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -15,7 +15,7 @@ from torch.nn.functional import interpolate
 from yolox_distill.boxes import corners
 from yolox_distill.compat.helpers import get_rank
 from yolox_distill.compat.transforms import NO_NORMALISING
-from yolox_distill.data.images import UnreadableImage
+from yolox_distill.data.images import UnreadableImage, read_image
 from yolox_distill.data.loading.batches import STEPS_PER_SIZE
 from yolox_distill.data.loading.source import Image, ImageSource, Size, fit_scale, fitted_size, resized
 from yolox_distill.data.table import Annotations, TextColumn
@@ -62,7 +62,8 @@ class OwnImages(ImageSource):
 
     def _item(self, index: int) -> _Item:
         if index not in self._last:
-            self._last = {index: _read_item(self.dataset, index, len(self.annotations.classes))}
+            table = self.annotations
+            self._last = {index: _read_item(self.dataset, _index_of(table.paths[index]), len(table.classes))}
         return self._last[index]
 
 
@@ -74,7 +75,17 @@ class OwnImageReader:
     class_count: int
 
     def __call__(self, path: str, size: Size) -> Image:
-        return resized(_read_item(self.dataset, int(path.rpartition(" ")[2]), self.class_count).image, size)
+        return resized(_read_item(self.dataset, _index_of(path), self.class_count).image, size)
+
+
+def read_own_item(datasets: Mapping[str, Any], class_count: int, path: str) -> Image:
+    """Returns the pixels behind a path of `training_table` or `scoring_table`, given the user's datasets by split."""
+    split = path.partition(" item ")[0]
+    return _read_item(datasets[split], _index_of(path), class_count).image if split in datasets else read_image(path)
+
+
+def _index_of(path: str) -> int:
+    return int(path.rpartition(" ")[2])
 
 
 def training_table(dataset: Any, classes: tuple[str, ...]) -> Annotations:

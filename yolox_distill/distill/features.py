@@ -70,3 +70,11 @@ class Standardise(nn.Module):
 def adapter_activation() -> nn.Module:
     """Returns the ReLU inside an adapter. On raw inputs, a high learning rate soon leaves most of its units dead."""
     return nn.Sequential(Standardise(), nn.ReLU())
+
+
+def keep_raw_maps(loss: DistillLoss) -> None:
+    """Switches a loss's `Standardise` layers off, and fixes its weight."""
+    loss.default_gradient_ratio = None
+    for layer in loss.modules():
+        if isinstance(layer, Standardise):
+            layer.enabled = False

@@ -26,7 +26,6 @@ from yolox_distill.structures import network_input
 
 ReadImage = Callable[[str, Size], Image]
 REFERENCE_SCORE = 0.3
-_IMAGES_TO_JUDGE_TEACHER = 20  # fewer may all be empty by chance
 _THREADS = 4  # each holds one decoded image
 
 
@@ -161,13 +160,8 @@ def against_teacher(evaluator: Evaluator, teacher: Predict, precision: Precision
     """An evaluator of the same images, whose truth is what the teacher is fairly sure of."""
     found = replace(evaluator, confidence=REFERENCE_SCORE).detect(teacher, precision, world)
     if not len(found):
-        images = len(evaluator.annotations)
-        fault = f"The teacher finds nothing with a score of {REFERENCE_SCORE} on the {images} held-out images"
-        advice = "Look at what it sees with `yolox-distill predict`"
-        if images >= _IMAGES_TO_JUDGE_TEACHER:
-            raise UserError(
-                f"{fault}, so its student would learn to find nothing. {advice}. Take a teacher that knows these "
-                "images, or if objects are just rare in them, validate on labelled ones with --data."
-            )
-        logger.warning(f"{fault}, so agreement cannot be measured, and the last epoch is kept. {advice}.")
+        logger.warning(
+            f"The teacher finds nothing with a score of {REFERENCE_SCORE} on the {len(evaluator.annotations)} held-out "
+            "images, so agreement cannot be measured. Look at what it sees with `yolox-distill predict`."
+        )
     return replace(evaluator, annotations=evaluator.annotations.with_boxes(found.images, found.boxes, found.labels))

@@ -115,7 +115,9 @@ def without_leaks(train: Images, scored: Mapping[str, Images], kind: str) -> Ima
             f"Every {which}{kind} image is also a {splits} image, so scores would mean nothing: {example}. Give each "
             "its own images. If a dataset names only its train split, a share of that is held out for validation."
         )
-    logger.warning(f"{len(leaks)} of {len(train)} {kind} images are left out, being copies of {splits} images: {example}")
+    logger.warning(
+        f"{len(leaks)} of {len(train)} {kind} images are left out, being copies of {splits} images: {example}"
+    )
     return kept
 
 

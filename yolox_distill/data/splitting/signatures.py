@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from yolox_distill.data.images import UnreadableImage, read_image
 from yolox_distill.data.user_cache import cached_results
+from yolox_distill.errors import UserError
 
 Pixels = NDArray[np.uint8]
 ReadPixels = Callable[[str], Pixels]
@@ -80,12 +82,13 @@ def _file_state(path: str) -> bytes:
 
 
 def _file_entry(path: str) -> bytes:
-    digest, thumbnail = 0, np.nan
     try:
-        digest = _digest(Path(path).read_bytes())
+        contents = Path(path).read_bytes()
+    except OSError as error:  # Not stored as unreadable, since a failing drive may recover with the file unchanged.
+        raise UserError(f"Cannot read the image {path}: {error.strerror}. Restore it, or your access to it.") from error
+    digest, thumbnail = _digest(contents), np.nan
+    with suppress(UnreadableImage):  # Whoever needs its pixels reports it.
         thumbnail = _thumbnail(read_image(path, at_least=_DECODED_SIZE))
-    except (OSError, UnreadableImage):  # Whoever needs its pixels reports it.
-        pass
     return np.array((digest, thumbnail), _ENTRY).tobytes()
 
 

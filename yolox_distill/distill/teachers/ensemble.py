@@ -89,6 +89,10 @@ class ForEachTeacher(DistillLoss):
         self.loss_weight = sum(copy.loss_weight for copy in copies.values()) / len(copies)
         self._parts = [copy.loss_weight / self.loss_weight / len(copies) for copy in copies.values()]
 
+    @property
+    def gradient_ratio(self) -> float | None:
+        return next(iter(self.by_index.values())).gradient_ratio
+
     def forward(self, context: DistillContext) -> dict[str, Tensor]:
         mean: dict[str, Tensor] = {}
         for (index, copy), part in zip(self.by_index.items(), self._parts, strict=True):
