@@ -53,7 +53,7 @@ def test_each_style_trains_and_evaluates_unchanged(name, images, metric, tmp_pat
 
 
 def test_a_frozen_part_keeps_its_weights_and_statistics_and_the_adapters_join_the_optimizer(tiny_teacher):
-    run = assembled(get_exp(EXPS / "own_model.py"), *SMALL, teacher=tiny_teacher)
+    run = assembled(get_exp(EXPS / "own_model.py"), *SMALL, "teacher_check_images", 0, teacher=tiny_teacher)
     student, trainer = run.model.student, build_trainer(run, 1.0)
     before = {name: tensor.clone() for name, tensor in run.model.state_dict().items()}
     run.model.train()

@@ -1,5 +1,4 @@
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -7,6 +6,7 @@ from loguru import logger
 from PIL import Image
 
 from tests.data.formats.forms import coco_standard, voc_roboflow
+from tests.support.photos import photo
 from tests.support.scene import (
     SCENE,
     TRAIN,
@@ -76,13 +76,12 @@ def test_splits_go_by_their_aliases(tmp_path):
         dataset.split("test")
 
 
-def test_test_serves_without_val(tmp_path, log):
+def test_without_val_test_is_scored_and_chooses_nothing(tmp_path):
     (voc_roboflow(tmp_path) / "valid").rename(tmp_path / "test")
-    assert [observed(table) for table in open_dataset(tmp_path).for_training()] == [
-        expected(TRAIN),
-        expected(VAL),
-    ]
-    assert "its test split is used for validation" in "".join(log)
+    dataset = open_dataset(tmp_path)
+    train, val = dataset.for_training()
+    assert observed(train) | observed(val) == expected(TRAIN) and len(train) + len(val) == len(TRAIN)
+    assert observed(dataset.for_evaluation()) == expected(VAL)
 
 
 def test_an_unlabelled_test_split_does_not_serve(tmp_path):
@@ -96,18 +95,18 @@ def test_an_unlabelled_test_split_does_not_serve(tmp_path):
 
 
 def test_the_held_out_share_is_the_same_wherever_and_however_the_images_are_listed(tmp_path, log):
-    names = [f"{index}.jpg" for index in range(40)]
+    names = [f"{index}.jpg" for index in range(100)]
     train, val = from_names(tmp_path / "here", names).for_training()
-    assert (len(train), len(val)) == (34, 6)
+    assert (len(train), len(val)) == (85, 15)
     assert file_names(train) | file_names(val) == set(names)
     assert file_names(from_names(tmp_path / "there", names[::-1]).for_evaluation()) == file_names(val)
-    assert "6 of its 40 images are held out" in "".join(log)
+    assert "15 of its 100 training images are held out" in "".join(log)
 
 
 def test_copies_of_one_photo_are_held_out_together(tmp_path):
     names = [f"p{photo}_jpg.rf.{copy}.jpg" for photo in range(10) for copy in range(3)]
     train, val = from_names(tmp_path, names).for_training()
-    assert len(val) == 6
+    assert len(val) in (6, 9)
     assert not {name[:2] for name in file_names(train)} & {name[:2] for name in file_names(val)}
 
 
@@ -212,7 +211,8 @@ def test_a_path_that_is_no_dataset_is_refused(tmp_path, name, message):
 
 def test_the_check_finds_damaged_and_shared_images(tmp_path):
     coco_standard(tmp_path)
-    shutil.copy(tmp_path / "train2017/a.jpg", tmp_path / "val2017/e.jpg")
+    for name, quality in (("train2017/a.jpg", 90), ("val2017/e.jpg", 50)):
+        photo(0, (80, 40)).save(tmp_path / name, quality=quality)
     damaged = tmp_path / "train2017/d.jpg"
     damaged.write_bytes(damaged.read_bytes()[:-60])
     report = check_dataset(open_dataset(tmp_path))

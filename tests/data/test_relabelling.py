@@ -93,7 +93,7 @@ def test_crowds_alone_stop_training_until_they_are_used_as_boxes(tmp_path):
 
 def test_a_class_of_crowds_alone_is_noted_and_regions_to_ignore_are_counted_apart(tmp_path):
     dataset = with_marks(tmp_path, cat={"iscrowd": 1}, dog={"ignore": 1})
-    assert "only as crowds, not learnt unless use_crowds is set: 1 (first: cat)" in dataset.summary()
+    assert "only as crowds, which stops training unless use_crowds is set: 1 (first: cat)" in dataset.summary()
     rows = [line.split() for line in dataset.summary().splitlines()]
     assert ["boxes", "4", "2"] in rows and ["ignore", "regions", "2", "1"] in rows
 

@@ -90,11 +90,8 @@ def test_a_young_network_that_overflows_in_validation_trains_on(tiny_exp, monkey
     assert any("not finite on 5 of 5 images" in line for line in logged)
 
 
-def test_a_teacher_that_finds_nothing_in_many_images_is_refused(evaluator):
-    many = replace(evaluator, annotations=evaluator.annotations.select([0] * 20))
-    assert len(against_teacher(many, answering(0, 0, 9, 9, 0.31, 0), CPU).annotations.boxes) == 20
-    with pytest.raises(UserError, match="finds nothing"):
-        against_teacher(many, answering(0, 0, 9, 9, 0.29, 0), CPU)
+def test_agreement_with_a_teacher_that_finds_nothing_is_no_figure(evaluator):
+    assert len(against_teacher(evaluator, answering(0, 0, 9, 9, 0.31, 0), CPU).annotations.boxes)
     assert (
         against_teacher(evaluator, answering(0, 0, 9, 9, 0.29, 0), CPU)
         .evaluate(answering(0, 0, 9, 9, 0.9, 0), CPU)

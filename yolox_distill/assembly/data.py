@@ -82,31 +82,31 @@ def open_run_data(
         raise UserError("unlabeled_share is set, but no unlabelled images are named. Pass --unlabeled DIR.")
     if exp.unlabeled_dir is not None and not teachers:
         raise UserError("Only a teacher can supervise unlabelled images. Pass --teacher FILE, or drop --unlabeled.")
-    lineage = Lineage(trained_weights(exp, options, [teacher.checkpoint for teacher in teachers], resumed), saved or {})
+    behind = trained_weights(exp, options, [teacher.checkpoint for teacher in teachers], resumed)
+    lineage = Lineage(behind, saved or {}, options.allow_changes)
     folder = None if exp.unlabeled_dir is None else Path(exp.unlabeled_dir)
     if folder and not _names_a_dataset(exp):
         return _unlabeled_alone(exp, folder, teachers, lineage)
 
     dataset = open_data(exp, lineage.parted)
+    as_released = dataset.is_parted_as_released if "train" in dataset.split_names else lineage.began_as_released
     if "train" in dataset.split_names or not (folder or isinstance(dataset, HookedDataset)):
-        train, val, _ = dataset.partition
-        if not dataset.is_parted_as_released:
+        learnt, val = [dataset.partition.train], dataset.partition.val
+        if not as_released:
             dataset.refuse_classes_of_only_crowds()
     else:
-        train, val = None, dataset.images_of(dataset.for_evaluation())
-        val = without_learnt(val, dataset.histories, "val", "the teacher or the start")
-    raw = None
+        learnt, val = [], dataset.images_of(dataset.for_evaluation())
+        val = val if as_released else without_learnt(val, dataset.histories, "val", "the teacher or the start")
     if folder:
         table = read_unlabeled(folder, dataset.classes)
         scored = {"val": val.table} | {split: one for split, one in dataset.tables().items() if split != "train"}
-        as_released = released_unlabeled(table, scored.values()) if lineage.may_be_released else None
-        if as_released and lineage.trained_on(as_released):
-            raw = Images.of(as_released)
+        if as_released and lineage.keeps(kept := released_unlabeled(table, scored.values())):
+            learnt.append(Images.of(kept))
         else:
             signed = {split: dataset.images_of(one) for split, one in scored.items()}
-            raw = without_leaks(Images.of(table), signed, "unlabelled")
-    record = lineage.record([part for part in (train, raw) if part], val, dataset)
-    return RunData(dataset, raw.table if raw else None, val.table, record)
+            learnt.append(without_leaks(Images.of(table), signed, "unlabelled"))
+    record = lineage.record(learnt, val, dataset, as_released)
+    return RunData(dataset, learnt[-1].table if folder else None, val.table, record)
 
 
 def _unlabeled_alone(exp: Exp, folder: Path, teachers: Sequence[TeacherSource], lineage: Lineage) -> RunData:
@@ -115,8 +115,9 @@ def _unlabeled_alone(exp: Exp, folder: Path, teachers: Sequence[TeacherSource], 
     )
     take_class_count(exp, classes, "the teacher")
     table = read_unlabeled(folder, classes)
-    if lineage.may_be_released and lineage.trained_on((as_released := released_unlabeled_and_val(table))[0]):
-        raw, val = map(Images.of, as_released)
+    released = released_unlabeled_and_val(table)
+    if as_released := lineage.keeps(released[0]):
+        raw, val = map(Images.of, released)
     else:
         raw, val = hold_out(Images.of(table))
         raw = without_leaks(raw, {"held-out": val}, "unlabelled")
@@ -124,7 +125,7 @@ def _unlabeled_alone(exp: Exp, folder: Path, teachers: Sequence[TeacherSource], 
         f"No dataset is named, so the teacher alone teaches, on {len(raw)} images. {len(val)} more are held "
         "out to measure agreement with it, which is not accuracy. A labelled val split in --data would give AP."
     )
-    return RunData(None, raw.table, val.table, lineage.record([raw], val, None))
+    return RunData(None, raw.table, val.table, lineage.record([raw], val, None, as_released))
 
 
 def _can_train_on(dataset: Dataset) -> bool:

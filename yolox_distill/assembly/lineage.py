@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,22 +43,23 @@ class Lineage:
     """The records of the weights behind a network, and its own record where its run goes on."""
 
     records: Sequence[Record]
-    saved: Record
+    saved: Record = field(default_factory=dict)
+    may_change: bool = False  # as with --allow-changes
 
     @property
-    def may_be_released(self) -> bool:
+    def began_as_released(self) -> bool:
         """Whether the run that goes on was begun without an image history, and so with its release's split."""
         return bool(self.saved.get("released_split", self.saved and "images" not in self.saved))
 
-    def trained_on(self, table: Annotations) -> bool:
-        return _trained_on(self.saved, table)
+    def keeps(self, as_released: Annotations) -> bool:
+        """Returns whether the run goes on with these images, which its release would have trained it on."""
+        return self.began_as_released and (not self.may_change or _trained_on(self.saved, as_released))
 
     def parted(self, dataset: Dataset) -> Dataset:
         """Returns the dataset, set to validate on nothing that these weights have learnt."""
-        released = _released_tables(dataset) if self.may_be_released else None
-        if released and self.trained_on(released[0]):
-            return dataset.with_histories(self.histories(dataset)).parted_as_released()
-        return dataset.with_histories(self.histories(dataset))
+        dataset = dataset.with_histories(self.histories(dataset))
+        released = _released_tables(dataset) if self.began_as_released else None
+        return dataset.parted_as_released() if released and self.keeps(released[0]) else dataset
 
     def histories(self, dataset: Dataset | None) -> list[ImageHistory]:
         """Returns the histories that are recorded, and those of older runs on just this dataset."""
@@ -70,12 +71,14 @@ class Lineage:
             histories.append(_history([dataset.images_of(released[0])], list(map(dataset.images_of, scored))))
         return histories
 
-    def record(self, learnt: Sequence[Images], val: Images, dataset: Dataset | None) -> dict[str, Any]:
+    def record(
+        self, learnt: Sequence[Images], val: Images, dataset: Dataset | None, as_released: bool
+    ) -> dict[str, Any]:
         """Returns the part of a run's record that says which images it has."""
         inherited = dataset.histories if dataset else self.histories(None)
         test = dataset.partition.test if dataset and "train" in dataset.split_names else None
         scored = [val, test] if test else [val]
-        if not self.may_be_released:
+        if not as_released:
             history = ImageHistory.of(*([one.signatures for one in side] for side in (learnt, scored)), inherited)
         else:
             history = _history(learnt, scored, inherited)
@@ -85,7 +88,7 @@ class Lineage:
                     "validation images. That flatters its AP: take the figure from `eval`, which leaves them out."
                 )
         files = {"train_files": _files_digest(learnt), "val_files": _files_digest([val])}
-        return {"images": history.as_record(), "released_split": self.may_be_released, **files}
+        return {"images": history.as_record(), "released_split": as_released, **files}
 
 
 def _history(
@@ -112,9 +115,10 @@ def _trained_on(record: Record, table: Annotations) -> bool:
 
 
 def _files_digest(parts: Iterable[Images]) -> str:
-    """Returns a text that changes with an image's file or a box's marks. A user's code may draw its pixels at random."""
+    """Returns a text that changes with an image's file or a box's marks."""
     digest = hashlib.sha256()
     for images in parts:
+        # Not the images that a user's code gives, which it may draw at random.
         files = [row for row in range(len(images)) if images.signatures.is_file(row)]
         for array in (images.signatures.digests[files], images.table.crowd, images.table.difficult):
             digest.update(array.tobytes())

@@ -179,7 +179,7 @@ class Dataset:
         return self.partition.train.table, self.partition.val.table
 
     def for_evaluation(self) -> Annotations:
-        """The images to score a trained network on: val, else a labelled test split, else those that training holds out."""
+        """The images to score a trained network on: val, else a labelled test split, else those held out."""
         if self._scored_split is None:
             return self.partition.val.table
         table = self.split(self._scored_split)

@@ -58,7 +58,7 @@ class DistillLoss(nn.Module):
 
     @property
     def gradient_ratio(self) -> float | None:
-        """The ratio to the detection loss's gradient at which the run holds this one's, unless it was given a weight."""
+        """The ratio to the detection loss's gradient at which this one's is held, unless it was given a weight."""
         return None if "loss_weight" in vars(self) else self.default_gradient_ratio
 
     def forward(self, context: DistillContext) -> Mapping[str, Tensor | float]:

@@ -18,8 +18,8 @@ from yolox_distill.training.trackers import read_metrics
 _T_CRITICAL = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262, 14: 2.145, 29: 2.045}
 _BASES = {
     "test": "The verdict is on test images, which chose nothing.",
-    "val": "The verdict is on the val images that chose the checkpoints, and not on a test split, so each AP is a little "
-    "high. An untouched test split gives the true figure.",
+    "val": "The verdict is on the val images that chose the checkpoints, and not on a test split, so each AP is "
+    "a little high. An untouched test split gives the true figure.",
     "train": "The verdict is on the training images, so it says nothing about new ones.",
 }
 

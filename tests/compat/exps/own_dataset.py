@@ -7,9 +7,9 @@ from yolox.exp import Exp as MyExp
 class Squares(CacheDataset):
     """One white square an image, in files of 64×128 that are read at half size."""
 
-    def __init__(self, count, cache=False):
+    def __init__(self, count, cache=False, ground=0):
         super().__init__((64, 64), num_imgs=count, cache=cache)
-        self.count = count
+        self.count, self.ground = count, ground
 
     def __len__(self):
         return self.count
@@ -21,7 +21,7 @@ class Squares(CacheDataset):
     def read_img(self, index):
         from yolox.utils import get_rank
 
-        image = np.full((32, 64, 3), get_rank(), np.uint8)
+        image = np.full((32, 64, 3), self.ground + get_rank(), np.uint8)
         image[8:24, 4 + 8 * index : 20 + 8 * index] = 255
         return image
 
@@ -47,4 +47,4 @@ class Exp(MyExp):
         return Squares(4, cache)
 
     def get_eval_dataset(self, **kwargs):
-        return Squares(3)
+        return Squares(3, ground=60)

@@ -69,10 +69,11 @@ def test_named_files_find_their_images_in_the_2017_folders(tmp_path):
         open_dataset(tmp_path, annotation_files={"train": "frist.json"})
 
 
-def test_the_train_file_may_be_named_for_val_too_with_a_warning(tmp_path):
+def test_the_train_file_named_for_val_too_can_be_scored_but_not_trained_on(tmp_path):
     dataset = open_dataset(coco_standard(tmp_path), annotation_files={"val": "instances_train2017.json"})
-    assert [observed(table) for table in dataset.for_training()] == [expected(TRAIN)] * 2
-    assert "val images that are also in train, which inflates scores: 4" in dataset.summary()
+    assert observed(dataset.for_evaluation()) == expected(TRAIN)
+    with pytest.raises(UserError, match="Every training image is also a val image"):
+        dataset.for_training()
 
 
 @pytest.mark.parametrize("path", ["valid", "valid/_annotations.coco.json"])
