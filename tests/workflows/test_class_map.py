@@ -39,8 +39,10 @@ def test_merged_classes_score_alike_in_the_teachers_check_and_in_eval(assets, ti
     tiny_exp.merge(["data_dir", str(assets / "data/bccd"), "test_size", "256", "teacher_check_images", "6"])
 
     def scores(class_map):
+        exp = Exp()
+        exp.data_dir, exp.test_size, exp.class_map = tiny_exp.data_dir, tiny_exp.test_size, class_map
         tiny_exp.override("class_map", class_map)
-        evaluation = prepare_evaluation(teacher, tiny_exp, CPU)
+        evaluation = prepare_evaluation(teacher, exp, CPU)
         return evaluation.evaluator.on_some_images(6).evaluate(evaluation.network, CPU)
 
     plain, merged = scores(None), scores({"Platelets": "other", "WBC": "other"})

@@ -64,7 +64,8 @@ def people(assets, tmp_path):
 def test_coco_weights_are_scored_on_the_coco_names_that_the_data_has(assets, people, tmp_path, capsys):
     words = ("-c", assets / COCO_WEIGHTS, "--data", people, "--tsize", 320)
     scores = scored(tmp_path, *words, "--metric", "voc")
-    assert scores["metric"] == "voc" and scores["AP50"] == scores["per_class"]["person"]["AP50"] > 0.3
+    assert scores["metric"] == "voc" and scores["per_class"]["unicorn"]["AP50"] == 0
+    assert 2 * scores["AP50"] == pytest.approx(scores["per_class"]["person"]["AP50"]) and scores["AP50"] > 0.15
     assert "lacks them: unicorn" in capsys.readouterr().err
     assert scored(tmp_path, *words, "--legacy")["AP"] < 0.01
     assert "need --legacy" in capsys.readouterr().err
@@ -98,10 +99,19 @@ def test_named_classes_are_matched_in_any_order_and_number(classes, tiny_exp, tm
     def objects(table, image):
         rows = table.rows(image)
         named = zip((table.classes[label] for label in table.labels[rows]), table.boxes[rows].tolist(), strict=True)
-        return [(name, box) for name, box in named if name in classes]
+        return list(named)
 
-    assert truth.classes == classes
+    assert truth.classes[: len(classes)] == classes
     assert all(objects(truth, image) == objects(own, image) for image in range(len(own)))
+
+
+def test_a_respelt_class_stops_with_the_map_that_joins_it(tiny_exp, tmp_path):
+    file = named_checkpoint(tmp_path / "named.pth", ("circle", "square", "Stars", "triangle"))
+    with pytest.raises(UserError, match=r"class_map .\{'star': 'Stars'\}"):
+        prepare_evaluation(file, tiny_exp, CPU)
+    for name, label in (("Stars", 2), ("star", 4)):
+        tiny_exp.override("class_map", {"star": name})
+        assert set(prepare_evaluation(file, tiny_exp, CPU).evaluator.annotations.labels) == {0, 1, 3, label}
 
 
 def test_classes_that_cannot_be_matched_are_refused(tiny_exp, tiny_data, tmp_path, capsys):

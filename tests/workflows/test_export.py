@@ -217,6 +217,11 @@ def test_mistakes_are_named(words, message, toy_file, capsys):
     assert toy_file.read_bytes() == before and not list(toy_file.parent.glob("model.*"))
 
 
+def test_an_output_that_cannot_be_written_is_found_before_the_checkpoint_is_opened(tmp_path):
+    with pytest.raises(UserError, match="could not be written"), disk_full_after(0):
+        yd.export(tmp_path / "absent.pth", tmp_path / "model.onnx")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", [".pth", ".safetensors", ".onnx", ".pt2"])
 def test_an_export_replaces_only_an_earlier_export(ending, toy_file, tmp_path):

@@ -3,6 +3,8 @@
 import json
 import shutil
 from collections import Counter
+from contextlib import nullcontext
+from unittest.mock import Mock
 
 import cv2
 import numpy as np
@@ -12,9 +14,11 @@ import torch
 import yolox_distill as yd
 from tests.inference import small
 from tests.support.commands import command, scored
-from yolox_distill.assembly import int8
+from yolox_distill.assembly import int8, int8_scoring
+from yolox_distill.assembly.networks import open_model
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.evaluators.scores import Scores
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.quantisation.calibration import calibrate
 from yolox_distill.quantisation.scheme import Grid, Scheme
@@ -92,11 +96,15 @@ def test_measuring_finds_the_wide_channel_and_equalising_cures_it(network, pixel
 
 
 @pytest.mark.slow
-def test_the_file_runs_in_int8_as_simulated(schemes, network, checkpoint, pixels, tiny_data, tmp_path):
+def test_the_file_runs_in_int8_as_simulated(
+    schemes, network, checkpoint, pixels, tiny_data, tmp_path, monkeypatch, logged
+):
+    monkeypatch.setattr(OnnxModel, "latency_ms", lambda file: {"float32": 2.0, "int8": 3.0}[file.info.precision])
     file, by_hand = tmp_path / "int8.onnx", ["backbone.2.conv1.conv", "head.obj_preds.0"]
     patterns = ("backbone.2.conv1", "*obj_preds*")
     result = yd.export(checkpoint, file, exp=small.Exp, data=tiny_data, int8=True, opset=13, int8_float_layers=patterns)
     assert list(result.float_layers) == by_hand
+    assert (result.float_ms, result.int8_ms) == (2, 3) and any("slower than float" in line for line in logged)
     found, exact = file_outputs(file, pixels), outputs(network, pixels)
     simulation = outputs(simulated(network, *schemes), pixels)
     assert distance(found, simulation) < 0.1 * distance(found, exact) < 0.005
@@ -136,13 +144,40 @@ def test_the_symmetric_form_from_a_folder_of_images(schemes, network, checkpoint
 
 
 @pytest.mark.slow
-def test_a_large_loss_gets_a_warning_with_the_remedy(checkpoint, tiny_data, tmp_path, monkeypatch, logged):
-    def evaluate(_, network, __):
-        return type("Scores", (), {"ap": 0.05 if isinstance(network, OnnxModel) else 0.3})
+def test_a_large_loss_is_refused_and_leaves_the_earlier_file(checkpoint, tiny_data, tmp_path, monkeypatch):
+    def evaluate(evaluator, network, _):
+        scored.append(len(evaluator.annotations))
+        return Scores({"AP": 0.05 if isinstance(network, OnnxModel) else 0.3}, {})
 
+    scored, file = [], tmp_path / "a.onnx"
+    data = shutil.copytree(tiny_data, tmp_path / "data", ignore=shutil.ignore_patterns("*val2017*"))
     monkeypatch.setattr(Evaluator, "evaluate", evaluate)
-    yd.export(checkpoint, tmp_path / "a.onnx", exp=small.Exp, data=tiny_data, int8=True, with_nms=True, batch_size=2)
-    assert logged[-1].startswith("WARNING INT8 LOSES 25.0 AP of 30.0") and "train --int8" in logged[-1]
+    file.write_text("earlier")
+    with pytest.raises(UserError, match=r"falls from 30\.0 to 5\.0.* train --int8"):
+        yd.export(checkpoint, file, exp=small.Exp, data=data, int8=True, with_nms=True, batch_size=2, overwrite=True)
+    assert file.read_text() == "earlier" and sorted(tmp_path.iterdir()) == [file, data]
+    assert scored == [2, 2]  # 15 % of the twelve training images
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "limit", "passes"),
+    [(0.336, 0.321, 0.1, True), (0.336, 0.276, 0.1, False), (0.336, 0.276, 0.2, True), (0.02, 0.012, 0.1, True)],
+)
+def test_the_limit_is_a_share_of_the_ap_and_more_than_a_point(before, after, limit, passes, checkpoint, monkeypatch):
+    monkeypatch.setattr(int8_scoring, "OnnxModel", lambda *_: Mock(info=Mock(nms=None)))
+    evaluator = Mock(annotations=[], **{"evaluate.side_effect": [Scores({"AP": ap}, {}) for ap in (before, after)]})
+    model = open_model(checkpoint, small.Exp())
+    with nullcontext() if passes else pytest.raises(UserError, match="a loss of 18%"):
+        assert int8_scoring.score_int8(model, checkpoint, evaluator, limit, has_labels=True) == (before, after)
+
+
+def test_without_a_train_split_no_image_both_calibrates_and_scores(checkpoint, tiny_data, tmp_path):
+    exp = small.Exp()
+    exp.data_dir = shutil.copytree(tiny_data, tmp_path / "data", ignore=shutil.ignore_patterns("*train2017*"))
+    model = open_model(checkpoint, exp)
+    data = int8.open_export_data(model, exp)
+    paths = set(int8_scoring.int8_evaluator(checkpoint, model, exp, data, legacy=False).annotations.paths)
+    assert (len(data.images), len(paths), len(paths | data.unscored)) == (3, 2, 5)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,12 @@ from tests.support.commands import command
 from tests.support.processes import run_two_ranks
 from tests.support.runs import stop_after
 from tests.workflows.test_int8_export import distance, file_outputs, outputs, training_pixels
+from yolox_distill.assembly.int8_training import prepared
 from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.resolve import resolve
 from yolox_distill.assembly.resume import identity
-from yolox_distill.checkpoint.contents import load_checkpoint
+from yolox_distill.assembly.run import load_weights
+from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.structures import network_input
@@ -80,6 +83,9 @@ def test_a_run_on_images_alone_resumes_exactly(fp16, checkpoint, tiny_data, tmp_
     assert unbroken["/latest_ckpt.pth/training/meter/skipped"] == 0
     stop_after(2, exp, options, monkeypatch)
     assert not differences(unbroken, run_outcome(train(exp, TrainOptions(int8=True, resume=True, fp16=fp16)).folder))
+    changed = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017", int8_symmetric=True)
+    with pytest.raises(UserError, match="calibrated with int8_symmetric False"):
+        train(changed, TrainOptions(int8=True, resume=True, allow_changes=True, fp16=fp16))
     exp.override("exp_name", "int8")
     with pytest.raises(UserError, match="Resume it with that flag"):
         train(exp, TrainOptions(resume=True))
@@ -116,6 +122,16 @@ def test_mistakes_are_named(checkpoint, tiny_data, tmp_path, capsys):
     ):
         assert command(*more, *words) == 1
         assert message in capsys.readouterr().err
-    renamed = {"class_map": {"star": "sun"}}
-    with pytest.raises(UserError, match="keeps the network and the classes"):
-        yd.train(small_exp(tmp_path), data=tiny_data, int8=True, checkpoint=checkpoint, **renamed)
+    for others in ({"class_map": {"star": "sun"}}, {"class_names": small.CLASSES[::-1]}):
+        with pytest.raises(UserError, match="keeps the network and the classes"):
+            yd.train(small_exp(tmp_path), data=tiny_data, int8=True, checkpoint=checkpoint, **others)
+
+
+def test_the_run_keeps_the_checkpoints_class_order_and_class_map(network, tiny_data, tmp_path):
+    classes, class_map, file = ("triangle", "sun", "circle", "square"), {"star": "sun"}, tmp_path / "float.pth"
+    info = ModelInfo(None, classes, small.SIZE, small.SIZE)
+    save_checkpoint(file, network, info, run={"settings": {"class_map": class_map}})
+    plan = resolve(*prepared(small_exp(tmp_path, data_dir=tiny_data), TrainOptions(int8=True, checkpoint=file)))
+    load_weights(plan)
+    assert (plan.info.classes, plan.record["settings"]["class_map"]) == (classes, class_map)
+    assert torch.equal(plan.model.student.head.cls_preds[0].weight, network.head.cls_preds[0].weight)

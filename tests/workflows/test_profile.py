@@ -49,6 +49,13 @@ def test_a_checkpoint_and_its_file_cost_the_same(tmp_path, capsys):
     assert file["parameters"] == pytest.approx(weights["parameters"], rel=0.05)
 
 
+def test_a_students_settings_are_those_that_were_measured(tmp_path, monkeypatch):
+    monkeypatch.setattr(profile, "network_costs", by_formula)
+    (model,) = profiled(tmp_path, "yolox-nano", "--tsize", 64, "act", "relu")
+    assert (model["input_size"], model["settings"]["input_size"]) == ([64, 64], [64, 64])
+    assert model["settings"]["act"] == "relu"
+
+
 @pytest.mark.parametrize(("budget", "rows"), [(4, None), (5, 2), (50, 7), (49.9, 6), (1e9, 40)])
 def test_the_search_finds_the_largest_size_in_few_tries(budget, rows):
     tried = []
@@ -104,6 +111,8 @@ def test_a_students_verdict_names_the_methods_that_really_ran():
         (["profile"], "Name what to profile"),
         (["profile", "absent.onnx"], "There is no file absent.onnx"),
         (["profile", "yolox-s", "--budget", "0"], "above 0"),
+        (["profile", "yolox-s", "--budget", "5", "--tsize", "64"], "leave --tsize out"),
+        (["profile", "yolox-s", "max_epoch", "3"], "no effect on profile"),
         (["compare", "--student", "width"], "takes pairs"),
         (["compare", "--student", "other.json"], "does not list students"),
         (["compare", "-n", "yolox-s", "--student", "widht 1"], "Did you mean 'width'"),

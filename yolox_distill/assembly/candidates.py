@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from yolox_distill.assembly.networks import architecture_of, build_network, open_model
+from yolox_distill.assembly.networks import (
+    SHAPE_SETTINGS,
+    architecture_of,
+    build_network,
+    open_model,
+    overridden_size,
+    refuse_ignored_shape,
+)
 from yolox_distill.assembly.parts import follow_input_size
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.data.loading.source import Size
@@ -32,7 +39,10 @@ def untrained(exp: Exp) -> tuple[nn.Module, Size]:
     exp = checked_copy(exp)
     follow_input_size(exp)
     exp.num_classes = exp.num_classes or len(exp.class_names or COCO_CLASSES)
-    network, size = build_network(exp).train(), exp.test_size or exp.input_size
+    if exp.class_names and len(exp.class_names) != exp.num_classes:
+        raise UserError(f"num_classes is {exp.num_classes}, and class_names has {len(exp.class_names)}. Drop one.")
+    network, size = build_network(exp).train(), overridden_size(exp) or exp.test_size or exp.input_size
+    refuse_ignored_shape(exp, network)
     # With BatchNorm's initial statistics, values would fade into denormal numbers, on which a CPU is slow.
     for layer in network.modules():
         if isinstance(layer, nn.BatchNorm2d):
@@ -48,5 +58,6 @@ def exp_like(path: Path, exp: Exp) -> Exp:
     architecture = model and architecture_of(model, exp)
     if not (model and architecture and architecture.backbone == "cspdarknet"):
         raise UserError(f"--budget tries other widths and sizes, which {path} does not allow. Name an Exp instead.")
-    settings = {key: getattr(architecture, key) for key in ("depth", "width", "depthwise", "act", "num_classes")}
-    return with_settings(exp, settings | {"input_size": model.size})
+    settings = {key: getattr(architecture, key) for key in (*SHAPE_SETTINGS, "num_classes")}
+    # The budget chooses the size, of which only the shape is kept.
+    return with_settings(exp, settings | {"input_size": model.given_size or exp.input_size})

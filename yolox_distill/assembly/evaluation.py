@@ -5,15 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from loguru import logger
 from torch import Tensor, nn
 
 from yolox_distill.assembly import parts
 from yolox_distill.assembly.datasets import find_data, image_reader
-from yolox_distill.assembly.networks import open_model
-from yolox_distill.data.classes import labels_of, match_names
+from yolox_distill.assembly.nameless import names_by_data
+from yolox_distill.assembly.networks import open_model, overridden_size
+from yolox_distill.checkpoint.contents import Checkpoint
+from yolox_distill.data.classes import is_respelling, labels_of, match_names
 from yolox_distill.data.dataset import Dataset
-from yolox_distill.data.relabelling import network_names
+from yolox_distill.data.relabelling import ClassMap, network_names
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
@@ -63,20 +66,23 @@ def prepare_evaluation(
     parts.follow_input_size(exp)
     precision.activate()
     model = open_model(path, exp, precision, legacy=legacy)
-    if model.recorded.test_size or type(exp) is Exp:
+    if model.recorded.test_size or type(exp) is Exp or overridden_size(exp):
         # As an override, which the sample data and YOLOX's loader hooks leave alone.
         exp.merge(["test_size", str(model.size)])
     dataset, annotations = _open_split(exp, split, model)
-    model.classes = model.recorded.classes  # Here class_names names the data's classes.
-    names, class_map = None, setting(exp, "class_map")
-    if class_map and not (model.checkpoint and model.checkpoint.setting("class_map") == class_map):
-        names = network_names(model.classes, model.class_count, dataset.unmapped_classes, dataset.classes, class_map)
-    classes = tuple(dict.fromkeys(filter(None, names))) if names else model.class_names(dataset.classes) or ()
-    annotations = _known_to_network(annotations, classes, path)
+    precision_of_model = model.prepare(precision)
+    own = model.recorded.classes or _names_by_data(model, exp, dataset, annotations, split, precision_of_model)
+    names, class_map = None, setting(exp, "class_map") or {}
+    was_trained_so = model.checkpoint and model.checkpoint.setting("class_map") == class_map
+    has_mapped_names = not model.recorded.classes and set(own) == set(dataset.classes)
+    if class_map and not (was_trained_so or has_mapped_names):
+        names = network_names(own, len(own), dataset.unmapped_classes, dataset.classes, class_map)
+    classes = tuple(dict.fromkeys(filter(None, names))) if names else own
+    annotations = _in_networks_order(annotations, classes, path, class_map)
     batch_size = exp.batch_size if exp.was_overridden("batch_size") else _BATCH_SIZE
     evaluator = parts.evaluator(exp, annotations, batch_size, image_reader(dataset))
     evaluator = replace(evaluator, labels=labels_of(names, classes) if names else None)
-    evaluation = Evaluation(model.network, evaluator, model.prepare(precision))
+    evaluation = Evaluation(model.network, evaluator, precision_of_model)
     if isinstance(model.network, OnnxModel):
         model.network.warn_of_thresholds(evaluator.confidence, evaluator.nms_iou)
     elif precision.is_half:
@@ -87,14 +93,30 @@ def prepare_evaluation(
 
 
 def sample_of_data(model: Model, exp: Exp, count: int) -> tuple[tuple[str, ...], Tensor]:
-    """The classes of the Exp's data, and `count` of its images as the model takes them."""
+    """Returns the model's class names, which the Exp's data settles if need be, and `count` images of that data."""
     exp = checked_copy(exp)
     dataset, annotations = _open_split(exp, None, model)
     chosen = annotations.select([row % len(annotations) for row in range(count)])
     batch = replace(parts.evaluator(exp, chosen, count, image_reader(dataset)), size=model.size)[0]
     if batch.faults:
         raise UserError(batch.faults[0])
-    return dataset.classes, network_input(batch.images).contiguous()
+    if not model.recorded.classes:
+        model.classes = _names_by_data(model, exp, dataset, annotations, None, Precision(torch.device("cpu")))
+    return model.class_names() or (), network_input(batch.images).contiguous()
+
+
+def _names_by_data(
+    model: Model, exp: Exp, dataset: Dataset, scored: Annotations, split: str | None, precision: Precision
+) -> tuple[str, ...]:
+    """Returns the names of a nameless network's classes: those before `class_map`, if only they are as many."""
+    if len(dataset.classes) != model.class_count == len(dataset.unmapped_classes):
+        exp = checked_copy(exp)
+        exp.override("class_map", None)
+        exp.class_names = None
+        dataset, scored = _open_split(exp, split, model)
+    is_stated = exp.was_overridden("class_names") and exp.class_names is not None
+    evaluator = replace(parts.evaluator(exp, scored, _BATCH_SIZE, image_reader(dataset)), size=model.size)
+    return names_by_data(model, dataset, evaluator, Precision(precision.device), is_stated)
 
 
 def _open_split(exp: Exp, split: str | None, model: Model) -> tuple[Dataset, Annotations]:
@@ -103,7 +125,8 @@ def _open_split(exp: Exp, split: str | None, model: Model) -> tuple[Dataset, Ann
         dataset = find_data(exp, training=False)
         return dataset, dataset.split(split) if split else dataset.for_evaluation()
 
-    _relabel_as_in_training(exp, model)
+    if model.checkpoint:
+        relabel_as_in_training(exp, model.checkpoint)
     given, recorded = exp.class_names, model.recorded.classes
     if recorded and not exp.was_overridden("class_names") and not setting(exp, "class_map"):
         # They also name the classes of data that has only numbers. Any fault but a foreign label recurs below.
@@ -112,22 +135,33 @@ def _open_split(exp: Exp, split: str | None, model: Model) -> tuple[Dataset, Ann
     return opened(given)
 
 
-def _relabel_as_in_training(exp: Exp, model: Model) -> None:
+def relabel_as_in_training(exp: Exp, checkpoint: Checkpoint) -> None:
     """Takes over the checkpoint's `use_crowds`, and its `class_map` as far as this data has those classes."""
-    if not model.checkpoint:
-        return
-    if model.checkpoint.setting("use_crowds") and not is_set_by_user(exp, "use_crowds"):
+    if checkpoint.setting("use_crowds") and not is_set_by_user(exp, "use_crowds"):
         exp.use_crowds = True
         logger.info("Crowds count as ordinary boxes, as in training")
-    if (class_map := model.checkpoint.setting("class_map")) and not is_set_by_user(exp, "class_map"):
+    if (class_map := checkpoint.setting("class_map")) and not is_set_by_user(exp, "class_map"):
         present = find_data(checked_copy(exp), training=False).classes
         exp.class_map = {old: new for old, new in class_map.items() if match_names([old], present) != [-1]} or None
         logger.info(f"The classes are mapped as in training: {exp.class_map}")
 
 
-def _known_to_network(annotations: Annotations, classes: tuple[str, ...], path: Path) -> Annotations:
+def _in_networks_order(
+    annotations: Annotations, classes: tuple[str, ...], path: Path, class_map: ClassMap
+) -> Annotations:
+    """Returns the table in the network's classes. Those that it lacks follow them, so that their boxes are missed."""
     present = [annotations.classes[label] for label in np.unique(annotations.labels)]
-    unknown = [name for name, row in zip(present, match_names(present, classes), strict=True) if row < 0]
+    rows = match_names(present, classes)
+    unknown = [name for name, row in zip(present, rows, strict=True) if row < 0]
+    unmatched = [name for row, name in enumerate(classes) if row not in rows]
+    # A name that class_map gives is meant as it is written.
+    pairs = ((name, own) for name in unknown if name not in class_map.values() for own in unmatched)
+    if respelt := {name: own for name, own in pairs if is_respelling(name, own)}:
+        name, own = next(iter(respelt.items()))
+        raise UserError(
+            f"The data's class {name!r} looks like another spelling of {own!r} in {path}. If they are one class, add: "
+            f'class_map "{ {**class_map, **respelt} }". If not, map {name!r} to itself, and it counts as AP 0.'
+        )
     if len(unknown) == len(present):
         raise UserError(
             f"{path} has the classes {listed(classes)}, and the data has none of them, but {listed(present)}. "
@@ -135,7 +169,7 @@ def _known_to_network(annotations: Annotations, classes: tuple[str, ...], path: 
         )
     if unknown:
         logger.warning(
-            f"These classes are left out of the scores, because {path} lacks them: {listed(unknown)}. "
-            "class_map merges and renames classes."
+            f"These classes count as AP 0, because {path} lacks them: {listed(unknown)}. "
+            "class_map renames, merges and drops classes."
         )
-    return in_classes(annotations, classes)
+    return in_classes(annotations, (*classes, *unknown))

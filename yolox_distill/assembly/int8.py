@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from loguru import logger
 from torch import Tensor, nn
 
 from yolox_distill.assembly import parts
 from yolox_distill.assembly.datasets import find_data, overrides_loader_hooks
+from yolox_distill.assembly.overrides import DATA_SETTINGS
+from yolox_distill.checkpoint.contents import Checkpoint
 from yolox_distill.compat.translation import HookedDataset
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.loading.augment import Augmenter
@@ -18,6 +21,7 @@ from yolox_distill.data.unlabeled import read_unlabeled
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy, has_own
+from yolox_distill.exp.settings import is_set_by_user
 from yolox_distill.inference.preparing import Model
 from yolox_distill.quantisation.calibration import CALIBRATION_IMAGES, calibrate
 from yolox_distill.quantisation.scheme import Scheme
@@ -29,42 +33,54 @@ SCHEME_KEY = "int8_scheme"  # in a run's record
 @dataclass(frozen=True)
 class ExportData:
     images: Tensor  # to calibrate on, in uint8
-    classes: tuple[str, ...] | None
-    has_val: bool
+    unlabeled: Annotations | None = None  # the images of a folder without labels
+    unscored: frozenset[str] = frozenset()  # the paths that calibration takes from the scored split
 
 
 def check_settings(exp: Exp, is_int8: bool) -> None:
-    if not is_int8 and (given := [key for key in SETTINGS if exp.was_overridden(key)]):
+    if not is_int8 and (given := [key for key in (*SETTINGS, "int8_max_loss") if exp.was_overridden(key)]):
         raise UserError(f"{given[0]} applies only to int8. Add --int8, or leave it out.")
 
 
-def trained_scheme(model: Model) -> Scheme | None:
+def trained_scheme(checkpoint: Checkpoint | None) -> Scheme | None:
     """Returns the scheme that a checkpoint of `train --int8` was trained with."""
-    record = model.checkpoint.contents.get("run", {}) if model.checkpoint and model.checkpoint.is_ours else {}
+    record = checkpoint.contents.get("run", {}) if checkpoint and checkpoint.is_ours else {}
     return Scheme.of_record(record[SCHEME_KEY]) if SCHEME_KEY in record else None
+
+
+def trained_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns the settings that made the scheme of a checkpoint of `train --int8`."""
+    # The scheme itself is believed where it can tell: a resumed run may have recorded a change that it never made.
+    symmetric = checkpoint.contents["run"][SCHEME_KEY]["symmetric"]
+    return {key: checkpoint.setting(key) for key in SETTINGS} | {"int8_symmetric": symmetric}
+
+
+def names_data(exp: Exp) -> bool:
+    return bool(exp.data_dir or has_own(exp, "get_data") or overrides_loader_hooks(exp, training=True))
 
 
 def open_export_data(model: Model, exp: Exp) -> ExportData | None:
     """Returns the data of an int8 export: a dataset, or a folder of images. None if the Exp names neither."""
     exp = checked_copy(exp)
-    if not (exp.data_dir or has_own(exp, "get_data") or overrides_loader_hooks(exp, training=True)):
+    if not (names_data(exp) or any(map(exp.was_overridden, DATA_SETTINGS))):
         return None
     try:
         dataset = find_data(exp, training=True)
     except UserError as error:
         if not (exp.data_dir and str(error).startswith("Found no annotations")):
             raise
-        logger.info(f"{exp.data_dir} has no labels, so the file will not be scored")
         table = read_unlabeled(Path(exp.data_dir), ())
-        return ExportData(calibration_images(exp, table, None, model.size), None, has_val=False)
-    has_val = bool({"val", "test"} & set(dataset.split_names))
+        return ExportData(calibration_images(exp, table, None, model.size), table)
     if "train" in dataset.split_names:
-        table = dataset.split("train")
-    else:
-        table = dataset.for_evaluation()
-        if not trained_scheme(model):
-            logger.warning(f"{dataset.root} has no train split, so the file is calibrated on the images that score it")
-    return ExportData(calibration_images(exp, table, dataset, model.size), dataset.classes, has_val)
+        # Without a val split, this leaves out the images that are held out to be scored.
+        table = dataset.split("train") if "val" in dataset.split_names else dataset.for_training()[0]
+        return ExportData(calibration_images(exp, table, dataset, model.size))
+    scored = dataset.for_evaluation()
+    if trained_scheme(model.checkpoint) or len(scored) < 2:
+        return ExportData(calibration_images(exp, scored, dataset, model.size))
+    table = scored.select(range(0, len(scored), 2)).spread(CALIBRATION_IMAGES)
+    logger.info(f"{dataset.root} has no train split, so {len(table)} images calibrate the file and the others score it")
+    return ExportData(calibration_images(exp, table, dataset, model.size), unscored=frozenset(table.paths))
 
 
 def calibration_images(exp: Exp, table: Annotations, dataset: Dataset | None, size: Size) -> Tensor:
@@ -86,12 +102,12 @@ def calibrated(network: nn.Module, images: Tensor, exp: Exp) -> Scheme:
 
 def scheme_for_export(model: Model, exp: Exp, data: ExportData | None) -> Scheme:
     """Returns the scheme that the checkpoint was trained with, or else calibrates one."""
-    exp, scheme = checked_copy(exp), trained_scheme(model)
+    exp, scheme = checked_copy(exp), trained_scheme(model.checkpoint)
     if scheme and model.checkpoint:
-        for key in SETTINGS:
-            if exp.was_overridden(key) and getattr(exp, key) != model.checkpoint.setting(key):
+        for key, value in trained_settings(model.checkpoint).items():
+            if is_set_by_user(exp, key) and getattr(exp, key) != value:
                 raise UserError(
-                    f"{model.path} was trained with {key} {model.checkpoint.setting(key)}. "
+                    f"{model.path} was trained with {key} {value}. "
                     "Leave the setting out here, or give it to train --int8."
                 )
         logger.info(f"Using the ranges that {model.path} was trained with. {scheme}")

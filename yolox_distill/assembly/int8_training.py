@@ -10,8 +10,16 @@ from loguru import logger
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from yolox_distill.assembly.data import RunData
-from yolox_distill.assembly.int8 import SCHEME_KEY, calibrated, calibration_images, check_settings
-from yolox_distill.assembly.networks import architecture_of, open_model
+from yolox_distill.assembly.evaluation import relabel_as_in_training, sample_of_data
+from yolox_distill.assembly.int8 import (
+    SCHEME_KEY,
+    calibrated,
+    calibration_images,
+    check_settings,
+    names_data,
+    trained_settings,
+)
+from yolox_distill.assembly.networks import architecture_of, input_size_of, open_model, overridden_size
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.parts import run_folder, set_unless_overridden
 from yolox_distill.assembly.resume import find_resume_checkpoint
@@ -20,10 +28,13 @@ from yolox_distill.assembly.teachers import TeacherSource, has_teacher
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.checkpoint.weights import read_architecture
+from yolox_distill.data.classes import match_names
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy, has_own
+from yolox_distill.exp.settings import is_set_by_user, setting
+from yolox_distill.inference.preparing import unknown_size
 from yolox_distill.quantisation.scheme import Scheme
 from yolox_distill.quantisation.simulation import simulate
 
@@ -66,6 +77,8 @@ def prepared(exp: Exp, options: TrainOptions) -> tuple[Exp, TrainOptions]:
     check_settings(exp, options.int8)
     if not options.int8:
         return exp, options
+    if exp.was_overridden("int8_max_loss"):
+        raise UserError("int8_max_loss limits what export --int8 accepts. Give it there.")
     if has_own(exp, "get_optimizer", "get_lr_scheduler"):
         logger.warning("The Exp's own optimizer or schedule is used. For --int8 it must keep to a low learning rate.")
     exp = checked_copy(exp)
@@ -73,20 +86,25 @@ def prepared(exp: Exp, options: TrainOptions) -> tuple[Exp, TrainOptions]:
     set_unless_overridden(exp, {"exp_name": f"{exp.exp_name}_int8" if exp.exp_name else "int8", **_RECIPE})
     rate = _PEAK_LEARNING_RATE / exp.batch_size
     set_unless_overridden(exp, {"basic_lr_per_img": rate, "fine_tune_lr_per_img": None})
-    path = _float_checkpoint(exp, options)
-    _follow(exp, load_checkpoint(path))
+    resumed = find_resume_checkpoint(run_folder(exp), options) if options.resume else None
+    path = _float_checkpoint(resumed, options)
+    checkpoint = load_checkpoint(path)
+    _follow_network(exp, checkpoint, resumed)
+    if resumed:
+        _follow_run(exp, resumed)
+    else:
+        _follow_classes(exp, checkpoint, path, options.legacy)
     if has_teacher(exp, options):
         return exp, options
     set_unless_overridden(exp, _SELF_TEACHING)
     return exp, replace(options, teacher=[path], teaches_itself=True)
 
 
-def _float_checkpoint(exp: Exp, options: TrainOptions) -> Path:
-    if not options.resume:
+def _float_checkpoint(resumed: Checkpoint | None, options: TrainOptions) -> Path:
+    if resumed is None:
         if options.checkpoint is None:
             raise UserError("--int8 adapts a network that was trained in float. Name its checkpoint with -c FILE.")
         return options.checkpoint
-    resumed = find_resume_checkpoint(run_folder(exp), options)
     check_resumable(resumed, options)
     if options.checkpoint and options.checkpoint.is_file() and not options.checkpoint.samefile(resumed.path):
         return options.checkpoint
@@ -101,16 +119,54 @@ def check_resumable(resumed: Checkpoint, options: TrainOptions) -> None:
         raise UserError(f"{resumed.path} is of a float run. To adapt its weights to int8, leave --resume out.")
 
 
-def _follow(exp: Exp, checkpoint: Checkpoint) -> None:
+def _follow_network(exp: Exp, checkpoint: Checkpoint, resumed: Checkpoint | None) -> None:
     """Gives the Exp the checkpoint's architecture and size."""
     if not has_own(exp, "get_model"):
         with suppress(UserError):  # Opening it as the teacher or the start says what is wrong.
             given = read_architecture(checkpoint, "-f")
             keys = ("depth", "width", "depthwise", *["act"] * bool(checkpoint.info.architecture))
             set_unless_overridden(exp, {key: getattr(given, key) for key in keys})
-    typed = [getattr(exp, key) for key in ("test_size", "input_size") if exp.was_overridden(key)]
-    size = next(filter(None, (*typed, checkpoint.info.test_size, exp.test_size, exp.input_size)))
+    size = input_size_of(checkpoint, exp)
+    if resumed and not (checkpoint.info.test_size or overridden_size(exp)):
+        size = resumed.info.test_size
+    if size is None:
+        raise unknown_size(checkpoint.path)
     set_unless_overridden(exp, {"input_size": size, "test_size": size})
+
+
+def _follow_classes(exp: Exp, checkpoint: Checkpoint, path: Path, legacy: bool) -> None:
+    """Gives the Exp the checkpoint's classes in their order, and the relabelling that it was trained with."""
+    names = checkpoint.info.classes
+    if not names_data(exp):
+        _take_unless_set(exp, checkpoint, "class_map", "use_crowds")  # for scoring the result later
+    elif names:
+        relabel_as_in_training(exp, checkpoint)
+    else:
+        names = sample_of_data(open_model(path, exp, legacy=legacy), exp, 1)[0]
+    if not names:
+        return
+    set_unless_overridden(exp, {"class_names": names})
+    if -1 in match_names([name for name in (setting(exp, "class_map") or {}).values() if name], names):
+        raise _another_network(checkpoint)
+
+
+def _follow_run(exp: Exp, resumed: Checkpoint) -> None:
+    """Gives the Exp the classes of the run that it resumes, whose rounding cannot change any more."""
+    _take_unless_set(exp, resumed, "class_map", "use_crowds")
+    if names := resumed.setting("class_names"):
+        set_unless_overridden(exp, {"class_names": names})
+    for key, value in trained_settings(resumed).items():
+        if getattr(exp, key) != value:
+            raise UserError(
+                f"{resumed.path} was calibrated with {key} {value}, which even --allow-changes cannot change. Resume "
+                "with that value, or leave --resume out to calibrate anew."
+            )
+
+
+def _take_unless_set(exp: Exp, checkpoint: Checkpoint, *keys: str) -> None:
+    for key in keys:
+        if checkpoint.setting(key) and not is_set_by_user(exp, key):
+            setattr(exp, key, checkpoint.setting(key))
 
 
 def float_self(exp: Exp, options: TrainOptions) -> list[TeacherSource]:
@@ -139,6 +195,7 @@ def start_rounding(plan: "Plan") -> None:
     """Calibrates the loaded student, unless the run resumes, and makes it round. The scheme joins the run's record."""
     student, exp = plan.model.student, plan.exp
     if plan.resumed:
+        _check_classes(plan.resumed, plan)
         record = plan.resumed.contents["run"][SCHEME_KEY]
     else:
         record = None
@@ -158,9 +215,19 @@ def start_rounding(plan: "Plan") -> None:
 def _check_start(plan: "Plan") -> None:
     weights = plan.start.weights
     assert weights
-    same_classes = weights.info.classes is None or set(weights.info.classes) == set(plan.data.classes)
-    if share_loaded(plan.model.student, weights.weights) < 1 or not same_classes:
-        raise UserError(
-            f"--int8 keeps the network and the classes of {weights.path}, and this run has others. Give it the Exp, "
-            "the data and the class_map of the float run, or only images with --unlabeled DIR."
-        )
+    _check_classes(weights, plan)
+    own, recorded = plan.info.architecture, weights.info.architecture
+    if share_loaded(plan.model.student, weights.weights) < 1 or (own and recorded and own.act != recorded.act):
+        raise _another_network(weights)
+
+
+def _check_classes(checkpoint: Checkpoint, plan: "Plan") -> None:
+    if checkpoint.info.classes not in (None, plan.data.classes):
+        raise _another_network(checkpoint)
+
+
+def _another_network(checkpoint: Checkpoint) -> UserError:
+    return UserError(
+        f"--int8 keeps the network and the classes of {checkpoint.path} in their order, and this run has others. Give "
+        "it the Exp, the data and the class_map of the float run, or only images with --unlabeled DIR."
+    )

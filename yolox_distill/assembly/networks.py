@@ -12,7 +12,8 @@ from yolox_distill.assembly.datasets import find_data
 from yolox_distill.assembly.options import ModelOptions
 from yolox_distill.assembly.parts import follow_input_size
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
-from yolox_distill.checkpoint.weights import read_architecture
+from yolox_distill.checkpoint.weights import read_architecture, release_size
+from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
@@ -23,11 +24,15 @@ from yolox_distill.inference.detector import Detector
 from yolox_distill.inference.hub_detector import HubDetector
 from yolox_distill.inference.onnx_model import OnnxModel, is_onnx
 from yolox_distill.inference.preparing import Model, with_weights
+from yolox_distill.models.blocks import get_activation
 from yolox_distill.models.darknet import YOLOFPN
 from yolox_distill.models.network import Architecture
 from yolox_distill.precision import Precision
 from yolox_distill.precision.pins import pin_matching
+from yolox_distill.release_names import named_release
 from yolox_distill.user_code import naming_the_users_line
+
+SHAPE_SETTINGS = ("depth", "width", "depthwise", "act")
 
 
 def build_network(exp: Exp) -> nn.Module:
@@ -81,23 +86,86 @@ def open_model(
 ) -> Model:
     """Opens a checkpoint, slim weights, a release by name or an ONNX file, and leaves `exp` as it was.
 
-    The size and the class names are the user's overrides, else what the file records, else the Exp's own.
+    The size and the class names are the user's overrides, else what the file records, else the Exp's own. An override
+    that describes the network is applied where the file leaves it open, and else must be true of the file.
     `precision` matters only to an ONNX file, which is bound to its device when it is opened.
     """
     exp = checked_copy(exp or Exp())
-    size, classes = (_override(exp, key) for key in ("test_size", "class_names"))
+    size, classes = overridden_size(exp), _override(exp, "class_names")
     if is_onnx(path):
         network = OnnxModel(path, precision or Precision(torch.device("cpu")), size, legacy=legacy)
-        return Model.from_onnx(network, classes)
-    checkpoint = load_checkpoint(path)
-    follow_input_size(exp)
-    has_size = type(exp) is not Exp or is_set_by_user(exp, "input_size")
-    info, own_size = checkpoint.info, exp.test_size or exp.input_size
-    size = own_size if exp.was_overridden("test_size") else info.test_size or (own_size if has_size else None)
-    builder = _builder(checkpoint, exp)
-    loaded = with_weights(checkpoint, build_network(builder) if builder else None, exp_flag, legacy=legacy)
+        if fixed := [key for key in (*SHAPE_SETTINGS, "fp32_modules") if exp.was_overridden(key)]:
+            raise UserError(f"{fixed[0]} cannot change the network in {path}. Leave it out, or give it to export.")
+        return _with_class_count(Model.from_onnx(network, classes), _override(exp, "num_classes"))
+    checkpoint, count = load_checkpoint(path), _override(exp, "num_classes")
+    if named_release(path) or checkpoint.info.architecture:
+        _refuse_other_shape(exp, read_architecture(checkpoint, exp_flag), f"{path} was trained with")
+    if builder := _builder(checkpoint, exp):
+        built = build_network(builder)
+        refuse_ignored_shape(builder, built)
+    elif _overridden_shape(exp):
+        built = _architecture(checkpoint, exp, exp_flag).build()
+    else:
+        built = None
+    loaded = with_weights(checkpoint, built, exp_flag, legacy=legacy)
     pin_matching(loaded, exp.fp32_modules, "fp32_modules")
-    return Model(checkpoint.path, loaded, info, checkpoint, classes or info.classes or exp.class_names, size)
+    info, size = checkpoint.info, input_size_of(checkpoint, exp)
+    model = Model(checkpoint.path, loaded, info, checkpoint, classes or info.classes or exp.class_names, size)
+    return _with_class_count(model, count)
+
+
+def overridden_size(exp: Exp) -> Size | None:
+    """Returns the input size that --tsize or an override asks for."""
+    return _override(exp, "test_size") or _override(exp, "input_size")
+
+
+def input_size_of(checkpoint: Checkpoint, exp: Exp) -> Size | None:
+    """Returns the size to run a checkpoint at: an override's, else its own, the Exp's or its release's, or None."""
+    info = checkpoint.info
+    # The override that a run was given says nothing new, and that run may have been scored at another size.
+    repeats_the_run = checkpoint.is_ours and not _override(exp, "test_size") and exp.input_size == info.input_size
+    if size := (None if repeats_the_run else overridden_size(exp)) or info.test_size:
+        return size
+    exp = checked_copy(exp)
+    follow_input_size(exp)
+    if type(exp) is not Exp or is_set_by_user(exp, "input_size"):
+        return exp.test_size or exp.input_size
+    return (exp.test_size if is_set_by_user(exp, "test_size") else None) or release_size(checkpoint)
+
+
+def refuse_ignored_shape(exp: Exp, network: nn.Module) -> None:
+    """Stops if the Exp's own `get_model` has visibly not followed an override of the network's shape."""
+    if type(exp).get_model is Exp.get_model or not _overridden_shape(exp):
+        return
+    if architecture := standard_architecture(exp, network):
+        _refuse_other_shape(exp, architecture, "The Exp's get_model() always builds")
+    activation = type(get_activation(exp.act))
+    if exp.was_overridden("act") and not any(isinstance(layer, activation) for layer in network.modules()):
+        raise UserError(f"The Exp's get_model() does not follow act {exp.act}. Pass self.act to its layers.")
+
+
+def _overridden_shape(exp: Exp) -> dict[str, Any]:
+    return {key: getattr(exp, key) for key in SHAPE_SETTINGS if exp.was_overridden(key)}
+
+
+def _refuse_other_shape(exp: Exp, architecture: Architecture, subject: str) -> None:
+    for key, value in _overridden_shape(exp).items():
+        if (own := getattr(architecture, key)) != value:
+            raise UserError(f"{subject} {key} {own}, not {value}. Leave {key} out, or train a network with it.")
+
+
+def _architecture(checkpoint: Checkpoint, exp: Exp, exp_flag: str) -> Architecture:
+    """The checkpoint's architecture under the overrides. Tensors show no activation, and refuse any other change."""
+    architecture = read_architecture(checkpoint, exp_flag)
+    if architecture.backbone == "darknet53":
+        _refuse_other_shape(exp, architecture, "Darknet53 always has")
+    return replace(architecture, **_overridden_shape(exp))
+
+
+def _with_class_count(model: Model, count: int | None) -> Model:
+    if count and count != model.class_count:
+        raise UserError(f"{model.path} has {model.class_count} classes, not {count}. Leave num_classes out.")
+    return model
 
 
 def architecture_of(model: Model, exp: Exp) -> Architecture | None:
@@ -106,7 +174,7 @@ def architecture_of(model: Model, exp: Exp) -> Architecture | None:
     exp = checked_copy(exp)
     exp.num_classes = model.class_count
     builder = _builder(model.checkpoint, exp)
-    return standard_architecture(builder, model.network) if builder else read_architecture(model.checkpoint, "-f")
+    return standard_architecture(builder, model.network) if builder else _architecture(model.checkpoint, exp, "-f")
 
 
 def _builder(checkpoint: Checkpoint, exp: Exp) -> Exp | None:

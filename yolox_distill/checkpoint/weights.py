@@ -1,5 +1,6 @@
 """From a checkpoint's tensors to a network."""
 
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -9,8 +10,10 @@ from loguru import logger
 from torch import Tensor, nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, uncompiled
+from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import Architecture
+from yolox_distill.release_names import RELEASES
 
 # ImageNet's statistics in RGB order, for pixels from 0 to 255.
 _MEAN = 255 * torch.tensor([0.485, 0.456, 0.406])
@@ -20,6 +23,16 @@ _STEM_WEIGHT = f"{_STEM}conv.weight"
 _DARKNET_STEM = "backbone.backbone.stem.0."
 _DARKNET53_MARK = "backbone.backbone.dark4.8.layer2.conv.weight"  # Darknet21 has fewer blocks
 _BATCH_NORM_EPS = 1e-3
+# By depth, width, depthwise and backbone.
+_RELEASE_SHAPES = {
+    (0.33, 0.25, True, "cspdarknet"): "yolox-nano",
+    (0.33, 0.375, False, "cspdarknet"): "yolox-tiny",
+    (0.33, 0.5, False, "cspdarknet"): "yolox-s",
+    (0.67, 0.75, False, "cspdarknet"): "yolox-m",
+    (1.0, 1.0, False, "cspdarknet"): "yolox-l",
+    (1.33, 1.25, False, "cspdarknet"): "yolox-x",
+    (1.0, 1.0, False, "darknet53"): "yolox-darknet",
+}
 
 
 def can_be_legacy(checkpoint: Checkpoint) -> bool:
@@ -84,6 +97,18 @@ def read_architecture(checkpoint: Checkpoint, exp_flag: str) -> Architecture:
     bottlenecks = next(n for n in count() if f"backbone.backbone.dark2.1.m.{n}.conv1.conv.weight" not in weights)
     depthwise = "backbone.backbone.dark2.0.dconv.conv.weight" in weights
     return Architecture(round(bottlenecks / 3, 2), len(weights[_STEM_WEIGHT]) / 64, depthwise, num_classes)
+
+
+def release_size(checkpoint: Checkpoint) -> tuple[int, int] | None:
+    """Returns the input size of a file that has the name, the network and the class count of one of Megvii's."""
+    if checkpoint.is_ours or checkpoint.class_count != len(COCO_CLASSES):
+        return None
+    with suppress(UserError):
+        found = read_architecture(checkpoint, "-f")
+        release = _RELEASE_SHAPES.get((found.depth, found.width, found.depthwise, found.backbone))
+        if release and checkpoint.path.name == f"{release.replace('-', '_')}.pth":
+            return RELEASES[release], RELEASES[release]
+    return None
 
 
 def load_strictly(network: nn.Module, checkpoint: Checkpoint, remedy: str) -> None:

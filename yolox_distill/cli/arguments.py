@@ -39,6 +39,7 @@ class Parser(argparse.ArgumentParser):
             "--cache=ram" if word == "--cache" and after not in ("ram", "disk", "off") else word
             for word, after in zip(argv, following, strict=False)
         ]
+        self._refuse_size_in_two_words(argv)
         if "--resume" in words:
             # The run has recorded these files, and may need them no more, or know where they went.
             for action in (action for action in self._actions if action.type in (weights_file, model_name)):
@@ -49,6 +50,11 @@ class Parser(argparse.ArgumentParser):
         if getattr(args, "device", None) == "gpu":  # as YOLOX's demo calls it
             args.device = "cuda"
         return args
+
+    def _refuse_size_in_two_words(self, argv: Sequence[str]) -> None:
+        sides = re.search(r"(?:^|\0)--tsize[\0=](\d+),?\0(\d+)(?:\0|$)", "\0".join(argv))
+        if sides and not Path(sides[2]).exists():
+            self.error(f"--tsize takes the height and the width as one word: --tsize {sides[1]},{sides[2]}")
 
     def _unrecognised(self, flag: str) -> str:
         """The message for an unknown flag. It suggests another only for a slip of the pen, or for a beginning."""
@@ -221,6 +227,7 @@ def print_report(args: argparse.Namespace, text: str, figures: Mapping[str, Any]
 
 def exp_from(args: argparse.Namespace, *, required: bool) -> "Exp":
     """The Exp that -f or -n names, or else a plain one, with the flags and overrides applied."""
+    from yolox_distill.assembly.overrides import USED_SETTINGS, refuse_unused
     from yolox_distill.exp import Exp, get_exp
 
     exp = get_exp(args.exp_file, args.name) if required or args.exp_file or args.name else Exp()
@@ -232,5 +239,12 @@ def exp_from(args: argparse.Namespace, *, required: bool) -> "Exp":
             f"YOLOX's {wandb[0]} is not supported: wandb reads its own variables here, such as WANDB_PROJECT and "
             "WANDB_ENTITY. The run's name is that of -expn, and checkpoints stay in the run folder."
         )
+    typed = args.overrides[::2]
+    by_flag = {key: getattr(exp, key) for key in typed if key in _SETTING_FLAGS and exp.was_overridden(key)}
     exp.merge(args.overrides)
+    if args.command in USED_SETTINGS:
+        if twice := [key for key, value in by_flag.items() if value != getattr(exp, key)]:
+            raise UserError(f"{_SETTING_FLAGS[twice[0]][0].split()[0]} and {twice[0]} set one thing. Give only one.")
+        files = args.ckpt if isinstance(args.ckpt, list) else [args.ckpt] * bool(args.ckpt)
+        refuse_unused(args.command, typed, exp, files, int8=getattr(args, "int8", False))
     return exp

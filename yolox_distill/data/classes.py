@@ -1,5 +1,6 @@
 """Class names: their one spelling, how they are matched, and COCO's 80 (Lin et al. 2014) in their trained order."""
 
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,10 @@ COCO_CLASSES = (
     "tv", "laptop", "mouse", "remote", "keyboard", "cell phone", "microwave", "oven", "toaster", "sink", "refrigerator",
     "book", "clock", "vase", "scissors", "teddy bear", "hair drier", "toothbrush",
 )  # fmt: skip
+# Pascal VOC's and Darknet's words for COCO's classes.
+_SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv", "people": "person"}
+# Shorter words that differ by a letter are mostly other words: car and cart, horse and house.
+_SHORTEST_TYPO, _SHORTEST_WITH_OTHER_LETTER = 4, 6
 
 
 def class_name(text: object) -> str:
@@ -53,6 +58,36 @@ def near_misses(names: Sequence[str]) -> list[str]:
         plain = unicodedata.normalize("NFKC", name).casefold()
         spellings["".join(letter for letter in plain if unicodedata.category(letter)[0] not in "PZ")].append(name)
     return [name for key, same in spellings.items() if key and len(set(map(str.casefold, same))) > 1 for name in same]
+
+
+def is_respelling(name: str, other: str) -> bool:
+    """Returns whether two names look like one: in other punctuation or accents, as a plural, or with one typo."""
+    words = [_plain_words(name), _plain_words(other)]
+    short, long = sorted((_SYNONYMS.get("".join(some), "".join(some)) for some in words), key=len)
+    if not short:
+        return False
+    if short == long:
+        return True
+    # Numbers and lone letters tell classes apart, as in grade 1 and grade 2.
+    marks = [[word for word in some if word.isdigit() or len(word) == 1] for some in words]
+    if marks[0] != marks[1]:
+        return False
+    return long in (f"{short}s", f"{short}es", f"{short.removesuffix('y')}ies") or _is_typo(short, long)
+
+
+def _plain_words(name: str) -> list[str]:
+    letters = "".join(letter for letter in unicodedata.normalize("NFKD", name) if not unicodedata.combining(letter))
+    return re.findall(r"\d+|[^\W\d_]+", letters.casefold())
+
+
+def _is_typo(short: str, long: str) -> bool:
+    """Returns whether one letter is added, exchanged with the next or replaced, after the first."""
+    at = next((at for at, letter in enumerate(short) if letter != long[at]), len(short))
+    if not at or len(short) < _SHORTEST_TYPO:
+        return False
+    if short[at:] in (long[at + 1 :], long[at : at + 2][::-1] + long[at + 2 :]):
+        return True
+    return len(short) == len(long) >= _SHORTEST_WITH_OTHER_LETTER and short[at + 1 :] == long[at + 1 :]
 
 
 def match_names(names: Sequence[str], classes: Sequence[str]) -> list[int]:

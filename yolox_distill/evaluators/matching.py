@@ -14,7 +14,7 @@ from yolox_distill.inference.detections import DetectionTable
 
 SAME_OBJECT = 0.5
 UNMATCHED, IGNORED = -1, -2
-_CONFIDENT = 0.1
+CONFIDENT = 0.1
 _MAJORITY = 0.6
 
 
@@ -82,18 +82,24 @@ def in_classes(table: Annotations, classes: Sequence[str]) -> Annotations:
     return replace(table, classes=tuple(classes), labels=labels).keeping(labels >= 0)
 
 
-def apparent_class_rows(truth: Annotations, detections: DetectionTable, teacher_classes: int) -> dict[int, int]:
-    """The teacher's class for each class of the data whose boxes it finds and mostly calls one thing.
-
-    Empty where two classes of the data get the same answer, since then no order explains it.
-    """
-    votes = np.zeros((len(truth.classes), teacher_classes))
-    confident = detections[detections.scores >= _CONFIDENT]
+def class_votes(truth: Annotations, detections: DetectionTable, network_classes: int) -> NDArray[np.float64]:
+    """Returns how many boxes of each class of the data a network finds under each of its own: [data's, network's]."""
+    votes = np.zeros((len(truth.classes), network_classes))
+    confident = detections[detections.scores >= CONFIDENT]
     for image, found in confident.by_image():
         rows = truth.rows(image)
         close = box_overlaps(confident.boxes[found], truth.boxes[rows]) >= SAME_OBJECT
         seen, surest = close.any(axis=0), found[close.argmax(axis=0)]
         np.add.at(votes, (truth.labels[rows][seen], confident.labels[surest[seen]]), 1)
+    return votes
+
+
+def apparent_class_rows(truth: Annotations, detections: DetectionTable, teacher_classes: int) -> dict[int, int]:
+    """The teacher's class for each class of the data whose boxes it finds and mostly calls one thing.
+
+    Empty where two classes of the data get the same answer, since then no order explains it.
+    """
+    votes = class_votes(truth, detections, teacher_classes)
     boxes = np.bincount(truth.labels, minlength=len(votes))
     clear = (votes.max(axis=1) > _MAJORITY * votes.sum(axis=1)) & (votes.sum(axis=1) >= boxes / 4)
     rows_by_label = {int(label): int(votes[label].argmax()) for label in np.flatnonzero(clear)}

@@ -1,11 +1,12 @@
 """Every setting of an Exp, with its type and default. docs/settings.md explains them."""
 
 from collections.abc import Sequence
+from difflib import get_close_matches
 from functools import cache
 from typing import Annotated, Any, Literal, get_type_hints
 
 from yolox_distill.errors import UserError, suggestion
-from yolox_distill.exp.values import Mismatch, Rule, checked, conform, parse, type_of
+from yolox_distill.exp.values import Mismatch, Rule, checked, conform, in_one_word, parse, type_of
 
 Count = Annotated[int, Rule("a whole number from 1", lambda n: n >= 1)]
 Whole = Annotated[int, Rule("a whole number from 0", lambda n: n >= 0)]
@@ -15,7 +16,10 @@ Share = Annotated[float, Rule("a number from 0 to 1", lambda x: 0 <= x <= 1)]
 Fraction = Annotated[float, Rule("a number between 0 and 1", lambda x: 0 < x < 1)]
 Size = Annotated[
     tuple[int, int],
-    Rule("a height and width that are multiples of 32", lambda size: all(n > 0 and n % 32 == 0 for n in size)),
+    Rule(
+        "a height and width that are multiples of 32 (as in 320, or 320,640)",
+        lambda size: all(n > 0 and n % 32 == 0 for n in size),
+    ),
 ]
 Scales = Annotated[tuple[float, float], Rule("a range (low, high) above 0", lambda pair: 0 < pair[0] <= pair[1])]
 Spread = Amount | Annotated[tuple[float, float], Rule("a range (low, high)", lambda pair: pair[0] <= pair[1])]
@@ -23,6 +27,7 @@ Names = tuple[str, ...]
 
 # Exp files from before these were settings may have attributes of their own by these names.
 _NEWER = ("pretrained", "class_map", "teacher_size")
+_MISSPELT = 0.75  # how like a setting's name a word must be
 
 
 class Settings:
@@ -108,6 +113,7 @@ class Settings:
     int8_float_layers: Names | None = None  # found by measuring
     int8_equalise: bool = True
     int8_symmetric: bool = False
+    int8_max_loss: Share = 0.1
 
     # Evaluation
     test_size: Size | None = (640, 640)
@@ -131,8 +137,10 @@ class Settings:
     def merge(self, overrides: Sequence[str]) -> None:
         """Applies `key value` pairs of text, as typed after a command's flags."""
         keys, texts = overrides[::2], overrides[1::2]
-        for key in keys:
-            self._type_of(key)  # A stray word is the likelier cause of an odd count.
+        for at in range(0, len(overrides), 2):
+            if at:
+                self._refuse_split_value(*overrides[at - 2 : at + 1])
+            self._type_of(overrides[at])  # A stray word is the likelier cause of an odd count.
         if len(keys) != len(texts):
             raise UserError(f"The setting {keys[-1]!r} has no value. Overrides come in pairs: {keys[-1]} VALUE.")
         for key, text in zip(keys, texts, strict=True):
@@ -147,6 +155,15 @@ class Settings:
             value = checked(key, value, hint, conform)
         setattr(self, key, value)
         self._overridden |= {key}
+
+    def _refuse_split_value(self, key: str, text: str, following: str) -> None:
+        """Stops if the word after a setting's value is no setting, even misspelt, but reads as more of that value."""
+        if get_close_matches(following, [*setting_types(), *self.own_settings()], cutoff=_MISSPELT):
+            return
+        if joined := in_one_word(text, following, self._type_of(key)):
+            raise UserError(
+                f"There is no setting {following!r}. If it belongs to {key}, write one word with commas: {key} {joined}"
+            )
 
     def _type_of(self, key: str) -> Any:
         known = [*setting_types(), *self.own_settings()]

@@ -114,6 +114,15 @@ def parse(text: str, hint: Any) -> Any:
     return conform(_literal(text), hint)
 
 
+def in_one_word(first: str, second: str, hint: Any) -> str | None:
+    """Returns the two words joined by a comma, if they then spell a list or a pair of the type `hint`."""
+    joined = f"{first.rstrip(',')},{second}"
+    try:
+        return joined if isinstance(parse(joined, hint), tuple) else None
+    except Mismatch:
+        return None
+
+
 def type_of(value: Any) -> Any:
     """The type to parse an override as, for a setting that a user added to their own Exp."""
     if isinstance(value, tuple | list) and value:

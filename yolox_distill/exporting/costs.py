@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from yolox_distill.checkpoint.contents import ModelInfo
 from yolox_distill.data.loading.source import Size
 from yolox_distill.exporting.graph import Source
-from yolox_distill.exporting.onnx import require_onnx, write_onnx
+from yolox_distill.exporting.onnx import add_nms, require_onnx, write_onnx
 from yolox_distill.exporting.verifying import drawn_images
 from yolox_distill.inference.latency import parameter_count
 from yolox_distill.inference.layouts import ExportInfo
@@ -41,6 +41,17 @@ def network_costs(network: nn.Module, size: Size, device: torch.device, threads:
         write_onnx(source, file := Path(folder, "model.onnx"))
         costs = file_costs(file, size, device, threads)
     return replace(costs, parameters=parameter_count(network), gflops=counter.get_total_flops() / 1e9)
+
+
+def int8_latencies(source: Source, info: ExportInfo, file: Path) -> tuple[float, float]:
+    """Returns the milliseconds that an image takes on this CPU in a float twin of the int8 `file`, and in that file."""
+    with tempfile.TemporaryDirectory() as folder:
+        twin = Path(folder, "float.onnx")
+        write_onnx(replace(source, scheme=None, info=replace(source.info, precision="float32", int8=None)), twin)
+        if info.nms:
+            add_nms(replace(info, precision="float32", int8=None), twin)
+        in_float, in_int8 = (OnnxModel(one, Precision(torch.device("cpu"))).latency_ms() for one in (twin, file))
+    return in_float, in_int8
 
 
 def file_costs(path: Path, size: Size | None, device: torch.device, threads: int) -> Costs:

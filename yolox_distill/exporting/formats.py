@@ -1,10 +1,12 @@
 """The table of formats. A new one takes a row here, and a module with its writer and its reader."""
 
 import copy
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from yolox_distill.atomic import explaining_failure
 from yolox_distill.checkpoint.contents import ModelInfo, description, load_checkpoint, write_slim
 from yolox_distill.errors import UserError
 from yolox_distill.exporting import onnx
@@ -56,6 +58,9 @@ def output_format(output: Path, *, decode: bool, with_nms: bool, onnx_flags: Seq
         raise UserError(f"{onnx_flags[0]} applies only to an .onnx file. Leave it off for {output}.")
     if decode and not chosen.holds_graph:
         raise UserError(f"{output} holds only weights, so it cannot decode. Leave --decode off, or export to .onnx.")
-    if output.is_dir() or not output.parent.is_dir():
-        raise UserError(f"{output} cannot be written. Name a file in a folder that exists.")
+    with explaining_failure(output, "Name a file in another folder."):
+        if output.is_dir() or not output.parent.is_dir():
+            raise UserError(f"{output} cannot be written. Name a file in a folder that exists.")
+        with tempfile.TemporaryFile(dir=output.parent, buffering=0) as probe:
+            probe.write(b"0")
     return chosen

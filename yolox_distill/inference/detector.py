@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
+from yolox_distill.checkpoint.weights import release_size
 from yolox_distill.data.images import read_image
 from yolox_distill.data.loading.source import Size, fit_scale, letterbox
 from yolox_distill.errors import UserError
@@ -84,7 +85,7 @@ class Detector:
             path: The file, or a release such as "yolox-s".
             device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
             fp16, bf16: Runs under autocast in that type.
-            size: The input's side, or its height and width, in place of the file's.
+            size: The input's side, or its height and width, in place of the file's. YOLOX's checkpoints need it.
             confidence: The lowest score that is kept.
             nms_iou: The IoU above which the weaker of two boxes of a class is dropped.
             classes: The class names in order, in place of the file's.
@@ -109,7 +110,9 @@ class Detector:
                 network = with_weights(checkpoint, copy.deepcopy(network), _CUSTOM_NETWORK, legacy=legacy)
             info = checkpoint.info
             classes = info.classes if classes is None else classes
-            model = Model(file, network, info, checkpoint, classes, given_size or info.test_size)
+            model = Model(
+                file, network, info, checkpoint, classes, given_size or info.test_size or release_size(checkpoint)
+            )
         return cls.from_model(model, precision, confidence, nms_iou, batch_size, class_agnostic)
 
     @classmethod
@@ -125,9 +128,9 @@ class Detector:
         """A detector that takes over the model's network."""
         if isinstance(model.network, OnnxModel):
             model.network.warn_of_thresholds(confidence, nms_iou)
-        precision = model.prepare(precision)
+        size, precision = model.size, model.prepare(precision)
         names = model.class_names() or tuple(map(str, range(model.class_count)))
-        return cls(model.network, names, model.size, precision, confidence, nms_iou, batch_size, class_agnostic)
+        return cls(model.network, names, size, precision, confidence, nms_iou, batch_size, class_agnostic)
 
     @overload
     def __call__(self, images: ImageLike, *, rgb: bool = False) -> Detections: ...  # type: ignore[overload-overlap]

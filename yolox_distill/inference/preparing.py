@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
 from yolox_distill.checkpoint.weights import load_for_inference, read_architecture
-from yolox_distill.data.classes import COCO_CLASSES, match_names
+from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
 from yolox_distill.inference.onnx_model import OnnxModel
@@ -19,9 +19,8 @@ from yolox_distill.models.blocks import fold_batch_norm
 from yolox_distill.models.network import describe, to_channels_last
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import make_islands
-from yolox_distill.text import listed
 
-_DEFAULT_SIDE = 640
+_PROBE_SIZE = (640, 640)  # for counting the classes of a network whose size is unknown
 
 
 @dataclass
@@ -41,42 +40,31 @@ class Model:
         classes = recorded.classes if classes is None else classes
         return cls(network.path, network, recorded, None, classes, recorded.test_size)
 
-    @cached_property
+    @property
     def size(self) -> Size:
-        """The height and width of the input."""
-        if self.given_size:
-            return self.given_size
-        logger.warning(
-            f"{self.path} does not record its input size, so {_DEFAULT_SIDE} is used. Set another with --tsize."
-        )
-        return _DEFAULT_SIDE, _DEFAULT_SIDE
+        """The height and width of the input. It is never guessed, since a wrong one costs much of the AP."""
+        if self.given_size is None:
+            raise unknown_size(self.path)
+        return self.given_size
 
     @cached_property
     def class_count(self) -> int:
         if isinstance(self.network, OnnxModel):
             return self.network.info.class_count
-        return describe(self.network, self.given_size or (_DEFAULT_SIDE, _DEFAULT_SIDE)).num_classes
+        return describe(self.network, self.given_size or _PROBE_SIZE).num_classes
 
-    def class_names(self, of_data: Sequence[str] | None = None) -> tuple[str, ...] | None:
-        """The given names, else the data's, else COCO's for 80 classes. Without data they may stay unknown."""
+    def class_names(self) -> tuple[str, ...] | None:
+        """The given names, else COCO's for 80 classes, else None."""
         names, count = self.classes, self.class_count
-        if names is None and of_data is not None and len(of_data) == count:
-            names = of_data
         if names is not None:
             if len(names) != count:
                 raise UserError(
                     f"{self.path} has {count} classes, and {len(names)} names were given. Name each, in its order."
                 )
             return tuple(map(str, names))
-        if count == len(COCO_CLASSES) and (of_data is None or max(match_names(of_data, COCO_CLASSES)) >= 0):
+        if count == len(COCO_CLASSES):
             logger.info(f"{self.path} has 80 nameless classes, which are taken to be COCO's")
             return COCO_CLASSES
-        if of_data is not None:
-            raise UserError(
-                f"{self.path} has {count} nameless classes, and the data has {len(of_data)}: {listed(of_data)}. "
-                "Name the checkpoint's, in its order, with the override class_names. After training on a Roboflow "
-                "COCO export, the first is an unused one, for which any name will do."
-            )
         logger.warning(
             f"{self.path} does not name its {count} classes, so they go by number. "
             "Name them, in its order, with the override class_names (in Python, classes=[...])."
@@ -90,6 +78,13 @@ class Model:
         fold_batch_norm(self.network)
         to_channels_last(self.network.to(precision.device))
         return precision
+
+
+def unknown_size(path: Path) -> UserError:
+    return UserError(
+        f"{path} does not record its input size. Give the one that it was trained at with --tsize N or H,W, or its Exp "
+        "with -f or -n. In Python that is test_size=, or size= in Detector.load."
+    )
 
 
 def with_weights(checkpoint: Checkpoint, custom: nn.Module | None, exp_flag: str, *, legacy: bool) -> nn.Module:

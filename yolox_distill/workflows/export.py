@@ -7,30 +7,28 @@ import torch
 from loguru import logger
 
 from yolox_distill.assembly import int8
-from yolox_distill.assembly.evaluation import prepare_evaluation, sample_of_data
+from yolox_distill.assembly.evaluation import sample_of_data
+from yolox_distill.assembly.int8_scoring import int8_evaluator, score_int8
 from yolox_distill.assembly.networks import architecture_of, open_model
 from yolox_distill.assembly.options import MAX_DETECTIONS, ExportOptions
+from yolox_distill.assembly.overrides import DATA_SETTINGS
 from yolox_distill.atomic import check_output, explaining_failure, replacing
 from yolox_distill.checkpoint.contents import ModelInfo
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
-from yolox_distill.exp.base import checked_copy
 from yolox_distill.exporting import NEWEST_OPSET
+from yolox_distill.exporting.costs import int8_latencies
 from yolox_distill.exporting.formats import Format, output_format
 from yolox_distill.exporting.graph import Deployable, Source
 from yolox_distill.exporting.verifying import BATCH_SIZES, TOLERANCES, check_nms, check_outputs, drawn_images
 from yolox_distill.inference import CONFIDENCE, NMS_IOU
 from yolox_distill.inference.layouts import ExportInfo, Layout, Suppression, read_output
-from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.inference.preparing import Model
 from yolox_distill.models.network import describe
-from yolox_distill.precision import Precision
 from yolox_distill.quantisation.simulation import simulated
 from yolox_distill.structures import network_input
 from yolox_distill.user_code import naming_the_users_line
-
-_MUCH_AP, _MUCH_OF_AP = 0.01, 0.03  # An int8 file that loses more than both gets a warning.
 
 
 @dataclass(frozen=True)
@@ -40,8 +38,10 @@ class ExportResult:
     size: Size  # height and width of the input
     difference: float  # from PyTorch: the largest, or in float16 and int8 the largest among nine anchors in ten
     float_layers: tuple[str, ...] | None = None  # the convolutions of an int8 file that stay in float
-    float_ap: float | None = None  # of the checkpoint and of its int8 file, where the data has a val split
+    float_ap: float | None = None  # of the checkpoint and of its int8 file, where the data has labels
     int8_ap: float | None = None
+    float_ms: float | None = None  # for one image in onnxruntime here, of a float file and of the int8 file
+    int8_ms: float | None = None
 
 
 @naming_the_users_line()
@@ -59,39 +59,56 @@ def export(path: Path, output: Path, exp: Exp, options: ExportOptions) -> Export
             "Slim weights cannot hold the normalisation that --legacy adds. Export to .onnx or .pt2, which can."
         )
     int8.check_settings(exp, options.int8)
-    data = int8.open_export_data(model, exp) if options.int8 else None
+    remaps = exp.was_overridden("class_map") and exp.class_map != model.checkpoint.setting("class_map")
+    if remaps and model.recorded.classes and not options.int8:
+        raise UserError(f"class_map changes the data, and not the classes of {path}. Rename those with class_names.")
+    size, data = model.size, int8.open_export_data(model, exp) if options.int8 else None
+    evaluator = int8_evaluator(path, model, exp, data, legacy=options.legacy) if data else None
     source = _source(model, exp, options, chosen, data)
     info = _with_nms(source.info, options) if options.with_nms else source.info
-    logger.info(f"Exporting {path} at {info.size[0]}x{info.size[1]} px, in {info.precision}")
+    logger.info(f"Exporting {path} at {size[0]}x{size[1]} px, in {info.precision}")
     remedy = "Make room or fix the folder. Nothing was replaced."
     with explaining_failure(output, remedy), replacing(output, keep_suffix=True) as draft:
-        difference = _write_and_verify(chosen, source, info, draft)
-    _announce(output, info, difference, source.batch_size, has_graph=chosen.holds_graph)
-    result = ExportResult(output, info.classes, info.size, difference)
-    if not source.scheme:
-        return result
-    aps = _score_int8(path, output, exp, options, info) if data and data.has_val else (None, None)
-    return replace(result, float_layers=tuple(source.scheme.float_layers), float_ap=aps[0], int8_ap=aps[1])
+        result = ExportResult(output, info.classes, size, _write_and_verify(chosen, source, info, draft))
+        if source.scheme:
+            aps = score_int8(model, draft, evaluator, exp.int8_max_loss, has_labels=not (data and data.unlabeled))
+            times = _time_int8(source, info, draft)
+            result = ExportResult(
+                output, info.classes, size, result.difference, tuple(source.scheme.float_layers), *aps, *times
+            )
+    _announce(output, info, result.difference, source.batch_size, has_graph=chosen.holds_graph)
+    return result
 
 
 def _source(model: Model, exp: Exp, options: ExportOptions, chosen: Format, data: int8.ExportData | None) -> Source:
     """The network before any NMS. Data, where it was given, names nameless classes and supplies the images."""
-    has_data, size, count = exp.was_overridden("data_dir"), model.size, max(BATCH_SIZES)
+    size, count, classes = model.size, max(BATCH_SIZES), None
     if data:
-        of_data, images = data.classes, network_input(data.images[torch.arange(count) % len(data.images)]).contiguous()
+        images = network_input(data.images[torch.arange(count) % len(data.images)]).contiguous()
+        if not (data.unlabeled or model.recorded.classes):
+            classes = sample_of_data(model, exp, 1)[0]
+    elif any(exp.was_overridden(key) and _is_news(model, exp, key) for key in DATA_SETTINGS):
+        classes, images = sample_of_data(model, exp, count)
     else:
-        of_data, images = sample_of_data(model, exp, count) if has_data else (None, drawn_images(size))
-    classes, spec = model.class_names(of_data), describe(model.network, size)
+        images = drawn_images(size)
+    classes, spec = classes or model.class_names(), describe(model.network, size)
     layout: Layout = "decoded" if options.decode or options.with_nms else "raw"
     info = ExportInfo(
         layout, size, spec.strides, spec.num_classes, classes, None, "float16" if options.fp16 else "float32"
     )
     scheme = int8.scheme_for_export(model, exp, data) if options.int8 else None
     if scheme:
-        info = replace(info, precision="int8", int8=scheme.summary() | {"trained": bool(int8.trained_scheme(model))})
+        info = replace(
+            info, precision="int8", int8=scheme.summary() | {"trained": bool(int8.trained_scheme(model.checkpoint))}
+        )
     architecture = None if chosen.holds_graph else architecture_of(model, exp)
     description = ModelInfo(architecture, classes, model.recorded.input_size or size, size)
     return Source(model.network, info, images, description, options.opset or NEWEST_OPSET, options.batch_size, scheme)
+
+
+def _is_news(model: Model, exp: Exp, key: str) -> bool:
+    """Returns whether an override of the data asks for more than to repeat how the model's run read its own."""
+    return key == "data_dir" or not model.checkpoint or getattr(exp, key) != model.checkpoint.setting(key)
 
 
 def _with_nms(info: ExportInfo, options: ExportOptions) -> ExportInfo:
@@ -118,28 +135,18 @@ def _write_and_verify(chosen: Format, source: Source, info: ExportInfo, path: Pa
     return difference
 
 
-def _score_int8(
-    path: Path, output: Path, exp: Exp, options: ExportOptions, info: ExportInfo
-) -> tuple[float, float] | tuple[None, None]:
-    """Returns the AP of the checkpoint in float and of its int8 file, and warns if much is lost."""
-    exp, cpu = checked_copy(exp), Precision(torch.device("cpu"))
-    exp.override("test_size", info.size)
-    try:
-        evaluation = prepare_evaluation(path, exp, cpu, legacy=options.legacy)
-    except UserError as error:
-        logger.warning(f"{output} is written, but cannot be scored on this data. {error}")
+def _time_int8(source: Source, info: ExportInfo, file: Path) -> tuple[float, float] | tuple[None, None]:
+    """Returns the time of a float file and of the int8 file, and says which is the faster."""
+    if source.scheme and source.scheme.symmetric:
+        logger.info("onnxruntime only simulates the symmetric form, so time this file where it will run")
         return None, None
-    evaluator = evaluation.evaluator
-    if info.nms:  # Both get the file's thresholds.
-        evaluator = replace(evaluator, confidence=info.nms.confidence, nms_iou=info.nms.iou)
-    before, after = (evaluator.evaluate(network, cpu).ap for network in (evaluation.network, OnnxModel(output, cpu)))
-    logger.info(f"AP {100 * before:.2f} in float, and {100 * after:.2f} in int8")
-    if before - after > max(_MUCH_AP, _MUCH_OF_AP * before):
-        remedy = f"Win it back by training: yolox-distill train --int8 -c {path} --data PATH"
-        if info.int8 and info.int8["trained"]:
-            remedy = "Train with --int8 for longer (max_epoch), or with more layers in int8_float_layers."
-        logger.warning(f"INT8 LOSES {100 * (before - after):.1f} AP of {100 * before:.1f}. {remedy}")
-    return before, after
+    in_float, in_int8 = int8_latencies(source, info, file)
+    times = f"one image takes {in_int8:.1f} ms in int8 and {in_float:.1f} ms in float, in onnxruntime on this CPU"
+    if in_int8 > in_float:
+        logger.warning(f"The int8 file is slower than float: {times}. Time both on the device, with profile.")
+    else:
+        logger.info(f"The int8 file is faster than float: {times}")
+    return in_float, in_int8
 
 
 def _announce(output: Path, info: ExportInfo, difference: float, batch_size: int | None, *, has_graph: bool) -> None:

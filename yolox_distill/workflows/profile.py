@@ -11,14 +11,16 @@ import torch
 from loguru import logger
 
 from yolox_distill.assembly.candidates import exp_like, untrained, with_settings
-from yolox_distill.assembly.networks import open_model
+from yolox_distill.assembly.networks import SHAPE_SETTINGS, open_model, overridden_size
 from yolox_distill.assembly.options import ProfileOptions
+from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.settings import setting
 from yolox_distill.exporting.costs import Costs, file_costs, network_costs
 from yolox_distill.exporting.onnx import require_onnx
 from yolox_distill.inference.onnx_model import is_onnx
+from yolox_distill.inference.preparing import unknown_size
 from yolox_distill.precision import Precision
 from yolox_distill.release_names import named_release
 from yolox_distill.structures import LARGEST_STRIDE
@@ -75,8 +77,19 @@ def profile(subjects: Sequence[Subject], options: ProfileOptions) -> Profile:
     require_onnx()
     measure = partial(_costs, device=Precision.choose(options.device).device, threads=options.threads)
     if not options.budget:
-        entries = [Entry(one.name, measure(one), {} if one.file else _student_settings(one)) for one in subjects]
+        # Every file is opened before the first is timed, so that a fault shows at once.
+        for one in subjects:
+            if one.file and not open_model(one.file, one.exp).given_size:
+                raise unknown_size(one.file)
+        entries = [
+            Entry(one.name, costs := measure(one), {} if one.file else _student_settings(one, costs.input_size))
+            for one in subjects
+        ]
         return Profile(entries, None)
+    if any(one.exp.was_overridden("test_size") for one in subjects):
+        raise UserError(
+            "--budget chooses the size, so leave --tsize out. For inputs of another shape, add input_size H,W."
+        )
     families = [Subject(one.name, exp_like(one.file, one.exp)) if one.file else one for one in subjects]
     found = [_fitting(one, share, options.budget, measure) for one in families for share in _SHARES_OF_WIDTH]
     if not any(found):
@@ -87,22 +100,22 @@ def profile(subjects: Sequence[Subject], options: ProfileOptions) -> Profile:
 def _costs(subject: Subject, device: torch.device, threads: int) -> Costs:
     exp, file = subject.exp, subject.file
     if file and is_onnx(file):
-        return file_costs(file, exp.test_size if exp.was_overridden("test_size") else None, device, threads)
+        return file_costs(file, overridden_size(exp), device, threads)
     model = file and open_model(file, exp)
     network, size = (model.network, model.size) if model else untrained(exp)
     logger.info(f"Exporting and timing {subject.name} at {size[0]}x{size[1]} px")
     return network_costs(network, size, device, threads)
 
 
-def _student_settings(subject: Subject) -> dict[str, Any]:
+def _student_settings(subject: Subject, size: Size) -> dict[str, Any]:
     exp = subject.exp
-    settings = {key: getattr(exp, key) for key in ("depth", "width", "depthwise", "input_size")}
+    settings = {key: getattr(exp, key) for key in SHAPE_SETTINGS} | {"input_size": size}
     start = setting(exp, "pretrained") or named_release(subject.name)
     return settings | ({"pretrained": str(start)} if start else {})
 
 
 def _fitting(family: Subject, share: float, budget: float, measure: Callable[[Subject], Costs]) -> Entry | None:
-    (height, width), settings = family.exp.input_size, _student_settings(family)
+    (height, width), settings = family.exp.input_size, _student_settings(family, family.exp.input_size)
     settings["width"] *= share
     name = f"{family.name} at width {settings['width']:g}"
 
