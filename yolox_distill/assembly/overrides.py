@@ -40,8 +40,9 @@ def refuse_unused(
         used.discard("max_dets")
     if exp.was_overridden("test_size") and exp.test_size not in (None, exp.input_size):
         used.discard("input_size")
+    models = files or ([] if command == "profile" else [run_folder(exp).best])
     for key in (key for key in typed if key not in used):
-        if key in _THRESHOLDS or not all(_was_trained_with(file, exp, key) for file in files or [run_folder(exp).best]):
+        if key in _THRESHOLDS or not (models and all(_was_trained_with(file, exp, key) for file in models)):
             flag = _EXPORT_FLAGS.get(key) if command == "export" else None
             beside = {"input_size": " beside --tsize", "max_dets": f" with metric {exp.metric}"}.get(key, "")
             raise UserError(
