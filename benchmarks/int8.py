@@ -78,7 +78,7 @@ def measure(name: str, form: str, stage: str, weights: Path, folder: Path, setti
         return scores(student, weights)
     data, images = (assets() / "data" / part for part in (student.data, student.images or student.data))
     if stage == "calibrated":
-        yd.export(weights, file, int8=True, data=images, test_size=student.size, **FORMS[form])
+        yd.export(weights, file, int8=True, data=images, test_size=student.size, int8_max_loss=1, **FORMS[form])
         return scores(student, file)
     # An image that scores the file must not also choose its epoch, so without a test split the last one counts.
     apart = {"unlabeled": images, "eval_interval": 10**6} if student.images else {}
@@ -140,7 +140,7 @@ def run_latency(args: argparse.Namespace) -> None:
         ("s", args.output / "s.pth", 640, {"data": photos, **FORMS["plain"]}),
     ):
         image, jobs = np.full((1, 3, size, size), 114, np.float32), {}
-        for precision, keywords in (("float", {}), ("int8", {"int8": True, **calibration})):
+        for precision, keywords in (("float", {}), ("int8", {"int8": True, "int8_max_loss": 1, **calibration})):
             file = args.output / f"latency_{name}_{precision}.onnx"
             if not file.exists():
                 yd.export(weights, file, test_size=size, batch_size=1, **keywords)

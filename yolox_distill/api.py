@@ -15,6 +15,7 @@ import torch
 from loguru import logger
 
 from yolox_distill.assembly.options import EvalOptions, ExportOptions, OneOrMore, TrainOptions, is_hub_name
+from yolox_distill.assembly.overrides import refuse_unused
 from yolox_distill.errors import Interrupted, UserError, suggestion
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp import Exp, get_exp
@@ -148,6 +149,7 @@ def evaluate(
     options = _options(EvalOptions, locals())
     with _as_guest(options.device):
         configured = _configured(Exp if exp is None else exp, settings, _keywords(evaluate), data)
+        refuse_unused("eval", settings, configured, [_path("checkpoint", checkpoint)])
         return evaluating.evaluate(_path("checkpoint", checkpoint), configured, options).scores
 
 
@@ -193,6 +195,7 @@ def export(
     options = _options(ExportOptions, locals())
     with _as_guest("cpu"):
         configured = _configured(Exp if exp is None else exp, settings, _keywords(export), data)
+        refuse_unused("export", settings, configured, [_path("checkpoint", checkpoint)], int8=options.int8)
         return exporting.export(_path("checkpoint", checkpoint), _path("output", output), configured, options)
 
 
