@@ -24,12 +24,12 @@ PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 TOOLS = {"train": "train", "eval": "eval", "demo": "predict", "export_onnx": "export"}
 # Two steps, since float16 may skip one, and a run that applies none is an error.
 TINY = "width 0.0625 depthwise False input_size 64 max_epoch 1 batch_size 6 seed 0 data_num_workers 0 --device cpu"
-<<<<<<< ours
-TINY = f"teacher_check_images 0 {TINY}"  # These teachers are random.
-SHORTENED = {"train": TINY, "profile": TINY, "compare": f"{TINY} --seeds 1"}
-=======
-SHORTENED = {"train": TINY, "profile": TINY.partition(" max_epoch")[0], "compare": f"{TINY} --seeds 1"}
->>>>>>> theirs
+# The teachers are random, and so are not scored.
+SHORTENED = {
+    "train": f"teacher_check_images 0 {TINY}",
+    "profile": TINY.partition(" max_epoch")[0],
+    "compare": f"teacher_check_images 0 {TINY} --seeds 1",
+}
 
 
 def commands_in(page):

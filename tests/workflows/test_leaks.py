@@ -10,18 +10,20 @@ from tests.support.commands import CPU, exp_file
 from tests.support.photos import numbers, photo, save, yolo_split
 from tests.support.runs import stop_after
 from yolox_distill.assembly.evaluation import prepare_evaluation
-from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.options import ExportOptions, ScoringOptions, TrainOptions
 from yolox_distill.assembly.resolve import resolve
 from yolox_distill.assembly.trials import Trials
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.workflows.compare import compare
+from yolox_distill.workflows.export import export
 from yolox_distill.workflows.frontier import Frontier, Point
+from yolox_distill.workflows.side_by_side import side_by_side
 from yolox_distill.workflows.train import train
 
 SETTINGS = "depth 0.33 width 0.0625 input_size 64 multiscale_range 0 batch_size 4 max_epoch 1 seed 0 data_num_workers 0"
-HISTORY_KEYS = ("images", "released_split", "train_files", "val_files")
+HISTORY_KEYS = ("images", "released_split", "train_files", "val_files", "held_out")
 
 
 def exp_on(data, *more, exp=None):
@@ -170,6 +172,28 @@ def test_a_released_run_keeps_its_split_and_is_scored_without_its_copies(tmp_pat
     assert any("has learnt 1 of its 3 validation images" in line for line in logged)
     assert scored_by_eval(old, data) == scored_by_eval(latest, data) == held - {min(held)}
     assert numbers(resolve(exp_on(data), TrainOptions(teacher=old)).data.val) == held - {min(held)}
+
+
+@pytest.mark.slow
+def test_exports_are_scored_on_what_their_run_held_out(tmp_path):
+    data = dataset(tmp_path / "data", train=range(40))
+    usual, released = (
+        numbers(one.for_training()[1]) for one in (open_dataset(data), open_dataset(data).parted_as_released())
+    )
+    spared = set(range(8, 40)) - usual - released
+    other = train(exp_on(dataset(tmp_path / "other", train=set(range(40)) - spared, valid=[50])), TrainOptions())
+    student = train(exp_on(data), TrainOptions(checkpoint=other.best_checkpoint)).best_checkpoint
+    export(student, slim := tmp_path / "slim.pth", Exp(), ExportOptions())
+    assert scored_by_eval(slim, data) == scored_by_eval(student, data) <= spared
+    torch.save({key: value for key, value in torch.load(slim).items() if key != "held_out"}, slim)
+    assert scored_by_eval(slim, data) <= released
+
+
+def test_models_side_by_side_are_scored_on_the_same_images(teacher, grown, tmp_path, logged):
+    nameless = tmp_path / "nameless.pth"
+    torch.save(torch.load(teacher)["model"], nameless)
+    side_by_side([nameless, teacher], tmp_path / "sheet.png", exp_on(grown), ScoringOptions())
+    assert sum(" on 2 images at " in line for line in logged) == 2
 
 
 def test_a_dataset_class_of_the_users_loses_its_copies_too(tmp_path):

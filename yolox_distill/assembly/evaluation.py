@@ -1,5 +1,6 @@
 """Pairing a trained network with a split of the Exp's data, to score it or to try its export."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +12,15 @@ from torch import Tensor, nn
 
 from yolox_distill.assembly import parts
 from yolox_distill.assembly.datasets import find_data, image_reader
+from yolox_distill.assembly.lineage import Lineage, Record, model_record
 from yolox_distill.assembly.nameless import names_by_data
 from yolox_distill.assembly.networks import open_model, overridden_size
 from yolox_distill.checkpoint.contents import Checkpoint
 from yolox_distill.data.classes import is_respelling, labels_of, match_names
-from yolox_distill.data.dataset import Dataset
+from yolox_distill.data.dataset import Dataset, Parting, with_usual_parts
 from yolox_distill.data.relabelling import ClassMap, network_names
+from yolox_distill.data.splits import split_called
+from yolox_distill.data.splitting.partition import without_learnt
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
@@ -59,9 +63,18 @@ class Evaluation:
 
 @naming_the_users_line()
 def prepare_evaluation(
-    path: Path, exp: Exp, precision: Precision, split: str | None = None, *, legacy: bool = False
+    path: Path,
+    exp: Exp,
+    precision: Precision,
+    split: str | None = None,
+    *,
+    legacy: bool = False,
+    beside: Sequence[Record] = (),
 ) -> Evaluation:
-    """Opens the file as `open_model` does, and lines the split's classes up with the network's."""
+    """Opens the file as `open_model` does, and lines the split's classes up with the network's.
+
+    But for the train split, it leaves out the images that the network has learnt, or one that it is set `beside`.
+    """
     exp = checked_copy(exp)
     parts.follow_input_size(exp)
     precision.activate()
@@ -69,7 +82,10 @@ def prepare_evaluation(
     if model.recorded.test_size or type(exp) is Exp or overridden_size(exp):
         # As an override, which the sample data and YOLOX's loader hooks leave alone.
         exp.merge(["test_size", str(model.size)])
-    dataset, annotations = _open_split(exp, split, model)
+    dataset, annotations = _open_split(exp, split, model, Lineage([model_record(model), *beside]).parted)
+    if dataset.histories and split_called(split or "") != "train":
+        learner = "one of the networks" if beside else f"{path} or its teacher"
+        annotations = without_learnt(dataset.images_of(annotations), dataset.histories, split or "val", learner).table
     precision_of_model = model.prepare(precision)
     own = model.recorded.classes or _names_by_data(model, exp, dataset, annotations, split, precision_of_model)
     names, class_map = None, setting(exp, "class_map") or {}
@@ -119,10 +135,12 @@ def _names_by_data(
     return names_by_data(model, dataset, evaluator, Precision(precision.device), is_stated)
 
 
-def _open_split(exp: Exp, split: str | None, model: Model) -> tuple[Dataset, Annotations]:
+def _open_split(
+    exp: Exp, split: str | None, model: Model, parted: Parting = with_usual_parts
+) -> tuple[Dataset, Annotations]:
     def opened(classes: tuple[str, ...] | None) -> tuple[Dataset, Annotations]:
         exp.class_names = classes
-        dataset = find_data(exp, training=False)
+        dataset = find_data(exp, training=False, parted=parted)
         return dataset, dataset.split(split) if split else dataset.for_evaluation()
 
     if model.checkpoint:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from loguru import logger
+from numpy.typing import NDArray
 
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
@@ -20,13 +22,33 @@ from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.settings import setting
+from yolox_distill.inference.onnx_model import OnnxModel
+from yolox_distill.inference.preparing import Model
 
 Record = Mapping[str, Any]
 
 
 def run_record(checkpoint: Checkpoint | None) -> Record:
-    """Returns what a checkpoint says about its run. Foreign and slim weights say nothing."""
-    return checkpoint.contents.get("run", {}) if checkpoint and checkpoint.is_ours else {}
+    """Returns what a checkpoint says about its run, or slim weights about their images. Foreign ones say nothing."""
+    if not (checkpoint and checkpoint.is_ours):
+        return {}
+    return checkpoint.contents.get("run") or {"held_out": checkpoint.info.held_out}
+
+
+def model_record(model: Model) -> Record:
+    """Returns the same for a checkpoint or an ONNX file."""
+    if isinstance(model.network, OnnxModel):
+        return {"held_out": model.network.info.held_out}
+    return run_record(model.checkpoint)
+
+
+def held_out_of(checkpoint: Checkpoint | None) -> str | None:
+    """Returns what an export keeps of a history: the images that its run held out of train, which may be none.
+
+    None stands for those that a run without a history held out.
+    """
+    record = run_record(checkpoint)
+    return record.get("held_out") if record else ""
 
 
 def trained_weights(
@@ -64,6 +86,9 @@ class Lineage:
     def histories(self, dataset: Dataset | None) -> list[ImageHistory]:
         """Returns the histories that are recorded, and those of older runs on just this dataset."""
         histories = [ImageHistory.of_record(record["images"]) for record in self.records if "images" in record]
+        exports = {record["held_out"] for record in self.records if record.keys() == {"held_out"}} - {""}
+        if dataset and exports and dataset.split_names == ("train",):
+            histories += filter(None, (_history_of_export(dataset, held_out) for held_out in exports))
         older = [record for record in self.records if "train_data" in record and "images" not in record]
         released = _released_tables(dataset) if dataset and older else None
         if dataset and released and any(_trained_on(record, released[0]) for record in older):
@@ -88,6 +113,8 @@ class Lineage:
                     "validation images. That flatters its AP: take the figure from `eval`, which leaves them out."
                 )
         files = {"train_files": _files_digest(learnt), "val_files": _files_digest([val])}
+        is_held_out = dataset and "val" not in dataset.split_names
+        files["held_out"] = _short_digests(val).tobytes().hex() if is_held_out else ""
         return {"images": history.as_record(), "released_split": as_released, **files}
 
 
@@ -101,6 +128,22 @@ def _history(
         known.append(images.where(is_copy))
         unseen.append(images.where(~is_copy))
     return ImageHistory.of([one.signatures for one in known], [one.signatures for one in unseen], inherited)
+
+
+def _history_of_export(dataset: Dataset, held_out: str | None) -> ImageHistory | None:
+    """Returns the history of an export on a dataset that has only a train split, unless it is not its run's."""
+    if held_out is None:
+        train, val = map(dataset.images_of, released_train_and_val(dataset.tables()))
+        return _history([train], [val])
+    images = dataset.images_of(dataset.split("train"))
+    is_held = np.isin(_short_digests(images), np.frombuffer(bytes.fromhex(held_out), "<u4"))
+    if not is_held.any():
+        return None
+    return ImageHistory.of([images.where(~is_held).signatures], [images.where(is_held).signatures])
+
+
+def _short_digests(images: Images) -> NDArray[np.uint32]:
+    return images.signatures.digests.astype("<u4")
 
 
 def _released_tables(dataset: Dataset) -> tuple[Annotations, Annotations] | None:

@@ -35,6 +35,7 @@ class ModelInfo:
     classes: tuple[str, ...] | None = None
     input_size: tuple[int, int] | None = None
     test_size: tuple[int, int] | None = None
+    held_out: str | None = None  # in slim weights: digests of the images that their run held out of train
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,8 @@ def _read_info(contents: Mapping[str, Any], path: Path) -> ModelInfo:
         classes, input_size, test_size = (
             tuple(contents[key]) if contents[key] else None for key in ("class_names", "input_size", "test_size")
         )
-        return ModelInfo(Architecture(**architecture) if architecture else None, classes, input_size, test_size)
+        architecture = Architecture(**architecture) if architecture else None
+        return ModelInfo(architecture, classes, input_size, test_size, contents.get("held_out"))
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} has lost part of its description ({error}). Use an unedited copy.") from error
 
@@ -145,6 +147,7 @@ def description(info: ModelInfo) -> dict[str, Any]:
         "class_names": list(info.classes) if info.classes else None,
         "input_size": list(info.input_size) if info.input_size else None,
         "test_size": list(info.test_size) if info.test_size else None,
+        **({} if info.held_out is None else {"held_out": info.held_out}),
     }
 
 

@@ -45,6 +45,8 @@ class ExportInfo:
     nms: Suppression | None = None
     precision: str = "float32"
     int8: Mapping[str, Any] | None = None  # how it was quantised
+    # Digests of the images that its run held out of train, for `eval` to find them; None where a release chose them.
+    held_out: str | None = None
 
     def as_metadata(self) -> dict[str, str]:
         values = {
@@ -55,6 +57,7 @@ class ExportInfo:
             "preprocessing": _PREPROCESSING,
             "nms": asdict(self.nms) if self.nms else None,
             **({"int8": self.int8} if self.int8 else {}),
+            "held_out": self.held_out,
         }
         texts = {key: json.dumps(value) for key, value in values.items()}
         return {VERSION_KEY: _VERSION, "layout": self.layout, "precision": self.precision, **texts}
@@ -83,7 +86,8 @@ class ExportInfo:
         )
         size = (int(height), int(width))
         precision, int8 = metadata["precision"], json.loads(metadata.get("int8", "null"))
-        return cls(layout, size, tuple(map(int, strides)), int(count), classes, suppression, precision, int8)
+        held_out = json.loads(metadata.get("held_out", "null"))
+        return cls(layout, size, tuple(map(int, strides)), int(count), classes, suppression, precision, int8, held_out)
 
     @property
     def output_shape(self) -> tuple[int, int]:

@@ -152,7 +152,7 @@ class OnnxModel(nn.Module):
     def _recognise(self, output: Tensor, size: Size) -> ExportInfo:
         """YOLOX's export says nothing about itself, but its answer to a blank image gives the layout away."""
         columns = output.shape[-1]
-        options = (ExportInfo("raw", size, strides, columns - 5) for strides in _YOLOX_STRIDES)
+        options = (ExportInfo("raw", size, strides, columns - 5, held_out="") for strides in _YOLOX_STRIDES)
         info = next((option for option in options if option.output_shape == output.shape[1:]), None)
         if info is None or info.class_count < 1:
             raise self._foreign(f"its output is {list(output.shape)}, not [batch, anchors, 5 + classes]")

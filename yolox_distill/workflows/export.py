@@ -9,6 +9,7 @@ from loguru import logger
 from yolox_distill.assembly import int8
 from yolox_distill.assembly.evaluation import sample_of_data
 from yolox_distill.assembly.int8_scoring import int8_evaluator, score_int8
+from yolox_distill.assembly.lineage import held_out_of
 from yolox_distill.assembly.networks import architecture_of, open_model
 from yolox_distill.assembly.options import MAX_DETECTIONS, ExportOptions
 from yolox_distill.assembly.overrides import DATA_SETTINGS
@@ -93,16 +94,15 @@ def _source(model: Model, exp: Exp, options: ExportOptions, chosen: Format, data
         images = drawn_images(size)
     classes, spec = classes or model.class_names(), describe(model.network, size)
     layout: Layout = "decoded" if options.decode or options.with_nms else "raw"
-    info = ExportInfo(
-        layout, size, spec.strides, spec.num_classes, classes, None, "float16" if options.fp16 else "float32"
-    )
+    precision, held_out = "float16" if options.fp16 else "float32", held_out_of(model.checkpoint)
+    info = ExportInfo(layout, size, spec.strides, spec.num_classes, classes, None, precision, held_out=held_out)
     scheme = int8.scheme_for_export(model, exp, data) if options.int8 else None
     if scheme:
         info = replace(
             info, precision="int8", int8=scheme.summary() | {"trained": bool(int8.trained_scheme(model.checkpoint))}
         )
     architecture = None if chosen.holds_graph else architecture_of(model, exp)
-    description = ModelInfo(architecture, classes, model.recorded.input_size or size, size)
+    description = ModelInfo(architecture, classes, model.recorded.input_size or size, size, held_out)
     return Source(model.network, info, images, description, options.opset or NEWEST_OPSET, options.batch_size, scheme)
 
 

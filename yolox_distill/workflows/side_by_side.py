@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from yolox_distill.assembly.evaluation import prepare_evaluation
+from yolox_distill.assembly.lineage import model_record
+from yolox_distill.assembly.networks import open_model
 from yolox_distill.assembly.options import ScoringOptions
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.scores import percent
@@ -24,8 +26,12 @@ def side_by_side(checkpoints: Sequence[Path], output: Path, exp: Exp, options: S
         raise UserError(f"--output {output} must end in .png or .jpg.")
     check_picture_output(output, "side-by-side", options.overwrite)
     lines, columns, titles = [], [], []
+    # All are scored on the same images, which none of them has learnt.
+    records = [model_record(open_model(path, exp, legacy=options.legacy)) for path in checkpoints]
     for title, path in titled(checkpoints).items():
-        evaluation = prepare_evaluation(path, exp, options.precision(), options.split, legacy=options.legacy)
+        evaluation = prepare_evaluation(
+            path, exp, options.precision(), options.split, legacy=options.legacy, beside=records
+        )
         truth = evaluation.evaluator.annotations
         detections = evaluation.evaluator.detect(evaluation.network, evaluation.precision)
         scores = evaluation.evaluator.score(detections)
