@@ -10,6 +10,7 @@ import torch
 
 from tests.support.builders import CPU, STRIDES, predictions_from_raw, random_batch, tiny_network, tiny_parts
 from yolox_distill.distill import DistillContext
+from yolox_distill.distill.features import keep_raw_maps
 from yolox_distill.distill.methods import METHODS, method_weights
 from yolox_distill.distill.teachers.frozen import Teacher
 from yolox_distill.errors import UserError
@@ -75,8 +76,12 @@ def conv(layer, maps):
     return output
 
 
-def two_convs(layers, maps):
-    return conv(layers[2], np.maximum(conv(layers[0], maps), 0))
+def two_convs(layers, maps, z):
+    return conv(layers[2], np.maximum(z(conv(layers[0], maps)), 0))
+
+
+def raw(maps):
+    return maps
 
 
 def levels(loss, context, adapt=conv):
@@ -147,39 +152,39 @@ def hint(loss, context, teacher):
     return [sum(((s - t) ** 2).mean() for s, t in levels(loss, context))]
 
 
-def weighted_hint(loss, context, teacher):
+def weighted_hint(loss, context, teacher, z=z):
     best = np.reshape([sigmoid(obj) * sigmoid(cls).max() for ((_, obj, cls, _),) in anchors(context.teacher)], (2, -1))
-    total = 0.0
-    for s, t in levels(loss, context, two_convs):
+    total, a_level = 0.0, best.sum() / 3
+    for s, t in levels(loss, context, lambda layers, maps: two_convs(layers, maps, z)):
         m, best = best[:, : t[0, 0].size].reshape(2, 1, *t.shape[2:]), best[:, t[0, 0].size :]
-        total += (m * (s - t) ** 2).sum() / (t.shape[1] * m.sum())
+        total += (m * (z(s) - z(t)) ** 2).sum() / (t.shape[1] * (m.sum() if z is raw else a_level))
     return [total]
 
 
-def mgd(loss, context, teacher):
+def mgd(loss, context, teacher, z=z):
     total = 0.0
     for generator, (s, t) in zip(loss.generators.levels, levels(loss, context), strict=True):
         kept = array(torch.rand(2, 1, *t.shape[2:])) >= 0.65
-        total += ((two_convs(generator, s * kept) - t) ** 2).sum() / 2
+        total += ((z(two_convs(generator, z(s) * kept, z)) - z(t)) ** 2).sum() / 2
     return [total]
 
 
-def global_context(block, maps):
+def global_context(block, maps, gain):
     pooled = (maps * softmax(conv(block.attention, maps[None])[0])).sum((1, 2))
     hidden = array(block.squeeze.weight) @ pooled + array(block.squeeze.bias)
     hidden = (hidden - hidden.mean()) / math.sqrt(hidden.var() + 1e-5) * array(block.norm.weight) + array(
         block.norm.bias
     )
-    return maps + (array(block.expand.weight) @ np.maximum(hidden, 0) + array(block.expand.bias))[:, None, None]
+    return maps + gain * (array(block.expand.weight) @ np.maximum(hidden, 0) + array(block.expand.bias))[:, None, None]
 
 
-def fgd(loss, context, teacher):
+def fgd(loss, context, teacher, z=z):
     def attention(maps):
         return maps[0].size * softmax(abs(maps).mean(0) / 0.5), len(maps) * softmax(abs(maps).mean((1, 2)) / 0.5)
 
     sums = np.zeros(4)
     for level, (students, teachers) in enumerate(levels(loss, context)):
-        for s, t, boxes in zip(students, teachers, array(context.targets.boxes) / STRIDES[level], strict=True):
+        for s, t, boxes in zip(z(students), z(teachers), array(context.targets.boxes) / STRIDES[level], strict=True):
             foreground = np.zeros(t.shape[1:])
             for x1, y1, x2, y2 in boxes:
                 cells = foreground[math.floor(y1) : math.ceil(y2), math.floor(x1) : math.ceil(x2)]
@@ -187,14 +192,16 @@ def fgd(loss, context, teacher):
             background = (foreground == 0) / max((foreground == 0).sum(), 1)
             (a_s, b_s), (a_t, b_t) = attention(s), attention(t)
             error = a_t * b_t[:, None, None] * (s - t) ** 2
-            gap = global_context(loss.student_contexts[level], s) - global_context(loss.teacher_contexts[level], t)
+            gain = 1 if z is raw else 1 / len(t)
+            gap = global_context(loss.student_contexts[level], s, gain)
+            gap -= global_context(loss.teacher_contexts[level], t, gain)
             sums += [
                 (foreground * error).sum(),
                 (background * error).sum(),
                 abs(a_s - a_t).sum() + abs(b_s - b_t).sum(),
                 (gap**2).sum(),
             ]
-    return list(sums / 2 * [2e-3, 1e-3, 1e-3, 1e-5])
+    return list(sums / 2 * ([2e-3, 1e-3, 1e-3, 1e-5] if z is raw else [2e-4, 1e-3, 5e-4, 4e-5]))
 
 
 def backbone(loss, context, teacher):
@@ -223,8 +230,13 @@ def crosskd(loss, context, teacher):
     return objectness_scaled(crossed, context.teacher, lambda d: d * d / 0.2 if abs(d) < 0.1 else abs(d) - 0.05)
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_a_method_equals_its_formula(name):
+RESCALED = ("weighted_hint", "mgd", "fgd")
+
+
+@pytest.mark.parametrize(
+    ("name", "as_released"), [*((name, False) for name in METHODS), *((name, True) for name in RESCALED)]
+)
+def test_a_method_equals_its_formula(name, as_released):
     student, teacher = (
         lively(tiny_network(0.0625, depthwise=True)),
         Teacher(lively(tiny_network(seed=1)), CPU, (64, 64)),
@@ -232,10 +244,12 @@ def test_a_method_equals_its_formula(name):
     loss, context = METHODS[name](describe(student, (64, 64)), teacher.spec), context_of(student, teacher)
     for parameter in loss.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
+    if as_released:
+        keep_raw_maps(loss)
     torch.manual_seed(5)
     terms = [term.item() for term in loss(context).values()]
     torch.manual_seed(5)
-    assert terms == pytest.approx(globals()[name](loss, context, teacher), rel=1e-4)
+    assert terms == pytest.approx(globals()[name](loss, context, teacher, *[raw] * as_released), rel=1e-4)
     assert min(terms) > 0
 
 

@@ -5,9 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.commands import command
+from tests.support.commands import CPU, assembled, command
+from tests.support.runs import stop_after
 from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.assembly.run import build_trainer
+from yolox_distill.errors import UserError
 from yolox_distill.exp import get_exp
+from yolox_distill.training.schedule import StepPlan
+from yolox_distill.training.trainer import compute_losses
 from yolox_distill.workflows.train import doctor
 
 EXPS = Path(__file__).parents[2] / "exps"
@@ -46,3 +51,37 @@ def test_the_starter_pair_runs_on_the_sample_and_ends_side_by_side(tmp_path, mon
     table = run("side-by-side", "-c", teacher, "-c", student, "--data", "datasets/sample").out
     assert [line.split()[0] for line in table.strip().splitlines()[:3]] == ["model", "teacher", "student"]
     assert Path("side_by_side.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("method", ["weighted_hint", "mgd", "fgd"])
+def test_a_method_without_a_weight_is_held_at_half_the_labels_gradient(tiny_exp, tiny_teacher, method):
+    plan = assembled(tiny_exp, "distill", f"{method},hint", teacher=tiny_teacher)
+    trainer, batch = build_trainer(plan, 1.0), plan.loader.trial_batch()
+    for _ in range(2):
+        torch.manual_seed(0)
+        losses = compute_losses(plan.model, plan.teacher, batch, step := StepPlan(0.0, measure_shares=True), CPU)
+        torch.manual_seed(0)
+        trainer.step(batch, step)
+    maps = [*losses.neck, *losses.stages]
+    labels, held = (
+        torch.nn.utils.get_total_norm(
+            torch.autograd.grad(sum(losses.terms[name].values()), maps, retain_graph=True, materialize_grads=True)
+        )
+        for name in ("detection", method)
+    )
+    assert float(held / labels) == pytest.approx(0.5, rel=0.01)
+    assert plan.model.share_keeper.factors[1] == 1
+
+
+def test_a_named_weight_is_fixed_and_a_released_run_keeps_its_raw_maps(tiny_exp, tiny_teacher, monkeypatch):
+    assert assembled(tiny_exp, "distill", "fgd=1", teacher=tiny_teacher).model.share_keeper is None
+    tiny_exp.merge(["distill", "fgd"])
+    stop_after(1, tiny_exp, TrainOptions(teacher=tiny_teacher), monkeypatch)
+    assert not assembled(tiny_exp, teacher=tiny_teacher, resume=True).model.losses["fgd"].is_as_published
+    contents = torch.load(latest := f"{tiny_exp.output_dir}/run/latest_ckpt.pth")
+    del contents["run"]["standardised"]
+    torch.save(contents, latest)
+    model = assembled(tiny_exp, teacher=tiny_teacher, resume=True).model
+    assert model.losses["fgd"].is_as_published and model.share_keeper is None
+    with pytest.raises(UserError, match="distill_share_interval steps, which is 0"):
+        assembled(tiny_exp, "distill_share_interval", 0, teacher=tiny_teacher)

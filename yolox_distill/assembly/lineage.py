@@ -104,7 +104,7 @@ class Lineage:
         test = dataset.partition.test if dataset and "train" in dataset.split_names else None
         scored = [val, test] if test else [val]
         if not as_released:
-            history = ImageHistory.of(*([one.signatures for one in side] for side in (learnt, scored)), inherited)
+            history = ImageHistory.of([one.signatures for one in learnt], [one.signatures for one in scored], inherited)
         else:
             history = _history(learnt, scored, inherited)
             if count := history.has_learnt(val.signatures).sum():

@@ -67,6 +67,24 @@ class Standardise(nn.Module):
         return standardise(features) if self.enabled else features
 
 
+class RescaledFeatureLoss(DistillLoss):
+    """A published loss on raw maps, run on standardised ones and held at a ratio to the detection loss's gradient.
+
+    On raw maps its size follows the student's activations, so no fixed weight suits every network or a whole run.
+    """
+
+    default_gradient_ratio = 0.5
+
+    def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
+        super().__init__(student, teacher)
+        self.standardise = Standardise()
+
+    @property
+    def is_as_published(self) -> bool:
+        """Whether it is of a run that began on raw maps."""
+        return not self.standardise.enabled
+
+
 def adapter_activation() -> nn.Module:
     """Returns the ReLU inside an adapter. On raw inputs, a high learning rate soon leaves most of its units dead."""
     return nn.Sequential(Standardise(), nn.ReLU())

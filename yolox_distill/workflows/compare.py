@@ -128,7 +128,7 @@ def compare_students(
         latency = sum(costs(network, size).latency_ms for network in detectors)
         aps, val_aps = teachers[size].aps, teachers[size].val_aps
         points.append(Point("teacher", "teacher", f"at {size[0]}x{size[1]} px", aps, latency, val_aps=val_aps))
-    frontier = Frontier(points, comparisons, comparison.split, own.runtime, timing.budget)
+    frontier = Frontier(points, comparisons, next(iter(comparisons.values())).split, own.runtime, timing.budget)
     frontier.draw(chart := _folder(exp) / "students.png")
     logger.info(f"AP against latency is drawn in {chart}")
     return frontier

@@ -93,7 +93,7 @@ def _joined(leaders: NDArray[np.int64], pairs: Sequence[tuple[int, int]]) -> NDA
 
 def _draws(paths: Sequence[str]) -> NDArray[np.float64]:
     """Returns a number from 0 to 1 for each image: a hash of its name, which rises along numbered frames."""
-    sequences = defaultdict(dict)
+    sequences: dict[object, dict[int, int]] = defaultdict(dict)
     for row, path in enumerate(map(PurePath, paths)):
         name = path.name.partition(".rf.")[0] if ".rf." in path.name else path.stem
         numbered = _LAST_NUMBER.fullmatch(name)

@@ -1,29 +1,29 @@
-"""Focal and global distillation (Yang et al. 2022), with its weights for YOLOX, on the neck's standardised maps."""
+"""Focal and global distillation (Yang et al. 2022), on the neck's standardised maps."""
 
 import functools
 
 import torch
 from torch import Tensor, nn
 
-from yolox_distill.distill.base import DistillContext, DistillLoss
-from yolox_distill.distill.features import Adapters, Standardise
+from yolox_distill.distill.base import DistillContext
+from yolox_distill.distill.features import Adapters, RescaledFeatureLoss
 from yolox_distill.structures import NetworkSpec, Targets
 
 _TEMPERATURE = 0.5
-_WEIGHTS = {"fgd_fg": 2e-3, "fgd_bg": 1e-3, "fgd_attention": 1e-3, "fgd_global": 1e-5}
+# On standardised maps the published weights leave four fifths of the gradient to the few foreground cells.
+_WEIGHTS = {"fgd_fg": 2e-4, "fgd_bg": 1e-3, "fgd_attention": 5e-4, "fgd_global": 4e-5}
+_PUBLISHED_WEIGHTS = {"fgd_fg": 2e-3, "fgd_bg": 1e-3, "fgd_attention": 1e-3, "fgd_global": 1e-5}
 _MAX_MASK_VALUES_AT_ONCE = 2**24
 
 
-class FocalGlobalLoss(DistillLoss):
+class FocalGlobalLoss(RescaledFeatureLoss):
     """Foreground and background are matched apart, under the teacher's attention, and so is their context."""
 
     needs_predictions = False
-    default_gradient_ratio = 0.5
 
     def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
         super().__init__(student, teacher)
         self.adapters = Adapters(student.widths, teacher.widths)
-        self.standardise = Standardise()
         self.student_contexts = nn.ModuleList(map(GlobalContext, teacher.widths))
         self.teacher_contexts = nn.ModuleList(map(GlobalContext, teacher.widths))
 
@@ -39,11 +39,13 @@ class FocalGlobalLoss(DistillLoss):
             empty = foreground == 0
             background = empty / empty.sum((1, 2), keepdim=True).clamp(min=1)
             attention = (student_where - where).abs().sum() + (student_which - which).abs().sum()
-            in_context = self.student_contexts[level](student) - self.teacher_contexts[level](teacher)
+            # At a detector's learning rate, the blocks' undamped offsets soon outweigh the maps that they are added to.
+            gain = 1.0 if self.is_as_published else 1 / teacher.shape[1]
+            in_context = self.student_contexts[level](student, gain) - self.teacher_contexts[level](teacher, gain)
             terms = [(error * foreground).sum(), (error * background).sum(), attention, in_context.square().sum()]
             levels.append(torch.stack(terms) / len(teacher))
-        totals = torch.stack(levels).sum(0)
-        return {name: weight * total for (name, weight), total in zip(_WEIGHTS.items(), totals, strict=True)}
+        totals, weights = torch.stack(levels).sum(0), _PUBLISHED_WEIGHTS if self.is_as_published else _WEIGHTS
+        return {name: weight * total for (name, weight), total in zip(weights.items(), totals, strict=True)}
 
 
 class GlobalContext(nn.Module):
@@ -58,9 +60,9 @@ class GlobalContext(nn.Module):
         nn.init.zeros_(self.expand.weight)
         nn.init.zeros_(self.expand.bias)
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, gain: float) -> Tensor:
         pooled = (features.flatten(2) * self.attention(features).flatten(2).softmax(2)).sum(2)
-        return features + self.expand(self.norm(self.squeeze(pooled)).relu())[..., None, None]
+        return features + gain * self.expand(self.norm(self.squeeze(pooled)).relu())[..., None, None]
 
 
 def _attention(features: Tensor) -> tuple[Tensor, Tensor]:

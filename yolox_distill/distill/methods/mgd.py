@@ -4,24 +4,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
-from yolox_distill.distill.base import DistillContext, DistillLoss
-from yolox_distill.distill.features import Adapters, Standardise, adapter_activation
+from yolox_distill.distill.base import DistillContext
+from yolox_distill.distill.features import Adapters, RescaledFeatureLoss, adapter_activation
 from yolox_distill.structures import NetworkSpec
 
 
-class MaskedGenerativeLoss(DistillLoss):
+class MaskedGenerativeLoss(RescaledFeatureLoss):
     """The teacher's standardised map must be generated from a part of the student's."""
 
     needs_predictions = False
     loss_weight = 2e-5
-    default_gradient_ratio = 0.5
     masked_share = 0.65
 
     def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
         super().__init__(student, teacher)
         self.adapters = Adapters(student.widths, teacher.widths)
         self.generators = Adapters(teacher.widths, teacher.widths, _generator)
-        self.standardise = Standardise()
 
     def forward(self, context: DistillContext) -> dict[str, Tensor]:
         masked = [
