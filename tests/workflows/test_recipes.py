@@ -57,11 +57,10 @@ def test_the_starter_pair_runs_on_the_sample_and_ends_side_by_side(tmp_path, mon
 def test_a_method_without_a_weight_is_held_at_half_the_labels_gradient(tiny_exp, tiny_teacher, method):
     plan = assembled(tiny_exp, "distill", f"{method},hint", teacher=tiny_teacher)
     trainer, batch = build_trainer(plan, 1.0), plan.loader.trial_batch()
-    for _ in range(2):
-        torch.manual_seed(0)
-        losses = compute_losses(plan.model, plan.teacher, batch, step := StepPlan(0.0, measure_shares=True), CPU)
-        torch.manual_seed(0)
-        trainer.step(batch, step)
+    torch.manual_seed(0)
+    trainer.step(batch, step := StepPlan(0.0, measure_shares=True))
+    torch.manual_seed(0)
+    losses = compute_losses(plan.model, plan.teacher, batch, step, CPU)
     maps = [*losses.neck, *losses.stages]
     labels, held = (
         torch.nn.utils.get_total_norm(
