@@ -20,7 +20,7 @@ from yolox_distill.exp import Exp
 from yolox_distill.models.network import Architecture
 
 REPOSITORY = Path(__file__).parents[1]
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 TOOLS = {"train": "train", "eval": "eval", "demo": "predict", "export_onnx": "export"}
 # Two steps, since float16 may skip one, and a run that applies none is an error.
 TINY = "width 0.0625 depthwise False input_size 64 max_epoch 1 batch_size 6 seed 0 data_num_workers 0 --device cpu"
