@@ -1,120 +1,111 @@
 """Finding out which of the data's classes each output of a trained detector stands for, by running it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
-from numpy.typing import NDArray
 
 from yolox_distill.data.classes import COCO_CLASSES, labels_of
+from yolox_distill.data.dataset import Dataset
+from yolox_distill.data.images import read_image
+from yolox_distill.data.loading.source import Size
 from yolox_distill.data.table import Annotations, boxes_per_class
+from yolox_distill.errors import UserError
+from yolox_distill.evaluators.class_evidence import Labels, Reading, Votes, contradicts, read_order, shown_outputs
 from yolox_distill.evaluators.evaluator import Evaluator
-from yolox_distill.evaluators.matching import apparent_class_rows
-from yolox_distill.evaluators.scores import NEAR_ZERO_AP
-from yolox_distill.inference.detections import DetectionTable, Predict
+from yolox_distill.evaluators.matching import CONFIDENT, class_votes
+from yolox_distill.inference.detections import Predict
+from yolox_distill.models.network import YOLOX
 from yolox_distill.precision import Precision
 
-Labels = list[int]  # the data's class for each of a network's outputs, or -1
-
-_IMAGES_PER_CLASS, _MOST_IMAGES = 20, 200
-_CONFIDENCE = 0.05
-# A detector that merely confuses two classes scores about alike on them in either order.
-_CLEARLY_BETTER = 3
-_FEW_BOXES, _ENOUGH_BOXES = 4, 10
+_IMAGES_PER_CLASS = 16
+_IMAGES_FOR_NAMES = 200  # in all: names are only checked, so not every class has to show its place
+_IMAGES_FOR_COCO = 24  # in all: a network that is not in COCO's order differs from it in most classes
+_USUAL_SIZE = (256, 256)  # Far below it, most networks find too little to show their order.
+_LEAST_SHARE_FOUND = 0.25  # of a class's boxes, by a network that may never have seen that class
 
 
 @dataclass(frozen=True)
 class ClassProbe:
-    """Runs detectors on some validation images of each class, and reads their class order from what they find."""
+    """Runs detectors on some images of each class, and reads their class order from what they find."""
 
+    dataset: Dataset
     evaluator: Evaluator
     precision: Precision
-    needed: Sequence[bool]  # which classes the student is to learn
+    needed: Sequence[bool]  # which classes must have an output
 
     @property
     def classes(self) -> tuple[str, ...]:
         return self.evaluator.annotations.classes
+
+    @property
+    def coco_order(self) -> Labels:
+        return labels_of(COCO_CLASSES, self.classes)
 
     def usual_orders(self, count: int) -> list[Labels]:
         """Returns the orders that `count` nameless outputs may well have, the likeliest first.
 
         They are the data's, the data's without the classes that have no boxes, and COCO's.
         """
-        every = list(range(len(self.classes)))
-        needed, coco = list(compress(every, self.needed)), labels_of(COCO_CLASSES, self.classes)
-        orders = [every, needed, *[coco] * (set(needed) <= set(coco))]
+        every, coco = list(range(len(self.classes))), self.coco_order
+        # Tools such as Roboflow sort COCO's names, which no trained network follows unless it was trained on that.
+        in_place = [label == output for output, label in enumerate(coco) if label >= 0]
+        is_reordered = len(in_place) > len(coco) / 2 and not all(in_place)
+        orders = [*[coco] * is_reordered, every, list(compress(every, self.needed)), *[coco] * (not self.missing(coco))]
         return [order for at, order in enumerate(orders) if len(order) == count and order not in orders[:at]]
 
-    def shown_order(self, network: Predict, orders: Sequence[Labels]) -> Labels:
-        """Returns the best of `orders`, or the order that the data shows if it contradicts that one.
+    def read(self, network: Predict, count: int, orders: Sequence[Labels], *, is_named: bool = False) -> Reading:
+        """Returns the first of `orders` that the data does not contradict, or else the order that it shows.
 
-        The latter lacks the classes whose output cannot be told.
+        What the evaluator's split leaves in doubt, the train split decides, so that a scored split does not choose
+        the order that it is scored in.
         """
-        truth = _some_of_each_class(self.evaluator.annotations)
-        evaluator = replace(self.evaluator, annotations=truth, confidence=_CONFIDENCE, metric="coco", workers=0)
-        detections = evaluator.detect(network, self.precision)
-        if not len(detections):
-            return orders[0]
+        if count == 1 and orders:
+            return Reading(orders[0], is_whole=True)
+        is_coco = not is_named and self.coco_order in orders[:1]
+        to_show = sum(self.needed) - (len(self.missing(orders[0])) + 1 if orders else 0)
 
-        def aps(labels: Labels) -> NDArray[np.float64]:
-            per_class = evaluator.score(relabelled(detections, labels)).per_class
-            return np.array([per_class[name]["AP"] or 0.0 for name in self.classes])
+        def votes_on(table: Annotations, size: Size = self.evaluator.size) -> Votes:
+            most = _IMAGES_FOR_COCO if is_coco else _IMAGES_FOR_NAMES if is_named else len(table)
+            some = _some_of_each_class(table).spread(most)
+            probe = replace(self.evaluator, annotations=some, size=size, confidence=CONFIDENT, workers=0)
+            votes = class_votes(some, probe.detect(network, self.precision), count)
+            if not orders:
+                votes[votes.sum(axis=1) < _LEAST_SHARE_FOUND * np.array(boxes_per_class(some))] = 0
+            return votes
 
-        assumed = max(orders, key=lambda order: aps(order).sum()) if len(orders) > 1 else orders[0]
-        apparent, boxes = _apparent_rows(truth, detections, len(assumed)), boxes_per_class(truth)
-        moved = {label: row for label, row in apparent.items() if assumed[row] != label}
-        # A few boxes may all be mistaken for another class by chance. Fewer do if that class has moved as well.
-        few = _FEW_BOXES if len(moved) < len(apparent) else 1
-        linked = {label for label in moved if boxes[label] >= few}
-        sure = [label for label in linked if boxes[label] >= _ENOUGH_BOXES or assumed[moved[label]] in linked]
-        if not sure:
-            return assumed
-        label_of = {row: label for label, row in apparent.items()}
-        shown = [label_of.get(row, -1) for row in range(len(assumed))]
-        affected = list({*sure, *(assumed[moved[label]] for label in sure)} - {-1})
-        before = aps(assumed)
-        if aps(shown)[affected].mean() <= max(_CLEARLY_BETTER * before[affected].mean(), NEAR_ZERO_AP):
-            return assumed
+        def clarity(votes: Votes) -> int:
+            return len(shown_outputs(votes))
 
-        for row, label in enumerate(assumed):
-            if shown[row] < 0 <= label and label not in moved and before[label] > NEAR_ZERO_AP:
-                shown[row] = label
-        if len(missing := self.missing(shown)) == shown.count(-1) == 1:
-            shown[shown.index(-1)] = self.classes.index(missing[0])
-        return shown
+        table = self.evaluator.annotations
+        votes = votes_on(table)
+        is_doubted = (clarity(votes) < to_show and not is_coco) or (orders and contradicts(votes, orders[0]))
+        if is_doubted and self.evaluator.read is read_image:  # The reader of a user's own dataset has only one split.
+            with suppress(UserError):  # Scoring needs no train split, so neither must it be sound.
+                votes = max(votes_on(self.dataset.split("train")), votes, key=clarity)
+                table = self.dataset.split("train")
+        is_shrunk = max(self.evaluator.size) < max(_USUAL_SIZE) <= np.median(table.sizes.max(axis=1))
+        if clarity(votes) < to_show and not is_coco and is_shrunk and isinstance(network, YOLOX):
+            votes = max(votes, votes_on(table, _USUAL_SIZE), key=clarity)
+        return read_order(votes, orders, self.needed)
 
     def missing(self, labels: Labels) -> list[str]:
         """Returns the needed classes that no output stands for."""
         return [name for label, name in enumerate(self.classes) if self.needed[label] and label not in labels]
 
-    def names(self, labels: Labels) -> tuple[str | None, ...]:
-        return tuple(self.classes[label] if label >= 0 else None for label in labels)
-
-
-def relabelled(detections: DetectionTable, labels: Sequence[int]) -> DetectionTable:
-    """Returns a network's detections in the data's classes, without those of any other."""
-    new = np.array(labels)[detections.labels]
-    return replace(detections, labels=new)[new >= 0]
-
-
-def _apparent_rows(truth: Annotations, detections: DetectionTable, count: int) -> dict[int, int]:
-    """Returns the output that finds each class. One that finds several classes goes to the commonest."""
-    if rows := apparent_class_rows(truth, detections, count):
-        return rows
-    labels, boxes = np.unique(truth.labels, return_counts=True)
-    alone = (
-        apparent_class_rows(truth.keeping(truth.labels == label), detections, count)
-        for label in labels[boxes.argsort(kind="stable")]
-    )
-    label_of = {row: label for found in alone for label, row in found.items()}
-    return {label: row for row, label in label_of.items()}
+    def names(self, labels: Labels) -> tuple[str, ...]:
+        """Returns the name of each output, which is empty for one without a class."""
+        return tuple(self.classes[label] if label >= 0 else "" for label in labels)
 
 
 def _some_of_each_class(table: Annotations) -> Annotations:
-    """Returns a few images of each class, so that rare ones are seen too."""
+    """Returns some images of each class, the rarest first, since their images often hold the common ones too."""
     owners, chosen = table.owners, set[int]()
-    for label in np.unique(table.labels):
+    labels, boxes = np.unique(table.labels, return_counts=True)
+    for label in labels[boxes.argsort(kind="stable")]:
         images = np.unique(owners[table.labels == label])
-        chosen.update(images[np.linspace(0, len(images) - 1, _IMAGES_PER_CLASS).astype(int)].tolist())
-    return table.select(sorted(chosen) or [0]).spread(_MOST_IMAGES)
+        wanted = max(_IMAGES_PER_CLASS - len(chosen.intersection(images.tolist())), 0)
+        chosen.update(images[np.linspace(0, len(images) - 1, wanted).astype(int)].tolist())
+    return table.select(sorted(chosen) or [0])

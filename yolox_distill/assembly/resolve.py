@@ -157,9 +157,8 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
     with random_state_kept(precision.device):
         if teacher:
             if data.dataset and world.is_main:
-                orders = shown_orders(
-                    teacher, sources, ClassProbe(for_teacher, float32, needed), voters_only=not strict
-                )
+                teacher_probe = ClassProbe(data.dataset, for_teacher, float32, needed)
+                orders = shown_orders(teacher, sources, teacher_probe, voters_only=not strict)
             orders = world.gather(orders)[0]
             teacher, sources = in_orders(teacher, sources, orders, data.classes)
         if teacher and data.dataset:
@@ -180,7 +179,7 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
         # On rank 0 alone, since another machine may have another cache, or be offline.
         base = Architecture(exp.depth, exp.width, exp.depthwise, len(data.classes))
         fitted = Student(student, info.architecture, base)
-        probe = ClassProbe(evaluator, float32, needed) if data.dataset else None
+        probe = ClassProbe(data.dataset, evaluator, float32, needed) if data.dataset else None
         start = choose_start(exp, options, fitted, sources, teacher, teacher_ap, probe) if world.is_main else Start()
         chosen = world.gather(start.as_record())[0]
         start = start if world.is_main else Start(**chosen)

@@ -182,10 +182,10 @@ def _in_shown_order(start: Start, student: Student, probe: ClassProbe | None) ->
         if share_loaded(network, weights.weights) < 1:
             return start
         network.load_state_dict(weights.weights, strict=False)
-        labels = probe.shown_order(network.to(probe.precision.device).eval(), orders)
+        labels = probe.read(network.to(probe.precision.device).eval(), len(orders[0]), orders).labels
     if labels == list(range(len(probe.classes))):
         return start
-    names = tuple(name or "" for name in probe.names(labels))
+    names = probe.names(labels)
     logger.info(f"{start.name} names no classes. Its outputs are taken as: {listed([n or '(none)' for n in names])}")
     return replace(start, classes=names, weights=replace(weights, info=replace(weights.info, classes=names)))
 

@@ -5,13 +5,15 @@ from dataclasses import replace
 from itertools import compress
 from statistics import mean
 
+import numpy as np
 from loguru import logger
 
-from yolox_distill.assembly.class_order import ClassProbe, Labels, relabelled
+from yolox_distill.assembly.class_order import ClassProbe
 from yolox_distill.assembly.teachers import TeacherSource
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.distill.teachers.frozen import Teacher, Teaching
 from yolox_distill.errors import UserError
+from yolox_distill.evaluators.class_evidence import Labels, merges
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP
 from yolox_distill.precision import Precision
@@ -35,40 +37,34 @@ def shown_orders(
         votes, count = index in teacher.voters, member.class_count
         if not (votes or (count and source.is_nameless and not voters_only)):
             continue
-        usual = probe.usual_orders(count) if source.is_nameless else []
-        orders = [member.labels] * member.knows_a_class + [order for order in usual if order != member.labels]
+        orders = [member.labels] * (member.knows_a_class and bool(source.classes or voters_only))
+        orders += probe.usual_orders(count) if source.is_nameless else []
         # What a COCO detector takes other objects for does not make it know them.
-        if not orders and count == len(COCO_CLASSES):
+        if not orders and (count == len(COCO_CLASSES) or count < sum(probe.needed)):
             continue
-        labels = probe.shown_order(member.network, orders or [member.labels])
-        if labels == member.labels:
-            continue
-        if labels not in orders:
-            _refuse_unless_whole(member, source, probe, labels, was_assumed=bool(orders))
-            if probe.missing(labels):
-                continue
-        found[index] = labels
+        labels, is_whole = probe.read(member.network, count, orders, is_named=not source.is_nameless)
+        if orders and not (is_whole and (source.is_nameless or labels in orders)):
+            raise _contradiction(member, source, probe, labels)
+        if is_whole and labels != member.labels:
+            found[index] = labels
     return found
 
 
-def _refuse_unless_whole(
-    member: Teacher, source: TeacherSource, probe: ClassProbe, labels: Labels, *, was_assumed: bool
-) -> None:
+def _contradiction(member: Teacher, source: TeacherSource, probe: ClassProbe, labels: Labels) -> UserError:
     names, missing = probe.names(labels), probe.missing(labels)
     setting = f"teacher_classes = {tuple(name or f'unknown_{row}' for row, name in enumerate(names))!r}"
     if source.classes and not source.is_nameless:
-        row = next(row for row, label in enumerate(labels) if 0 <= label != member.labels[row])
-        raise UserError(
-            f"The class names of {member.name} contradict the data: its {source.classes[row]!r} finds the data's "
-            f"{names[row]!r}. Correct the data's names, or leave this teacher out. If its own names are wrong and "
-            f"it is the only teacher, set this in the Exp:\n    {setting}"
+        moved = (row for row, label in enumerate(labels) if 0 <= label != member.labels[row])
+        example = next((f": its {source.classes[row]!r} finds the data's {names[row]!r}" for row in moved), "")
+        return UserError(
+            f"The class names of {member.name} contradict the data{example}. Correct the data's names, or leave this "
+            f"teacher out. If its own names are wrong and it is the only teacher, set this in the Exp:\n    {setting}"
         )
-    if was_assumed and (missing or _merges(member)):
-        unclear = f"which output is {listed(missing)}" if missing else "all the outputs that class_map merges"
-        raise UserError(
-            f"{member.name} names no classes and has them in another order than the data, which does not show "
-            f"{unclear}. Complete this line, and set it in the Exp:\n    {setting}"
-        )
+    unclear = f"which output is {listed(missing)}" if missing else "all of that order"
+    return UserError(
+        f"{member.name} names no classes and has them in another order than the data, which does not show "
+        f"{unclear}. Complete this line, and set it in the Exp:\n    {setting}"
+    )
 
 
 def check_teacher(
@@ -95,10 +91,12 @@ def check_teacher(
 
 def _score(member: Teacher, title: str, evaluator: Evaluator, precision: Precision, must_find: bool) -> float:
     truth = evaluator.annotations
-    if _merges(member):  # before NMS, so that it sees merged classes as one
+    if merges(member.labels):  # before NMS, so that it sees merged classes as one
         detections = replace(evaluator, labels=member.labels).detect(member.network, precision)
     else:
-        detections = relabelled(evaluator.detect(member.network, precision), member.labels)
+        found = evaluator.detect(member.network, precision)
+        labels = np.array(member.labels)[found.labels]
+        detections = replace(found, labels=labels)[labels >= 0]
     scores = evaluator.score(detections)
     logger.info(f"{title} on {len(truth)} validation images: {scores.headline}\n{scores.class_table()}")
 
@@ -111,7 +109,3 @@ def _score(member: Teacher, title: str, evaluator: Evaluator, precision: Precisi
             f"{FINDS_NOTHING} If it was trained on other classes, name them in teacher_classes."
         )
     return scores.ap
-
-
-def _merges(member: Teacher) -> bool:
-    return len(member.labels) - member.labels.count(-1) > sum(member.known_classes)

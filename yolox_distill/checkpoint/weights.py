@@ -10,7 +10,7 @@ from loguru import logger
 from torch import Tensor, nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, uncompiled
-from yolox_distill.data.classes import COCO_CLASSES
+from yolox_distill.checkpoint.releases import ARCHITECTURES
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import Architecture
 from yolox_distill.release_names import RELEASES
@@ -23,16 +23,6 @@ _STEM_WEIGHT = f"{_STEM}conv.weight"
 _DARKNET_STEM = "backbone.backbone.stem.0."
 _DARKNET53_MARK = "backbone.backbone.dark4.8.layer2.conv.weight"  # Darknet21 has fewer blocks
 _BATCH_NORM_EPS = 1e-3
-# By depth, width, depthwise and backbone.
-_RELEASE_SHAPES = {
-    (0.33, 0.25, True, "cspdarknet"): "yolox-nano",
-    (0.33, 0.375, False, "cspdarknet"): "yolox-tiny",
-    (0.33, 0.5, False, "cspdarknet"): "yolox-s",
-    (0.67, 0.75, False, "cspdarknet"): "yolox-m",
-    (1.0, 1.0, False, "cspdarknet"): "yolox-l",
-    (1.33, 1.25, False, "cspdarknet"): "yolox-x",
-    (1.0, 1.0, False, "darknet53"): "yolox-darknet",
-}
 
 
 def can_be_legacy(checkpoint: Checkpoint) -> bool:
@@ -101,12 +91,9 @@ def read_architecture(checkpoint: Checkpoint, exp_flag: str) -> Architecture:
 
 def release_size(checkpoint: Checkpoint) -> tuple[int, int] | None:
     """Returns the input size of a file that has the name, the network and the class count of one of Megvii's."""
-    if checkpoint.is_ours or checkpoint.class_count != len(COCO_CLASSES):
-        return None
+    release = next((name for name in ARCHITECTURES if checkpoint.path.name == f"{name.replace('-', '_')}.pth"), None)
     with suppress(UserError):
-        found = read_architecture(checkpoint, "-f")
-        release = _RELEASE_SHAPES.get((found.depth, found.width, found.depthwise, found.backbone))
-        if release and checkpoint.path.name == f"{release.replace('-', '_')}.pth":
+        if release and not checkpoint.is_ours and read_architecture(checkpoint, "-f") == ARCHITECTURES[release]:
             return RELEASES[release], RELEASES[release]
     return None
 

@@ -1,13 +1,16 @@
 """Reading a network's class order from what it calls the labelled boxes that it finds.
 
 No order is chosen for its AP, which would flatter a weak network: each class needs a clear majority of its own.
-`votes` counts boxes by the data's class and the network's output, and an order gives each class its output, or -1.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+Votes = NDArray[np.float64]  # boxes, by the data's class and the network's output
+Labels = list[int]  # an order: the data's class for each of the network's outputs, or -1
 
 _MAJORITY = 0.6
 _DOUBT = 3  # votes that are counted against every output, so that a majority takes five boxes or more
@@ -15,7 +18,40 @@ _FEWEST_VOTES = 5
 _HARDLY_EVER, _SELDOM = 0.1, 0.2
 
 
-def shown_outputs(votes: NDArray[np.float64]) -> dict[int, int]:
+class Reading(NamedTuple):
+    labels: Labels
+    is_whole: bool  # else they are only the part that the votes show
+
+
+def read_order(votes: Votes, orders: Sequence[Labels], needed: Sequence[bool]) -> Reading:
+    """Returns the first of `orders` that the votes do not contradict, or else the order that they show.
+
+    That one is whole if it places all the `needed` classes, or all but one for which just one output is left.
+    """
+    if allowed := next((order for order in orders if not contradicts(votes, order)), None):
+        return Reading(allowed, is_whole=True)
+    labels, left = [-1] * votes.shape[1], votes.copy()
+    while shown := shown_outputs(left):
+        for label, output in shown.items():
+            labels[output], left[label], left[:, output] = label, 0, 0
+    if orders:
+        displaced = [assumed for assumed, label in zip(orders[0], labels, strict=True) if 0 <= label != assumed]
+        # One class that has moved may only be mistaken for another that the network knows.
+        is_told = len(displaced) > 1 or any(label >= 0 and not needed[label] for label in displaced)
+        if not is_told or merges(orders[0]):
+            return Reading(labels, is_whole=False)
+    missing = [label for label, is_needed in enumerate(needed) if is_needed and label not in labels]
+    if len(missing) == labels.count(-1) == 1:
+        labels[labels.index(-1)] = missing.pop()
+    return Reading(labels, is_whole=not missing)
+
+
+def merges(labels: Labels) -> bool:
+    """Returns whether several outputs stand for one class."""
+    return len(labels) - labels.count(-1) > len(set(labels) - {-1})
+
+
+def shown_outputs(votes: Votes) -> dict[int, int]:
     """Returns the output of each class that has a clear majority. Where two name one output, the clearer has it."""
     shares, outputs = votes / (votes.sum(axis=1, keepdims=True) + _DOUBT), dict[int, int]()
     for label in np.argsort(-shares.max(axis=1), kind="stable").tolist():
@@ -25,13 +61,16 @@ def shown_outputs(votes: NDArray[np.float64]) -> dict[int, int]:
     return outputs
 
 
-def contradicts(votes: NDArray[np.float64], order: Sequence[int]) -> bool:
+def contradicts(votes: Votes, labels: Labels) -> bool:
     """Returns whether the votes speak against this order. Confusing a class with a similar one does not."""
-    known = [label for label, output in enumerate(order) if output >= 0 and votes[label].any()]
+    order = {label: output for output, label in enumerate(labels) if label >= 0}
+    # The outputs of a merged class count as one.
+    votes = votes @ np.eye(len(labels))[[order.get(label, output) for output, label in enumerate(labels)]]
+    known = [label for label in order if votes[label].any()]
     answers = set(votes[known].argmax(axis=1).tolist())
     if len(known) > 1 and len(answers) == 1:
         return False  # A network that has one answer for everything shows no order.
-    moved = {label: output for label, output in shown_outputs(votes).items() if order[label] not in (-1, output)}
+    moved = {label: output for label, output in shown_outputs(votes).items() if order.get(label, output) != output}
     vacated = {order[label] for label in moved}
     for label, output in moved.items():
         if output in vacated or votes[label, order[label]] < _HARDLY_EVER * votes[label].sum():
@@ -40,17 +79,3 @@ def contradicts(votes: NDArray[np.float64], order: Sequence[int]) -> bool:
     total, agreeing = votes[known].sum(), sum(votes[label, order[label]] for label in known)
     is_consistent = len(answers) == len(known) and votes[known].max(axis=1).sum() > (1 - _SELDOM) * total
     return bool(is_consistent and total >= _FEWEST_VOTES and agreeing < _SELDOM * total)
-
-
-def whole_order(votes: NDArray[np.float64], assumed: Sequence[int]) -> list[int] | None:
-    """Returns the other order than `assumed` that the votes show, if they place all classes or all but one."""
-    outputs, left = dict[int, int](), votes.copy()
-    while shown := shown_outputs(left):
-        outputs |= shown
-        left[list(shown)] = left[:, list(shown.values())] = 0
-    free = sorted(set(range(votes.shape[1])) - set(outputs.values()))
-    # One class that has moved may only be mistaken for another, which the network never finds.
-    moved = sum(assumed[label] != output for label, output in outputs.items())
-    if votes.shape[0] != votes.shape[1] or len(free) > 1 or moved < 2:
-        return None
-    return [outputs[label] if label in outputs else free[0] for label in range(len(votes))]

@@ -15,7 +15,6 @@ from yolox_distill.inference.detections import DetectionTable
 SAME_OBJECT = 0.5
 UNMATCHED, IGNORED = -1, -2
 CONFIDENT = 0.1
-_MAJORITY = 0.6
 
 
 def match(truth: Annotations, detections: DetectionTable) -> NDArray[np.int64]:
@@ -92,15 +91,3 @@ def class_votes(truth: Annotations, detections: DetectionTable, network_classes:
         seen, surest = close.any(axis=0), found[close.argmax(axis=0)]
         np.add.at(votes, (truth.labels[rows][seen], confident.labels[surest[seen]]), 1)
     return votes
-
-
-def apparent_class_rows(truth: Annotations, detections: DetectionTable, teacher_classes: int) -> dict[int, int]:
-    """The teacher's class for each class of the data whose boxes it finds and mostly calls one thing.
-
-    Empty where two classes of the data get the same answer, since then no order explains it.
-    """
-    votes = class_votes(truth, detections, teacher_classes)
-    boxes = np.bincount(truth.labels, minlength=len(votes))
-    clear = (votes.max(axis=1) > _MAJORITY * votes.sum(axis=1)) & (votes.sum(axis=1) >= boxes / 4)
-    rows_by_label = {int(label): int(votes[label].argmax()) for label in np.flatnonzero(clear)}
-    return rows_by_label if len(set(rows_by_label.values())) == len(rows_by_label) else {}

@@ -1,7 +1,6 @@
 """The table of formats. A new one takes a row here, and a module with its writer and its reader."""
 
 import copy
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,6 +60,4 @@ def output_format(output: Path, *, decode: bool, with_nms: bool, onnx_flags: Seq
     with explaining_failure(output, "Name a file in another folder."):
         if output.is_dir() or not output.parent.is_dir():
             raise UserError(f"{output} cannot be written. Name a file in a folder that exists.")
-        with tempfile.TemporaryFile(dir=output.parent, buffering=0) as probe:
-            probe.write(b"0")
     return chosen
