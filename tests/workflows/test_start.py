@@ -1,6 +1,7 @@
 """What a student starts from, and the sizes and the learning rate that follow."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -203,20 +204,21 @@ def test_training_from_scratch_learns(tiny_overrides, tiny_data, tmp_path):
     body = """
     def get_data(self):
         table = Base.get_data(self).split("train")
-        boxes = [(table.boxes[table.rows(row)], table.labels[table.rows(row)]) for row in range(4)]
+        boxes = [(table.boxes[table.rows(row)], table.labels[table.rows(row)]) for row in range(5)]
         records = [(path, box, [str(n) for n in labels]) for path, (box, labels) in zip(table.paths, boxes)]
-        return Dataset.from_records({"train": records, "val": records})
+        return Dataset.from_records({"train": records[:4], "val": records[4:]})
     """
     exp = get_exp(exp_file(tmp_path / "exp.py", body, "from yolox_distill.data.dataset import Dataset\n"))
     settings = "optimizer_name adamw mosaic_prob 0 flip_prob 0 hsv_prob 0 ema False no_aug_epochs 0 warmup_epochs 1"
     exp.merge([*tiny_overrides, *settings.split(), "max_epoch", "1", "basic_lr_per_img", "0.0025"])
     plan = assembled(exp)
-    before = plan.evaluator.evaluate(plan.model.student.eval(), plan.precision).ap
+    on_train = replace(plan.evaluator, annotations=plan.data.dataset.split("train"))
+    before = on_train.evaluate(plan.model.student.eval(), plan.precision).ap
     trainer, batch = build_trainer(plan, 1.0), plan.loader.trial_batch()
     plan.model.train()
     for _ in range(120):
         trainer.step(batch, StepPlan(0.01))
-    assert before < 0.01 and plan.evaluator.evaluate(trainer.deployable(), plan.precision).ap > 0.3
+    assert before < 0.01 and on_train.evaluate(trainer.deployable(), plan.precision).ap > 0.3
 
 
 def test_other_ranks_take_the_start_of_rank_0_and_look_for_none(tiny_exp, empty_cache):

@@ -6,16 +6,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.builders import numbered_teacher
+from tests.support.builders import numbered_teacher, tiny_network
 from tests.support.commands import CPU, assembled, exp_file
+from yolox_distill.assembly.class_order import ClassProbe
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.resolve import resolve
 from yolox_distill.assembly.teachers import build_teacher, open_teachers
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.data.dataset import open_dataset
+from yolox_distill.data.images import read_image
 from yolox_distill.distill.methods.objectness import divergence
 from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
+from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp import Exp
 from yolox_distill.models.network import Architecture
 from yolox_distill.workflows.train import train
@@ -81,6 +84,14 @@ def test_eighty_nameless_classes_are_cocos_where_the_data_has_cocos_names(tiny_e
     tiny_exp.override("class_map", dict(zip(SHAPES, ("dog", "car", "person", "bus"), strict=True)))
     run = assembled(tiny_exp, teacher=numbered_teacher(tmp_path / "80.pth", range(80), named=False))
     assert rows_taught(run.teacher) == [16, 2, 0, 5]
+
+
+def test_the_reader_of_an_own_validation_set_is_not_given_training_images(tiny_data):
+    dataset, seen = open_dataset(tiny_data), set()
+    val = dataset.split("val")
+    evaluator = Evaluator(val, (64, 64), read=lambda path, size: seen.add(path) or read_image(path, size))
+    ClassProbe(dataset, evaluator, CPU, [True] * 4).read(tiny_network(0.0625, 4).eval(), 4, [[0, 1, 2, 3]])
+    assert seen and seen <= set(val.paths)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from yolox_distill.atomic import explaining_failure
+from yolox_distill.atomic import check_writable, explaining_failure
 from yolox_distill.checkpoint.contents import ModelInfo, description, load_checkpoint, write_slim
 from yolox_distill.errors import UserError
 from yolox_distill.exporting import onnx
@@ -60,4 +60,5 @@ def output_format(output: Path, *, decode: bool, with_nms: bool, onnx_flags: Seq
     with explaining_failure(output, "Name a file in another folder."):
         if output.is_dir() or not output.parent.is_dir():
             raise UserError(f"{output} cannot be written. Name a file in a folder that exists.")
+    check_writable(output.parent)
     return chosen
