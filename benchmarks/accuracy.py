@@ -56,7 +56,8 @@ _SHORT_HALF = _BCCD_NANO.but("width 0.125", seeds=1)
 _AQUARIUM_NANO = Case("aquarium", "input_size 192 max_epoch 10")
 _AQUARIUM_HALF = Case("aquarium", "input_size 256 max_epoch 20 width 0.125")
 _SCRATCH = _BCCD_HALF.but(pretrained=None, teacher=_BCCD_TEACHER)
-_AQUARIUM_SCRATCH = _AQUARIUM_HALF.but(pretrained=None, teacher="aquarium_nano_256.pth")
+# From the start of the run without a teacher, so that the method alone makes the difference.
+_AQUARIUM_TAUGHT = _AQUARIUM_HALF.but(start=_COCO, teacher="aquarium_nano_256.pth")
 _RESCALED_METHODS = ("weighted_hint", "mgd", "fgd")
 # Three steps an epoch, so about as many steps as on the whole split.
 _FEW = _SCRATCH.but("max_epoch 170 warmup_epochs 9 no_aug_epochs 6 eval_interval 40", labelled=20)
@@ -105,8 +106,7 @@ CASES = {
     "float16": _SCRATCH.but(recipe="objectness,cwd", fp16=True),
     **{method: _SCRATCH.but(recipe=method, seeds=1) for method in (*METHODS, "lad")},
     **{method: _SCRATCH.but(recipe=method) for method in _RESCALED_METHODS},
-    "aquarium_scratch_alone": _AQUARIUM_SCRATCH.but(teacher=None),
-    **{f"aquarium_{method}": _AQUARIUM_SCRATCH.but(recipe=method) for method in _RESCALED_METHODS},
+    **{f"aquarium_{method}": _AQUARIUM_TAUGHT.but(recipe=method) for method in _RESCALED_METHODS},
     "dinov2": _SCRATCH.but(teacher="hf:facebook/dinov2-small", seeds=1),
     "few": _FEW,
     "few_unlabeled": _FEW.but(unlabeled=True),

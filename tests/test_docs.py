@@ -124,7 +124,10 @@ def test_the_python_blocks_run_and_so_do_the_hooks_that_they_define(page, reader
         yolox_distill.export("yolox-s", "student.onnx", test_size=64)
     # No long runs, and no downloads.
     train, resnet = yolox_distill.train, torchvision.models.resnet18
-    tiny = dict(zip(TINY.split()[:-2:2], TINY.split()[1::2], strict=False)) | {"test_size": 64}
+    tiny = dict(zip(TINY.split()[:-2:2], TINY.split()[1::2], strict=False)) | {
+        "test_size": 64,
+        "teacher_check_images": 0,
+    }
     monkeypatch.setitem(vars(yolox_distill), "train", lambda exp, **keywords: train(exp, **keywords | tiny))
     monkeypatch.setattr(torchvision.models, "resnet18", lambda weights: resnet())
 

@@ -157,7 +157,7 @@ def test_slim_weights_load_again_with_the_datas_names_and_their_size(name, fp16,
     flags = ["--fp16"] * fp16
     assert command("export", "-c", tiny_teacher, "--tsize", 96, "--data", tiny_data, "--output", file, *flags) == 0
     slim, classes = load_checkpoint(file), ("circle", "square", "star", "triangle")
-    assert slim.info == ModelInfo(Architecture(0.33, 0.125, False, 4), classes, (96, 96), (96, 96))
+    assert slim.info == ModelInfo(Architecture(0.33, 0.125, False, 4), classes, (96, 96), (96, 96), "")
     torch.testing.assert_close(slim.weights, tiny_network(0.125, 4, seed=1).state_dict(), atol=1e-3 * fp16, rtol=0)
     assert (file.stat().st_size < 0.6 * tiny_teacher.stat().st_size) == fp16
     exp = Exp()

@@ -80,7 +80,7 @@ def test_a_run_on_images_alone_resumes_exactly(fp16, checkpoint, tiny_data, tmp_
     exp = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017")
     options = TrainOptions(int8=True, checkpoint=checkpoint, fp16=fp16)
     unbroken = run_outcome(train(exp, options).folder)
-    assert unbroken["/latest_ckpt.pth/training/meter/skipped"] == 0
+    assert unbroken["/latest_ckpt.pth/training/meter/skipped"] <= fp16  # Its loss scale may back off once.
     stop_after(2, exp, options, monkeypatch)
     assert not differences(unbroken, run_outcome(train(exp, TrainOptions(int8=True, resume=True, fp16=fp16)).folder))
     changed = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017", int8_symmetric=True)

@@ -124,7 +124,7 @@ def test_a_mixed_run_in_float16_resumes_exactly_with_a_cache(exp, tiny_teacher, 
 def test_validation_images_and_broken_files_are_left_out(tiny_exp, tiny_data, tiny_teacher, tmp_path, logged):
     tiny_exp.unlabeled_dir = str(tiny_data)
     assert len(assembled(tiny_exp, teacher=tiny_teacher).data.unlabeled) == 12
-    assert any("5 images" in line and "left out" in line for line in logged)
+    assert any(line.startswith("WARNING 5 of") and "unlabelled images are left out" in line for line in logged)
     shutil.copytree(tiny_data, tmp_path / "copy")
     (tmp_path / "copy" / "empty.jpg").touch()
     tiny_exp.unlabeled_dir = str(tmp_path / "copy")
