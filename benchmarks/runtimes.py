@@ -10,13 +10,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 from measuring import assets
 
 import yolox_distill as yd
 from yolox_distill.data.images import read_image
 from yolox_distill.data.loading.source import letterbox
 from yolox_distill.text import table
+
+# isort: split
+import onnxruntime  # After the package, which switches its telemetry off.
 
 SIZE = 416
 FILES = {
