@@ -43,7 +43,9 @@ def table_of(paths: list[str]) -> Annotations:
 def seconds_to_part(tables: dict[str, Annotations]) -> tuple[float, int]:
     """Returns the time, and how many copies were kept apart from their originals."""
     start = time.perf_counter()
-    train, val, _ = partition({split: Images.of(table) for split, table in tables.items()})
+    train, val, _ = partition(
+        {split: Images.of(table) for split, table in tables.items()}, Path(tables["train"].paths[0]).parent
+    )
     seconds = time.perf_counter() - start
     numbers = [{int(Path(path).stem) for path in side.table.paths} for side in (train, val)]
     twins = [(number - 1, number) for number in range(1, max(map(max, numbers)), _COPY_EVERY)]

@@ -1,5 +1,6 @@
 import hashlib
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,13 +14,13 @@ from yolox_distill.data.table import Annotations, TextColumn
 from yolox_distill.errors import UserError
 
 
-def held_of(paths):
+def held_of(paths, root="/data"):
     """The paths that are held out of images that are all different."""
     count = len(paths)
     table = Annotations.without_boxes(("cat",), TextColumn(paths), np.full((count, 2), 9))
     table = table.with_boxes(np.arange(count), np.tile([0, 0, 5, 5], (count, 1)), np.zeros(count))
     blank = Signatures(paths, np.zeros(count, np.uint64), np.full((count, SIDE, SIDE), np.nan, np.float16))
-    return [paths[row] for row in held_out(table, blank, np.zeros(count, bool))]
+    return [paths[row] for row in held_out(table, blank, np.zeros(count, bool), Path(root))]
 
 
 def hashed(number):
@@ -35,7 +36,7 @@ def test_an_image_keeps_its_side_as_the_dataset_grows(name):
     assert len(whole) == pytest.approx(0.15 * 1400, rel=0.2)
     for part in (paths[:700], paths[700:], paths[::2]):
         assert set(held_of(part)) == whole.intersection(part)
-    assert len(held_of([f"/elsewhere{path}" for path in paths[::-1]])) == len(whole)
+    assert len(held_of([f"/elsewhere{path}" for path in paths[::-1]], "/elsewhere/data")) == len(whole)
 
 
 @pytest.mark.parametrize(("step", "blocks"), [(1, 4), (4, 4), (30, 8), (1000, 16)])
@@ -43,6 +44,23 @@ def test_numbered_frames_are_held_out_in_blocks(step, blocks):
     held = [int(path[6:-4]) for path in held_of([f"frame_{step * index}.jpg" for index in range(400)])]
     assert len(held) == pytest.approx(60, abs=6)
     assert 1 + sum(later - earlier > step for earlier, later in pairwise(held)) <= blocks + 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "frame_{0:04}_cam1.jpg",
+        "{3}-frame_{0:04}.jpg",
+        "clip{1}/frame_{2:03}.jpg",
+        "clip{1}_{2}.jpg",
+        "frame_{0}_jpg.rf.{3}.jpg",
+    ],
+)
+def test_frames_are_known_under_the_names_that_tools_give_them(name):
+    paths = [name.format(number, number // 20, number % 20, hashed(number)[:8]) for number in range(4000)]
+    held = set(held_of(paths))
+    assert len(held) == pytest.approx(600, rel=0.3)
+    assert sum((one in held) != (other in held) for one, other in pairwise(paths)) < len(held) / 4
 
 
 def test_renamed_and_resized_copies_are_held_out_together(tmp_path):
@@ -68,8 +86,8 @@ def test_what_a_network_has_learnt_is_not_held_out(tmp_path):
         return dataset.with_histories([ImageHistory.of([signatures_of(map(str, learnt))], [])])
 
     assert numbers(knowing(set(paths) - {paths[n] for n in spared}).for_training()[1]) == set(spared)
-    with pytest.raises(UserError, match="were trained on 30 of the 30 images"):
-        knowing(paths).for_training()
+    with pytest.raises(UserError, match="were trained on 29 of the 30 images"):
+        knowing(paths[1:]).for_training()
 
 
 def test_test_images_that_are_val_images_give_no_verdict(tmp_path):

@@ -93,8 +93,8 @@ def test_eval_leaves_out_what_the_network_or_its_teacher_has_learnt(teacher, gro
     assert [scored_by_eval(teacher, grown, split) for split in (None, "test")] == [{8, 11}, {12, 13}]
     assert scored_by_eval(teacher, grown, "train") == {0, 1, 9, 10}
     student = train(exp_on(grown), TrainOptions(teacher=teacher)).best_checkpoint
-    assert scored_by_eval(student, dataset(tmp_path / "other", valid=[4, 10, 20])) == {20}
-    with pytest.raises(UserError, match="No val image is left to score"):
+    assert scored_by_eval(student, dataset(tmp_path / "other", valid=[4, 10, 20, 21])) == {20, 21}
+    with pytest.raises(UserError, match="Too few val images are left to score"):
         scored_by_eval(student, dataset(tmp_path / "seen", valid=[4, 10]))
 
 
@@ -107,7 +107,7 @@ def test_compare_chooses_on_a_held_out_share_and_judges_on_test(teacher, tmp_pat
     assert numbers(distilled.data.val) == numbers(alone.data.val) < set(range(20, 25))
     assert numbers(distilled.data.dataset.partition.test.table) == {12, 13}
     comparison = compare(exp_on(data), options, seeds=1)
-    assert comparison.split == "test" and "on test images, which chose nothing" in comparison.report()
+    assert comparison.split == "test" and "on 2 test images, which chose nothing" in comparison.report()
     shutil.rmtree(data / "test")
     assert "not on a test split" in compare(exp_on(data), options, seeds=1).report()
 
@@ -172,6 +172,37 @@ def test_a_released_run_keeps_its_split_and_is_scored_without_its_copies(tmp_pat
     assert any("has learnt 1 of its 3 validation images" in line for line in logged)
     assert scored_by_eval(old, data) == scored_by_eval(latest, data) == held - {min(held)}
     assert numbers(resolve(exp_on(data), TrainOptions(teacher=old)).data.val) == held - {min(held)}
+    (data / "train/labels/0.txt").write_text("0 0.5 0.5 0.3 0.3\n")  # It is then no longer just that run's dataset.
+    assert scored_by_eval(old, data) <= held
+    assert numbers(resolve(exp_on(dataset(data, test=[60])), TrainOptions(teacher=old)).data.val) <= held
+
+
+def test_a_released_comparison_keeps_its_held_out_share(teacher, tmp_path, monkeypatch):
+    data, options = dataset(tmp_path / "data", train=range(20, 40)), TrainOptions(teacher=teacher)
+    with monkeypatch.context() as patched:
+        patched.setattr("yolox_distill.assembly.lineage.Lineage.parted", lambda _, one: one.parted_as_released())
+        begun = Trials(exp_on(data), options, tmp_path).distilled(None, 0)
+        stop_after(1, begun.exp, begun.options, monkeypatch)
+    trials = Trials(exp_on(data), options, tmp_path)
+    held = numbers(trials.begin(None, 0).data.val)
+    assert held == numbers(open_dataset(data).parted_as_released().for_training()[1])
+    assert trials.distilled(None, 0).options.resume and numbers(resolve(*trials.alone(0)).data.val) == held
+
+
+def test_what_a_start_had_learnt_stays_out_of_the_scores_among_similar_photos(tmp_path, monkeypatch):
+    def export(root, splits, quality):
+        for split, shots in splits.items():
+            for shot in shots:
+                image = photo(99)
+                image.paste((255, 255, 255), (20 * shot, 40, 20 * shot + 4, 44))
+                save(image, yolo_split(root, split, [100 + shot]) / f"{split}/images/{100 + shot}.jpg", quality=quality)
+        return dataset(root, valid=[50, 51])
+
+    start = train(exp_on(export(tmp_path / "a/data", {"train": [0, 1, 2]}, 90)), TrainOptions()).best_checkpoint
+    exp = exp_on(data := export(tmp_path / "b/data", {"train": [1, 2], "valid": [0]}, 80), "max_epoch", 2)
+    stop_after(1, exp, TrainOptions(checkpoint=start), monkeypatch)
+    assert numbers(resolve(exp, TrainOptions(checkpoint=start, resume=True)).data.val) == {50, 51}
+    assert scored_by_eval(tmp_path / "b/runs/run/latest_ckpt.pth", data) == {50, 51}
 
 
 @pytest.mark.slow

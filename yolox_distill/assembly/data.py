@@ -119,7 +119,7 @@ def _unlabeled_alone(exp: Exp, folder: Path, teachers: Sequence[TeacherSource], 
     if as_released := lineage.keeps(released[0]):
         raw, val = map(Images.of, released)
     else:
-        raw, val = hold_out(Images.of(table))
+        raw, val = hold_out(Images.of(table), folder.expanduser().absolute())
         raw = without_leaks(raw, {"held-out": val}, "unlabelled")
     logger.info(
         f"No dataset is named, so the teacher alone teaches, on {len(raw)} images. {len(val)} more are held "

@@ -15,7 +15,7 @@ from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.loading.source import fingerprint
-from yolox_distill.data.splitting.history import ImageHistory
+from yolox_distill.data.splitting.history import ImageHistory, learnt_by_any
 from yolox_distill.data.splitting.partition import Images, find_leaks
 from yolox_distill.data.splitting.released import released_train_and_val
 from yolox_distill.data.table import Annotations
@@ -32,7 +32,9 @@ def run_record(checkpoint: Checkpoint | None) -> Record:
     """Returns what a checkpoint says about its run, or slim weights about their images. Foreign ones say nothing."""
     if not (checkpoint and checkpoint.is_ours):
         return {}
-    return checkpoint.contents.get("run") or {"held_out": checkpoint.info.held_out}
+    return {"classes": checkpoint.info.classes} | (
+        checkpoint.contents.get("run") or {"held_out": checkpoint.info.held_out}
+    )
 
 
 def model_record(model: Model) -> Record:
@@ -84,16 +86,12 @@ class Lineage:
         return dataset.parted_as_released() if released and self.keeps(released[0]) else dataset
 
     def histories(self, dataset: Dataset | None) -> list[ImageHistory]:
-        """Returns the histories that are recorded, and those of older runs on just this dataset."""
+        """Returns the histories that are recorded, and what this dataset shows of the other weights'."""
         histories = [ImageHistory.of_record(record["images"]) for record in self.records if "images" in record]
-        exports = {record["held_out"] for record in self.records if record.keys() == {"held_out"}} - {""}
-        if dataset and exports and dataset.split_names == ("train",):
-            histories += filter(None, (_history_of_export(dataset, held_out) for held_out in exports))
-        older = [record for record in self.records if "train_data" in record and "images" not in record]
-        released = _released_tables(dataset) if dataset and older else None
-        if dataset and released and any(_trained_on(record, released[0]) for record in older):
-            scored = [released[1], *(table for split, table in dataset.tables().items() if split == "test")]
-            histories.append(_history([dataset.images_of(released[0])], list(map(dataset.images_of, scored))))
+        others = [record for record in self.records if record and "images" not in record]
+        if dataset and "train" in dataset.split_names:
+            with suppress(UserError):  # Then no run was made on it, and scoring needs no train split.
+                histories += filter(None, [_inferred_history(record, dataset) for record in others])
         return histories
 
     def record(
@@ -103,6 +101,11 @@ class Lineage:
         inherited = dataset.histories if dataset else self.histories(None)
         test = dataset.partition.test if dataset and "train" in dataset.split_names else None
         scored = [val, test] if test else [val]
+        files = {"train_files": _files_digest(learnt), "val_files": _files_digest([val])}
+        if dataset and inherited:
+            # As the very files, since among all that is inherited their pictures may no longer be recognised.
+            given = [dataset.images_of(table) for split, table in dataset.tables().items() if split != "train"]
+            learnt = [*learnt, *(one.where(learnt_by_any(inherited, one.signatures)) for one in given)]
         if not as_released:
             history = ImageHistory.of([one.signatures for one in learnt], [one.signatures for one in scored], inherited)
         else:
@@ -112,7 +115,6 @@ class Lineage:
                     f"This run goes on with the split that it began with, and has learnt {count} of its {len(val)} "
                     "validation images. That flatters its AP: take the figure from `eval`, which leaves them out."
                 )
-        files = {"train_files": _files_digest(learnt), "val_files": _files_digest([val])}
         is_held_out = dataset and "val" not in dataset.split_names
         files["held_out"] = _short_digests(val).tobytes().hex() if is_held_out else ""
         return {"images": history.as_record(), "released_split": as_released, **files}
@@ -130,16 +132,29 @@ def _history(
     return ImageHistory.of([one.signatures for one in known], [one.signatures for one in unseen], inherited)
 
 
-def _history_of_export(dataset: Dataset, held_out: str | None) -> ImageHistory | None:
-    """Returns the history of an export on a dataset that has only a train split, unless it is not its run's."""
-    if held_out is None:
-        train, val = map(dataset.images_of, released_train_and_val(dataset.tables()))
-        return _history([train], [val])
-    images = dataset.images_of(dataset.split("train"))
-    is_held = np.isin(_short_digests(images), np.frombuffer(bytes.fromhex(held_out), "<u4"))
+def _inferred_history(record: Record, dataset: Dataset) -> ImageHistory | None:
+    """Returns what an export, or a checkpoint without a history, has learnt of this dataset, as far as that shows."""
+    is_export, has_val = "train_data" not in record, "val" in dataset.split_names
+    if is_export and (has_val or record["held_out"] == ""):
+        return None
+    tables = dataset.tables()
+    given = [table for split, table in tables.items() if split != "train"]
+    train, val = released_train_and_val({"train": tables["train"]})
+    for learnt, scored in ((tables["train"], given), (train, [val, *given])):
+        if _trained_on(record, learnt):
+            return _history([dataset.images_of(learnt)], list(map(dataset.images_of, scored)))
+    if has_val or set(record.get("classes") or dataset.classes).isdisjoint(dataset.classes):
+        return None
+    # With the data's classes, it may well be of an earlier state of this dataset.
+    images = dataset.images_of(tables["train"])
+    if held_out := record.get("held_out"):
+        is_held = np.isin(_short_digests(images), np.frombuffer(bytes.fromhex(held_out), "<u4"))
+    else:
+        is_held = np.isin(list(images.table.paths), list(val.paths))
     if not is_held.any():
         return None
-    return ImageHistory.of([images.where(~is_held).signatures], [images.where(is_held).signatures])
+    unseen = [images.where(is_held), *map(dataset.images_of, given)]
+    return ImageHistory.of([images.where(~is_held).signatures], [one.signatures for one in unseen])
 
 
 def _short_digests(images: Images) -> NDArray[np.uint32]:

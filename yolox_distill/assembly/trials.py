@@ -11,6 +11,7 @@ from loguru import logger
 
 from yolox_distill.assembly import first_release
 from yolox_distill.assembly.inputs import changed_since, inputs_digest
+from yolox_distill.assembly.lineage import Lineage
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.parts import run_folder
 from yolox_distill.assembly.resolve import Plan, resolve
@@ -18,6 +19,7 @@ from yolox_distill.assembly.resume import identity
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.data.loading.source import Size
+from yolox_distill.data.splitting.partition import find_leaks
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.exp import Exp
 from yolox_distill.exp.base import checked_copy
@@ -50,6 +52,7 @@ class Trials:
         )
         self._teacher_hashes: set[str] = set()  # of the files of teachers that know the classes
         self._like: Mapping[str, Any] | None = None  # the record of a run that the first release began here
+        self._split_like: Mapping[str, Any] | None = None  # that of a run which a release held other images out for
         self._teacher_size: Size | None = None
         self._inputs: dict[bool, str] = {}  # by whether there is a teacher
 
@@ -62,6 +65,8 @@ class Trials:
                 f"{self._folder} was begun by an earlier release, so this goes on under that release's defaults, "
                 "without pretrained weights. Name another folder with -expn to compare under today's."
             )
+        else:
+            self._keep_released_split(recipe, seed)
         plan = self._plan(exp, options)
         self._teacher_size = setting(plan.exp, "teacher_size")
         members = zip(options.teachers, plan.teacher.members if plan.teacher else (), strict=False)
@@ -105,7 +110,7 @@ class Trials:
             digest = hashlib.sha256(repr(decisive).encode()).hexdigest()[:8]
         exp.override("exp_name", f"{title}_seed{exp.seed}_{self._world.gather(digest)[0]}")
         started = self._world.gather(run_folder(exp).latest.exists())[0]
-        return Trial(exp, replace(options, resume=started), self._world, self._like)
+        return Trial(exp, replace(options, resume=started), self._world, self._like or self._split_like)
 
     def _exp_of(self, recipe: str | None, seed: int) -> Exp:
         exp = checked_copy(self._exp)
@@ -116,7 +121,20 @@ class Trials:
     def _plan(self, exp: Exp, options: TrainOptions, like: Mapping[str, Any] | None = None) -> Plan:
         """Returns a plan without showing its log, since the run itself will say the same."""
         with logger.contextualize(file_only=True), random_state_kept(options.precision().device):
-            return resolve(exp, options, self._world, like or self._like)
+            return resolve(exp, options, self._world, like or self._like or self._split_like)
+
+    def _keep_released_split(self, recipe: str | None, seed: int) -> None:
+        """Goes on with the share of train that a release held out for this run, unless train had copies of it."""
+        for latest in sorted(self._folder.glob(f"{_folder_title(recipe)}_seed{seed}_*/latest_ckpt.pth")):
+            self._split_like = load_checkpoint(latest).contents["run"]
+            if Lineage((), self._split_like).began_as_released and not first_release.is_first_release(self._split_like):
+                dataset = self._plan(self._exp_of(recipe, seed), self._options).data.labelled
+                if dataset and dataset.split_names == ("train",):
+                    train, val, _ = dataset.partition
+                    if not find_leaks(train, {"val": val}) and self.distilled(recipe, seed).options.resume:
+                        return
+            self._split_like = None
+            self._inputs.clear()
 
     def _begun_by_first_release(self, exp: Exp, recipe: str | None) -> Mapping[str, Any] | None:
         """Returns the record of this very run, if the first release began it and what it reads is still the same."""

@@ -172,7 +172,7 @@ class Dataset:
             return Partition(*map(self.images_of, released_train_and_val(tables)))
         if "val" in tables and tables["val"].crowd.all():
             raise _only_crowds(tables["val"], "val", "nothing to score")
-        return partition({split: self.images_of(table) for split, table in tables.items()}, self.histories)
+        return partition({split: self.images_of(table) for split, table in tables.items()}, self.root, self.histories)
 
     def for_training(self) -> tuple[Annotations, Annotations]:
         """The train and val tables. Without a val split, a share of train is held out."""

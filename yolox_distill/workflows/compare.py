@@ -83,6 +83,7 @@ def compare(
         _teacher(teacher, for_teacher, val, precision),
         _students(exp, alone, scored, precision),
         {title: _students(exp, results, scored, precision) for title, results in distilled.items()},
+        len(table),
     )
     draw_curves(comparison, teacher_ap, folder / curves)
     logger.info(f"The curves are drawn in {folder / curves}")

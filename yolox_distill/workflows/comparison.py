@@ -17,10 +17,10 @@ from yolox_distill.training.trackers import read_metrics
 # Student's t at 97.5 %, by degrees of freedom. Between two rows the smaller one serves, which errs on the safe side.
 _T_CRITICAL = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262, 14: 2.145, 29: 2.045}
 _BASES = {
-    "test": "The verdict is on test images, which chose nothing.",
-    "val": "The verdict is on the val images that chose the checkpoints, and not on a test split, so each AP is "
+    "test": "The verdict is on {} test images, which chose nothing.",
+    "val": "The verdict is on the {} val images that chose the checkpoints, and not on a test split, so each AP is "
     "a little high. An untouched test split gives the true figure.",
-    "train": "The verdict is on the training images, so it says nothing about new ones.",
+    "train": "The verdict is on the {} training images, so it says nothing about new ones.",
 }
 
 
@@ -82,6 +82,7 @@ class Comparison:
     teacher: Contestant  # it has no AP where it lacks the student's classes
     baseline: Contestant
     distilled: Mapping[str, Contestant]
+    images: int = 0  # of the split that were scored
 
     def gain(self, recipe: str) -> Gain:
         return Gain([ap - alone for ap, alone in zip(self.distilled[recipe].aps, self.baseline.aps, strict=True)])
@@ -105,7 +106,7 @@ class Comparison:
 
     def basis(self) -> str:
         """Returns a sentence that says which images the verdicts rest on, and so how far they can be trusted."""
-        return _BASES[self.split]
+        return _BASES[self.split].format(self.images)
 
     def _runs(self) -> str:
         """Returns a table of every run, with its own AP and time."""
@@ -131,6 +132,7 @@ class Comparison:
         everyone = {"teacher": self.teacher, "baseline": self.baseline, **self.distilled}
         return {
             "split": self.split,
+            "images": self.images,
             "seeds": list(self.seeds),
             "teacher_ap": self.teacher.aps[0] if self.teacher.aps else None,
             "baseline_ap": list(self.baseline.aps),

@@ -17,19 +17,21 @@ from yolox_distill.data.table import Annotations
 SHARE = 0.15
 MAX_IMAGES = 5000
 MAX_UNLABELED_IMAGES = 500
-_FEWEST_IMAGES = 5
+FEWEST_IMAGES = 5
 _PERIOD = 100  # Of every so many numbered frames, one block is held out.
-_LAST_NUMBER = re.compile(r"(.*?)(\d{1,18})(\D*)", re.DOTALL)
+_NUMBER = re.compile(r"(\d{1,18})")
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio's
+_FEWEST_FRAMES = 10  # A number with fewer values, such as a camera's, counts no frames.
 
 
-def held_out(table: Annotations, images: Signatures, is_learnt: NDArray[np.bool_]) -> list[int]:
+def held_out(table: Annotations, images: Signatures, is_learnt: NDArray[np.bool_], root: PurePath) -> list[int]:
     """Returns the rows to hold out, never those that are `is_learnt` already. It is empty if none can be.
 
-    An image's side follows from its own file name, so it stays as images are added and wherever the dataset lies.
+    An image's side follows from its name and its folder's, so it stays as images are added and wherever `root` lies.
     """
     is_labelled = bool(len(table.labels))
-    draws = _draws(images.paths)
-    fewest = min(math.ceil(SHARE * len(table)), _FEWEST_IMAGES)
+    draws = _draws(images.paths, root)
+    fewest = max(min(math.ceil(SHARE * len(table)), FEWEST_IMAGES), SHARE / 3 * len(table))
     most = min(math.ceil(2 * SHARE * len(table)), MAX_IMAGES if is_labelled else MAX_UNLABELED_IMAGES)
     groups = sorted(_groups(images, most), key=lambda group: (draws[group[0]], PurePath(images.paths[group[0]]).name))
     wanted = np.clip(sum(len(group) for group in groups if draws[group[0]] < SHARE), fewest, most)
@@ -91,20 +93,34 @@ def _joined(leaders: NDArray[np.int64], pairs: Sequence[tuple[int, int]]) -> NDA
     return np.array([leader(row) for row in range(len(parents))], dtype=np.int64)
 
 
-def _draws(paths: Sequence[str]) -> NDArray[np.float64]:
+def _draws(paths: Sequence[str], root: PurePath) -> NDArray[np.float64]:
     """Returns a number from 0 to 1 for each image: a hash of its name, which rises along numbered frames."""
-    sequences: dict[object, dict[int, int]] = defaultdict(dict)
-    for row, path in enumerate(map(PurePath, paths)):
-        name = path.name.partition(".rf.")[0] if ".rf." in path.name else path.stem
-        numbered = _LAST_NUMBER.fullmatch(name)
-        pattern, number = (f"{numbered[1]}#{numbered[3]}", int(numbered[2])) if numbered else (name, 0)
-        sequences[path.parent, pattern][row] = number
     draws = np.zeros(len(paths))
-    for (_, pattern), numbers in sequences.items():
-        start = int.from_bytes(hashlib.sha256(pattern.encode("utf-8", "surrogatepass")).digest()[:4], "big") / 2**32
+    for (folder, pattern), numbers in _sequences(paths).items():
+        name = pattern if folder == root else f"{folder.name}/{pattern}"
+        start = int.from_bytes(hashlib.sha256(name.encode("utf-8", "surrogatepass")).digest()[:4], "big") / 2**32
         period = _PERIOD * _stride(list(numbers.values()))
         draws[list(numbers)] = [(start + number % period / period) % 1 for number in numbers.values()]
     return draws
+
+
+def _sequences(paths: Sequence[str]) -> dict[tuple[PurePath, str], dict[int, int]]:
+    """Returns each image's frame number, or 0, under its folder and the rest of its name."""
+    alike: dict[tuple[PurePath, tuple[str, ...]], dict[int, list[str]]] = defaultdict(dict)
+    for row, path in enumerate(map(PurePath, paths)):
+        name = path.name.partition(".rf.")[0] if ".rf." in path.name else path.stem
+        parts = _NUMBER.split(_UPLOAD_PREFIX.sub("", name))  # text and numbers in turn
+        alike[path.parent, tuple(parts[::2])][row] = parts
+    sequences: dict[tuple[PurePath, str], dict[int, int]] = defaultdict(dict)
+    for (folder, texts), names in alike.items():
+        places = range(1, 2 * len(texts) - 1, 2)
+        counting = [at for at in places if len({parts[at] for parts in names.values()}) >= _FEWEST_FRAMES]
+        at = max(counting or places, default=0)
+        for row, parts in names.items():
+            # Without the later numbers, so that all cameras' views of one moment stay together.
+            pattern = f"{''.join(parts[:at])}#{'#'.join(parts[at + 1 :: 2])}" if at else parts[0]
+            sequences[folder, pattern][row] = int(parts[at]) if at else 0
+    return sequences
 
 
 def _stride(numbers: Sequence[int]) -> int:
@@ -113,7 +129,7 @@ def _stride(numbers: Sequence[int]) -> int:
     It is a power of 4, so that it seldom changes when frames are added in between.
     """
     gaps = np.diff(np.unique(numbers))
-    if len(gaps) < _FEWEST_IMAGES:
+    if len(gaps) < FEWEST_IMAGES:
         return 1
     usual = int(np.median(gaps))
     return 4 ** ((usual.bit_length() - 1) // 2) if np.mean(np.abs(gaps - usual) <= usual / 5) > 0.5 else 1

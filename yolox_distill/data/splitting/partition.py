@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from yolox_distill.data.splitting.copies import find_copies
 from yolox_distill.data.splitting.history import ImageHistory, learnt_by_any
-from yolox_distill.data.splitting.hold_out import held_out
+from yolox_distill.data.splitting.hold_out import FEWEST_IMAGES, SHARE, held_out
 from yolox_distill.data.splitting.signatures import ReadPixels, Signatures, signatures_of
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
@@ -54,7 +55,7 @@ class Leak(NamedTuple):
     scored_path: str
 
 
-def partition(splits: Mapping[str, Images], histories: Sequence[ImageHistory] = ()) -> Partition:
+def partition(splits: Mapping[str, Images], root: Path, histories: Sequence[ImageHistory] = ()) -> Partition:
     """Returns the parts of a run on these splits. Without a val split, a share of train is held out.
 
     Training loses its copies of scored images. Scoring loses what the networks with these `histories` have learnt.
@@ -64,7 +65,7 @@ def partition(splits: Mapping[str, Images], histories: Sequence[ImageHistory] = 
     if "val" in scored:
         val = without_learnt(scored["val"], histories, "val", "the teacher or the start")
     else:
-        train, val = hold_out(train, histories)
+        train, val = hold_out(train, root, histories)
         logger.info(
             f"The dataset has no val split, so {len(val)} of its {len(train) + len(val)} training images are held out "
             "for validation, the same ones in every run."
@@ -73,14 +74,15 @@ def partition(splits: Mapping[str, Images], histories: Sequence[ImageHistory] = 
     return Partition(train, val, _untouched(scored["test"], val, histories) if "test" in scored else None)
 
 
-def hold_out(images: Images, histories: Sequence[ImageHistory] = ()) -> tuple[Images, Images]:
+def hold_out(images: Images, root: Path, histories: Sequence[ImageHistory] = ()) -> tuple[Images, Images]:
     """Returns the images parted into train and val."""
     is_learnt = learnt_by_any(histories, images.signatures)
-    is_held = images.marked(held_out(images.table, images.signatures, is_learnt))
-    if not is_held.any() and is_learnt.any():
+    is_held = images.marked(held_out(images.table, images.signatures, is_learnt, root))
+    if is_learnt.any() and _are_too_few(int(is_held.sum()), SHARE * len(images)):
         raise UserError(
-            f"There is no val split, and none can be held out: the given weights were trained on {is_learnt.sum()} of "
-            f"the {len(images)} images. Add a val split of other images, or train those weights again on this dataset."
+            "There is no val split, and too few images can be held out: the given weights were trained on "
+            f"{is_learnt.sum()} of the {len(images)} images. Add a val split of other images, or train those weights "
+            "again on this dataset."
         )
     if not is_held.any():
         raise UserError(
@@ -127,9 +129,10 @@ def without_learnt(scored: Images, histories: Sequence[ImageHistory], split: str
     if not is_learnt.any():
         return scored
     kept, first = scored.where(~is_learnt), scored.table.paths[int(is_learnt.argmax())]
-    if kept.table.crowd.all():
+    if kept.table.crowd.all() or _are_too_few(len(kept), len(scored)):
         raise UserError(
-            f"No {split} image is left to score, because {learner} was trained on them, as on {first}. "
+            f"Too few {split} images are left to score: {learner} was trained on {is_learnt.sum()} of the "
+            f"{len(scored)}, such as {first}. "
             f"Give the {split} split other images, or train those weights again without these."
         )
     logger.warning(
@@ -137,6 +140,11 @@ def without_learnt(scored: Images, histories: Sequence[ImageHistory], split: str
         f"on them. The first: {first}"
     )
     return kept
+
+
+def _are_too_few(left: int, usual: float) -> bool:
+    """Returns whether leaving images out has made a split so small that its score is chance."""
+    return left < min(FEWEST_IMAGES, usual / 2)
 
 
 def _untouched(test: Images, val: Images, histories: Sequence[ImageHistory]) -> Images | None:
