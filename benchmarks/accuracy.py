@@ -19,13 +19,13 @@ from measuring import DEVICE, REPOSITORY, assets
 from yolox_distill.assembly.evaluation import prepare_evaluation
 from yolox_distill.assembly.options import TrainOptions, is_hub_name
 from yolox_distill.assembly.trials import Trials
+from yolox_distill.commands.comparison import mean_and_spread
+from yolox_distill.commands.train import TrainResult, train
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.precision import Precision
 from yolox_distill.text import table
 from yolox_distill.training.folder import RunFolder
-from yolox_distill.workflows.comparison import mean_and_spread
-from yolox_distill.workflows.train import TrainResult, train
 
 _COCO, _RESCALED, _BCCD_TEACHER = "yolox_nano_coco.pth", "yolox_nano_coco_rescaled.pth", "bccd_nano_best_ckpt.pth"
 

@@ -25,7 +25,7 @@ _SECONDS_IN_ALL = 520
 _LINES_AT_EACH_END = 90
 _PROBE = """
 import sys
-import yolox_distill.workflows.train
+import yolox_distill.commands.train
 from yolox_distill.precision import Precision
 from measuring import hardware
 print(hardware())

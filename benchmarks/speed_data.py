@@ -17,6 +17,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from speed_inputs import Inputs
 
+from yolox_distill.commands.evaluate import prepare_evaluation
 from yolox_distill.data.loading.augment import Augmentation, Augmenter
 from yolox_distill.data.loading.batches import TrainBatches
 from yolox_distill.data.loading.source import ImageSource
@@ -24,7 +25,6 @@ from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.exp import Exp
 from yolox_distill.inference.detections import DetectionTable
 from yolox_distill.precision import Precision
-from yolox_distill.workflows.evaluate import prepare_evaluation
 
 Figures = dict[str, Any]
 

@@ -31,13 +31,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from yolox_distill.api import compare, evaluate, export, train
+    from yolox_distill.commands.comparison import Comparison
+    from yolox_distill.commands.export import ExportResult
+    from yolox_distill.commands.train import TrainResult
     from yolox_distill.evaluators.scores import Scores
     from yolox_distill.exp import Exp
     from yolox_distill.inference.detections import Detections
     from yolox_distill.inference.detector import Detector
-    from yolox_distill.workflows.comparison import Comparison
-    from yolox_distill.workflows.export import ExportResult
-    from yolox_distill.workflows.train import TrainResult
 else:
     _HOMES = {"Detections": "inference.detector", "Detector": "inference.detector"}
 

@@ -16,6 +16,13 @@ from loguru import logger
 
 from yolox_distill.assembly.options import EvalOptions, ExportOptions, OneOrMore, TrainOptions, is_hub_name
 from yolox_distill.assembly.overrides import refuse_unused
+from yolox_distill.commands import compare as comparing
+from yolox_distill.commands import evaluate as evaluating
+from yolox_distill.commands import export as exporting
+from yolox_distill.commands import train as training
+from yolox_distill.commands.comparison import Comparison
+from yolox_distill.commands.export import ExportResult
+from yolox_distill.commands.train import TrainResult
 from yolox_distill.errors import Interrupted, UserError, suggestion
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp import Exp, get_exp
@@ -23,13 +30,6 @@ from yolox_distill.exp.settings import Count, setting_types
 from yolox_distill.exp.values import checked, conform
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
-from yolox_distill.workflows import compare as comparing
-from yolox_distill.workflows import evaluate as evaluating
-from yolox_distill.workflows import export as exporting
-from yolox_distill.workflows import train as training
-from yolox_distill.workflows.comparison import Comparison
-from yolox_distill.workflows.export import ExportResult
-from yolox_distill.workflows.train import TrainResult
 
 Options = TypeVar("Options")
 AnyExp = Exp | type[Exp] | str | Path

@@ -55,7 +55,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def started(monkeypatch):
     """What `train` hands to the workflow, which does not run."""
-    monkeypatch.setattr("yolox_distill.workflows.train.train", lambda exp, options: (exp, options))
+    monkeypatch.setattr("yolox_distill.commands.train.train", lambda exp, options: (exp, options))
     return yd.train
 
 

@@ -12,13 +12,13 @@ import torch
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.resolve import resolve
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint
+from yolox_distill.commands.compare import compare
+from yolox_distill.commands.train import train
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.errors import UserError
 from yolox_distill.exp import get_exp
 from yolox_distill.models.network import Architecture
 from yolox_distill.training.trainer import Trainer
-from yolox_distill.workflows.compare import compare
-from yolox_distill.workflows.train import train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/version_1"
 

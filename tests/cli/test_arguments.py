@@ -9,7 +9,7 @@ from tests.support.processes import REPOSITORY
 from yolox_distill.cli import main
 from yolox_distill.cli.arguments import exp_from
 from yolox_distill.cli.entry import COMMANDS, command_parser
-from yolox_distill.workflows.side_by_side import titled
+from yolox_distill.commands.side_by_side import titled
 
 
 def parsed(*words):

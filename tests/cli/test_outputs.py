@@ -135,7 +135,7 @@ def test_an_output_that_cannot_be_written_is_found_before_the_work(words, tiny_d
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "open", read_only)
-    monkeypatch.setattr("yolox_distill.workflows.check_data.check_dataset", None)
+    monkeypatch.setattr("yolox_distill.commands.check_data.check_dataset", None)
     Path("locked").mkdir()
     Path("MODEL").write_text("It would fail to open.")
     assert command(*(tiny_data if word == "DATA" else word for word in words.split())) == 1

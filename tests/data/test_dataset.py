@@ -19,10 +19,10 @@ from tests.support.scene import (
     voc_text,
     write,
 )
+from yolox_distill.commands.check_data import check_dataset
 from yolox_distill.data import repair
 from yolox_distill.data.dataset import Dataset, open_dataset
 from yolox_distill.errors import UserError
-from yolox_distill.workflows.check_data import check_dataset
 
 BOX = [10, 5, 30, 25]
 

@@ -3,20 +3,20 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.commands.test_teachers import loaded
 from tests.distill.test_foreign import with_teacher
 from tests.precision.test_cuda_path import fake_cuda, move
 from tests.support.builders import differences, numbered_teacher, predictions_from_raw, run_outcome, tiny_network
 from tests.support.commands import CPU, assembled
 from tests.support.runs import stop_after
-from tests.workflows.test_teachers import loaded
 from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.commands.train import train
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.distill.teachers.ensemble import average_predictions
 from yolox_distill.errors import UserError
 from yolox_distill.training.model import all_terms
 from yolox_distill.training.schedule import StepPlan
 from yolox_distill.training.trainer import compute_losses
-from yolox_distill.workflows.train import train
 
 
 @pytest.fixture(scope="module")
@@ -87,8 +87,8 @@ def test_two_teachers_resume_exactly_in_float16_and_in_their_order_only(
 def test_every_kind_of_teacher_and_unlabelled_images_take_the_cuda_path(tiny_exp, tiny_teacher, tmp_path):
     partial = numbered_teacher(tmp_path / "t.pth", ("moon", "circle"))
     run = assembled(with_teacher(tiny_exp), "distill", ",".join([*METHODS, "lad"]), teacher=[tiny_teacher, partial])
-    assert run.teacher.voters == [0, 1]
-    run.model.teacher_stands_in = True
+    assert run.teacher.predictors == [0, 1]
+    run.model.uses_pseudo_labels = True
     with fake_cuda() as precision:
         batch = move((run.model, run.teacher), precision.device)
         for owner in (run.teacher, *run.teacher.members):

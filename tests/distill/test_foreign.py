@@ -9,12 +9,12 @@ from tests.support.commands import assembled
 from tests.support.runs import stop_after
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.run import assemble
+from yolox_distill.commands.train import train
 from yolox_distill.distill import FeatureTeacher
 from yolox_distill.distill.teachers.foreign import load_hub_teacher, maps_at_strides
 from yolox_distill.distill.teachers.frozen import Teacher
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
-from yolox_distill.workflows.train import train
 
 RESNET, DINO = "timm:resnet50.a1_in1k", "hf:facebook/dinov2-small"
 BGR = torch.randint(256, (1, 3, 64, 96), generator=torch.Generator().manual_seed(0)).float()

@@ -10,6 +10,7 @@ import torch
 from tests.support.builders import differences, run_outcome
 from tests.support.commands import CPU, command
 from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.commands.train import train
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators import evaluator as evaluating
@@ -18,7 +19,6 @@ from yolox_distill.inference.layouts import ExportInfo, Suppression
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.precision import Precision
 from yolox_distill.training.monitor import Monitor
-from yolox_distill.workflows.train import train
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ from tests.support.runs import stop_after
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.cli.ranks import joined
 from yolox_distill.cli.reporting import explain
+from yolox_distill.commands.train import train
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.inference.detector import Detector
 from yolox_distill.losses import simota
@@ -34,7 +35,6 @@ from yolox_distill.structures import Targets
 from yolox_distill.training.monitor import StepMeter
 from yolox_distill.training.preflight import preflight
 from yolox_distill.training.schedule import StepPlan
-from yolox_distill.workflows.train import train
 
 pytestmark = pytest.mark.gpu
 

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
+from yolox_distill.commands.train import train
 from yolox_distill.errors import Interrupted
 from yolox_distill.training.trainer import Trainer
-from yolox_distill.workflows.train import train
 
 
 def stop_after(steps, exp, options, monkeypatch):

@@ -9,13 +9,13 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.builders import differences, leaves, random_batch, tiny_parts, trainer_for
 from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.commands.train import train
 from yolox_distill.distill import DistillLoss
+from yolox_distill.distill.downscaling import Downscaling
 from yolox_distill.distill.methods import METHODS
-from yolox_distill.distill.shrinking import Shrinking
 from yolox_distill.structures import Batch
 from yolox_distill.training.graphs import GraphedStep
 from yolox_distill.training.schedule import StepPlan
-from yolox_distill.workflows.train import train
 
 
 class Recording(TorchDispatchMode):
@@ -113,7 +113,7 @@ def test_padding_and_tensors_hardly_move_the_plain_step_and_each_phase_has_its_g
     plans = [StepPlan(1e-5)] * 3 + [StepPlan(1e-5, measure_shares=True)] + [StepPlan(1e-5, True, 0.0)] * 3
     plain, other = (trainer_for(*tiny_parts(["objectness"])) for _ in range(2))
     for trainer in (plain, other):
-        trainer.model.shrinking = Shrinking({(96, 96): (64, 64)}, 1.5)
+        trainer.model.downscaling = Downscaling({(96, 96): (64, 64)}, 1.5)
     graphed, batch = GraphedStep(other, recorded), random_batch(size=96)
     batch = Batch(batch.images, replace(batch.targets, labelled=torch.tensor([True, False])))
     for plan in plans:

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support.builders import CPU, differences, predictions_from_raw, random_batch, run_outcome, tiny_network
 from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.commands import train as workflow
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.data.table import TextColumn
 from yolox_distill.evaluators.evaluator import Evaluator
@@ -17,7 +18,6 @@ from yolox_distill.precision import Precision
 from yolox_distill.training.loop import LoopSettings
 from yolox_distill.training.monitor import Monitor
 from yolox_distill.training.pictures import Pictures
-from yolox_distill.workflows import train as workflow
 
 SIDE, GAP, TITLE = 384, 4, 24
 FIRST_CLASS_COLOUR = (255, 102, 102)

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.tensorboard import RecordWriter, SummaryWriter
 
 from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.commands.train import train
 from yolox_distill.errors import UserError
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.trackers import (
@@ -23,7 +24,6 @@ from yolox_distill.training.trackers import (
     open_trackers,
     read_metrics,
 )
-from yolox_distill.workflows.train import train
 
 
 def test_json_lines_past_the_resumed_step_are_dropped_with_any_half_line(tmp_path):

@@ -15,22 +15,22 @@ from yolox_distill.assembly.resolve import Plan
 from yolox_distill.checkpoint.contents import CLASS_OUTPUTS, Checkpoint
 from yolox_distill.checkpoint.weights import load_strictly
 from yolox_distill.data.classes import labels_of
-from yolox_distill.models.carving import carve, images_needed
 from yolox_distill.models.filter_scale import normalise_filters
+from yolox_distill.models.pruning import images_needed, prune
 from yolox_distill.text import listed
 
-# For the backbone, and for the rest. At one learning rate a smaller norm means faster change, and a carved student has
+# For the backbone, and for the rest. At one learning rate a smaller norm means faster change, and a pruned student has
 # more to learn, in its neck and head most of all.
-_FILTER_NORMS = {"trained": (5.0, 5.0), "carved": (0.8, 0.5)}
+_FILTER_NORMS = {"trained": (5.0, 5.0), "pruned": (0.8, 0.5)}
 _USUAL_IOU = 0.7  # of a positive anchor's box, which is the target of its class output
 
 
 def load_start(plan: Plan) -> None:
-    """Loads or carves the student's start, and prepares it for fine-tuning."""
+    """Loads or prunes the student's start, and prepares it for fine-tuning."""
     student, start, weights = plan.model.student, plan.start, plan.start.weights
     assert weights
-    if start.kind == "carved":
-        weights = _carved(plan, weights)
+    if start.kind == "pruned":
+        weights = _pruned(plan, weights)
     if plan.normalises_filters:
         _reset_class_outputs(student, len(plan.data.classes))
     load_for_fine_tuning(student, weights, plan.data.classes)
@@ -41,16 +41,16 @@ def load_start(plan: Plan) -> None:
             normalise_filters(student.get_submodule("backbone.backbone"), of_backbone)
 
 
-def _carved(plan: Plan, weights: Checkpoint) -> Checkpoint:
+def _pruned(plan: Plan, weights: Checkpoint) -> Checkpoint:
     """Returns weights of the student's shape, still with the classes of the given ones."""
     given, own, device, began = plan.start.architecture, plan.info.architecture, plan.precision.device, time.monotonic()
     assert given and own
-    source, carved = given.build(), replace(own, num_classes=given.num_classes).build()
+    source, pruned = given.build(), replace(own, num_classes=given.num_classes).build()
     load_strictly(source, weights, "Start from a standard YOLOX.")
     images = calibration_images(plan.loader, plan.exp.input_size, images_needed(plan.exp.input_size))
-    carve(source.to(device), carved.to(device), images.to(device))
-    logger.info(f"Carved the student out of {given}, on {len(images)} images, in {time.monotonic() - began:.0f} s")
-    return replace(weights, weights=carved.state_dict())
+    prune(source.to(device), pruned.to(device), images.to(device))
+    logger.info(f"Pruned the student out of {given}, on {len(images)} images, in {time.monotonic() - began:.0f} s")
+    return replace(weights, weights=pruned.state_dict())
 
 
 @torch.no_grad()

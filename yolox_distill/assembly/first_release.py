@@ -1,6 +1,6 @@
 """Continuing the runs and comparisons of the first release under the defaults that they started with.
 
-That release knew no `pretrained`, carving or filter norms, never stopped distilling by itself, and left `test_size` and
+That release knew no `pretrained`, pruning or filter norms, never stopped distilling by itself, and left `test_size` and
 `random_size` as they were when `input_size` changed.
 """
 

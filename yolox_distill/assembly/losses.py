@@ -7,12 +7,12 @@ from torch import nn
 
 from yolox_distill.assembly.data import RunData
 from yolox_distill.assembly.start import Start
-from yolox_distill.assembly.teacher_size import shrinking
+from yolox_distill.assembly.teacher_size import downscaling
 from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.features import keep_raw_maps
 from yolox_distill.distill.methods import LAD, METHODS, method_weights
 from yolox_distill.distill.teachers.ensemble import ForEachTeacher
-from yolox_distill.distill.teachers.frozen import Teaching
+from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.structures import NetworkSpec
@@ -26,10 +26,10 @@ RecipeTable = Mapping[tuple[bool, str], Sequence[str]]
 # By whether the teacher knows the student's classes, and how the student starts. docs/distillation.md has the figures.
 DEFAULT_RECIPE: RecipeTable = {
     (True, "scratch"): ("objectness", "cwd", "backbone", LAD),
-    (True, "carved"): ("objectness", "cwd", "backbone", LAD),
+    (True, "pruned"): ("objectness", "cwd", "backbone", LAD),
     (True, "trained"): ("objectness", "cwd"),
     (False, "scratch"): ("backbone",),
-    (False, "carved"): (),
+    (False, "pruned"): (),
     (False, "trained"): (),
 }
 
@@ -38,7 +38,7 @@ def with_distillation(
     exp: Exp,
     student: nn.Module,
     spec: NetworkSpec,
-    teacher: Teaching,
+    teacher: BaseTeacher,
     default: RecipeTable | None,
     start: Start,
     data: RunData,
@@ -59,7 +59,7 @@ def with_distillation(
         logger.warning(f"{cause}. The run goes on as it began.")
 
     _check_settings(exp, teacher, data)
-    shrunk = shrinking(exp)
+    shrunk = downscaling(exp)
     built = [_build(exp, spec, shrunk.spec(one.spec, spec) if shrunk else one.spec) for one in teacher.members]
     for loss in (loss for of_member in built for name, loss in of_member.items() if name in on_raw_maps):
         keep_raw_maps(loss)
@@ -69,7 +69,7 @@ def with_distillation(
     lad = bool(named.get(LAD))
     is_named = default is None
     if default:
-        cells = [default[index in teacher.voters, start.kind] for index in range(len(built))]
+        cells = [default[index in teacher.predictors, start.kind] for index in range(len(built))]
         lad = not replaced and any(LAD in cell for cell in cells)
         if not replaced:
             built = [
@@ -82,7 +82,7 @@ def with_distillation(
             "Add super().get_distill_losses(student, teacher) to what it returns, or leave that out of distill.",
         )
     lad = lad if exp.lad is None else exp.lad
-    losses, lacking = _for_all_teachers(built, teacher.voters)
+    losses, lacking = _for_all_teachers(built, teacher.predictors)
     if lad and not teacher.knows_every_class:
         lad, lacking[LAD] = False, _CLASSES
     detects = any(member.detects for member in teacher.members)
@@ -118,14 +118,14 @@ def with_distillation(
     logger.info(f"Distilling with {chosen}" + (f". Left out: {'; '.join(left_out)}" if left_out else ""))
     stands_in = bool(exp.unlabeled_dir) and teacher.knows_every_class
     model = TrainingModel(
-        student, losses, teacher_assigns=lad, teacher_stands_in=stands_in, distill_share=exp.distill_share
+        student, losses, teacher_assigns=lad, uses_pseudo_labels=stands_in, distill_share=exp.distill_share
     )
     if len(teacher.members) > 1 and (idle := _idle_teachers(teacher, model)):
         refuse(f"No method would learn from {idle[0]}", "Name one on features in --distill, such as pkd, or drop it.")
     return model
 
 
-def _check_settings(exp: Exp, teacher: Teaching, data: RunData) -> None:
+def _check_settings(exp: Exp, teacher: BaseTeacher, data: RunData) -> None:
     if not exp.distill_stop:
         raise UserError(f"{_NEVER}: distill_stop is 0. Raise it, or leave --teacher out.")
     if exp.distill_share and not exp.distill_share_interval:
@@ -147,14 +147,14 @@ def _not_built(named: Mapping[str, float], built: Mapping[str, DistillLoss]) -> 
     return [name for name in wanted if not any(isinstance(loss, METHODS[name]) for loss in built.values())]
 
 
-def _idle_teachers(teacher: Teaching, model: TrainingModel) -> list[str]:
+def _idle_teachers(teacher: BaseTeacher, model: TrainingModel) -> list[str]:
     teaching = {index for loss in model.losses.values() if isinstance(loss, ForEachTeacher) for index in loss.by_index}
-    teaching |= set(teacher.voters if model.needs_teacher_head else ())
+    teaching |= set(teacher.predictors if model.needs_teacher_head else ())
     return [member.name for index, member in enumerate(teacher.members) if index not in teaching]
 
 
 def _for_all_teachers(
-    built: Sequence[Mapping[str, DistillLoss]], voters: Sequence[int]
+    built: Sequence[Mapping[str, DistillLoss]], predictors: Sequence[int]
 ) -> tuple[dict[str, DistillLoss], dict[str, str]]:
     """Returns the losses with a weight, and what those lack that no teacher can serve.
 
@@ -164,7 +164,7 @@ def _for_all_teachers(
     lacking = {}
     for index, of_one_teacher in enumerate(built):
         for name, loss in of_one_teacher.items():
-            lacks = _CLASSES if loss.needs_predictions and index not in voters else loss.lacks
+            lacks = _CLASSES if loss.needs_predictions and index not in predictors else loss.lacks
             if loss.loss_weight and lacks:
                 lacking[name] = lacks
             elif loss.loss_weight:

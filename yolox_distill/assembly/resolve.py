@@ -27,7 +27,7 @@ from yolox_distill.assembly.resume import (
 )
 from yolox_distill.assembly.start import Start, Student, choose_start
 from yolox_distill.assembly.teacher_check import FINDS_NOTHING, check_teacher, shown_orders
-from yolox_distill.assembly.teacher_size import settle_teacher_size, shrinking
+from yolox_distill.assembly.teacher_size import downscaling, settle_teacher_size
 from yolox_distill.assembly.teachers import (
     build_teacher,
     in_orders,
@@ -40,7 +40,7 @@ from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
 from yolox_distill.data.loading.loader import BatchLoader
 from yolox_distill.data.loading.source import Size, fingerprint
 from yolox_distill.distill.features import Standardise
-from yolox_distill.distill.teachers.frozen import Teaching
+from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator, against_teacher
@@ -71,7 +71,7 @@ class Plan:
     data: RunData
     model: TrainingModel
     info: ModelInfo
-    teacher: Teaching | None
+    teacher: BaseTeacher | None
     teacher_ap: float | None
     teacher_test_size: Size
     loader: BatchLoader
@@ -158,7 +158,7 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
         if teacher:
             if data.dataset and world.is_main:
                 teacher_probe = ClassProbe(data.dataset, for_teacher, float32, needed)
-                orders = shown_orders(teacher, sources, teacher_probe, voters_only=not strict)
+                orders = shown_orders(teacher, sources, teacher_probe, predictors_only=not strict)
             orders = world.gather(orders)[0]
             teacher, sources = in_orders(teacher, sources, orders, data.classes)
         if teacher and data.dataset:
@@ -196,7 +196,7 @@ def resolve(exp: Exp, options: TrainOptions, world: World = ALONE, like: Mapping
         )
     else:
         model = TrainingModel(student)
-    model.learns_labels, model.shrinking = not options.teaches_itself, shrinking(exp)
+    model.learns_labels, model.downscaling = not options.teaches_itself, downscaling(exp)
     if data.unlabeled and not model.distils:  # Only where it is not `strict`.
         logger.warning("The unlabelled images are left out too, since only a teacher can supervise them")
         data = replace(data, unlabeled=None)

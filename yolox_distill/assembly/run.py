@@ -8,7 +8,7 @@ from yolox_distill.assembly.int8_training import start_rounding
 from yolox_distill.assembly.parts import training_sizes
 from yolox_distill.assembly.resolve import Plan
 from yolox_distill.assembly.resume import load_saved_student
-from yolox_distill.distill.teachers.frozen import Teaching
+from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import to_channels_last
 from yolox_distill.training.ema import Ema
@@ -74,5 +74,5 @@ def build_trainer(plan: Plan, loss_scale: float) -> Trainer:
     )
 
 
-def _teaching(plan: Plan) -> Teaching | None:
+def _teaching(plan: Plan) -> BaseTeacher | None:
     return plan.teacher if plan.model.distils else None

@@ -19,13 +19,13 @@ from yolox_distill.checkpoint.contents import CLASS_OUTPUTS, Checkpoint, load_ch
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.checkpoint.releases import ARCHITECTURES
 from yolox_distill.checkpoint.weights import can_be_legacy, for_plain_input, read_architecture
-from yolox_distill.distill.teachers.frozen import Teaching
+from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP
 from yolox_distill.exp import Exp
 from yolox_distill.exp.settings import setting
-from yolox_distill.models.carving import can_carve, shape_of
 from yolox_distill.models.network import Architecture
+from yolox_distill.models.pruning import can_prune, shape_of
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.release_names import named_release
 from yolox_distill.text import listed
@@ -38,7 +38,7 @@ _BOTTLENECK = re.compile(r"\.m\.\d+\.")
 class Start:
     """What a student begins its run as."""
 
-    kind: Literal["scratch", "trained", "carved"] = "scratch"
+    kind: Literal["scratch", "trained", "pruned"] = "scratch"
     name: str | None = None
     sha256: str | None = None
     classes: tuple[str, ...] | None = None  # of nameless weights, where the data shows another order than its own
@@ -49,7 +49,7 @@ class Start:
     @classmethod
     def of_record(cls, record: Mapping[str, Any]) -> "Start":
         if "start" in record:
-            return cls(**record["start"])
+            return cls(**record["start"] | {"kind": record["start"]["kind"].replace("carved", "pruned")})
         return cls("trained", record.get("started_from")) if record.get("fine_tuning") else cls()
 
     def as_record(self) -> dict[str, Any]:
@@ -57,33 +57,33 @@ class Start:
         return {"kind": self.kind, "name": self.name, "sha256": self.sha256} | order
 
     def __str__(self) -> str:
-        return {"scratch": "from scratch", "trained": f"from {self.name}", "carved": f"carved from {self.name}"}[
+        return {"scratch": "from scratch", "trained": f"from {self.name}", "pruned": f"pruned from {self.name}"}[
             self.kind
         ]
 
 
 @dataclass(frozen=True)
 class Student:
-    """The network that a start must fit. A custom one has no `architecture`, and cannot be carved."""
+    """The network that a start must fit. A custom one has no `architecture`, and cannot be pruned."""
 
     network: nn.Module
     architecture: Architecture | None
     base: Architecture  # the standard network of its Exp's settings
 
     def start_from(self, name: str, weights: Checkpoint, given: Architecture | None = None) -> Start:
-        """Returns the start from these weights: carved out of them if they are larger, else as they are.
+        """Returns the start from these weights: pruned out of them if they are larger, else as they are.
 
         `given` is their architecture, where more than the file tells it.
         """
         own, given, sha256 = self.architecture, given or _standard_architecture(weights), file_hash(weights.path)
-        if own and given and can_carve(given, own) and shape_of(given) != shape_of(own):
-            return Start("carved", name, sha256, weights=weights, architecture=given)
+        if own and given and can_prune(given, own) and shape_of(given) != shape_of(own):
+            return Start("pruned", name, sha256, weights=weights, architecture=given)
         return Start("trained", name, sha256, weights=weights, architecture=given)
 
     def misfit(self, start: Start) -> str | None:
         """Returns why the start cannot be used, if so. Only class outputs and custom layers may go unloaded."""
         assert start.weights
-        if start.kind == "carved":
+        if start.kind == "pruned":
             return None
         saved, own = start.weights.weights, dict(self.network.named_parameters())
         share = share_loaded(self.network, saved)
@@ -98,7 +98,7 @@ class Student:
         if unloaded:
             return f"it does not fit the student's {listed(unloaded, 2)}"
         if any(name not in own and _BOTTLENECK.sub(".m.0.", name) in own for name in saved):
-            return "it is deeper than the student, and only standard networks can be carved"
+            return "it is deeper than the student, and only standard networks can be pruned"
         return None
 
     def require(self, start: Start, remedy: str) -> None:
@@ -112,7 +112,7 @@ def choose_start(
     options: TrainOptions,
     student: Student,
     sources: Sequence[TeacherSource],
-    teacher: Teaching | None,
+    teacher: BaseTeacher | None,
     teacher_ap: float | None,
     probe: ClassProbe | None,
 ) -> Start:
@@ -145,7 +145,7 @@ def choose_start(
             # A teacher that began from scratch, or has the other kind of convolution, passes on less than COCO does.
             was_fine_tuned = source.checkpoint.contents.get("run", {}).get("fine_tuning", True)
             same_kind = source.architecture.depthwise == student.architecture.depthwise
-            is_preferred = member.knows_every_class and was_fine_tuned and same_kind and start.kind == "carved"
+            is_preferred = member.knows_every_class and was_fine_tuned and same_kind and start.kind == "pruned"
             (preferred if is_preferred else others).append(start)
     if pretrained and not preferred:
         return _in_shown_order(pretrained, student, probe)
@@ -164,7 +164,7 @@ def _pretrained(exp: Exp, student: Student) -> Start | None:
         cause = error if named_release(name) else f"pretrained names a release or a file. {error}"
         raise UserError(f"{cause}\nTo train from scratch instead, set pretrained None.") from None
     start, own = student.start_from(name, weights), student.architecture
-    larger = (release for release, given in ARCHITECTURES.items() if own and can_carve(given, own))
+    larger = (release for release, given in ARCHITECTURES.items() if own and can_prune(given, own))
     other = next(larger, "to weights of this network")
     student.require(start, f"Set pretrained {other}, or pretrained None to train from scratch.")
     return start

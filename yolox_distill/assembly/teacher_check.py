@@ -11,7 +11,7 @@ from loguru import logger
 from yolox_distill.assembly.class_order import ClassProbe
 from yolox_distill.assembly.teachers import TeacherSource
 from yolox_distill.data.classes import COCO_CLASSES
-from yolox_distill.distill.teachers.frozen import Teacher, Teaching
+from yolox_distill.distill.teachers.frozen import BaseTeacher, Teacher
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.class_evidence import Labels, merges
 from yolox_distill.evaluators.evaluator import Evaluator
@@ -26,7 +26,7 @@ FINDS_NOTHING = (
 
 
 def shown_orders(
-    teacher: Teaching, sources: Sequence[TeacherSource], probe: ClassProbe, *, voters_only: bool
+    teacher: BaseTeacher, sources: Sequence[TeacherSource], probe: ClassProbe, *, predictors_only: bool
 ) -> dict[int, Labels]:
     """Returns the order that the data shows for each nameless teacher, by index, where it is not the assumed one.
 
@@ -34,10 +34,10 @@ def shown_orders(
     """
     found = {}
     for index, (member, source) in enumerate(zip(teacher.members, sources, strict=True)):
-        votes, count = index in teacher.voters, member.class_count
-        if not (votes or (count and source.is_nameless and not voters_only)):
+        votes, count = index in teacher.predictors, member.class_count
+        if not (votes or (count and source.is_nameless and not predictors_only)):
             continue
-        orders = [member.labels] * (member.knows_a_class and bool(source.classes or voters_only))
+        orders = [member.labels] * (member.knows_a_class and bool(source.classes or predictors_only))
         orders += probe.usual_orders(count) if source.is_nameless else []
         # What a COCO detector takes other objects for does not make it know them.
         if not orders and (count == len(COCO_CLASSES) or count < sum(probe.needed)):
@@ -68,7 +68,7 @@ def _contradiction(member: Teacher, source: TeacherSource, probe: ClassProbe, la
 
 
 def check_teacher(
-    teacher: Teaching, evaluator: Evaluator, precision: Precision, images: int, strict: bool = True
+    teacher: BaseTeacher, evaluator: Evaluator, precision: Precision, images: int, strict: bool = True
 ) -> float | None:
     """Scores each detector on at most `images` validation images. Returns the AP of what will teach, if it has one.
 
@@ -81,7 +81,7 @@ def check_teacher(
     for index, member in enumerate(teacher.members):
         if member.knows_a_class:
             title = f"The teacher {member.name}" if several else "The teacher"
-            aps.append(_score(member, title, evaluator, precision, strict and index in teacher.voters))
+            aps.append(_score(member, title, evaluator, precision, strict and index in teacher.predictors))
     if len(aps) > 1 and teacher.knows_every_class:
         scores = evaluator.evaluate(teacher.predict, precision)
         logger.info(f"The teachers averaged, on {len(evaluator.annotations)} validation images: {scores.headline}")

@@ -8,8 +8,8 @@ from loguru import logger
 from yolox_distill.assembly.parts import training_sizes
 from yolox_distill.assembly.teachers import TeacherSource
 from yolox_distill.data.loading.source import Size
-from yolox_distill.distill.shrinking import Shrinking
-from yolox_distill.distill.teachers.frozen import Teaching
+from yolox_distill.distill.downscaling import Downscaling
+from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.settings import is_own, setting
@@ -19,7 +19,7 @@ _MUCH_LARGER = 1.5
 
 
 def settle_teacher_size(
-    exp: Exp, sources: Sequence[TeacherSource], teacher: Teaching | None, saved: Mapping[str, Any], may_choose: bool
+    exp: Exp, sources: Sequence[TeacherSource], teacher: BaseTeacher | None, saved: Mapping[str, Any], may_choose: bool
 ) -> None:
     """Sets `teacher_size` to a size that is larger than the input's, or to None.
 
@@ -54,21 +54,21 @@ def batch_input_size(exp: Exp) -> Size:
     return setting(exp, "teacher_size") or exp.input_size
 
 
-def shrinking(exp: Exp) -> Shrinking | None:
+def downscaling(exp: Exp) -> Downscaling | None:
     """Returns the way from a batch to the student's input, or None where they have one size."""
     ratio = batch_input_size(exp)[0] / exp.input_size[0]
-    return Shrinking({_scaled(size, ratio): size for size in training_sizes(exp)}, ratio) if ratio > 1 else None
+    return Downscaling({_scaled(size, ratio): size for size in training_sizes(exp)}, ratio) if ratio > 1 else None
 
 
 def batch_sizes(exp: Exp) -> tuple[Size, ...]:
     """Returns the sizes that the loader draws from."""
-    shrunk = shrinking(exp)
+    shrunk = downscaling(exp)
     return tuple(shrunk.student_sizes) if shrunk else training_sizes(exp)
 
 
-def _much_larger_size(exp: Exp, sources: Sequence[TeacherSource], teacher: Teaching | None) -> Size | None:
+def _much_larger_size(exp: Exp, sources: Sequence[TeacherSource], teacher: BaseTeacher | None) -> Size | None:
     """Returns the teachers' training size in the input's shape, or None unless each teacher's is much larger."""
-    files = [sources[index].checkpoint for index in (teacher.voters if teacher else ())]
+    files = [sources[index].checkpoint for index in (teacher.predictors if teacher else ())]
     sides = [max(file.info.input_size) if file and file.info.input_size else 0 for file in files]
     ratio = min(sides, default=0) / max(exp.input_size)
     if ratio < _MUCH_LARGER:

@@ -20,7 +20,7 @@ from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.relabelling import network_names
 from yolox_distill.distill.teachers.ensemble import Ensemble
 from yolox_distill.distill.teachers.foreign import FeatureTeacher, load_hub_teacher
-from yolox_distill.distill.teachers.frozen import Teacher, Teaching
+from yolox_distill.distill.teachers.frozen import BaseTeacher, Teacher
 from yolox_distill.errors import UserError, first_line
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.exp.base import has_own
@@ -163,7 +163,7 @@ def build_teacher(
     device: torch.device,
     strides: tuple[int, ...] = (8, 16, 32),
     needed: Sequence[bool] | None = None,
-) -> Teaching:
+) -> BaseTeacher:
     """Returns the frozen teacher of a student with these classes and strides; of several, their ensemble.
 
     `needed` says which of the classes it has to know; by default, all.
@@ -174,8 +174,8 @@ def build_teacher(
 
 
 def in_orders(
-    teacher: Teaching, sources: Sequence[TeacherSource], orders: Mapping[int, Sequence[int]], classes: Sequence[str]
-) -> tuple[Teaching, list[TeacherSource]]:
+    teacher: BaseTeacher, sources: Sequence[TeacherSource], orders: Mapping[int, Sequence[int]], classes: Sequence[str]
+) -> tuple[BaseTeacher, list[TeacherSource]]:
     """Returns the teacher and its sources with these class orders, by index, and logs what each member teaches."""
     named = list(sources)
     for index, labels in orders.items():
@@ -184,7 +184,7 @@ def in_orders(
         named[index] = replace(sources[index], classes=names, has_assumed_names=True)
     teacher = _as_one(teacher.members) if orders else teacher
     for index, (member, source) in enumerate(zip(teacher.members, named, strict=True)):
-        if member.class_count and index not in teacher.voters:
+        if member.class_count and index not in teacher.predictors:
             logger.info(f"Only features can be distilled from {member.name}: {_lacking(member, source, classes)}")
         elif member.class_count and source.is_nameless:
             order = listed([name or "(none)" for name in source.classes or classes])
@@ -192,7 +192,7 @@ def in_orders(
     return teacher, named
 
 
-def _as_one(members: Sequence[Teacher]) -> Teaching:
+def _as_one(members: Sequence[Teacher]) -> BaseTeacher:
     return members[0] if len(members) == 1 else Ensemble(members)
 
 

@@ -82,13 +82,13 @@ class Trials:
         return self._trial(self._exp_of(recipe, seed), self._options, _folder_title(recipe))
 
     def alone(self, seed: int) -> Trial:
-        """Returns the baseline's run. It is not carved from a teacher, even where -c or `pretrained` names one."""
+        """Returns the baseline's run. It is not pruned from a teacher, even where -c or `pretrained` names one."""
         exp, options = self._exp_of(None, seed), self._alone
         if self._teacher_size:  # The same batches, shrunk alike.
             exp.override("teacher_size", self._teacher_size)
         while not self._like and self._teacher_hashes:
             start = self._plan(exp, options).start
-            if start.kind != "carved" or start.sha256 not in self._teacher_hashes:
+            if start.kind != "pruned" or start.sha256 not in self._teacher_hashes:
                 break
             if options.checkpoint:
                 options = replace(options, checkpoint=None, legacy=False)

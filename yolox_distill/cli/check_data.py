@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     if not (args.data_dir or args.exp_file):
         raise UserError("Name the dataset, as in: yolox-distill check-data PATH.")
     arguments.check_json_output(args)
-    from yolox_distill.workflows.check_data import check_data
+    from yolox_distill.commands.check_data import check_data
 
     report, sheets = check_data(arguments.exp_from(args, required=False), args.output, overwrite=args.overwrite)
     arguments.print_report(args, "\n".join([report.text(), *(f"Wrote {sheet}" for sheet in sheets)]), report.to_json())

@@ -31,7 +31,7 @@ def eval_arguments(parser: argparse.ArgumentParser) -> None:
 
 def evaluate(args: argparse.Namespace) -> None:
     arguments.check_json_output(args)
-    from yolox_distill.workflows.evaluate import evaluate
+    from yolox_distill.commands.evaluate import evaluate
 
     exp = exp_from(args, required=False)
     report = evaluate(_checkpoint(args, exp), exp, options_from(args, options.EvalOptions))
@@ -48,7 +48,7 @@ def side_by_side_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def side_by_side(args: argparse.Namespace) -> None:
-    from yolox_distill.workflows.side_by_side import side_by_side
+    from yolox_distill.commands.side_by_side import side_by_side
 
     exp = exp_from(args, required=False)
     output = args.output or (_SIDE_BY_SIDE_FILE if args.overwrite else unused_file(_SIDE_BY_SIDE_FILE))
@@ -79,7 +79,7 @@ def export(args: argparse.Namespace) -> None:
                 "--output NAME is not supported: the graph's output is always named output."
             )
         output = args.output_name or Path("yolox.onnx")
-    from yolox_distill.workflows.export import export
+    from yolox_distill.commands.export import export
 
     exp = exp_from(args, required=False)
     export(_checkpoint(args, exp), output, exp, chosen)
@@ -104,7 +104,7 @@ def predict(args: argparse.Namespace) -> None:
     source = Path(args.path or args.source).expanduser()
     if not source.exists():
         raise UserError(f"There is no {source}. Name an image, a folder or a video file.")
-    from yolox_distill.workflows.predict import predict
+    from yolox_distill.commands.predict import predict
 
     exp = _detector_exp(args)
     _finish(*predict(source, _checkpoint(args, exp), exp, options_from(args, options.PredictOptions)))
@@ -124,7 +124,7 @@ def label(args: argparse.Namespace) -> None:
         raise UserError("label takes one teacher. Give -c once.")
     if str(teacher).startswith("timm:"):
         raise UserError(f"{teacher} gives features, not boxes. Name a detector.")
-    from yolox_distill.workflows.label import label
+    from yolox_distill.commands.label import label
 
     _finish(*label(args.folder, teacher, _detector_exp(args), options_from(args, options.LabelOptions)))
 

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"There is no file {missing[0]}. Name an Exp file, a checkpoint, an ONNX file or a recipe.")
     args.overrides, args.files = words[count:], files
     arguments.check_json_output(args)
-    from yolox_distill.workflows.profile import Subject, profile
+    from yolox_distill.commands.profile import Subject, profile
 
     def subject(title: object, file: Path | None = None, **exp: object) -> Subject:
         chosen = argparse.Namespace(**vars(args) | {"exp_file": None, "name": None} | exp)

@@ -14,9 +14,9 @@ from yolox_distill.assembly.options import OutputOptions, TimingOptions, TrainOp
 from yolox_distill.cli import arguments, launcher
 from yolox_distill.cli.arguments import existing_path, exp_from, output_file, positive_int
 from yolox_distill.cli.reporting import explain
+from yolox_distill.commands.new import write_starter
 from yolox_distill.errors import UserError
 from yolox_distill.text import printable
-from yolox_distill.workflows.new import write_starter
 
 if TYPE_CHECKING:
     from yolox_distill.distributed import World
@@ -28,7 +28,7 @@ def train_arguments(parser: argparse.ArgumentParser) -> None:
 
 def train(args: argparse.Namespace) -> None:
     def job(options: TrainOptions, world: "World") -> None:
-        from yolox_distill.workflows.train import train
+        from yolox_distill.commands.train import train
 
         train(exp_from(args, required=not options.int8), options, world)
 
@@ -37,7 +37,7 @@ def train(args: argparse.Namespace) -> None:
 
 def doctor(args: argparse.Namespace) -> None:
     def job(options: TrainOptions, world: "World") -> None:
-        from yolox_distill.workflows.train import doctor
+        from yolox_distill.commands.train import doctor
 
         doctor(exp_from(args, required=not options.int8), options, world)
         logger.success("Ready to train. Nothing was changed.")
@@ -59,7 +59,7 @@ def compare_arguments(parser: argparse.ArgumentParser) -> None:
 
 def compare(args: argparse.Namespace) -> None:
     def job(options: TrainOptions, world: "World") -> None:
-        from yolox_distill.workflows.compare import compare, compare_students
+        from yolox_distill.commands.compare import compare, compare_students
 
         given = (exp_from(args, required=True), options, args.recipes, args.seeds, args.split, world)
         result = compare_students(students, timing, *given) if students or timing.budget else compare(*given)

@@ -35,7 +35,7 @@ _STEPS_BETWEEN_EXCHANGES = 5  # of signals, for which every rank waits on the sl
 
 
 @dataclass(frozen=True)
-class Rival:
+class TeacherScore:
     """The teacher's validation AP, for the student to be held against."""
 
     ap: float
@@ -55,7 +55,7 @@ class LoopSettings:
     patience: int | None = None  # epochs
     max_bad_steps: int = 30
     figure_name: str = "AP"  # what the validation figure is called, in the log and in checkpoints
-    rival: Rival | None = None
+    teacher_score: TeacherScore | None = None
     loader_after_overtaking: BatchLoader | None = None  # of labelled images alone; None where distillation goes on
     has_large_filters: bool = False  # whose statistics must be brought into float16's range to be deployed
     validates_start: bool = False  # and keeps it as the best until an epoch beats it
@@ -162,8 +162,8 @@ class TrainingLoop:
         )
         if step % settings.print_interval == 0 or last:
             reading = self._meter.read(self.trainer.loss_scale)
-            size, shrinking = (batch.images.shape[1], batch.images.shape[2]), self.trainer.model.shrinking
-            size = shrinking.student_sizes[size] if shrinking else size
+            size, downscaling = (batch.images.shape[1], batch.images.shape[2]), self.trainer.model.downscaling
+            size = downscaling.student_sizes[size] if downscaling else size
             monitor.report_steps(step, reading, float(schedule.at(step - 1).rate), size)
             if reading.streak >= settings.max_bad_steps or (last and reading.streak >= min(step, _SUSPECT_STREAK)):
                 self._give_up(batch, reading.streak)
@@ -217,19 +217,24 @@ class TrainingLoop:
         return scores
 
     def _look_for_overtaking(self, validation: Scores | None) -> None:
-        rival, stops = self.settings.rival, self.settings.loader_after_overtaking is not None
-        if rival is None or self.progress.overtook_at is not None or not (validation or stops):
+        teacher_score, stops = self.settings.teacher_score, self.settings.loader_after_overtaking is not None
+        if teacher_score is None or self.progress.overtook_at is not None or not (validation or stops):
             return
-        ap = (validation if validation and rival.is_whole_split else rival.evaluate(self.trainer.deployable())).ap
+        ap = (
+            validation
+            if validation and teacher_score.is_whole_split
+            else teacher_score.evaluate(self.trainer.deployable())
+        ).ap
         margin = _GAIN_TO_COME * (1 - self.progress.step / self.schedule.steps) if stops else 0.0
-        if ap <= rival.ap * (1 - margin):
+        if ap <= teacher_score.ap * (1 - margin):
             return
         self.progress.overtook_at = self.progress.step
         if stops:
             forget_gradients(self.trainer.optimizer)
+        verb = "has overtaken" if ap > teacher_score.ap else "is about to overtake"
         logger.info(
-            f"The student {'has overtaken' if ap > rival.ap else 'is about to overtake'} its teacher on validation: "
-            f"AP {100 * ap:.2f} to {100 * rival.ap:.2f}. "
+            f"The student {verb} its teacher on validation: "
+            f"AP {100 * ap:.2f} to {100 * teacher_score.ap:.2f}. "
             + (
                 "Distillation stops here."
                 if stops

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from yolox_distill.distill.base import DistillContext, DistillLoss, checked_terms
-from yolox_distill.distill.shrinking import Shrinking
-from yolox_distill.distill.stand_in import with_stand_in
+from yolox_distill.distill.downscaling import Downscaling
+from yolox_distill.distill.pseudo_labels import with_pseudo_labels
 from yolox_distill.distill.teachers.frozen import TeacherOutput
 from yolox_distill.errors import UserError
 from yolox_distill.losses import detection_loss, simota
@@ -45,7 +45,7 @@ class TrainingModel(nn.Module):
         distill_losses: Mapping[str, DistillLoss] | None = None,
         *,
         teacher_assigns: bool = False,
-        teacher_stands_in: bool = False,
+        uses_pseudo_labels: bool = False,
         distill_share: float | None = None,
     ) -> None:
         super().__init__()
@@ -53,9 +53,9 @@ class TrainingModel(nn.Module):
         stop_counting_batches(student)
         self.losses = dict(distill_losses or {})
         self.distill = nn.ModuleDict(self.losses)
-        self.teacher_assigns, self.teacher_stands_in = teacher_assigns, teacher_stands_in
+        self.teacher_assigns, self.uses_pseudo_labels = teacher_assigns, uses_pseudo_labels
         self.learns_labels = True  # False leaves the detection loss out while there is a teacher
-        self.shrinking: Shrinking | None = None  # where the batches are larger than the student's input
+        self.downscaling: Downscaling | None = None  # where the batches are larger than the student's input
         ratios = [
             distill_share / (1 - distill_share) / len(self.losses) if distill_share else loss.gradient_ratio
             for loss in self.losses.values()
@@ -69,7 +69,7 @@ class TrainingModel(nn.Module):
     @property
     def needs_teacher_head(self) -> bool:
         by_losses = any(loss.needs_predictions for loss in self.losses.values())
-        return by_losses or self.teacher_assigns or self.teacher_stands_in
+        return by_losses or self.teacher_assigns or self.uses_pseudo_labels
 
     def forward(
         self,
@@ -81,12 +81,12 @@ class TrainingModel(nn.Module):
         distill_scale: float | Tensor = 1.0,
     ) -> Losses:
         given = (images.shape[2], images.shape[3])
-        if self.shrinking:
-            images, targets = self.shrinking.batch(images, targets)
+        if self.downscaling:
+            images, targets = self.downscaling.batch(images, targets)
         predictions = self.student(images)
         with float32_region():
-            if teacher and self.shrinking:
-                teacher = self.shrinking.output(teacher, given, predictions)
+            if teacher and self.downscaling:
+                teacher = self.downscaling.output(teacher, given, predictions)
             assigner = teacher.predictions if teacher and self.teacher_assigns else None
             assignment = simota(assigner or predictions, targets)
             terms = {DETECTION: detection_loss(predictions, targets, assignment, use_l1=use_l1)}
@@ -95,8 +95,8 @@ class TrainingModel(nn.Module):
                 terms |= self._distillation_terms(context, distill_scale)
                 if not self.learns_labels:
                     del terms[DETECTION]
-                elif self.teacher_stands_in and targets.labelled is not None:
-                    terms[DETECTION] = with_stand_in(
+                elif self.uses_pseudo_labels and targets.labelled is not None:
+                    terms[DETECTION] = with_pseudo_labels(
                         terms[DETECTION], context.student, context.teacher, targets.labelled
                     )
         return Losses(terms, predictions.features, tuple(predictions.stage_features.values()))

@@ -12,7 +12,7 @@ from loguru import logger
 from torch import Tensor, nn
 
 from yolox_distill import __version__
-from yolox_distill.distill.teachers.frozen import Teaching
+from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.errors import UserError, batch_norm_failure
 from yolox_distill.inference.preparing import island_warning
 from yolox_distill.precision import Precision
@@ -63,7 +63,7 @@ class Preflight:
 class _Trial:
     """One batch through teacher, student and losses, forward and backward, leaving `.grad` alone."""
 
-    def __init__(self, model: TrainingModel, teacher: Teaching | None, batch: Batch, plan: StepPlan) -> None:
+    def __init__(self, model: TrainingModel, teacher: BaseTeacher | None, batch: Batch, plan: StepPlan) -> None:
         self.model, self.teacher, self.batch, self.plan = model, teacher, batch, plan
         self.root = layers_by_role(model, teacher)
         self.terms: dict[torch.dtype, dict[str, float]] = {}
@@ -98,14 +98,14 @@ class _Trial:
         return math.isfinite(largest_magnitude(gradient for gradient in gradients if gradient is not None))
 
 
-def layers_by_role(model: TrainingModel, teacher: Teaching | None) -> nn.Module:
+def layers_by_role(model: TrainingModel, teacher: BaseTeacher | None) -> nn.Module:
     """Gives every layer of a run one path, which starts with `teacher`, `student` or `distill`."""
     return nn.ModuleDict({**({"teacher": teacher.network} if teacher else {}), **dict(model.named_children())})
 
 
 def preflight(
     model: TrainingModel,
-    teacher: Teaching | None,
+    teacher: BaseTeacher | None,
     batch: Batch,
     precision: Precision,
     *,
@@ -149,7 +149,9 @@ def preflight(
     )
 
 
-def diagnose(model: TrainingModel, teacher: Teaching | None, batch: Batch, plan: StepPlan, precision: Precision) -> str:
+def diagnose(
+    model: TrainingModel, teacher: BaseTeacher | None, batch: Batch, plan: StepPlan, precision: Precision
+) -> str:
     """Returns a message that says which term fails on `batch`, which layer first, and what to try."""
     trial = _Trial(model, teacher, batch, replace(plan, measure_shares=False))
     with eagerly():

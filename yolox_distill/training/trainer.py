@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from yolox_distill.checkpoint.contents import on_cpu
-from yolox_distill.distill.teachers.frozen import Teaching
+from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.precision import Precision
 from yolox_distill.precision.modes import DEFAULT_LOSS_SCALE
@@ -43,7 +43,7 @@ class _Idle(NamedTuple):
 
 
 def compute_losses(
-    model: TrainingModel, teacher: Teaching | None, batch: Batch, plan: StepPlan, precision: Precision
+    model: TrainingModel, teacher: BaseTeacher | None, batch: Batch, plan: StepPlan, precision: Precision
 ) -> Losses:
     """Teacher, student and losses inside one autocast. Nobody casts the batch to half."""
     images = network_input(batch.images)
@@ -61,7 +61,7 @@ class Trainer:
     def __init__(
         self,
         model: TrainingModel,
-        teacher: Teaching | None,
+        teacher: BaseTeacher | None,
         optimizer: Optimizer,
         precision: Precision,
         *,

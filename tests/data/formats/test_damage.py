@@ -8,9 +8,9 @@ import pytest
 
 from tests.data.formats.forms import FORMS
 from tests.support.scene import SCENE, coco_document, draw_all, write
+from yolox_distill.commands.check_data import check_dataset
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
-from yolox_distill.workflows.check_data import check_dataset
 
 ROUNDS = 15
 TOKENS = [b"", b"9" * 400, b"\0", b"\xff", b"\n", *b"-1 1e308 nan null [] {} , ../ *a".split()]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from yolox_distill.distill.base import DistillContext, DistillLoss, checked_terms
-from yolox_distill.distill.teachers.frozen import UNKNOWN_CLASS_LOGIT, Teacher, TeacherOutput, Teaching
+from yolox_distill.distill.teachers.frozen import UNKNOWN_CLASS_LOGIT, BaseTeacher, Teacher, TeacherOutput
 from yolox_distill.precision import float32_region
 from yolox_distill.structures import Predictions
 
@@ -17,7 +17,7 @@ _NEVER = -1e4  # a log-probability; minus infinity would give NaN where it meets
 _EPSILON = 1e-7
 
 
-class Ensemble(Teaching):
+class Ensemble(BaseTeacher):
     """Several teachers whose predictions are averaged, if together they know all the student's classes.
 
     Each member keeps its own feature maps. Their layers' paths start with the member's index, from 0.
@@ -28,9 +28,11 @@ class Ensemble(Teaching):
         self.network = nn.ModuleList(member.network for member in members)
         known = map(any, zip(*(member.known_classes for member in members), strict=True))
         self.knows_every_class = all(compress(known, members[0].needed))
-        self._lead = self.voters[0] if self.voters else 0
+        self._lead = self.predictors[0] if self.predictors else 0
         self.spec = members[self._lead].spec
-        self._knows = torch.tensor([members[index].known_classes for index in self.voters], device=members[0].device)
+        self._knows = torch.tensor(
+            [members[index].known_classes for index in self.predictors], device=members[0].device
+        )
 
     @property
     def members(self) -> Sequence[Teacher]:
@@ -39,13 +41,14 @@ class Ensemble(Teaching):
     @torch.no_grad()
     def __call__(self, images: Tensor, *, with_head: bool = True) -> TeacherOutput:
         outputs = [
-            member(images, with_head=with_head and index in self.voters) for index, member in enumerate(self._members)
+            member(images, with_head=with_head and index in self.predictors)
+            for index, member in enumerate(self._members)
         ]
         votes = [output.predictions for output in outputs if output.predictions]
         if votes:
             with float32_region():
                 mean = average_predictions(votes, self._knows)
-            for index, vote in zip(self.voters, votes, strict=True):
+            for index, vote in zip(self.predictors, votes, strict=True):
                 with_own_maps = replace(mean, features=vote.features, branch_features=vote.branch_features)
                 outputs[index] = outputs[index]._replace(predictions=with_own_maps)
         return outputs[self._lead]._replace(members=tuple(outputs))

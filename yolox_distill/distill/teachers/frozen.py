@@ -31,7 +31,7 @@ class TeacherOutput(NamedTuple):
     members: tuple["TeacherOutput", ...] = ()  # of an ensemble
 
 
-class Teaching(Protocol):
+class BaseTeacher(Protocol):
     """What a run needs of its teacher, be it one or an ensemble."""
 
     name: str
@@ -45,7 +45,7 @@ class Teaching(Protocol):
     def __call__(self, images: Tensor, *, with_head: bool = True) -> TeacherOutput: ...
 
     @property
-    def voters(self) -> Sequence[int]:
+    def predictors(self) -> Sequence[int]:
         """The indices of the members whose predictions teach; the others give only features."""
         knowing = [index for index, member in enumerate(self.members) if member.knows_a_class]
         return knowing if self.knows_every_class else []
@@ -63,7 +63,7 @@ class Teaching(Protocol):
         return predictions
 
 
-class Teacher(Teaching):
+class Teacher(BaseTeacher):
     """A frozen network, prepared once for speed, whose classes are lined up with the student's.
 
     The network is a detector, which returns `Predictions`, or gives feature maps alone, which are then matched

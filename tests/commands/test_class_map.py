@@ -11,9 +11,9 @@ from tests.support.commands import CPU, assembled
 from yolox_distill.assembly.evaluation import prepare_evaluation
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.resolve import resolve
+from yolox_distill.commands.train import train
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
-from yolox_distill.workflows.train import train
 
 SHAPES = ("circle", "square", "star", "triangle")
 MAP = "{'square': 'angular', 'triangle': 'angular', 'star': None}"

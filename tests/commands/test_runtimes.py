@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import yolox_distill as yd
+from tests.commands.test_int8_export import distance, outputs
 from tests.inference import small
-from tests.workflows.test_int8_export import distance, outputs
 from yolox_distill.structures import network_input
 
 onnx, onnxruntime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))

@@ -26,7 +26,7 @@ from yolox_distill.release_names import named_release
 from yolox_distill.structures import LARGEST_STRIDE
 from yolox_distill.text import table
 
-_SHARES_OF_WIDTH = (0.5, 0.75, 1.0)  # No wider, since only such students can be carved out of the model's start.
+_SHARES_OF_WIDTH = (0.5, 0.75, 1.0)  # No wider, since only such students can be pruned out of the model's start.
 _FEWEST_ROWS, _MOST_ROWS = 2, 40  # of cells at the largest stride
 
 

@@ -9,11 +9,11 @@ from tests.support.commands import CPU, assembled, command
 from tests.support.runs import stop_after
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.run import build_trainer
+from yolox_distill.commands.train import doctor
 from yolox_distill.errors import UserError
 from yolox_distill.exp import get_exp
 from yolox_distill.training.schedule import StepPlan
 from yolox_distill.training.trainer import compute_losses
-from yolox_distill.workflows.train import doctor
 
 EXPS = Path(__file__).parents[2] / "exps"
 
@@ -46,7 +46,7 @@ def test_the_starter_pair_runs_on_the_sample_and_ends_side_by_side(tmp_path, mon
     teacher, student = (Path(f"YOLOX_outputs/{name}/best_ckpt.pth") for name in ("teacher", "student"))
     assert "generated sample in datasets/sample, at 128x128" in run("train", "-f", EXPS / "teacher.py", *quick).err
     log = run("train", "-f", EXPS / "student.py", "--fp16", "--teacher", teacher, *quick).err
-    assert f"carved from {teacher}" in log
+    assert f"pruned from {teacher}" in log
     assert torch.load(student)["architecture"]["depthwise"]
     table = run("side-by-side", "-c", teacher, "-c", student, "--data", "datasets/sample").out
     assert [line.split()[0] for line in table.strip().splitlines()[:3]] == ["model", "teacher", "student"]

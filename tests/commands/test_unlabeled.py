@@ -14,7 +14,9 @@ from tests.support.commands import assembled, command
 from tests.support.runs import stop_after
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
-from yolox_distill.distill.stand_in import with_stand_in
+from yolox_distill.commands.compare import compare
+from yolox_distill.commands.train import train
+from yolox_distill.distill.pseudo_labels import with_pseudo_labels
 from yolox_distill.errors import UserError
 from yolox_distill.losses import detection_loss, simota
 from yolox_distill.models.network import Architecture
@@ -23,8 +25,6 @@ from yolox_distill.training.model import all_terms
 from yolox_distill.training.schedule import StepPlan
 from yolox_distill.training.shares import ShareKeeper
 from yolox_distill.training.trainer import compute_losses
-from yolox_distill.workflows.compare import compare
-from yolox_distill.workflows.train import train
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def test_the_detection_loss_is_that_of_the_labelled_images_alone():
 
 def test_the_teacher_stands_in_as_a_float64_loop_says():
     student, teacher = (lively(tiny_network(0.0625, seed=seed))(IMAGES) for seed in (0, 1))
-    terms = with_stand_in({"iou": torch.tensor(3.0)}, student, teacher, torch.tensor([True, False]))
+    terms = with_pseudo_labels({"iou": torch.tensor(3.0)}, student, teacher, torch.tensor([True, False]))
     sums, objects = np.zeros(3), 0.0
     for (_, s_obj, s_cls, s_box), (_, t_obj, t_cls, t_box) in list(anchors(student, teacher))[84:]:
         o = sigmoid(t_obj)

@@ -13,14 +13,14 @@ from yolox_distill.assembly.evaluation import prepare_evaluation
 from yolox_distill.assembly.options import ExportOptions, ScoringOptions, TrainOptions
 from yolox_distill.assembly.resolve import resolve
 from yolox_distill.assembly.trials import Trials
+from yolox_distill.commands.compare import compare
+from yolox_distill.commands.export import export
+from yolox_distill.commands.frontier import Frontier, Point
+from yolox_distill.commands.side_by_side import side_by_side
+from yolox_distill.commands.train import train
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, get_exp
-from yolox_distill.workflows.compare import compare
-from yolox_distill.workflows.export import export
-from yolox_distill.workflows.frontier import Frontier, Point
-from yolox_distill.workflows.side_by_side import side_by_side
-from yolox_distill.workflows.train import train
 
 SETTINGS = "depth 0.33 width 0.0625 input_size 64 multiscale_range 0 batch_size 4 max_epoch 1 seed 0 data_num_workers 0"
 HISTORY_KEYS = ("images", "released_split", "train_files", "val_files", "held_out")

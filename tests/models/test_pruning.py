@@ -1,4 +1,4 @@
-"""Carving, and changing the scale of filters."""
+"""Pruning, and changing the scale of filters."""
 
 import copy
 
@@ -10,9 +10,9 @@ from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.models.blocks import BaseConv
-from yolox_distill.models.carving import can_carve, carve
 from yolox_distill.models.filter_scale import normalise_filters, within_half_range
 from yolox_distill.models.network import Architecture
+from yolox_distill.models.pruning import can_prune, prune
 from yolox_distill.precision import Precision
 from yolox_distill.structures import network_input
 
@@ -40,9 +40,9 @@ def lively(depth=0.33, width=0.0625, depthwise=True):
     return network.eval()
 
 
-def carved(source, depth=0.33, width=0.0625, depthwise=True, images=IMAGES):
+def pruned(source, depth=0.33, width=0.0625, depthwise=True, images=IMAGES):
     student = Architecture(depth, width, depthwise, source.head.num_classes).build()
-    carve(source, student, images)
+    prune(source, student, images)
     return student
 
 
@@ -53,12 +53,12 @@ def trained(assets, name, classes):
 
 
 @pytest.mark.parametrize("depthwise", [True, False])
-def test_carving_to_the_same_shape_changes_no_output(depthwise):
+def test_pruning_to_the_same_shape_changes_no_output(depthwise):
     source = lively(depthwise=depthwise)
     unseen = IMAGES.flip(1)
     assert outputs(source, unseen).std(0).mean() > 0.1
     torch.testing.assert_close(
-        outputs(carved(source, depthwise=depthwise), unseen), outputs(source, unseen), atol=2e-3, rtol=0
+        outputs(pruned(source, depthwise=depthwise), unseen), outputs(source, unseen), atol=2e-3, rtol=0
     )
 
 
@@ -67,7 +67,7 @@ def test_a_shallower_student_keeps_the_bottlenecks_that_do_something():
     for index in (0, 2, 3):
         norm = source.get_submodule(f"{stage}.{index}.conv2.pconv.bn")
         norm.weight.data.zero_(), norm.bias.data.zero_()
-    student = carved(source)
+    student = pruned(source)
     for own, given in enumerate((1, 4, 5)):
         kernels = [
             network.get_submodule(f"{stage}.{index}.conv2.dconv.conv").weight.flatten(1)
@@ -78,27 +78,27 @@ def test_a_shallower_student_keeps_the_bottlenecks_that_do_something():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("given", "own"), [(False, True), (True, False)])
-def test_one_kind_of_convolution_is_carved_into_the_other_alike_every_time(given, own):
+def test_one_kind_of_convolution_is_pruned_into_the_other_alike_every_time(given, own):
     source = lively(depthwise=given)
-    first, second = (carved(source, depthwise=own) for _ in range(2))
+    first, second = (pruned(source, depthwise=own) for _ in range(2))
     assert torch.equal(outputs(first), outputs(second))
     # Random layers magnify every error, so this looks at the first stage.
     expected, found = (one(network_input(IMAGES)).stage_features[4] for one in (source, first))
     assert (found - expected).square().mean() < 0.2 * expected.var((0, 2, 3)).mean()
 
 
-def test_only_what_is_nowhere_larger_can_be_carved():
+def test_only_what_is_nowhere_larger_can_be_pruned():
     nano = Architecture(0.33, 0.25, True, 80)
-    assert can_carve(nano, Architecture(0.1, 0.26, False, 3))  # It rounds to the same bottlenecks and channels.
-    assert not can_carve(nano, Architecture(0.67, 0.125, True, 3))
-    assert not can_carve(nano, Architecture(0.33, 0.375, True, 3))
+    assert can_prune(nano, Architecture(0.1, 0.26, False, 3))  # It rounds to the same bottlenecks and channels.
+    assert not can_prune(nano, Architecture(0.67, 0.125, True, 3))
+    assert not can_prune(nano, Architecture(0.33, 0.375, True, 3))
 
 
 @pytest.mark.slow
 def test_half_a_trained_nano_detects_before_any_training(assets):
     dataset = open_dataset(assets / "data/bccd")
     images = Evaluator(dataset.split("train"), (256, 256), batch_size=32)[0].images
-    student = carved(trained(assets, "bccd_nano_best_ckpt.pth", 3), width=0.125, images=images)
+    student = pruned(trained(assets, "bccd_nano_best_ckpt.pth", 3), width=0.125, images=images)
     val = Evaluator(dataset.split("val").select(range(16)), (256, 256))
     assert val.evaluate(student, Precision.choose("cpu")).ap > 0.2  # Random weights find nothing.
 

@@ -6,10 +6,10 @@ import pytest
 
 from tests.inference import small
 from tests.support.commands import command
+from yolox_distill.commands import compare, profile
+from yolox_distill.commands.comparison import Comparison, ModelScores
+from yolox_distill.commands.frontier import Frontier, Point
 from yolox_distill.exporting.costs import Costs
-from yolox_distill.workflows import compare, profile
-from yolox_distill.workflows.comparison import Comparison, Contestant
-from yolox_distill.workflows.frontier import Frontier, Point
 
 pytest.importorskip("onnxscript")
 
@@ -99,7 +99,7 @@ def test_the_unbeaten_points_and_the_best_within_the_budget_by_hand():
 
 
 def test_a_students_verdict_names_the_methods_that_really_ran():
-    alone, distilled = Contestant([0.1], 1, 1), Contestant([0.2], 1, 1, start="from yolox-nano", methods=["cwd"])
+    alone, distilled = ModelScores([0.1], 1, 1), ModelScores([0.2], 1, 1, start="from yolox-nano", methods=["cwd"])
     comparison = Comparison("val", [0], alone, alone, {"cwd,backbone": distilled})
     report = Frontier([Point("small", "alone", "", [0.1], 1)], {"small": comparison}, "val", "", None).report()
     assert "small, cwd, from yolox-nano: +10.00 AP" in report

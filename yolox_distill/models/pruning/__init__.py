@@ -1,4 +1,4 @@
-"""Carving a smaller YOLOX out of a trained one, from images alone.
+"""Pruning a smaller YOLOX out of a trained one, from images alone.
 
 Channels are chosen by how much of the predictions they explain, and each convolution is then solved by least squares
 to reproduce the trained network at those channels (after He et al. 2017).
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from yolox_distill.models.blocks import BaseConv, DWConv, scaled_depth, scaled_width
-from yolox_distill.models.carving.fitting import fit_dense, fit_depthwise, sample_targets
-from yolox_distill.models.carving.survey import Survey, is_depthwise, last_block
 from yolox_distill.models.network import Architecture, to_channels_last
+from yolox_distill.models.pruning.fitting import fit_dense, fit_depthwise, sample_targets
+from yolox_distill.models.pruning.survey import Survey, is_depthwise, last_block
 from yolox_distill.structures import network_input
 
 _PIXELS = 2**23  # of all images together: enough positions to solve the layers at stride 32
@@ -23,7 +23,7 @@ _SURVEYED_BATCHES = 4  # only some, because the survey takes a backward pass
 
 
 def images_needed(size: tuple[int, int]) -> int:
-    """Returns how many images of this size `carve` should get."""
+    """Returns how many images of this size `prune` should get."""
     return min(max(_PIXELS // (size[0] * size[1]), 8), _MOST_IMAGES)
 
 
@@ -32,14 +32,14 @@ def shape_of(architecture: Architecture) -> tuple[int, int, bool]:
     return scaled_width(64, architecture.width), scaled_depth(architecture.depth), architecture.depthwise
 
 
-def can_carve(source: Architecture, student: Architecture) -> bool:
+def can_prune(source: Architecture, student: Architecture) -> bool:
     """Returns whether both have the CSPDarknet backbone, and `student` is nowhere wider or deeper than `source`."""
     is_smaller = all(own <= given for own, given in zip(shape_of(student)[:2], shape_of(source), strict=False))
     return is_smaller and source.backbone == student.backbone == "cspdarknet"
 
 
 @torch.no_grad()
-def carve(source: nn.Module, student: nn.Module, images: Tensor) -> None:
+def prune(source: nn.Module, student: nn.Module, images: Tensor) -> None:
     """Sets the weights of `student` so that it predicts as nearly as it can what `source` does.
 
     Both are standard YOLOX networks of one class count, and are left in eval mode. `images` is [n, height, width, 3]

@@ -26,7 +26,7 @@ _SMALLEST_SIDE = 1e-3  # in strides
 
 
 @dataclass(frozen=True)
-class Shrinking:
+class Downscaling:
     student_sizes: Mapping[Size, Size]  # by the size of a batch
     ratio: float  # of the teacher's side to the student's
 

@@ -13,6 +13,7 @@ from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.resolve import resolve
 from yolox_distill.assembly.teachers import build_teacher, open_teachers
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
+from yolox_distill.commands.train import train
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.data.images import read_image
 from yolox_distill.distill.methods.objectness import divergence
@@ -21,7 +22,6 @@ from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp import Exp
 from yolox_distill.models.network import Architecture
-from yolox_distill.workflows.train import train
 
 IMAGES = 6
 BCCD = ("Platelets", "RBC", "WBC")  # in the order of the real teacher
@@ -168,7 +168,7 @@ def test_a_nameless_start_is_loaded_in_that_order(exp, rearranged, assets, flag)
 
 
 @pytest.mark.slow
-def test_the_order_holds_unscored_for_a_carved_start_on_resuming_and_on_other_ranks(exp, rearranged, assets):
+def test_the_order_holds_unscored_for_a_pruned_start_on_resuming_and_on_other_ranks(exp, rearranged, assets):
     exp.merge(["max_epoch", "1", "pretrained", str(assets / "weights/yolox_nano_coco.pth"), "depthwise", "True"])
     options = TrainOptions(teacher=rearranged(2, 0, 1))
     sent = []

@@ -12,10 +12,10 @@ from yolox_distill.assembly.inputs import changed_since
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.resolve import resolve
 from yolox_distill.assembly.trials import Trials
+from yolox_distill.commands.compare import compare
+from yolox_distill.commands.comparison import Comparison, Gain, ModelScores
 from yolox_distill.exp import get_exp
 from yolox_distill.training.trainer import Trainer
-from yolox_distill.workflows.compare import compare
-from yolox_distill.workflows.comparison import Comparison, Contestant, Gain
 
 
 @pytest.mark.slow
@@ -46,7 +46,7 @@ def test_compare_trains_each_run_once_and_reports_them(tiny_overrides, tiny_teac
 
 def test_the_figures_by_hand():
     def one(*aps):
-        return Contestant(aps, 1000, 1.0)
+        return ModelScores(aps, 1000, 1.0)
 
     recipes = {"good": one(0.39, 0.42, 0.45), "noisy": one(0.29, 0.38, 0.35), "bad": one(0.21, 0.22, 0.23)}
     comparison = Comparison("val", [0, 1, 2], one(0.52), one(0.30, 0.32, 0.34), recipes)
@@ -65,8 +65,8 @@ def test_the_baseline_starts_trained_but_never_from_the_teacher(tiny_exp, tiny_t
     tiny_exp.merge(["pretrained", str(coco), "max_epoch", "1", "batch_size", "12"])
     comparison = compare(tiny_exp, TrainOptions(teacher=tiny_teacher, checkpoint=tiny_teacher), seeds=1)
     report, figures = comparison.report(), comparison.as_json()
-    assert f"student alone, carved from {coco}" in report
-    assert f"objectness,cwd,backbone,lad, carved from {tiny_teacher}" in report
+    assert f"student alone, pruned from {coco}" in report
+    assert f"objectness,cwd,backbone,lad, pruned from {tiny_teacher}" in report
     assert len(figures["seconds"]["baseline"]) == 1 and list(figures["distilled_ap"]) == ["objectness,cwd,backbone,lad"]
 
 
@@ -98,11 +98,11 @@ def test_a_run_is_named_anew_when_anything_that_it_reads_has_changed(tiny_overri
     assert len(set(names)) == 5
 
 
-def test_no_spelling_of_the_teacher_is_carved_for_the_baseline(tiny_exp, tiny_teacher, tmp_path):
+def test_no_spelling_of_the_teacher_is_pruned_for_the_baseline(tiny_exp, tiny_teacher, tmp_path):
     tiny_exp.pretrained = str(shutil.copy(tiny_teacher, tmp_path / "one.pth"))
     options = TrainOptions(teacher=tiny_teacher, checkpoint=shutil.copy(tiny_teacher, tmp_path / "other.pth"))
     trials = Trials(tiny_exp, options, tmp_path / "runs")
-    assert trials.begin(None, 0).start.kind == "carved"
+    assert trials.begin(None, 0).start.kind == "pruned"
     assert resolve(*trials.alone(0)).start.kind == "scratch"
 
 

@@ -10,13 +10,13 @@ from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.resolve import resolve
 from yolox_distill.assembly.trials import Trials
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
+from yolox_distill.commands.train import train
+from yolox_distill.distill.downscaling import Downscaling
 from yolox_distill.distill.methods import METHODS
-from yolox_distill.distill.shrinking import Shrinking
 from yolox_distill.distill.teachers.frozen import TeacherOutput
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import Architecture
 from yolox_distill.structures import network_input
-from yolox_distill.workflows.train import train
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def large_teacher(tmp_path_factory):
 
 def test_halving_averages_each_square_of_pixels_and_halves_the_boxes():
     batch = random_batch(size=128)
-    images, targets = Shrinking({(128, 128): (64, 64)}, 2).batch(network_input(batch.images), batch.targets)
+    images, targets = Downscaling({(128, 128): (64, 64)}, 2).batch(network_input(batch.images), batch.targets)
     expected = batch.images.double().view(2, 64, 2, 64, 2, 3).mean((2, 4)).permute(0, 3, 1, 2)
     assert torch.equal(images.double(), expected) and torch.equal(targets.boxes, batch.targets.boxes / 2)
 
@@ -42,7 +42,7 @@ def test_the_teachers_surest_box_lands_in_the_students_cell_in_the_students_pixe
     raw[0, 3 * columns + 7, 4] = 1
     teacher, student = predictions_from_raw(raw, (side, side)), predictions_from_raw(torch.zeros(1, 84, 7), (64, 64))
     taught = TeacherOutput(teacher.features, teacher, None, {})
-    moved = Shrinking({(side, side): (64, 64)}, side / 64).output(taught, (side, side), student).predictions
+    moved = Downscaling({(side, side): (64, 64)}, side / 64).output(taught, (side, side), student).predictions
     anchor, scale = int(moved.objectness.argmax()), 64 / side
     assert divmod(anchor, 8) == (int(26 * scale / 8), int(52 * scale / 8))
     assert moved.objectness[0, anchor] == 3 and moved.classes[0, anchor].tolist() == [-1, 2]
@@ -83,7 +83,7 @@ def test_a_much_larger_teacher_runs_at_its_own_size_and_the_baseline_gets_the_sa
     plan, alone = trials.begin(None, 0), resolve(*trials.alone(0))
     assert (plan.teacher_test_size, plan.evaluator.size, plan.info.input_size) == ((128, 128), (64, 64), (64, 64))
     assert plan.loader.trial_batch().images.shape[1:3] == (128, 128)
-    assert torch.equal(alone.loader.trial_batch().images, plan.loader.trial_batch().images) and alone.model.shrinking
+    assert torch.equal(alone.loader.trial_batch().images, plan.loader.trial_batch().images) and alone.model.downscaling
 
 
 @pytest.mark.parametrize(
@@ -95,14 +95,14 @@ def test_the_size_chosen_for_an_oblong_input_has_its_shape(size, chosen, tiny_ex
     save_checkpoint(teacher := tmp_path / "teacher.pth", tiny_network(0.0625, 4), info)
     tiny_exp.merge(["input_size", size])
     plan = resolve(tiny_exp, TrainOptions(teacher=teacher))
-    assert plan.teacher_test_size == chosen and plan.model.shrinking.student_sizes == {chosen: plan.exp.input_size}
+    assert plan.teacher_test_size == chosen and plan.model.downscaling.student_sizes == {chosen: plan.exp.input_size}
 
 
 def test_the_users_size_wins_and_a_named_recipe_only_gets_a_suggestion(tiny_exp, large_teacher, logged):
-    assert not assembled(tiny_exp, "distill", "cwd", teacher=large_teacher).model.shrinking
+    assert not assembled(tiny_exp, "distill", "cwd", teacher=large_teacher).model.downscaling
     assert any("Try teacher_size 128" in line for line in logged)
     plan = assembled(tiny_exp, "teacher_size", 128, "random_size", "2,3", teacher=large_teacher)
-    assert plan.model.shrinking.student_sizes == {(128, 128): (64, 64), (192, 192): (96, 96)}
+    assert plan.model.downscaling.student_sizes == {(128, 128): (64, 64), (192, 192): (96, 96)}
 
 
 @pytest.mark.parametrize(("size", "message"), [("32", "must be larger"), ("128,64", "Set it to 128")])

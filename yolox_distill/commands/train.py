@@ -26,7 +26,7 @@ from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.training.compiling import compiled
 from yolox_distill.training.folder import RunFolder, RunLog
-from yolox_distill.training.loop import LoopSettings, Rival, TrainingLoop
+from yolox_distill.training.loop import LoopSettings, TeacherScore, TrainingLoop
 from yolox_distill.training.monitor import Monitor
 from yolox_distill.training.pictures import Pictures
 from yolox_distill.training.preflight import Preflight
@@ -48,7 +48,7 @@ class TrainResult:
     seed: int
     seconds: float  # in the loop, over all restarts
     best_agreement: float | None = None  # with the teacher, in place of an AP
-    start: str = "from scratch"  # or, say, "from yolox-nano" or "carved from teacher.pth"
+    start: str = "from scratch"  # or, say, "from yolox-nano" or "pruned from teacher.pth"
     methods: tuple[str, ...] = ()  # the distillation methods that ran
     stopped_distilling: int | None = None  # the epoch after which they stopped, the teacher being overtaken
 
@@ -133,7 +133,7 @@ def _build_loop(plan: Plan) -> tuple[TrainingLoop, Preflight]:
         patience=exp.patience,
         max_bad_steps=exp.max_bad_steps,
         figure_name=plan.data.figure_name,
-        rival=_rival(plan),
+        teacher_score=_teacher_score(plan),
         loader_after_overtaking=labelled_only(plan.loader, plan.world) if plan.stops_when_overtaken else None,
         has_large_filters=plan.normalises_filters,
         validates_start=plan.options.int8,
@@ -152,11 +152,11 @@ def _scoring(plan: Plan, evaluator: Evaluator) -> Callable[[nn.Module], Scores]:
     return partial(evaluator.evaluate, precision=Precision(plan.precision.device), world=plan.world)
 
 
-def _rival(plan: Plan) -> Rival | None:
+def _teacher_score(plan: Plan) -> TeacherScore | None:
     if plan.teacher_ap is None or plan.options.teaches_itself or not (plan.teacher and plan.teacher.knows_every_class):
         return None
     evaluator = plan.evaluator.on_some_images(plan.exp.teacher_check_images)
-    return Rival(plan.teacher_ap, _scoring(plan, evaluator), len(evaluator.annotations) == len(plan.data.val))
+    return TeacherScore(plan.teacher_ap, _scoring(plan, evaluator), len(evaluator.annotations) == len(plan.data.val))
 
 
 @contextmanager

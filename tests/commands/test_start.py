@@ -17,12 +17,12 @@ from yolox_distill.assembly.resolve import resolve
 from yolox_distill.assembly.run import build_trainer
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
 from yolox_distill.checkpoint.releases import ARCHITECTURES
+from yolox_distill.commands.train import train
 from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, YoloxNano, get_exp
 from yolox_distill.models.network import Architecture
 from yolox_distill.training.schedule import StepPlan
-from yolox_distill.workflows.train import train
 
 STARTERS = Path(__file__).parents[2] / "exps"
 
@@ -60,12 +60,12 @@ def planned(exp, **options):
     [
         (None, "teacher", None, "from scratch"),
         ("coco_same", "teacher", None, "from coco_same"),
-        ("coco_wide", None, None, "carved from coco_wide"),
-        ("coco_wide", "teacher", None, "carved from teacher"),
-        ("coco_wide", "teacher_same", None, "carved from coco_wide"),
-        ("coco_wide", "teacher_from_scratch", None, "carved from coco_wide"),
-        ("coco_wide", "teacher_depthwise", None, "carved from coco_wide"),
-        ("coco_same", "teacher", "coco_wide", "carved from coco_wide"),
+        ("coco_wide", None, None, "pruned from coco_wide"),
+        ("coco_wide", "teacher", None, "pruned from teacher"),
+        ("coco_wide", "teacher_same", None, "pruned from coco_wide"),
+        ("coco_wide", "teacher_from_scratch", None, "pruned from coco_wide"),
+        ("coco_wide", "teacher_depthwise", None, "pruned from coco_wide"),
+        ("coco_same", "teacher", "coco_wide", "pruned from coco_wide"),
     ],
 )
 def test_the_best_start_at_hand_is_chosen_and_logged(
@@ -149,12 +149,12 @@ def test_the_starters_name_a_release_and_the_sample_asks_for_none(tiny_data, tmp
 
 
 @pytest.mark.slow
-def test_a_carved_student_is_saved_as_a_standard_yolox_that_float16_can_hold(tiny_exp, files):
+def test_a_pruned_student_is_saved_as_a_standard_yolox_that_float16_can_hold(tiny_exp, files):
     tiny_exp.merge(["optimizer_name", "adamw", "max_epoch", "1"])
     result = train(tiny_exp, TrainOptions(checkpoint=files / "coco_wide"))
     weights = torch.load(result.best_checkpoint)["model"]
     Architecture(0.33, 0.0625, False, 4).build().load_state_dict(weights, strict=True)
-    assert result.start == f"carved from {files / 'coco_wide'}"
+    assert result.start == f"pruned from {files / 'coco_wide'}"
     assert all(tensor.half().isfinite().all() for tensor in weights.values())
 
 
@@ -231,7 +231,7 @@ def test_other_ranks_take_the_start_of_rank_0_and_look_for_none(tiny_exp, empty_
     assert str(plan.start) == "from yolox-nano" and not empty_cache.exists()
 
 
-def test_a_teacher_is_carved_as_its_exp_builds_it(tiny_exp, tiny_teacher, files, tmp_path):
+def test_a_teacher_is_pruned_as_its_exp_builds_it(tiny_exp, tiny_teacher, files, tmp_path):
     tiny_exp.pretrained = str(files / "coco_wide")
     relu = exp_file(tmp_path / "relu.py", "depth, width, act = 0.33, 0.125, 'relu'")
     assert planned(tiny_exp, teacher=tiny_teacher, teacher_exp=relu).start.architecture.act == "relu"
@@ -246,7 +246,7 @@ def test_a_teacher_is_carved_as_its_exp_builds_it(tiny_exp, tiny_teacher, files,
 
 
 @pytest.mark.slow
-def test_an_exp_with_its_own_loader_is_carved_and_compared(tiny_overrides, tiny_teacher):
+def test_an_exp_with_its_own_loader_is_pruned_and_compared(tiny_overrides, tiny_teacher):
     class OwnLoader(Exp):
         def get_data_loader(self, batch_size, is_distributed):
             return [(torch.rand(batch_size, 3, 64, 64) * 255, torch.tensor([[[0, 32, 32, 20, 20.0]]] * batch_size))]

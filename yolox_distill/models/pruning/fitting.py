@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_weights
 
 from yolox_distill.models.blocks import BaseConv
-from yolox_distill.models.carving.survey import is_depthwise, watching
+from yolox_distill.models.pruning.survey import is_depthwise, watching
 from yolox_distill.structures import Predictions, network_input
 
 _POSITIONS = 16384  # in each regression

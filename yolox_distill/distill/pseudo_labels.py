@@ -10,7 +10,7 @@ from yolox_distill.losses.detection import IOU_WEIGHT
 from yolox_distill.structures import Predictions
 
 
-def with_stand_in(
+def with_pseudo_labels(
     detection: Mapping[str, Tensor], student: Predictions, teacher: Predictions, labelled: Tensor
 ) -> dict[str, Tensor]:
     """Adds the detection loss that the teacher expects, reading its objectness as the chance of a positive.

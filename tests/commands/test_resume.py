@@ -11,11 +11,11 @@ from tests.support.runs import stop_after
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.checkpoint.files import file_hash
+from yolox_distill.commands.train import train
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.training.optimizer import parameter_groups
 from yolox_distill.training.trainer import Trainer
-from yolox_distill.workflows.train import train
 
 
 @pytest.mark.slow
@@ -208,7 +208,7 @@ def test_a_run_resumed_from_its_latest_checkpoint_alone_writes_a_best_one(tiny_e
 
 
 @pytest.mark.slow
-def test_a_carved_run_resumes_exactly_without_the_file_that_it_was_carved_from(
+def test_a_pruned_run_resumes_exactly_without_the_file_that_it_was_pruned_from(
     tiny_exp, tiny_teacher, tmp_path, monkeypatch
 ):
     start = Path(shutil.copy(tiny_teacher, tmp_path / "start.pth"))

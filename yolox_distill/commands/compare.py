@@ -15,10 +15,13 @@ from yolox_distill.assembly.networks import open_model
 from yolox_distill.assembly.options import TimingOptions, TrainOptions
 from yolox_distill.assembly.teachers import has_teacher, open_teachers
 from yolox_distill.assembly.trials import Trials
+from yolox_distill.commands.comparison import Comparison, ModelScores, draw_curves, read_curve
+from yolox_distill.commands.frontier import Frontier, Point
+from yolox_distill.commands.train import TrainResult, train
 from yolox_distill.data.splits import split_called
 from yolox_distill.data.table import Annotations
 from yolox_distill.distill.methods import method_weights
-from yolox_distill.distill.teachers.frozen import Teaching
+from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
@@ -29,9 +32,6 @@ from yolox_distill.exporting.onnx import require_onnx
 from yolox_distill.inference.latency import latency_ms, parameter_count
 from yolox_distill.precision import Precision
 from yolox_distill.training.folder import RunFolder
-from yolox_distill.workflows.comparison import Comparison, Contestant, draw_curves, read_curve
-from yolox_distill.workflows.frontier import Frontier, Point
-from yolox_distill.workflows.train import TrainResult, train
 
 
 def compare(
@@ -173,12 +173,12 @@ def _own_title(exp: Exp) -> str:
     return ",".join(method_weights(exp.distill)) or "lad"
 
 
-def _students(exp: Exp, results: Sequence[TrainResult], evaluator: Evaluator, precision: Precision) -> Contestant:
+def _students(exp: Exp, results: Sequence[TrainResult], evaluator: Evaluator, precision: Precision) -> ModelScores:
     aps = []
     for result in results:
         model = open_model(result.best_checkpoint, exp)
         aps.append(evaluator.evaluate(model.network, model.prepare(precision)).ap)
-    return Contestant(
+    return ModelScores(
         aps,
         parameter_count(model.network),
         latency_ms(model.network, evaluator.size, precision),
@@ -193,11 +193,11 @@ def _students(exp: Exp, results: Sequence[TrainResult], evaluator: Evaluator, pr
     )
 
 
-def _teacher(teacher: Teaching, evaluator: Evaluator, val: Annotations, precision: Precision) -> Contestant:
+def _teacher(teacher: BaseTeacher, evaluator: Evaluator, val: Annotations, precision: Precision) -> ModelScores:
     @cache
     def aps(table: Annotations) -> list[float]:
         scoring = replace(evaluator, annotations=table)
         return [scoring.evaluate(teacher.predict, precision).ap] if teacher.knows_every_class else []
 
     latency, parameters = latency_ms(teacher, evaluator.size, precision), parameter_count(teacher.network)
-    return Contestant(aps(evaluator.annotations), parameters, latency, size=evaluator.size, val_aps=aps(val))
+    return ModelScores(aps(evaluator.annotations), parameters, latency, size=evaluator.size, val_aps=aps(val))

@@ -25,7 +25,7 @@ _BASES = {
 
 
 @dataclass(frozen=True)
-class Contestant:
+class ModelScores:
     """One row of a comparison: the teacher, or one kind of run over all seeds."""
 
     aps: Sequence[float]  # fractions, one a seed
@@ -79,9 +79,9 @@ class Gain:
 class Comparison:
     split: str
     seeds: Sequence[int]
-    teacher: Contestant  # it has no AP where it lacks the student's classes
-    baseline: Contestant
-    distilled: Mapping[str, Contestant]
+    teacher: ModelScores  # it has no AP where it lacks the student's classes
+    baseline: ModelScores
+    distilled: Mapping[str, ModelScores]
     images: int = 0  # of the split that were scored
 
     def gain(self, recipe: str) -> Gain:
@@ -119,10 +119,10 @@ class Comparison:
 
     def report(self) -> str:
         rows = [_row("teacher", self.teacher), _row(self.titles()["baseline"], self.baseline)]
-        for recipe, contestant in self.distilled.items():
+        for recipe, scores in self.distilled.items():
             recovered = self.lead_recovered(recipe)
             gain = mean_and_spread(self.gain(recipe).by_seed, sign="+")
-            rows.append(_row(self.titles()[recipe], contestant, gain, "-" if recovered is None else f"{recovered:.0%}"))
+            rows.append(_row(self.titles()[recipe], scores, gain, "-" if recovered is None else f"{recovered:.0%}"))
         header = ["", f"AP on {self.split}", "paired gain", "lead recovered", "training", "parameters", "latency"]
         note = f"Mean ± standard deviation over seeds {', '.join(map(str, self.seeds))}. "
         note += "Latency is PyTorch's, for one image."
@@ -136,7 +136,7 @@ class Comparison:
             "seeds": list(self.seeds),
             "teacher_ap": self.teacher.aps[0] if self.teacher.aps else None,
             "baseline_ap": list(self.baseline.aps),
-            "distilled_ap": {recipe: list(contestant.aps) for recipe, contestant in self.distilled.items()},
+            "distilled_ap": {recipe: list(scores.aps) for recipe, scores in self.distilled.items()},
             "val_ap": {name: list(one.val_aps) for name, one in everyone.items() if one.val_aps},
             "gain": {recipe: self.gain(recipe).mean for recipe in self.distilled},
             "within_noise": {recipe: self.gain(recipe).within_noise for recipe in self.distilled},
@@ -158,7 +158,7 @@ def mean_and_spread(fractions: Sequence[float], sign: str = "") -> str:
     return f"{100 * mean(fractions):{sign}.2f}{spread}"
 
 
-def _row(title: str, one: Contestant, gain: str = "", recovered: str = "") -> list[str]:
+def _row(title: str, one: ModelScores, gain: str = "", recovered: str = "") -> list[str]:
     minutes = f"{mean(one.seconds) / 60:.1f} min" if one.seconds else ""
     costs = [minutes, f"{one.parameters / 1e6:.2f} M", f"{one.latency_ms:.1f} ms"]
     return [title, mean_and_spread(one.aps), gain, recovered, *costs]
@@ -172,8 +172,8 @@ def draw_curves(comparison: Comparison, teacher_ap: float | None, path: Path) ->
     """Draws validation AP over the epochs: one line a run, one colour a row."""
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
-    for number, (name, contestant) in enumerate({"baseline": comparison.baseline, **comparison.distilled}.items()):
-        for index, curve in enumerate(contestant.curves):
+    for number, (name, scores) in enumerate({"baseline": comparison.baseline, **comparison.distilled}.items()):
+        for index, curve in enumerate(scores.curves):
             aps = [100 * ap for ap in curve.values()]
             axes.plot(list(curve), aps, f"C{number}.-", alpha=0.8, label=None if index else comparison.titles()[name])
     if teacher_ap is not None:

@@ -5,10 +5,10 @@ import pytest
 from tests.support.commands import assembled, exp_file
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.run import assemble
+from yolox_distill.commands.train import train
 from yolox_distill.data.loading import source
 from yolox_distill.exp import get_exp
 from yolox_distill.precision import Precision
-from yolox_distill.workflows.train import train
 
 
 @pytest.mark.slow

@@ -9,11 +9,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support.builders import DTYPES, differences, leaves, tiny_network
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.contents import load_checkpoint
+from yolox_distill.commands.train import doctor, train
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.trainer import Trainer
-from yolox_distill.workflows.train import doctor, train
 
 
 def half_flags(dtype):

@@ -9,6 +9,7 @@ from tests.support.commands import assembled
 from tests.support.runs import stop_after
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.resolve import resolve
+from yolox_distill.commands.train import train
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
@@ -17,7 +18,6 @@ from yolox_distill.exp import Exp
 from yolox_distill.models import YOLOPAFPN
 from yolox_distill.models.network import describe
 from yolox_distill.training.trainer import Trainer
-from yolox_distill.workflows.train import train
 
 
 def subclassed(exp, **hooks):
@@ -87,15 +87,15 @@ def test_a_backbone_may_return_a_list_and_a_neck_may_hide_its_backbone():
 @pytest.mark.parametrize(
     ("classes", "start", "methods"),
     [
-        (4, "carved", ["objectness", "cwd", "backbone", "lad"]),
+        (4, "pruned", ["objectness", "cwd", "backbone", "lad"]),
         (4, "trained", ["objectness", "cwd"]),
-        (2, "carved", []),
+        (2, "pruned", []),
         (2, "trained", []),
     ],
 )
 def test_it_depends_on_what_the_teacher_knows_and_how_the_student_starts(tiny_exp, tmp_path, classes, start, methods):
     teacher, weights = numbered_teacher(tmp_path / "t.pth", range(classes), named=False), tmp_path / "start.pth"
-    torch.save(tiny_network(0.125 if start == "carved" else 0.0625).state_dict(), weights)
+    torch.save(tiny_network(0.125 if start == "pruned" else 0.0625).state_dict(), weights)
     options = TrainOptions(teacher=teacher, checkpoint=weights)
     if methods:
         model = resolve(tiny_exp, options).model

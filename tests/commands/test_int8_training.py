@@ -4,22 +4,22 @@ import pytest
 import torch
 
 import yolox_distill as yd
+from tests.commands.test_int8_export import distance, file_outputs, outputs, training_pixels
 from tests.inference import small
 from tests.support.builders import differences, run_outcome, tiny_network
 from tests.support.commands import command
 from tests.support.processes import run_two_ranks
 from tests.support.runs import stop_after
-from tests.workflows.test_int8_export import distance, file_outputs, outputs, training_pixels
 from yolox_distill.assembly.int8_training import prepared
 from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.assembly.resolve import resolve
 from yolox_distill.assembly.resume import identity
 from yolox_distill.assembly.run import load_weights
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
+from yolox_distill.commands.train import train
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.structures import network_input
-from yolox_distill.workflows.train import train
 
 SHORT = {"max_epoch": 2, "batch_size": 4, "data_num_workers": 0, "seed": 0, "teacher_check_images": 0}
 ROUGH = {"int8_float_layers": (), "int8_equalise": False}
