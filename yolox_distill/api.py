@@ -7,6 +7,7 @@ import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
+from inspect import Parameter
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -14,8 +15,6 @@ import numpy as np
 import torch
 from loguru import logger
 
-from yolox_distill.assembly.options import EvalOptions, ExportOptions, OneOrMore, TrainOptions, is_hub_name
-from yolox_distill.assembly.overrides import refuse_unused
 from yolox_distill.commands import compare as comparing
 from yolox_distill.commands import evaluate as evaluating
 from yolox_distill.commands import export as exporting
@@ -23,185 +22,101 @@ from yolox_distill.commands import train as training
 from yolox_distill.commands.comparison import Comparison
 from yolox_distill.commands.export import ExportResult
 from yolox_distill.commands.train import TrainResult
+from yolox_distill.commands.settling import settle
+from yolox_distill.config.options import CompareOptions, EvalOptions, ExportOptions, OneOrMore, TrainOptions, declared_flags, is_hub_name
+from yolox_distill.config.settings import SETTINGS, Count, flags_of
+from yolox_distill.config.values import checked, conform
+from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.errors import Interrupted, UserError, suggestion
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp import Exp, get_exp
-from yolox_distill.exp.settings import Count, setting_types
-from yolox_distill.exp.values import checked, conform
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 
 Options = TypeVar("Options")
+Function = TypeVar("Function", bound=Callable[..., Any])
 AnyExp = Exp | type[Exp] | str | Path
 
 
-def train(
-    exp: AnyExp,
-    *,
-    teacher: OneOrMore | None = None,
-    teacher_exp: OneOrMore | None = None,
-    data: str | Path | None = None,
-    unlabeled: str | Path | None = None,
-    checkpoint: str | Path | None = None,
-    legacy: bool = False,
-    resume: bool = False,
-    allow_changes: bool = False,
-    device: str | torch.device | None = None,
-    fp16: bool = False,
-    bf16: bool = False,
-    cache: Literal["ram", "disk", "off"] | None = None,
-    accumulate: int = 1,
-    compile: bool = False,
-    cuda_graph: bool = False,
-    int8: bool = False,
-    tracker: Literal["tensorboard", "mlflow", "wandb"] = "tensorboard",
-    upload_pictures: bool = False,
-    **settings: Any,
-) -> TrainResult:
+def _keywords(command: str, options: type) -> dict[str, tuple[Any, str]]:
+    """Returns the default and the meaning of each keyword that stands for a flag of the command."""
+    short = {flag.keyword: (None, flag.help) for flag in flags_of(command).values() if flag.keyword}
+    return short | {field.name: (field.default, field.metadata["help"]) for field in declared_flags(options)}
+
+
+def _with_keywords(command: str, options: type) -> Callable[[Function], Function]:
+    """Returns a decorator that lists those keywords in a function's signature and docstring, for `help` and editors."""
+
+    def described(function: Any) -> Any:
+        signature, keywords = inspect.signature(function), _keywords(command, options)
+        *own, rest = signature.parameters.values()
+        more = [Parameter(name, Parameter.KEYWORD_ONLY, default=default) for name, (default, _) in keywords.items()]
+        function.__signature__ = signature.replace(parameters=[*own, *more, rest.replace(name="settings")])
+        lines = [f"{name}: {meaning}" for name, (_, meaning) in keywords.items()]
+        function.__doc__ = "\n    ".join([inspect.getdoc(function) or "", *lines, "settings: Any setting of the Exp"])
+        return function
+
+    return described
+
+
+@_with_keywords("train", TrainOptions)
+def train(exp: AnyExp, **keywords: Any) -> TrainResult:
     """Trains a network, by distillation if it has a teacher. An interrupt saves the run first.
 
     Args:
-        exp: An Exp, an Exp class, an Exp file or a recipe's name such as "yolox-s". It is left as it was.
-        teacher: A checkpoint, a release such as "yolox-l", "timm:NAME", "hf:NAME", or a list of them.
-        teacher_exp: The Exp file of each teacher that is a custom network, in the order of their checkpoints.
-        data: The dataset.
-        unlabeled: A folder of raw images for the teacher to teach on.
-        checkpoint: Weights or a release to fine-tune, or with `resume` a checkpoint to continue from.
-        legacy: The teacher and `checkpoint` expect normalised RGB, as before August 2021.
-        resume: Continues the run from its latest checkpoint.
-        allow_changes: Resumes although the settings, teacher or data differ.
-        device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
-        fp16, bf16: Trains in mixed precision, with that type.
-        cache: Where the images are kept once they are decoded. By default in memory, if they plainly fit.
-        accumulate: Runs each batch in this many parts, to save memory.
-        compile: Compiles student and teacher with torch.compile.
-        cuda_graph: Replays the step as a CUDA graph, on one GPU.
-        int8: Adapts the float `checkpoint` to int8. It teaches itself, unless there is a `teacher`.
-        tracker: Where the metrics go.
-        upload_pictures: Sends the run's pictures, which show your images, to MLflow's server or to wandb.
-        settings: Any setting of the Exp, such as `max_epoch=100`.
+        exp: An Exp, an Exp class, an Exp file or a preset's name such as "yolox-s". It is left as it was.
     """
-    options = _options(TrainOptions, locals())
+    options = _options(TrainOptions, keywords)
     with _as_guest(options.device), _interruptible("Call train() again with resume=True to continue."):
-        return training.train(_configured(exp, settings, _keywords(train), data, unlabeled), options)
+        return training.train(_settled("train", exp, options, keywords), options)
 
 
-def compare(
-    exp: AnyExp,
-    *,
-    teacher: OneOrMore | None = None,
-    data: str | Path | None = None,
-    unlabeled: str | Path | None = None,
-    recipes: str | Sequence[str] = (),
-    seeds: int = 3,
-    split: str | None = None,
-    **keywords: Any,
-) -> Comparison:
+@_with_keywords("compare", CompareOptions)
+def compare(exp: AnyExp, **keywords: Any) -> Comparison:
     """Trains the student alone and distilled. Finished runs are reused, and unfinished ones continued.
 
     Args:
-        exp, teacher, data, unlabeled: As in `train`.
-        recipes: The sets of methods to compare, such as "objectness,cwd=4". By default the Exp's own.
-        seeds: The number of runs of each kind.
-        split: Where the best checkpoints are scored. By default on test, or without one on val.
-        keywords: Further keywords of `train`, and settings.
+        exp: As in `train`.
     """
-    given = {name: keywords.pop(name) for name in _keywords(train) if name in keywords}
-    options, seeds = _options(TrainOptions, given | {"teacher": teacher}), checked("seeds", seeds, Count, conform)
-    options.refuse_int8("compare")
-    recipes = [recipes] if isinstance(recipes, str) else recipes
+    options = _options(CompareOptions, keywords)
     with _as_guest(options.device), _interruptible("Call compare() again to continue."):
-        configured = _configured(exp, keywords, _keywords(compare) | _keywords(train), data, unlabeled)
-        comparison = comparing.compare(configured, options, recipes, seeds, split)
+        comparison = comparing.compare(_settled("compare", exp, options, keywords), options)
     assert comparison  # Only ranks above 0 get none.
     return comparison
 
 
-def evaluate(
-    checkpoint: str | Path,
-    *,
-    data: str | Path | None = None,
-    exp: AnyExp | None = None,
-    split: str | None = None,
-    legacy: bool = False,
-    device: str | torch.device | None = None,
-    fp16: bool = False,
-    bf16: bool = False,
-    best_f1: bool = False,
-    plots: str | Path | None = None,
-    latency: bool = False,
-    overwrite: bool = False,
-    **settings: Any,
-) -> Scores:
+@_with_keywords("eval", EvalOptions)
+def evaluate(checkpoint: str | Path, *, exp: AnyExp | None = None, **keywords: Any) -> Scores:
     """Scores a network on a dataset.
 
     Args:
         checkpoint: A checkpoint, an exported ONNX file or a release such as "yolox-s".
         exp: The Exp, which only a custom network or dataset needs.
-        split: "train", "val" or "test". By default the one that training validates on.
-        data, legacy, device, fp16, bf16: As in `train`.
-        best_f1: Finds the score threshold with the best F1, as the result's `best_f1`.
-        plots: A folder to draw precision-recall curves, F1 and a confusion matrix into. It implies `best_f1`.
-        latency: Times the network on one image, as the result's `latency_ms`.
-        overwrite: Lets the plots replace pictures that lack the mark of earlier plots.
-        settings: Any setting of the Exp, such as `test_size=416`.
     """
-    options = _options(EvalOptions, locals())
+    options, path = _options(EvalOptions, keywords), _path("checkpoint", checkpoint)
     with _as_guest(options.device):
-        configured = _configured(Exp if exp is None else exp, settings, _keywords(evaluate), data)
-        refuse_unused("eval", settings, configured, [_path("checkpoint", checkpoint)])
-        return evaluating.evaluate(_path("checkpoint", checkpoint), configured, options).scores
+        config = _settled("eval", Exp if exp is None else exp, options, keywords, path)
+        return evaluating.evaluate(path, config, options).scores
 
 
-def export(
-    checkpoint: str | Path,
-    output: str | Path,
-    *,
-    exp: AnyExp | None = None,
-    data: str | Path | None = None,
-    decode: bool = False,
-    with_nms: bool = False,
-    confidence: float | None = None,
-    nms_iou: float | None = None,
-    max_detections: int | None = None,
-    class_agnostic: bool = False,
-    fp16: bool = False,
-    int8: bool = False,
-    opset: int | None = None,
-    batch_size: int | None = None,
-    legacy: bool = False,
-    overwrite: bool = False,
-    **settings: Any,
-) -> ExportResult:
-    """Writes a network as a file to deploy, once that file has agreed with PyTorch.
+@_with_keywords("export", ExportOptions)
+def export(checkpoint: str | Path, output: str | Path, *, exp: AnyExp | None = None, **keywords: Any) -> ExportResult:
+    """Writes a network as a file to deploy, once that file has agreed with PyTorch. `test_size` is its input size.
 
     Args:
         checkpoint: A checkpoint, or a release such as "yolox-s".
         output: The file. Its ending chooses the format: .onnx, .pt2, .pth or .safetensors.
         exp: The Exp, which only a custom network needs.
-        data: A dataset, to name nameless classes, to compare the export on, and for `int8` to calibrate and score it.
-        decode: Gives boxes as centre and size in pixels.
-        with_nms: Gives finished detections.
-        confidence, nms_iou, max_detections: With `with_nms`, its two thresholds and the rows for an image.
-        class_agnostic: With `with_nms`, boxes of different classes suppress each other too.
-        fp16: Stores the weights in float16.
-        int8: Quantises the convolutions, calibrating on the training images of `data` unless they were trained so.
-        opset: ONNX's opset, from 11, or from 13 for `int8`. By default 18.
-        batch_size: Fixes the number of images that an ONNX file takes. By default it takes any.
-        legacy: The checkpoint expects normalised RGB, as before August 2021.
-        overwrite: Lets `output` replace another file than an earlier export, such as a run's checkpoint.
-        settings: Any setting of the Exp. `test_size` is the input size.
     """
-    options = _options(ExportOptions, locals())
+    options, path = _options(ExportOptions, keywords), _path("checkpoint", checkpoint)
     with _as_guest("cpu"):
-        configured = _configured(Exp if exp is None else exp, settings, _keywords(export), data)
-        refuse_unused("export", settings, configured, [_path("checkpoint", checkpoint)], int8=options.int8)
-        return exporting.export(_path("checkpoint", checkpoint), _path("output", output), configured, options)
+        config = _settled("export", Exp if exp is None else exp, options, keywords, path)
+        return exporting.export(path, _path("output", output), config, options)
 
 
 @contextmanager
 def _as_guest(device: str | None) -> Iterator[None]:
-    """Puts back what a workflow sets for the whole process, which the command line need not mind."""
+    """Puts back what a command sets for the whole process, which the command line need not mind."""
     chosen = Precision.choose(device).device
     numpy_state, benchmark = np.random.get_state(), torch.backends.cudnn.benchmark
     current = torch.cuda.device(chosen if chosen.type == "cuda" else -1)  # -1 leaves CUDA alone
@@ -225,30 +140,20 @@ def _interruptible(how_to_continue: str) -> Iterator[None]:
         raise
 
 
-def _keywords(function: Callable[..., object]) -> set[str]:
-    return set(inspect.getfullargspec(function).kwonlyargs)
-
-
-def _configured(
-    exp: AnyExp,
-    settings: Mapping[str, Any],
-    keywords: set[str],
-    data: str | Path | None = None,
-    unlabeled: str | Path | None = None,
-) -> Exp:
-    """An Exp of our own, with the settings applied as overrides on the command line are."""
-    exp = _own_exp(exp)
-    named = {"data": data, "unlabeled": unlabeled}
-    folders = {f"{name}_dir": _path(name, path) for name, path in named.items() if path is not None}
-    if twice := folders.keys() & settings.keys():
-        raise UserError(f"{twice.pop()}= and its short form name the same thing. Pass one of them.")
-    known = [*setting_types(), *exp.own_settings()]
-    for key, value in {**settings, **folders}.items():
+def _settled(command: str, given: AnyExp, options: Any, keywords: Mapping[str, Any], *models: Path) -> RunConfig:
+    """Returns the Exp's configuration, with those keywords as overrides that are settings or short for one."""
+    exp, flags = _own_exp(given), _keywords(command, type(options))
+    settings, known = {key: keywords[key] for key in keywords if key not in flags}, [*SETTINGS, *exp.own_settings()]
+    for key, value in settings.items():
         if key not in known:
-            raise UserError(f"There is no keyword or setting {key!r}. {suggestion(key, [*keywords, *known])}")
-        as_given = key not in setting_types() or isinstance(value, os.PathLike)
-        exp.override(key, value if as_given else _plain(key, value))
-    return exp
+            raise UserError(f"There is no keyword or setting {key!r}. {suggestion(key, [*flags, *known])}")
+        exp.override(key, value if key not in SETTINGS or isinstance(value, os.PathLike) else _plain(key, value))
+    for key, flag in flags_of(command).items():
+        if flag.keyword and keywords.get(flag.keyword) is not None:
+            if key in settings:
+                raise UserError(f"{key}= and its short form name the same thing. Pass one of them.")
+            exp.override(key, _path(flag.keyword, keywords[flag.keyword]))
+    return settle(command, exp, settings, models, int8=getattr(options, "int8", False))
 
 
 def _own_exp(exp: AnyExp) -> Exp:
@@ -257,13 +162,13 @@ def _own_exp(exp: AnyExp) -> Exp:
     if isinstance(exp, type) and issubclass(exp, Exp):
         return exp()
     if not isinstance(exp, str | os.PathLike):
-        raise UserError(f"exp must be an Exp, an Exp class, an Exp file or a recipe's name, not {exp!r}.")
+        raise UserError(f"exp must be an Exp, an Exp class, an Exp file or a preset's name, not {exp!r}.")
     path = Path(exp).expanduser()
     return get_exp(exp_name=str(exp)) if str(exp) == path.stem else get_exp(path)
 
 
 def _plain(key: str, value: Any) -> Any:
-    """`value` as a Python literal."""
+    """Returns `value` as a Python literal."""
     if isinstance(value, np.generic | np.ndarray | torch.Tensor):
         value = value.tolist()
     if isinstance(value, os.PathLike):
@@ -278,9 +183,9 @@ def _plain(key: str, value: Any) -> Any:
 
 
 def _options(kind: Callable[..., Options], given: Mapping[str, Any]) -> Options:
-    """The options that the keywords in `given` stand for, checked by their declared types."""
+    """Returns the options that the keywords in `given` stand for, checked by their declared types."""
     values: dict[str, Any] = {}
-    for field in fields(kind):  # type: ignore[arg-type]
+    for field in declared_flags(kind):
         name, value = field.name, given.get(field.name)
         if value is None:
             continue

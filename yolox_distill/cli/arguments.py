@@ -9,13 +9,14 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
-from yolox_distill.assembly.options import OneOrMore, is_hub_name
+from yolox_distill.config.options import OneOrMore, Texts, declared_flags, is_hub_name
+from yolox_distill.config.settings import TRAINING_COMMANDS, flags_of
 from yolox_distill.atomic import MARK_KEY, check_output, mark_of, write_whole
 from yolox_distill.errors import UserError
 from yolox_distill.release_names import named_release, remedy_for_missing
 
 if TYPE_CHECKING:
-    from yolox_distill.exp import Exp
+    from yolox_distill.exp.run_config import RunConfig
 
 Options = TypeVar("Options")
 
@@ -50,7 +51,7 @@ class Parser(argparse.ArgumentParser):
             self.error(f"--tsize takes the height and the width as one word: --tsize {sides[1]},{sides[2]}")
 
     def _unrecognised(self, flag: str) -> str:
-        """The message for an unknown flag. It suggests another only for a slip of the pen, or for a beginning."""
+        """Returns the message for an unknown flag. It suggests another only for a slip of the pen, or for a beginning."""
         shown = (action for action in self._actions if action.help != argparse.SUPPRESS)
         known = {name[2:]: name for action in shown for name in action.option_strings if name.startswith("--")}
         typed = flag.lstrip("-")
@@ -77,7 +78,7 @@ def existing_file(text: str) -> Path:
 
 
 def weights_file(text: str) -> Path:
-    """An existing file, or the name of one of Megvii's releases."""
+    """Returns an existing file, or the name of one of Megvii's releases."""
     path = Path(text).expanduser()
     if named_release(path):
         return path
@@ -87,7 +88,7 @@ def weights_file(text: str) -> Path:
 
 
 def model_name(text: str) -> str | Path:
-    """Weights as for `weights_file`, or a hub's name, which stays text."""
+    """Returns weights as for `weights_file`, or a hub's name, which stays text."""
     return text if is_hub_name(text) else weights_file(text)
 
 
@@ -100,7 +101,7 @@ def output_folder(text: str) -> Path:
 
 
 def nested_output_file(text: str) -> Path:
-    """A file to write, whose folders are made if need be."""
+    """Returns a file to write, whose folders are made if need be."""
     path = Path(text).expanduser()
     if path.is_dir():
         raise argparse.ArgumentTypeError(f"{path} is a folder. Name a file.")
@@ -127,31 +128,18 @@ PATH_CHECKS: dict[str, Callable[[str], object]] = {
     "nested output": nested_output_file,
     "folder": output_folder,
 }
-# Flags that are shorthand for a setting: their names, placeholder and type.
-_SETTING_FLAGS: dict[str, tuple[str, str, Callable[[str], object]]] = {
-    "data_dir": ("--data", "PATH", existing_path),
-    "unlabeled_dir": ("--unlabeled", "DIR", existing_path),
-    "batch_size": ("-b --batch-size", "N", positive_int),
-    "exp_name": ("-expn --experiment-name", "NAME", str),
-    "seed": ("--seed", "N", str),
-    "distill": ("--distill", "NAMES", str),
-    "test_size": ("--tsize", "N", str),
-    "test_conf": ("--conf --threshold", "C", str),
-    "nmsthre": ("--nms", "T", str),
-    "metric": ("--metric", "{coco,voc07,voc}", str),
-}
 
 
 def add_options(parser: argparse.ArgumentParser, options: Any) -> None:
     """Adds the flags that the fields of the dataclass `options` declare."""
-    for field in (field for field in fields(options) if field.metadata):
+    for field in declared_flags(options):
         types, path = get_args(field.type) or (field.type,), field.metadata["path"]
         choices = [get_args(one) for one in (field.type, *types) if get_origin(one) is Literal]
         parsing: dict[str, Any] = {"default": field.default, "help": field.metadata["help"]}
         if path:
             parsing |= {"type": PATH_CHECKS[path], "metavar": "DIR" if path == "folder" else "FILE"}
-        if field.type == OneOrMore | None:
-            parsing |= {"action": "append", "help": f"{parsing['help']}; repeat for several"}
+        if field.type in (OneOrMore | None, Texts):
+            parsing |= {"action": "append", "default": None, "help": f"{parsing['help']}; repeat for several"}
         elif choices:
             parsing["choices"] = choices[0]
         elif bool in types:
@@ -163,22 +151,25 @@ def add_options(parser: argparse.ArgumentParser, options: Any) -> None:
 
 
 def options_from(args: argparse.Namespace, options: Callable[..., Options]) -> Options:
-    return options(**{field.name: getattr(args, field.name) for field in fields(options) if field.metadata})  # type: ignore[arg-type]
+    given = {field.name: getattr(args, field.name) for field in declared_flags(options)}
+    return options(**{name: value for name, value in given.items() if value is not None})
 
 
-def add_exp_arguments(parser: argparse.ArgumentParser, example: str, **setting_helps: str) -> None:
-    """Adds -f, -n, overrides such as `example`, and the flag of each setting that is given a help text."""
+def add_exp_arguments(parser: argparse.ArgumentParser, example: str) -> None:
+    """Adds -f, -n, overrides such as `example`, and the flags that are short for overrides."""
     choice = parser.add_mutually_exclusive_group()
     add_exp_file(choice, "the Exp file")
-    choice.add_argument("-n", "--name", help="a YOLOX recipe: yolox-nano, -tiny, -s, -m, -l, -x or yolov3")
+    choice.add_argument("-n", "--name", help="a YOLOX preset: yolox-nano, -tiny, -s, -m, -l, -x or yolov3")
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help=f"Exp settings to change, as in: {example}")
-    add_setting_flags(parser, **setting_helps)
+    add_setting_flags(parser)
 
 
-def add_setting_flags(parser: argparse.ArgumentParser, **setting_helps: str) -> None:
-    for setting, help in setting_helps.items():
-        names, metavar, convert = _SETTING_FLAGS[setting]
-        parser.add_argument(*names.split(), dest=setting, type=convert, metavar=metavar, help=help)
+def add_setting_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flag of each setting that the command reads, unless it has an option of that name already."""
+    for key, flag in flags_of(parser.get_default("command")).items():
+        names, convert = flag.names.split(), existing_path if flag.placeholder in ("PATH", "DIR") else str
+        if names[0] not in parser._option_string_actions:
+            parser.add_argument(*names, dest=key, type=convert, metavar=flag.placeholder, help=flag.help)
 
 
 def add_exp_file(parser: argparse._ActionsContainer, help: str) -> None:
@@ -217,26 +208,27 @@ def print_report(args: argparse.Namespace, text: str, figures: Mapping[str, Any]
         print(text)
 
 
-def exp_from(args: argparse.Namespace, *, required: bool) -> "Exp":
-    """The Exp that -f or -n names, or else a plain one, with the flags and overrides applied."""
-    from yolox_distill.assembly.overrides import USED_SETTINGS, refuse_unused
+def config_from(args: argparse.Namespace, *, needs_exp: bool = False) -> "RunConfig":
+    """Returns the configuration of the Exp that -f or -n names, or of a plain one, under the flags and overrides."""
+    from yolox_distill.commands.settling import settle
     from yolox_distill.exp import Exp, get_exp
 
-    exp = get_exp(args.exp_file, args.name) if required or args.exp_file or args.name else Exp()
-    for key in _SETTING_FLAGS:
+    exp = get_exp(args.exp_file, args.name) if needs_exp or args.exp_file or args.name else Exp()
+    flags, typed = flags_of(args.command), args.overrides[::2]
+    for key in flags:
         if (value := getattr(args, key, None)) is not None:
             exp.override(key, value)
-    if wandb := [key for key in args.overrides[::2] if key.startswith("wandb-")]:
+    if wandb := [key for key in typed if key.startswith("wandb-")]:
         raise UserError(
             f"YOLOX's {wandb[0]} is not supported: wandb reads its own variables here, such as WANDB_PROJECT and "
             "WANDB_ENTITY. The run's name is that of -expn, and checkpoints stay in the run folder."
         )
-    typed = args.overrides[::2]
-    by_flag = {key: getattr(exp, key) for key in typed if key in _SETTING_FLAGS and exp.was_overridden(key)}
+    by_flag = {key: getattr(exp, key) for key in typed if key in flags and exp.was_overridden(key)}
     exp.merge(args.overrides)
-    if args.command in USED_SETTINGS:
-        if twice := [key for key, value in by_flag.items() if value != getattr(exp, key)]:
-            raise UserError(f"{_SETTING_FLAGS[twice[0]][0].split()[0]} and {twice[0]} set one thing. Give only one.")
-        files = args.ckpt if isinstance(args.ckpt, list) else [args.ckpt] * bool(args.ckpt)
-        refuse_unused(args.command, typed, exp, files, int8=getattr(args, "int8", False))
-    return exp
+    # YOLOX's training scripts may give both, and the override wins there.
+    twice = [key for key, value in by_flag.items() if value != getattr(exp, key)]
+    if twice and args.command not in TRAINING_COMMANDS:
+        raise UserError(f"{flags[twice[0]].names.split()[0]} and {twice[0]} set one thing. Give only one.")
+    models = getattr(args, "ckpt", None) or []
+    models = [Path(model) for model in (models if isinstance(models, list) else [models])]
+    return settle(args.command, exp, typed, models, int8=getattr(args, "int8", False))

@@ -9,7 +9,7 @@ from typing import NoReturn
 from loguru import logger
 
 from yolox_distill import __version__
-from yolox_distill.cli import check_data, inference, profile, training
+from yolox_distill.cli import inference, training
 from yolox_distill.cli.arguments import Parser
 from yolox_distill.cli.reporting import run_reporting_errors, set_up_console
 from yolox_distill.cli.yolox_flags import add_yolox_flags
@@ -24,9 +24,9 @@ COMMANDS = {
     "predict": (inference.predict_arguments, inference.predict, "detect objects in an image, a folder or a video"),
     "label": (inference.label_arguments, inference.label, "write a teacher's detections as a COCO dataset"),
     "export": (inference.export_arguments, inference.export, "write ONNX, a torch.export program or slim weights"),
-    "profile": (profile.add_arguments, profile.run, "give parameters, GFLOPs and latency, or sizes within a budget"),
+    "profile": (inference.profile_arguments, inference.profile, "give size and latency, or the sizes within a budget"),
     "new": (training.new_arguments, training.new, "write a starter Exp file"),
-    "check-data": (check_data.add_arguments, check_data.run, "count, decode and draw a dataset, without training"),
+    "check-data": (training.check_data_arguments, training.check_data, "count, decode and draw a dataset"),
     "side-by-side": (inference.side_by_side_arguments, inference.side_by_side, "score and draw several checkpoints"),
 }
 

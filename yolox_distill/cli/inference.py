@@ -1,29 +1,30 @@
-"""The commands that take a trained network: eval, side-by-side, export, predict and label."""
+"""The commands that take a network: eval, side-by-side, export, predict, label and profile."""
 
 import argparse
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from yolox_distill.assembly import options
+from yolox_distill.config import options
 from yolox_distill.atomic import unused_file
 from yolox_distill.cli import arguments
-from yolox_distill.cli.arguments import add_exp_arguments, add_options, exp_from, options_from, output_file
+from yolox_distill.cli.arguments import add_exp_arguments, add_options, config_from, options_from, output_file
 from yolox_distill.errors import UserError
 from yolox_distill.inference import BATCH_SIZE, CONFIDENCE, NMS_IOU
 from yolox_distill.text import printable
+from yolox_distill.release_names import named_release
 
 if TYPE_CHECKING:
-    from yolox_distill.exp import Exp
+    from yolox_distill.config.run_config import RunConfig
 
 _ANY_MODEL = "a checkpoint, an ONNX file, or a release such as yolox-s"
-_SIZE = "the input size, N or H,W (default: the model's)"
+_PROFILED_PRESETS = ("yolox-nano", "yolox-s")
 _SIDE_BY_SIDE_FILE = Path("side_by_side.png")
 
 
 def eval_arguments(parser: argparse.ArgumentParser) -> None:
     _add_checkpoint(parser, _ANY_MODEL)
-    _add_scoring_settings(parser)
+    add_exp_arguments(parser, "max_dets 300")
     add_options(parser, options.EvalOptions)
     arguments.add_json(parser)
     parser.add_argument("--test", dest="split", action="store_const", const="test", help="the same as --split test")
@@ -33,15 +34,15 @@ def evaluate(args: argparse.Namespace) -> None:
     arguments.check_json_output(args)
     from yolox_distill.commands.evaluate import evaluate
 
-    exp = exp_from(args, required=False)
-    report = evaluate(_checkpoint(args, exp), exp, options_from(args, options.EvalOptions))
+    config = config_from(args)
+    report = evaluate(_checkpoint(args, config), config, options_from(args, options.EvalOptions))
     arguments.print_report(args, report.text, report.figures)
 
 
 def side_by_side_arguments(parser: argparse.ArgumentParser) -> None:
     check, help = arguments.weights_file, "one for each model"
     parser.add_argument("-c", "--ckpt", type=check, action="append", required=True, metavar="FILE", help=help)
-    _add_scoring_settings(parser)
+    add_exp_arguments(parser, "max_dets 300")
     add_options(parser, options.ScoringOptions)
     help = f"the picture (default: {_SIDE_BY_SIDE_FILE}, numbered if that exists)"
     parser.add_argument("--output", type=output_file, metavar="FILE", help=help)
@@ -50,9 +51,9 @@ def side_by_side_arguments(parser: argparse.ArgumentParser) -> None:
 def side_by_side(args: argparse.Namespace) -> None:
     from yolox_distill.commands.side_by_side import side_by_side
 
-    exp = exp_from(args, required=False)
+    config = config_from(args)
     output = args.output or (_SIDE_BY_SIDE_FILE if args.overwrite else unused_file(_SIDE_BY_SIDE_FILE))
-    table = side_by_side(args.ckpt, output, exp, options_from(args, options.ScoringOptions))
+    table = side_by_side(args.ckpt, output, config, options_from(args, options.ScoringOptions))
     print(f"\n{table}\n\nTheir detections are drawn in {output}")
 
 
@@ -61,8 +62,7 @@ def export_arguments(parser: argparse.ArgumentParser) -> None:
     help = "its ending chooses the format: .onnx, .pt2, .pth or .safetensors (default: yolox.onnx)"
     parser.add_argument("--output", type=output_file, metavar="FILE", help=help)
     parser.add_argument("--output-name", type=output_file, metavar="FILE", help="the same, as YOLOX calls it")
-    data = "a dataset, to name nameless classes, to compare the export on, and for --int8 to calibrate and score it"
-    add_exp_arguments(parser, "class_names cat,dog", test_size=_SIZE, data_dir=data)
+    add_exp_arguments(parser, "class_names cat,dog")
     add_options(parser, options.ExportOptions)
     parser.add_argument("--dynamic", action="store_true", help=argparse.SUPPRESS)
 
@@ -81,14 +81,14 @@ def export(args: argparse.Namespace) -> None:
         output = args.output_name or Path("yolox.onnx")
     from yolox_distill.commands.export import export
 
-    exp = exp_from(args, required=False)
-    export(_checkpoint(args, exp), output, exp, chosen)
+    config = config_from(args)
+    export(_checkpoint(args, config), output, config, chosen)
 
 
 def predict_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="an image, a folder of images or a video")
     _add_checkpoint(parser, _ANY_MODEL)
-    _add_detector_settings(parser, CONFIDENCE)
+    add_exp_arguments(parser, "class_names cat,dog")
     add_options(parser, options.PredictOptions)
     # YOLOX's demo is called as: demo.py image --path SOURCE
     parser.add_argument("--path", help=argparse.SUPPRESS)
@@ -106,15 +106,15 @@ def predict(args: argparse.Namespace) -> None:
         raise UserError(f"There is no {source}. Name an image, a folder or a video file.")
     from yolox_distill.commands.predict import predict
 
-    exp = _detector_exp(args)
-    _finish(*predict(source, _checkpoint(args, exp), exp, options_from(args, options.PredictOptions)))
+    config = _detector_config(args)
+    _finish(*predict(source, _checkpoint(args, config), config, options_from(args, options.PredictOptions)))
 
 
 def label_arguments(parser: argparse.ArgumentParser) -> None:
     add, models = parser.add_argument, f"{_ANY_MODEL}; or hf:facebook/detr-resnet-50 and its like"
     add("folder", type=arguments.existing_path, metavar="FOLDER", help="the images, at any depth")
     add("-c", "--ckpt", "--teacher", type=arguments.model_name, action="append", required=True, help=models)
-    _add_detector_settings(parser, options.LABEL_CONFIDENCE)
+    add_exp_arguments(parser, "class_names cat,dog")
     add_options(parser, options.LabelOptions)
 
 
@@ -126,54 +126,71 @@ def label(args: argparse.Namespace) -> None:
         raise UserError(f"{teacher} gives features, not boxes. Name a detector.")
     from yolox_distill.commands.label import label
 
-    _finish(*label(args.folder, teacher, _detector_exp(args), options_from(args, options.LabelOptions)))
+    _finish(*label(args.folder, teacher, _detector_config(args), options_from(args, options.LabelOptions)))
+
+
+def profile_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    help = "Exp files, presets such as yolox-s, checkpoints or ONNX files; then settings, as in: num_classes 3"
+    add("overrides", nargs="*", metavar="MODEL", help=help)
+    arguments.add_exp_file(parser, "an Exp; it builds -c")
+    add("-n", "--name", dest="names", action="append", default=[], metavar="NAME", help="a preset")
+    add("-c", "--ckpt", type=arguments.weights_file, action="append", default=[], metavar="FILE", help="a checkpoint")
+    arguments.add_setting_flags(parser)
+    add_options(parser, options.ProfileOptions)
+    arguments.add_json(parser)
+
+
+def profile(args: argparse.Namespace) -> None:
+    timing, words = options_from(args, options.ProfileOptions), args.overrides
+    # A setting's name is an identifier, and of the models only one preset's name is.
+    count = next((at for at, word in enumerate(words) if word.isidentifier() and not _is_name(word)), len(words))
+    names = [*args.names, *(word for word in words[:count] if _is_name(word))]
+    files = [Path(word).expanduser() for word in words[:count] if not _is_name(word)]
+    if missing := [file for file in files if not file.is_file()]:
+        raise UserError(f"There is no file {missing[0]}. Name an Exp file, a checkpoint, an ONNX file or a preset.")
+    args.overrides, args.files = words[count:], files
+    arguments.check_json_output(args)
+    from yolox_distill.commands.profile import Subject, profile
+
+    def subject(title: object, file: Path | None = None, **exp: object) -> Subject:
+        chosen = argparse.Namespace(**vars(args) | {"exp_file": None, "name": None} | exp)
+        return Subject(str(title), config_from(chosen), file)
+
+    files = [*files, args.exp_file] if args.exp_file and not args.ckpt else files
+    if not (names or files or args.ckpt):
+        if not timing.budget:
+            raise UserError("Name what to profile, as in: yolox-distill profile yolox-nano exps/student.py model.onnx")
+        names = list(_PROFILED_PRESETS)
+    subjects = [subject(name, name=name) for name in names]
+    subjects += [subject(file, exp_file=file) if file.suffix == ".py" else subject(file, file) for file in files]
+    subjects += [subject(file, file, exp_file=args.exp_file) for file in args.ckpt]
+    result = profile(subjects, timing)
+    arguments.print_report(args, f"\n{result.report()}", result.as_json())
+
+
+def _is_name(word: str) -> bool:
+    return word == "yolov3" or bool(named_release(word))
 
 
 def _add_checkpoint(parser: argparse.ArgumentParser, help: str) -> None:
     help = f"{help} (default: the best of the run that -f, -n or -expn names)"
     parser.add_argument("-c", "--ckpt", type=arguments.weights_file, metavar="FILE", help=help)
-    arguments.add_setting_flags(parser, exp_name="without -c, the run folder's name")
 
 
-def _checkpoint(args: argparse.Namespace, exp: "Exp") -> Path:
-    from yolox_distill.assembly.parts import run_folder
-
+def _checkpoint(args: argparse.Namespace, config: "RunConfig") -> Path:
     if args.ckpt:
         return args.ckpt
-    best = run_folder(exp).best if exp.exp_name else None
+    best = config.run_folder.best if config.exp_name else None
     if not (best and best.is_file()):
         raise UserError(f"{f'There is no {best}. ' if best else ''}Name the model with -c FILE.")
     return best
 
 
-def _add_scoring_settings(parser: argparse.ArgumentParser) -> None:
-    add_exp_arguments(
-        parser,
-        "max_dets 300",
-        data_dir="a COCO, Pascal VOC or YOLO dataset",
-        batch_size="images a pass",
-        test_size=_SIZE,
-        test_conf="the score threshold (default: 0.01)",
-        nmsthre="the IoU threshold of NMS (default: 0.65)",
-        metric="COCO's AP (default), VOC 2007's, or VOC's over all points",
-    )
-
-
-def _add_detector_settings(parser: argparse.ArgumentParser, confidence: float) -> None:
-    add_exp_arguments(
-        parser,
-        "class_names cat,dog",
-        batch_size=f"images a pass (default: {BATCH_SIZE})",
-        test_size=_SIZE,
-        test_conf=f"the score threshold (default: {confidence})",
-        nmsthre=f"the IoU threshold of NMS (default: {NMS_IOU})",
-    )
-
-
-def _detector_exp(args: argparse.Namespace) -> "Exp":
+def _detector_config(args: argparse.Namespace) -> "RunConfig":
     if args.overrides and Path(args.overrides[0]).exists() and not args.overrides[0].isidentifier():
         raise UserError(f"{args.overrides[0]} is a second source. Give one, or the folder that holds them all.")
-    return exp_from(args, required=False)
+    return config_from(args)
 
 
 def _finish(summary: str, signal_number: int) -> None:

@@ -1,4 +1,4 @@
-"""The commands that train or prepare for it: train, doctor, compare and new."""
+"""The commands that train or prepare for it: train, doctor, compare, new and check-data."""
 
 import argparse
 import json
@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from loguru import logger
 
-from yolox_distill.assembly.options import OutputOptions, TimingOptions, TrainOptions
+from yolox_distill.config.options import CompareOptions, OutputOptions, TimingOptions, TrainOptions
 from yolox_distill.cli import arguments, launcher
-from yolox_distill.cli.arguments import existing_path, exp_from, output_file, positive_int
+from yolox_distill.cli.arguments import existing_path, config_from, output_file, positive_int
 from yolox_distill.cli.reporting import explain
 from yolox_distill.commands.new import write_starter
 from yolox_distill.errors import UserError
@@ -21,36 +21,35 @@ from yolox_distill.text import printable
 if TYPE_CHECKING:
     from yolox_distill.distributed import World
 
+Options = TypeVar("Options", bound=TrainOptions)
+
 
 def train_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_run_arguments(parser, distill="the methods, with weights if you like: objectness,cwd=4")
+    _add_run_arguments(parser, TrainOptions)
 
 
 def train(args: argparse.Namespace) -> None:
     def job(options: TrainOptions, world: "World") -> None:
         from yolox_distill.commands.train import train
 
-        train(exp_from(args, required=not options.int8), options, world)
+        train(config_from(args, needs_exp=not options.int8), options, world)
 
-    on_every_rank(args, job)
+    _on_every_rank(args, TrainOptions, job)
 
 
 def doctor(args: argparse.Namespace) -> None:
     def job(options: TrainOptions, world: "World") -> None:
         from yolox_distill.commands.train import doctor
 
-        doctor(exp_from(args, required=not options.int8), options, world)
+        doctor(config_from(args, needs_exp=not options.int8), options, world)
         logger.success("Ready to train. Nothing was changed.")
 
-    on_every_rank(args, job)
+    _on_every_rank(args, TrainOptions, job)
 
 
 def compare_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_run_arguments(parser)
+    _add_run_arguments(parser, CompareOptions)
     add = parser.add_argument
-    add("--distill", dest="recipes", action="append", default=[], metavar="NAMES", help="methods; repeat for several")
-    add("--seeds", type=positive_int, default=3, metavar="N", help="runs of each kind (default: 3)")
-    add("--split", help="where to score the best checkpoints, which val chose (default: test if there is one)")
     help = 'one of several students, as "width 0.125 input_size 192"; or the --json file of profile'
     add("--student", dest="students", type=_student, action="append", default=[], metavar="SETTINGS", help=help)
     arguments.add_json(parser)
@@ -58,21 +57,20 @@ def compare_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def compare(args: argparse.Namespace) -> None:
-    def job(options: TrainOptions, world: "World") -> None:
+    def job(options: CompareOptions, world: "World") -> None:
         from yolox_distill.commands.compare import compare, compare_students
 
-        given = (exp_from(args, required=True), options, args.recipes, args.seeds, args.split, world)
+        given = (config_from(args, needs_exp=True), options, world)
         result = compare_students(students, timing, *given) if students or timing.budget else compare(*given)
         if result:
             arguments.print_report(args, f"\n{result.report()}", result.as_json())
 
-    arguments.options_from(args, TrainOptions).refuse_int8("compare")
     students, timing = list[dict[str, Any]](), arguments.options_from(args, TimingOptions)
     for student in args.students:
         listed, budget = _read_students(student) if isinstance(student, Path) else ([student], None)
         students, timing = students + listed, replace(timing, budget=timing.budget or budget)
     arguments.check_json_output(args)
-    on_every_rank(args, job)
+    _on_every_rank(args, CompareOptions, job)
 
 
 def _student(text: str) -> Path | dict[str, str]:
@@ -109,18 +107,31 @@ def new(args: argparse.Namespace) -> None:
     print(printable(write_starter(args.file, "teacher" if args.teacher else "student", args.data, args.overwrite)))
 
 
-def _add_run_arguments(parser: argparse.ArgumentParser, **more_settings: str) -> None:
-    arguments.add_exp_arguments(
-        parser,
-        "max_epoch 20",
-        data_dir="a COCO, Pascal VOC or YOLO dataset",
-        unlabeled_dir="raw images for the teacher to teach on",
-        batch_size="images a step, over all devices together",
-        exp_name="the run folder's name",
-        seed="default: drawn at random, and recorded",
-        **more_settings,
-    )
-    arguments.add_options(parser, TrainOptions)
+def check_data_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data_dir", nargs="?", type=existing_path, metavar="PATH", help="a dataset's folder, zip or file")
+    arguments.add_exp_file(parser, "an Exp, for its data and augmentation")
+    add("--json", type=output_file, metavar="FILE", help="write the findings here")
+    help = "for the two sheets (default: YOLOX_outputs/check_data, numbered if that exists)"
+    add("--output", type=arguments.output_folder, metavar="FOLDER", help=help)
+    arguments.add_options(parser, OutputOptions)
+    parser.set_defaults(name=None, overrides=[])
+
+
+def check_data(args: argparse.Namespace) -> None:
+    if not (args.data_dir or args.exp_file):
+        raise UserError("Name the dataset, as in: yolox-distill check-data PATH.")
+    arguments.check_json_output(args)
+    from yolox_distill.commands.check_data import check_data
+
+    config = config_from(args).with_overrides({"data_dir": args.data_dir} if args.data_dir else {})
+    report, sheets = check_data(config, args.output, overwrite=args.overwrite)
+    arguments.print_report(args, "\n".join([report.text(), *(f"Wrote {sheet}" for sheet in sheets)]), report.to_json())
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser, options: type[TrainOptions]) -> None:
+    arguments.add_options(parser, options)
+    arguments.add_exp_arguments(parser, "max_epoch 20")
     add = parser.add_argument_group("several devices (or start this under torchrun)").add_argument
     add("-d", "--devices", type=_device_count, metavar="N", help="GPUs, or CPU processes, on this machine (default: 1)")
     add("--num_machines", "--num-machines", type=positive_int, default=1, metavar="N")
@@ -130,13 +141,13 @@ def _add_run_arguments(parser: argparse.ArgumentParser, **more_settings: str) ->
 
 
 def _device_count(text: str) -> int:
-    """YOLOX runs in one process for 0 too."""
+    """Returns the number of ranks. YOLOX runs in one process for 0 too."""
     return 1 if text == "0" else positive_int(text)
 
 
-def on_every_rank(args: argparse.Namespace, job: Callable[[TrainOptions, "World"], None]) -> None:
+def _on_every_rank(args: argparse.Namespace, kind: type[Options], job: Callable[[Options, "World"], None]) -> None:
     """Runs `job` here, or starts the ranks that the flags ask for, which each come back here and run it."""
-    devices, options = args.devices or 1, arguments.options_from(args, TrainOptions)
+    devices, options = args.devices or 1, arguments.options_from(args, kind)
     if not launcher.is_rank() and (devices * args.num_machines > 1 or args.machine_rank):
         launcher.launch([args.command, *args.argv], devices, args.num_machines, args.machine_rank, args.dist_url)
         return

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from yolox_distill.assembly import parts
-from yolox_distill.assembly.datasets import find_data, overrides_loader_hooks
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inputs.datasets import LOADER_HOOKS, augmentation, open_data
 from yolox_distill.atomic import output_folder
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.images import UnreadableImage, read_image, why_one_colour
@@ -21,8 +21,6 @@ from yolox_distill.data.loading.source import ImageSource
 from yolox_distill.data.splitting.partition import find_leaks
 from yolox_distill.data.table import Annotations, boxes_per_class
 from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp
-from yolox_distill.exp.base import checked_copy
 from yolox_distill.inference.drawing import (
     check_picture_output,
     draw_batch,
@@ -84,13 +82,12 @@ class DataReport:
         }
 
 
-def check_data(exp: Exp, folder: Path | None = None, *, overwrite: bool = False) -> tuple[DataReport, list[Path]]:
+def check_data(config: RunConfig, folder: Path | None = None, *, overwrite: bool = False) -> tuple[DataReport, list[Path]]:
     """Checks the Exp's dataset, and returns the report and the files of the two sheets, drawn into `folder`."""
-    exp = checked_copy(exp)
-    if overrides_loader_hooks(exp, training=True):
+    if config.has_own(*LOADER_HOOKS):
         raise UserError("check-data does not run YOLOX's loader hooks. Give it the dataset's path, without -f.")
-    dataset = find_data(exp, training=True)
-    default = Path(exp.output_dir).expanduser() / "check_data"
+    dataset, config = open_data(config, training=True)
+    default = Path(config.output_dir).expanduser() / "check_data"
     with output_folder(_outside(dataset.root, folder, default), default, overwrite) as folder:
         files = [folder / "labelled.jpg", folder / "augmented.jpg"]
         for file in files:
@@ -98,7 +95,7 @@ def check_data(exp: Exp, folder: Path | None = None, *, overwrite: bool = False)
         report = check_dataset(dataset)
         tables = list(dataset.tables().values())
         rows = [row for table in tables for row in _labelled_rows(table, max(_ROWS // len(tables), 1))]
-        pictures = [sheet(rows), sheet(_augmented_rows(tables[0], exp))]
+        pictures = [sheet(rows), sheet(_augmented_rows(tables[0], config))]
         folder.mkdir(parents=True, exist_ok=True)
         for file, picture in zip(files, pictures, strict=True):
             save_picture(picture, file, quality=90, exif=picture_mark("check-data"))
@@ -169,8 +166,8 @@ def _labelled_rows(table: Annotations, count: int) -> list[list[Image.Image]]:
     return in_rows(pictures or [Image.new("RGB", (_SIDE, _SIDE), "white")], _COLUMNS)
 
 
-def _augmented_rows(table: Annotations, exp: Exp) -> list[list[Image.Image]]:
+def _augmented_rows(table: Annotations, config: RunConfig) -> list[list[Image.Image]]:
     """A batch a row. The last is one of the closing phase, without mosaic."""
-    augmenter = Augmenter(ImageSource(table, exp.input_size), parts.augmentation(exp))
-    batches = TrainBatches(augmenter, _COLUMNS, exp.seed or 0, (exp.input_size,), mosaic_steps=_ROWS - 1)
+    augmenter = Augmenter(ImageSource(table, config.input_size), augmentation(config))
+    batches = TrainBatches(augmenter, _COLUMNS, config.seed or 0, (config.input_size,), mosaic_steps=_ROWS - 1)
     return [draw_batch(batches[step][0], table.classes, _SIDE) for step in range(_ROWS)]

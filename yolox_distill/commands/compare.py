@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from loguru import logger
 
-from yolox_distill.assembly.candidates import with_settings
-from yolox_distill.assembly.data import RunData
-from yolox_distill.assembly.networks import open_model
-from yolox_distill.assembly.options import TimingOptions, TrainOptions
-from yolox_distill.assembly.teachers import has_teacher, open_teachers
-from yolox_distill.assembly.trials import Trials
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.run.data import RunData
+from yolox_distill.inputs.networks import configured_model
+from yolox_distill.config.options import CompareOptions, TimingOptions
+from yolox_distill.inputs.teachers import has_teacher, open_teachers
+from yolox_distill.run.trials import Trials
 from yolox_distill.commands.comparison import Comparison, ModelScores, draw_curves, read_curve
 from yolox_distill.commands.frontier import Frontier, Point
 from yolox_distill.commands.train import TrainResult, train
@@ -25,8 +25,6 @@ from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
-from yolox_distill.exp import Exp
-from yolox_distill.exp.base import checked_copy, has_own
 from yolox_distill.exporting.costs import network_costs
 from yolox_distill.exporting.onnx import require_onnx
 from yolox_distill.inference.latency import latency_ms, parameter_count
@@ -35,37 +33,29 @@ from yolox_distill.training.folder import RunFolder
 
 
 def compare(
-    exp: Exp,
-    options: TrainOptions,
-    recipes: Sequence[str] = (),
-    seeds: int = 3,
-    split: str | None = None,
-    world: World = ALONE,
-    curves: str = "curves.png",
+    config: RunConfig, options: CompareOptions, world: World = ALONE, curves: str = "curves.png"
 ) -> Comparison | None:
-    """Scores each run's best checkpoint on `split`, and draws the `curves`. Only rank 0 gets the result.
+    """Scores each run's best checkpoint on a split, and draws the `curves`. Only rank 0 gets the result.
 
-    The checkpoints are chosen on val. Without `split`, they are scored on test wherever there is one.
-    Without `recipes`, the Exp's own is compared. The seeds count up from the Exp's, or from 0.
+    The checkpoints are chosen on val. By default they are scored on test wherever there is one.
+    The seeds count up from the Exp's, or from 0.
     """
-    if not has_teacher(exp, options):
+    if not has_teacher(config, options):
         raise UserError("compare needs a teacher to distil from. Pass --teacher FILE.")
-    exp = checked_copy(exp)
-    for recipe in recipes:
+    for recipe in options.recipes:
         method_weights([recipe])
-    folder = _folder(exp)
-    titled: dict[str, str | None] = {recipe: recipe for recipe in recipes} or {_own_title(exp): None}
-    numbers = [(exp.seed or 0) + offset for offset in range(seeds)]
+    folder = _folder(config)
+    titled: dict[str, str | None] = {recipe: recipe for recipe in options.recipes} or {_own_title(config): None}
+    numbers = [(config.seed or 0) + offset for offset in range(options.seeds)]
 
-    trials = Trials(exp, options, folder, world)
-    plan = trials.begin(next(iter(titled.values())), numbers[0])
-    if not (plan.data.dataset and plan.data.labelled and plan.teacher):
+    trials = Trials(config, options, folder, world)
+    run = trials.begin(next(iter(titled.values())), numbers[0])
+    if not (run.data.dataset and run.data.labelled and run.teacher):
         raise UserError("compare trains the student alone too, which takes labelled training images. Pass --data PATH.")
-    split, table = _verdict_images(plan.data, split)
-    scored, val = replace(plan.evaluator, annotations=table), plan.data.val
-    teacher, teacher_ap, precision = plan.teacher, plan.teacher_ap, Precision(plan.precision.device)
-    for_teacher = replace(scored, size=plan.teacher_test_size)
-    del plan  # Its loader may hold a cache.
+    split, table = _verdict_images(run.data, options.split)
+    scored, val = replace(run.evaluator, annotations=table), run.data.val
+    teacher, teacher_ap, precision = run.teacher, run.plan.teacher_ap, Precision(run.precision.device)
+    for_teacher = replace(scored, size=run.teacher_eval_size)
     alone, distilled = list[TrainResult](), {title: list[TrainResult]() for title in titled}
     for seed in numbers:
         # The distilled runs go first, so that a fault of the teacher's shows before any long work.
@@ -81,8 +71,8 @@ def compare(
         split,
         numbers,
         _teacher(teacher, for_teacher, val, precision),
-        _students(exp, alone, scored, precision),
-        {title: _students(exp, results, scored, precision) for title, results in distilled.items()},
+        _students(config, alone, scored, precision),
+        {title: _students(config, results, scored, precision) for title, results in distilled.items()},
         len(table),
     )
     draw_curves(comparison, teacher_ap, folder / curves)
@@ -93,23 +83,20 @@ def compare(
 def compare_students(
     students: Sequence[Mapping[str, Any]],
     timing: TimingOptions,
-    exp: Exp,
-    options: TrainOptions,
-    recipes: Sequence[str] = (),
-    seeds: int = 3,
-    split: str | None = None,
+    config: RunConfig,
+    options: CompareOptions,
     world: World = ALONE,
 ) -> Frontier | None:
     """Runs `compare` for each student, which is given by its overrides, and draws their AP against their latency."""
     require_onnx()
-    exps = {_name(settings, exp): with_settings(exp, settings) for settings in students or [{}]}
+    configs = {_name(settings, config): config.with_overrides(settings) for settings in students or [{}]}
     # Every student's settings are checked before the first is trained.
-    for student in exps.values():
-        Trials(student, options, _folder(exp), world).begin(next(iter(recipes), None), exp.seed or 0)
+    for student in configs.values():
+        Trials(student, options, _folder(config), world).begin(next(iter(options.recipes), None), config.seed or 0)
     comparisons = {}
-    for number, (name, student) in enumerate(exps.items(), 1):
-        logger.info(f"Student {number} of {len(exps)}: {name}")
-        if comparison := compare(student, options, recipes, seeds, split, world, f"curves_{number}.png"):
+    for number, (name, student) in enumerate(configs.items(), 1):
+        logger.info(f"Student {number} of {len(configs)}: {name}")
+        if comparison := compare(student, options, world, f"curves_{number}.png"):
             comparisons[name] = comparison
     if not world.is_main:
         return None
@@ -117,7 +104,7 @@ def compare_students(
     logger.info("Exporting and timing each network")
     costs, points = partial(network_costs, device=torch.device("cpu"), threads=timing.threads), []
     for name, comparison in comparisons.items():
-        model, titles = open_model(comparison.baseline.checkpoints[0], exps[name]), comparison.titles()
+        model, titles = configured_model(comparison.baseline.checkpoints[0], configs[name]), comparison.titles()
         own = costs(model.network, model.size)
         for key, one in {"baseline": comparison.baseline, **comparison.distilled}.items():
             kind: Any = "alone" if one is comparison.baseline else "distilled"
@@ -125,12 +112,12 @@ def compare_students(
     teachers = {one.teacher.size: one.teacher for one in comparisons.values() if one.teacher.aps}
     # Students of other sizes may have run it at theirs. It is shown at its best.
     if size := max(teachers, key=lambda size: teachers[size].val_aps[0], default=None):
-        detectors = [source.network.eval() for source in open_teachers(exp, options) if source.class_count]
+        detectors = [source.network.eval() for source in open_teachers(config, options) if source.class_count]
         latency = sum(costs(network, size).latency_ms for network in detectors)
         aps, val_aps = teachers[size].aps, teachers[size].val_aps
         points.append(Point("teacher", "teacher", f"at {size[0]}x{size[1]} px", aps, latency, val_aps=val_aps))
     frontier = Frontier(points, comparisons, next(iter(comparisons.values())).split, own.runtime, timing.budget)
-    frontier.draw(chart := _folder(exp) / "students.png")
+    frontier.draw(chart := _folder(config) / "students.png")
     logger.info(f"AP against latency is drawn in {chart}")
     return frontier
 
@@ -154,29 +141,30 @@ def _verdict_images(data: RunData, named: str | None) -> tuple[str, Annotations]
     return "train", table
 
 
-def _folder(exp: Exp) -> Path:
-    return Path(exp.output_dir).expanduser() / f"{exp.exp_name or 'exp'}_compare"
+def _folder(config: RunConfig) -> Path:
+    return Path(config.output_dir).expanduser() / f"{config.exp_name or 'exp'}_compare"
 
 
-def _name(settings: Mapping[str, Any], exp: Exp) -> str:
+def _name(settings: Mapping[str, Any], config: RunConfig) -> str:
     """Returns a student's width and size, and its other settings where they are not the Exp's."""
-    own = with_settings(exp, settings)
+    own = config.with_overrides(settings)
     height, width = own.input_size
-    changed = [key for key in settings if key not in ("width", "input_size") and getattr(own, key) != getattr(exp, key)]
+    values, others = own.values | own.own_values, config.values | config.own_values
+    changed = [key for key in settings if key not in ("width", "input_size") and values[key] != others[key]]
     size = f"{height} px" if height == width else f"{height}x{width} px"
-    return ", ".join([f"width {own.width:g}", size, *(f"{key} {getattr(own, key)}" for key in changed)])
+    return ", ".join([f"width {own.width:g}", size, *(f"{key} {values[key]}" for key in changed)])
 
 
-def _own_title(exp: Exp) -> str:
-    if has_own(exp, "get_distill_losses"):
+def _own_title(config: RunConfig) -> str:
+    if config.has_own("get_distill_losses"):
         return "custom"
-    return ",".join(method_weights(exp.distill)) or "lad"
+    return ",".join(method_weights(config.distill)) or "lad"
 
 
-def _students(exp: Exp, results: Sequence[TrainResult], evaluator: Evaluator, precision: Precision) -> ModelScores:
+def _students(config: RunConfig, results: Sequence[TrainResult], evaluator: Evaluator, precision: Precision) -> ModelScores:
     aps = []
     for result in results:
-        model = open_model(result.best_checkpoint, exp)
+        model = configured_model(result.best_checkpoint, config)
         aps.append(evaluator.evaluate(model.network, model.prepare(precision)).ap)
     return ModelScores(
         aps,

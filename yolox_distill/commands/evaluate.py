@@ -6,11 +6,11 @@ from typing import Any
 
 from loguru import logger
 
-from yolox_distill.assembly.evaluation import prepare_evaluation
-from yolox_distill.assembly.options import EvalOptions
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inputs.evaluation import prepare_evaluation
+from yolox_distill.config.options import EvalOptions
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP, Scores
 from yolox_distill.evaluators.thresholds import study_thresholds
-from yolox_distill.exp import Exp
 from yolox_distill.inference.latency import latency_ms
 
 _IF_FLOAT = (
@@ -30,13 +30,13 @@ class EvalReport:
     figures: dict[str, Any]  # for --json
 
 
-def evaluate(path: Path, exp: Exp, options: EvalOptions) -> EvalReport:
+def evaluate(path: Path, config: RunConfig, options: EvalOptions) -> EvalReport:
     """Scores the checkpoint, ONNX file or release at `path`, and adds what `options` ask for."""
     if options.plots:
         from yolox_distill.evaluators import plots  # matplotlib's figures are slow to import
 
         plots.check_plots(options.plots, options.overwrite)
-    evaluation = prepare_evaluation(path, exp, options.precision(), options.split, legacy=options.legacy)
+    evaluation = prepare_evaluation(path, config, options.precision(), options.split, legacy=options.legacy)
     evaluator = evaluation.evaluator
     detections = evaluator.detect(evaluation.network, evaluation.precision)
     scores = evaluator.score(detections)

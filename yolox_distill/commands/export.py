@@ -6,18 +6,18 @@ from pathlib import Path
 import torch
 from loguru import logger
 
-from yolox_distill.assembly import int8
-from yolox_distill.assembly.evaluation import sample_of_data
-from yolox_distill.assembly.int8_scoring import int8_evaluator, score_int8
-from yolox_distill.assembly.lineage import held_out_of
-from yolox_distill.assembly.networks import architecture_of, open_model
-from yolox_distill.assembly.options import MAX_DETECTIONS, ExportOptions
-from yolox_distill.assembly.overrides import DATA_SETTINGS
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.commands import int8_export
+from yolox_distill.inputs.calibration import refuse_int8_settings, trained_scheme
+from yolox_distill.inputs.evaluation import sample_of_data
+from yolox_distill.inputs.lineage import held_out_of
+from yolox_distill.inputs.networks import architecture_of, configured_model
+from yolox_distill.config.options import MAX_DETECTIONS, ExportOptions
+from yolox_distill.inputs.datasets import DATA_SETTINGS
 from yolox_distill.atomic import check_output, explaining_failure, replacing
 from yolox_distill.checkpoint.contents import ModelInfo
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp
 from yolox_distill.exporting import NEWEST_OPSET
 from yolox_distill.exporting.costs import int8_latencies
 from yolox_distill.exporting.formats import Format, output_format
@@ -25,7 +25,7 @@ from yolox_distill.exporting.graph import Deployable, Source
 from yolox_distill.exporting.verifying import BATCH_SIZES, TOLERANCES, check_nms, check_outputs, drawn_images
 from yolox_distill.inference import CONFIDENCE, NMS_IOU
 from yolox_distill.inference.layouts import ExportInfo, Layout, Suppression, read_output
-from yolox_distill.inference.preparing import Model
+from yolox_distill.inference.opening import Model
 from yolox_distill.models.network import describe
 from yolox_distill.quantisation.simulation import simulated
 from yolox_distill.structures import network_input
@@ -46,10 +46,10 @@ class ExportResult:
 
 
 @naming_the_users_line()
-def export(path: Path, output: Path, exp: Exp, options: ExportOptions) -> ExportResult:
+def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) -> ExportResult:
     """Exports the checkpoint at `path` in the format that the ending of `output` names."""
     chosen = output_format(output, decode=options.decode, with_nms=options.with_nms, onnx_flags=options.onnx_flags)
-    model = open_model(path, exp, legacy=options.legacy)
+    model = configured_model(path, config, legacy=options.legacy)
     if model.checkpoint is None:
         raise UserError(f"{path} is an export already. Pass the checkpoint that it was exported from.")
     if output.exists() and output.samefile(model.path):
@@ -59,21 +59,22 @@ def export(path: Path, output: Path, exp: Exp, options: ExportOptions) -> Export
         raise UserError(
             "Slim weights cannot hold the normalisation that --legacy adds. Export to .onnx or .pt2, which can."
         )
-    int8.check_settings(exp, options.int8)
-    remaps = exp.was_overridden("class_map") and exp.class_map != model.checkpoint.setting("class_map")
+    if not options.int8:
+        refuse_int8_settings(config)
+    remaps = config.is_overridden("class_map") and config.class_map != model.checkpoint.setting("class_map")
     if remaps and model.recorded.classes and not options.int8:
         raise UserError(f"class_map changes the data, and not the classes of {path}. Rename those with class_names.")
-    size, data = model.size, int8.open_export_data(model, exp) if options.int8 else None
-    evaluator = int8_evaluator(path, model, exp, data, legacy=options.legacy) if data else None
-    source = _source(model, exp, options, chosen, data)
+    size, data = model.size, int8_export.open_export_data(model, config) if options.int8 else None
+    evaluator = int8_export.int8_evaluator(path, model, config, data, legacy=options.legacy) if data else None
+    source = _source(model, config, options, chosen, data)
     info = _with_nms(source.info, options) if options.with_nms else source.info
     logger.info(f"Exporting {path} at {size[0]}x{size[1]} px, in {info.precision}")
     remedy = "Make room or fix the folder. Nothing was replaced."
     with explaining_failure(output, remedy), replacing(output, keep_suffix=True) as draft:
         result = ExportResult(output, info.classes, size, _write_and_verify(chosen, source, info, draft))
         if source.scheme:
-            aps = score_int8(model, draft, evaluator, exp.int8_max_loss, has_labels=not (data and data.unlabeled))
-            times = _time_int8(source, info, draft)
+            aps = int8_export.score_int8(model, draft, evaluator, config.int8_max_loss, has_labels=not (data and data.unlabeled))
+            times = int8_export.time_int8(source, info, draft)
             result = ExportResult(
                 output, info.classes, size, result.difference, tuple(source.scheme.float_layers), *aps, *times
             )
@@ -81,34 +82,34 @@ def export(path: Path, output: Path, exp: Exp, options: ExportOptions) -> Export
     return result
 
 
-def _source(model: Model, exp: Exp, options: ExportOptions, chosen: Format, data: int8.ExportData | None) -> Source:
+def _source(model: Model, config: RunConfig, options: ExportOptions, chosen: Format, data: int8_export.ExportData | None) -> Source:
     """The network before any NMS. Data, where it was given, names nameless classes and supplies the images."""
     size, count, classes = model.size, max(BATCH_SIZES), None
     if data:
         images = network_input(data.images[torch.arange(count) % len(data.images)]).contiguous()
         if not (data.unlabeled or model.recorded.classes):
-            classes = sample_of_data(model, exp, 1)[0]
-    elif any(exp.was_overridden(key) and _is_news(model, exp, key) for key in DATA_SETTINGS):
-        classes, images = sample_of_data(model, exp, count)
+            classes = sample_of_data(model, config, 1)[0]
+    elif any(config.is_overridden(key) and _is_news(model, config, key) for key in DATA_SETTINGS):
+        classes, images = sample_of_data(model, config, count)
     else:
         images = drawn_images(size)
     classes, spec = classes or model.class_names(), describe(model.network, size)
     layout: Layout = "decoded" if options.decode or options.with_nms else "raw"
     precision, held_out = "float16" if options.fp16 else "float32", held_out_of(model.checkpoint)
     info = ExportInfo(layout, size, spec.strides, spec.num_classes, classes, None, precision, held_out=held_out)
-    scheme = int8.scheme_for_export(model, exp, data) if options.int8 else None
+    scheme = int8_export.scheme_for_export(model, config, data) if options.int8 else None
     if scheme:
         info = replace(
-            info, precision="int8", int8=scheme.summary() | {"trained": bool(int8.trained_scheme(model.checkpoint))}
+            info, precision="int8", int8=scheme.summary() | {"trained": bool(trained_scheme(model.checkpoint))}
         )
-    architecture = None if chosen.holds_graph else architecture_of(model, exp)
+    architecture = None if chosen.holds_graph else architecture_of(model, config)
     description = ModelInfo(architecture, classes, model.recorded.input_size or size, size, held_out)
     return Source(model.network, info, images, description, options.opset or NEWEST_OPSET, options.batch_size, scheme)
 
 
-def _is_news(model: Model, exp: Exp, key: str) -> bool:
+def _is_news(model: Model, config: RunConfig, key: str) -> bool:
     """Returns whether an override of the data asks for more than to repeat how the model's run read its own."""
-    return key == "data_dir" or not model.checkpoint or getattr(exp, key) != model.checkpoint.setting(key)
+    return key == "data_dir" or not model.checkpoint or getattr(config, key) != model.checkpoint.setting(key)
 
 
 def _with_nms(info: ExportInfo, options: ExportOptions) -> ExportInfo:
@@ -133,20 +134,6 @@ def _write_and_verify(chosen: Format, source: Source, info: ExportInfo, path: Pa
         chosen.add_nms(info, path)
         check_nms(chosen.read(source, path), candidates, source.images, info.nms)
     return difference
-
-
-def _time_int8(source: Source, info: ExportInfo, file: Path) -> tuple[float, float] | tuple[None, None]:
-    """Returns the time of a float file and of the int8 file, and says which is the faster."""
-    if source.scheme and source.scheme.symmetric:
-        logger.info("onnxruntime only simulates the symmetric form, so time this file where it will run")
-        return None, None
-    in_float, in_int8 = int8_latencies(source, info, file)
-    times = f"one image takes {in_int8:.1f} ms in int8 and {in_float:.1f} ms in float, in onnxruntime on this CPU"
-    if in_int8 > in_float:
-        logger.warning(f"The int8 file is slower than float: {times}. Time both on the device, with profile.")
-    else:
-        logger.info(f"The int8 file is faster than float: {times}")
-    return in_float, in_int8
 
 
 def _announce(output: Path, info: ExportInfo, difference: float, batch_size: int | None, *, has_graph: bool) -> None:

@@ -9,21 +9,22 @@ from pathlib import Path
 
 from loguru import logger
 
-from yolox_distill.assembly.networks import open_detector
-from yolox_distill.assembly.options import LABEL_CONFIDENCE, LABELS_FILE, LabelOptions
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inputs.networks import open_detector
+from yolox_distill.config.options import LABELS_FILE, LabelOptions
+from yolox_distill.config.settings import LABEL_CONFIDENCE
 from yolox_distill.atomic import check_output, unused_file
 from yolox_distill.data.formats.recognition import recognise
 from yolox_distill.data.unlabeled import image_files
 from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp
 from yolox_distill.inference.passes import DetectionPass, Finding
 
 
-def label(folder: Path, model: str | Path, exp: Exp, options: LabelOptions) -> tuple[str, int]:
+def label(folder: Path, model: str | Path, config: RunConfig, options: LabelOptions) -> tuple[str, int]:
     """Returns a summary for the user, and the number of the signal that stopped it early, or 0."""
     output = options.output or (LABELS_FILE if options.overwrite else unused_file(LABELS_FILE))
     _check_output(output, options.overwrite)
-    files, detector = image_files(folder), open_detector(model, exp, options, LABEL_CONFIDENCE)
+    files, detector = image_files(folder), open_detector(model, config, options, LABEL_CONFIDENCE)
     logger.info(f"Labelling {folder} with {model}, {len(detector.classes)} classes, in {detector.precision}")
     run = DetectionPass(detector, str(model))
     with closing(run.over_files(files)) as results:

@@ -9,13 +9,13 @@ from typing import Any
 from loguru import logger
 from PIL import Image
 
-from yolox_distill.assembly.networks import open_detector
-from yolox_distill.assembly.options import PredictOptions
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inputs.networks import open_detector
+from yolox_distill.config.options import PredictOptions
 from yolox_distill.atomic import check_output, check_writable, output_folder
 from yolox_distill.data.images import DECODED_SUFFIXES, IMAGE_SUFFIXES
 from yolox_distill.data.unlabeled import PREDICTIONS_MARK, image_files
 from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp
 from yolox_distill.inference.detections import Detections
 from yolox_distill.inference.detector import Detector
 from yolox_distill.inference.drawing import Fonts, draw_detections, has_picture_mark, picture_mark, save_picture
@@ -26,18 +26,18 @@ DETECTIONS_FILE = "detections.json"
 Paint = Callable[[Pixels, Detections], Image.Image]
 
 
-def predict(source: Path, model: Path, exp: Exp, options: PredictOptions) -> tuple[str, int]:
+def predict(source: Path, model: Path, config: RunConfig, options: PredictOptions) -> tuple[str, int]:
     """Returns a summary for the user, and the number of the signal that stopped it early, or 0."""
-    default = Path(exp.output_dir, "predict", source.resolve().name).expanduser()
+    default = Path(config.output_dir, "predict", source.resolve().name).expanduser()
     with output_folder(options.output, default, options.overwrite) as folder:
-        return _predict_into(folder, source, model, exp, options)
+        return _predict_into(folder, source, model, config, options)
 
 
-def _predict_into(folder: Path, source: Path, model: Path, exp: Exp, options: PredictOptions) -> tuple[str, int]:
+def _predict_into(folder: Path, source: Path, model: Path, config: RunConfig, options: PredictOptions) -> tuple[str, int]:
     names, fonts, draws = _picture_names(source), Fonts(options.font), not options.no_pictures
     targets = [folder / name for name in (*(names.values() if draws else ()), DETECTIONS_FILE)]
     _check_folder(folder, source, list(names), targets, options.overwrite)
-    detector = open_detector(model, exp, options)
+    detector = open_detector(model, config, options)
     if isinstance(detector, Detector):
         detector.class_agnostic = options.class_agnostic
     logger.info(f"Detecting in {source} with {detector}")

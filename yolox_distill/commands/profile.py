@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from loguru import logger
 
-from yolox_distill.assembly.candidates import exp_like, untrained, with_settings
-from yolox_distill.assembly.networks import SHAPE_SETTINGS, open_model, overridden_size
-from yolox_distill.assembly.options import ProfileOptions
+from yolox_distill.exp.run_config import RunConfig
+from torch import nn
+from yolox_distill.data.classes import COCO_CLASSES
+from yolox_distill.exp.base import shape_settings
+from yolox_distill.exporting.verifying import drawn_images
+from yolox_distill.inputs.networks import architecture_of, build_network, configured_model, overridden_size, refuse_ignored_shape
+from yolox_distill.config.options import ProfileOptions
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp
-from yolox_distill.exp.settings import setting
 from yolox_distill.exporting.costs import Costs, file_costs, network_costs
 from yolox_distill.exporting.onnx import require_onnx
 from yolox_distill.inference.onnx_model import is_onnx
@@ -35,7 +37,7 @@ class Subject:
     """One thing to profile: an Exp's untrained network, or with `file` a checkpoint or an ONNX file."""
 
     name: str
-    exp: Exp
+    config: RunConfig
     file: Path | None = None
 
 
@@ -79,18 +81,18 @@ def profile(subjects: Sequence[Subject], options: ProfileOptions) -> Profile:
     if not options.budget:
         # Every file is opened before the first is timed, so that a fault shows at once.
         for one in subjects:
-            if one.file and not open_model(one.file, one.exp).given_size:
+            if one.file and not configured_model(one.file, one.config).given_size:
                 raise unknown_size(one.file)
         entries = [
             Entry(one.name, costs := measure(one), {} if one.file else _student_settings(one, costs.input_size))
             for one in subjects
         ]
         return Profile(entries, None)
-    if any(one.exp.was_overridden("test_size") for one in subjects):
+    if any(one.config.is_overridden("test_size") for one in subjects):
         raise UserError(
             "--budget chooses the size, so leave --tsize out. For inputs of another shape, add input_size H,W."
         )
-    families = [Subject(one.name, exp_like(one.file, one.exp)) if one.file else one for one in subjects]
+    families = [Subject(one.name, _config_like(one.file, one.config)) if one.file else one for one in subjects]
     found = [_fitting(one, share, options.budget, measure) for one in families for share in _SHARES_OF_WIDTH]
     if not any(found):
         raise UserError(f"Nothing runs in {options.budget:g} ms here. Raise --budget, or --threads.")
@@ -98,31 +100,59 @@ def profile(subjects: Sequence[Subject], options: ProfileOptions) -> Profile:
 
 
 def _costs(subject: Subject, device: torch.device, threads: int) -> Costs:
-    exp, file = subject.exp, subject.file
+    config, file = subject.config, subject.file
     if file and is_onnx(file):
-        return file_costs(file, overridden_size(exp), device, threads)
-    model = file and open_model(file, exp)
-    network, size = (model.network, model.size) if model else untrained(exp)
+        return file_costs(file, overridden_size(config), device, threads)
+    model = file and configured_model(file, config)
+    network, size = (model.network, model.size) if model else _untrained(config)
     logger.info(f"Exporting and timing {subject.name} at {size[0]}x{size[1]} px")
     return network_costs(network, size, device, threads)
 
 
+def _untrained(config: RunConfig) -> tuple[nn.Module, Size]:
+    """Returns the Exp's network in eval mode, and its size. Unless the Exp gives its classes, it has COCO's 80."""
+    count = config.num_classes or len(config.class_names or COCO_CLASSES)
+    if config.class_names and len(config.class_names) != count:
+        raise UserError(f"num_classes is {count}, and class_names has {len(config.class_names)}. Drop one.")
+    config = config.replaced(num_classes=count)
+    network, size = build_network(config).train(), overridden_size(config) or config.eval_size
+    refuse_ignored_shape(config, network)
+    # With BatchNorm's initial statistics, values would fade into denormal numbers, on which a CPU is slow.
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = None
+    with torch.no_grad():
+        network(drawn_images(size))
+    return network.eval(), size
+
+
+def _config_like(path: Path, config: RunConfig) -> RunConfig:
+    """Returns a configuration that builds the standard network of a checkpoint."""
+    model = None if is_onnx(path) else configured_model(path, config)
+    architecture = model and architecture_of(model, config)
+    if not (model and architecture and architecture.backbone == "cspdarknet"):
+        raise UserError(f"--budget tries other widths and sizes, which {path} does not allow. Name an Exp instead.")
+    # The budget chooses the size, of which only the shape is kept.
+    own = {"num_classes": architecture.num_classes, "input_size": model.given_size or config.input_size}
+    return config.with_overrides(shape_settings(architecture) | own)
+
+
 def _student_settings(subject: Subject, size: Size) -> dict[str, Any]:
-    exp = subject.exp
-    settings = {key: getattr(exp, key) for key in SHAPE_SETTINGS} | {"input_size": size}
-    start = setting(exp, "pretrained") or named_release(subject.name)
+    config = subject.config
+    settings = shape_settings(config) | {"input_size": size}
+    start = config.pretrained or named_release(subject.name)
     return settings | ({"pretrained": str(start)} if start else {})
 
 
 def _fitting(family: Subject, share: float, budget: float, measure: Callable[[Subject], Costs]) -> Entry | None:
-    (height, width), settings = family.exp.input_size, _student_settings(family, family.exp.input_size)
+    (height, width), settings = family.config.input_size, _student_settings(family, family.config.input_size)
     settings["width"] *= share
     name = f"{family.name} at width {settings['width']:g}"
 
     @cache
     def at(rows: int) -> Entry:
         own = settings | {"input_size": (LARGEST_STRIDE * rows, LARGEST_STRIDE * max(round(rows * width / height), 1))}
-        return Entry(name, measure(Subject(name, with_settings(family.exp, own))), own)
+        return Entry(name, measure(Subject(name, family.config.with_overrides(own))), own)
 
     rows = largest_within(budget, lambda rows: at(rows).costs.latency_ms, height // LARGEST_STRIDE)
     if rows is None:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from yolox_distill.assembly.evaluation import prepare_evaluation
-from yolox_distill.assembly.lineage import model_record
-from yolox_distill.assembly.networks import open_model
-from yolox_distill.assembly.options import ScoringOptions
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inputs.evaluation import prepare_evaluation
+from yolox_distill.inputs.lineage import model_record
+from yolox_distill.inputs.networks import configured_model
+from yolox_distill.config.options import ScoringOptions
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.scores import percent
-from yolox_distill.exp import Exp
 from yolox_distill.inference.drawing import check_picture_output, draw_detections, picture_mark, save_picture, sheet
 from yolox_distill.inference.latency import parameter_count
 from yolox_distill.release_names import named_release
@@ -20,17 +20,17 @@ _SHOWN_SIDE = 320
 _SHOWN_SCORE = 0.3
 
 
-def side_by_side(checkpoints: Sequence[Path], output: Path, exp: Exp, options: ScoringOptions) -> str:
+def side_by_side(checkpoints: Sequence[Path], output: Path, config: RunConfig, options: ScoringOptions) -> str:
     """Draws a column for each checkpoint into `output`, and returns the table of their scores."""
     if output.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"--output {output} must end in .png or .jpg.")
     check_picture_output(output, "side-by-side", options.overwrite)
     lines, columns, titles = [], [], []
     # All are scored on the same images, which none of them has learnt.
-    records = [model_record(open_model(path, exp, legacy=options.legacy)) for path in checkpoints]
+    records = [model_record(configured_model(path, config, legacy=options.legacy)) for path in checkpoints]
     for title, path in titled(checkpoints).items():
         evaluation = prepare_evaluation(
-            path, exp, options.precision(), options.split, legacy=options.legacy, beside=records
+            path, config, options.precision(), options.split, legacy=options.legacy, beside=records
         )
         truth = evaluation.evaluator.annotations
         detections = evaluation.evaluator.detect(evaluation.network, evaluation.precision)

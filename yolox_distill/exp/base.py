@@ -1,8 +1,8 @@
 """The Exp: its settings, and the hooks that a subclass may override."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,15 +20,18 @@ from yolox_distill.data.dataset import Dataset, open_dataset
 from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.methods import LAD, METHODS, given_weights
 from yolox_distill.errors import UserError
-from yolox_distill.exp.review import review_attributes
-from yolox_distill.exp.settings import Settings, setting
+from yolox_distill.exp.overrides import OverridableSettings
+from yolox_distill.config.settings import SETTINGS, Settings
 from yolox_distill.models.network import Architecture
 from yolox_distill.structures import NetworkSpec
 from yolox_distill.training.optimizer import build_optimizer
 from yolox_distill.training.schedule import RateScheduler, rate_schedule
 
+# The settings that are also fields of an Architecture, but for the classes, which the data decides.
+SHAPE_SETTINGS = tuple(field.name for field in fields(Architecture) if field.name in SETTINGS.keys() - {"num_classes"})
 
-class YoloxHooks(Settings):
+
+class YoloxHooks(OverridableSettings):
     """The loader hooks of YOLOX's Exp. A run calls them only where a subclass overrides one."""
 
     # Overrides read these without setting them.
@@ -113,13 +116,12 @@ class Exp(YoloxHooks):
         ):
             logger.warning(f"test_ann is left out, because {folder} has no {self.test_ann}")
             del named["test"]
-        classes = None if setting(self, "class_map") else self.class_names  # With a map, they are the mapped classes.
+        classes = None if self.class_map else self.class_names  # With a map, they are the mapped classes.
         return open_dataset(Path(folder).expanduser(), classes=classes, annotation_files=named)
 
     def get_model(self) -> nn.Module:
         """Returns the network. By now `num_classes` is set, from the data if need be."""
-        num_classes = self.num_classes or len(COCO_CLASSES)
-        self.model = Architecture(self.depth, self.width, self.depthwise, num_classes, self.act).build()
+        self.model = architecture_in(self).build()
         return self.model
 
     def get_teacher(self) -> nn.Module | Sequence[nn.Module] | None:
@@ -159,25 +161,19 @@ class Exp(YoloxHooks):
             gamma=self.gamma,
         )
 
-    def check(self) -> None:
-        super().check()
-        review_attributes(self, Exp)
+
+def shape_settings(holder: Settings | Architecture) -> dict[str, Any]:
+    """Returns the settings that shape a standard network, as an Exp, a configuration or an architecture has them."""
+    return {key: getattr(holder, key) for key in SHAPE_SETTINGS}
 
 
-def has_own(exp: Exp, *hooks: str) -> bool:
-    """Returns whether the Exp's class overrides any of these hooks."""
-    return any(getattr(type(exp), hook) is not getattr(Exp, hook) for hook in hooks)
+def architecture_in(settings: Settings) -> Architecture:
+    """Returns the standard network that these settings describe. Unless they give its classes, it has COCO's."""
+    return Architecture(num_classes=settings.num_classes or len(COCO_CLASSES), **shape_settings(settings))
 
 
 def default_data_folder() -> Path:
     return Path(get_yolox_datadir()) / "COCO"
-
-
-def checked_copy(exp: Exp) -> Exp:
-    """Returns a checked copy to fill in, so that the caller's Exp stays as it was."""
-    exp = copy.deepcopy(exp)
-    exp.check()
-    return exp
 
 
 def _has_file(folder: Path, name: str) -> bool:

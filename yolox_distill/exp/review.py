@@ -9,8 +9,8 @@ from torch import nn
 from yolox_distill.compat.loaders import NO_PERSPECTIVE
 from yolox_distill.compat.transforms import NO_NORMALISING
 from yolox_distill.errors import UserError
-from yolox_distill.exp.settings import Settings, setting_types
-from yolox_distill.exp.values import describe_type
+from yolox_distill.config.settings import SETTINGS
+from yolox_distill.exp.base import Exp
 
 _NEAR = 0.84
 _OTHER_NAMES = {
@@ -34,27 +34,24 @@ _LOSS_PARTS = (
 )
 
 
-def review_attributes(exp: Settings, base: type) -> None:
+def review_attributes(exp: Exp) -> None:
     if getattr(exp, "perspective", 0):
         raise UserError(f"The Exp's {NO_PERSPECTIVE}")
     for name in ("rgb_means", "std"):
         if isinstance(getattr(exp, name, None), tuple | list):
             raise UserError(f"The Exp's {name} {NO_NORMALISING}")
-    hooks = [name for name in dir(base) if name.startswith("get_")]
-    own_methods = [name for name in dir(type(exp)) if name not in dir(base) and callable(getattr(type(exp), name))]
-    for names, known in ((exp.own_settings(), list(setting_types())), (own_methods, hooks)):
+    hooks = [name for name in dir(Exp) if name.startswith("get_")]
+    own_methods = [name for name in dir(type(exp)) if name not in dir(Exp) and callable(getattr(type(exp), name))]
+    for names, known in ((exp.own_settings(), SETTINGS), (own_methods, hooks)):
         for name in names:
             close = get_close_matches(_OTHER_NAMES.get(name, name.lower()), known, n=1, cutoff=_NEAR)
-            if name in known:
-                wanted = describe_type(setting_types()[name])
-                _warn_once(type(exp).__module__, f"The Exp's {name} is left to its own code: the setting is {wanted}")
-            elif close:
+            if close:
                 _warn_once(
                     type(exp).__module__, f"The Exp has {name}, which the run does not use. Did you mean {close[0]}?"
                 )
 
 
-def refuse_unsupported_hooks(exp: Settings) -> None:
+def refuse_unsupported_hooks(exp: Exp) -> None:
     for name, remedy in _REFUSED_HOOKS.items():
         if callable(getattr(exp, name, None)):
             raise UserError(f"The Exp's {name}() is not supported. {remedy}")

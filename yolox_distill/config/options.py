@@ -1,9 +1,9 @@
-"""What a job is told besides its Exp. A field is at once a flag and a keyword of the API, so this needs no torch."""
+"""What a command is told besides its Exp. Each field is at once a flag and a keyword of the Python API."""
 
 # ruff: noqa: RUF009 (`flag` returns a dataclass field)
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,19 +15,25 @@ if TYPE_CHECKING:
     from yolox_distill.precision import Precision
 
 OneOrMore = str | Path | Sequence[str | Path]
+Texts = tuple[str, ...]
 MAX_DETECTIONS = 100
-LABEL_CONFIDENCE = 0.5
 LABELS_FILE = Path("model_labels.json")
+_LEGACY = "the given weights expect normalised RGB, as before August 2021"
 _ACROSS_CLASSES = "let boxes of different classes suppress each other"
 
 
 def flag(default: Any, help: str, *names: str, path: str | None = None) -> Any:
     """Declares a field as a flag, which is named after the field unless `names` are given.
 
-    The field's type says how it is parsed: a whole number counts from 1, and `OneOrMore` may be repeated.
+    The field's type says how it is parsed: a whole number counts from 1, and `OneOrMore` and `Texts` may be repeated.
     `path` says what a path must lead to, as a key of `cli.arguments.PATH_CHECKS`.
     """
     return field(default=default, metadata={"help": help, "names": names, "path": path})
+
+
+def declared_flags(options: Any) -> list[Field[Any]]:
+    """Returns the fields of an options class that are flags and keywords."""
+    return [one for one in fields(options) if one.metadata]
 
 
 def is_hub_name(text: str) -> bool:
@@ -41,7 +47,7 @@ class ModelOptions:
     device: str | None = flag(None, "cpu, cuda or cuda:N (default: one GPU if there is one, else the CPU)")
     fp16: bool = flag(False, "mixed precision in float16")
     bf16: bool = flag(False, "mixed precision in bfloat16")
-    legacy: bool = flag(False, "the given weights expect normalised RGB, as before August 2021")
+    legacy: bool = flag(False, _LEGACY)
 
     def precision(self) -> "Precision":
         from yolox_distill.precision import Precision
@@ -62,8 +68,6 @@ class TrainOptions(ModelOptions):
     teacher_exp: OneOrMore | None = flag(
         None, "a custom teacher's Exp, in the checkpoints' order", "--teacher-exp", "--teacher_exp_file", path="file"
     )
-    alone: bool = False  # no teacher at all, not even the Exp's own, and so no unlabelled images
-    validates_like: tuple[str, ...] = ()  # the teachers that a baseline does without, whose images it must not score
     checkpoint: Path | None = flag(None, "weights to fine-tune, or a release", "-c", "--ckpt", path="weights")
     resume: bool = flag(False, "continue the run from its latest checkpoint, or from -c")
     allow_changes: bool = flag(False, "resume although the settings, teacher or data differ")
@@ -74,25 +78,38 @@ class TrainOptions(ModelOptions):
     compile: bool = flag(False, "torch.compile student and teacher")
     cuda_graph: bool = flag(False, "replay the step as a CUDA graph, on one GPU")
     int8: bool = flag(False, "adapt the float weights of -c to int8, taught by themselves unless --teacher is given")
-    teaches_itself: bool = False  # the teacher is the student's own float start, and the labels only score it
     tracker: Literal["tensorboard", "mlflow", "wandb"] = flag("tensorboard", "where the metrics go", "-l", "--logger")
     upload_pictures: bool = flag(False, "send the run's pictures, which show your images, to MLflow's server or wandb")
+    # Not None in a comparison's baseline. It has no teacher, not even the Exp's, but validates as if it had these.
+    withheld_teachers: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.upload_pictures and self.tracker == "tensorboard":
             raise UserError("--upload-pictures is for --logger mlflow or wandb. TensorBoard has the pictures anyway.")
-
-    def refuse_int8(self, command: str) -> None:
-        if self.int8:
-            raise UserError(f"{command} trains float students. Leave --int8 off, and give it to train afterwards.")
 
     @property
     def teachers(self) -> list[str]:
         return [str(name) for name in _listed(self.teacher)]
 
     @property
+    def is_baseline(self) -> bool:
+        return self.withheld_teachers is not None
+
+    @property
     def teacher_exps(self) -> list[Path]:
         return [Path(file) for file in _listed(self.teacher_exp)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(TrainOptions):
+    recipes: Texts = flag((), "distillation methods, as objectness,cwd=4 (default: the Exp's own)", "--distill")
+    seeds: int = flag(3, "runs of each kind (default: 3)")
+    split: str | None = flag(None, "where to score the checkpoints that val chose (default: test if there is one)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.int8:
+            raise UserError("compare trains float students. Leave --int8 off, and give it to train afterwards.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +156,7 @@ class ExportOptions(OutputOptions):
     opset: int | None = flag(None, f"ONNX's opset, from {OLDEST_OPSET} (default: {NEWEST_OPSET})", "-o", "--opset")
     batch_size: int | None = flag(None, "fix the number of images (default: any)", "-b", "--batch-size")
     fp16: bool = flag(False, "weights in float16; input and output stay float32")
-    legacy: bool = flag(False, "the given weights expect normalised RGB, as before August 2021")
+    legacy: bool = flag(False, _LEGACY)
 
     def __post_init__(self) -> None:
         if not self.with_nms and (self.confidence, self.nms_iou, self.max_detections) != (None, None, None):

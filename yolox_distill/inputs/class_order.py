@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
+from loguru import logger
 
 from yolox_distill.data.classes import COCO_CLASSES, labels_of
 from yolox_distill.data.dataset import Dataset
@@ -19,6 +20,8 @@ from yolox_distill.evaluators.matching import CONFIDENT, class_votes
 from yolox_distill.inference.detections import Predict
 from yolox_distill.models.network import YOLOX
 from yolox_distill.precision import Precision
+from yolox_distill.inference.opening import Model
+from yolox_distill.text import listed
 
 _IMAGES_PER_CLASS = 16
 _IMAGES_FOR_NAMES = 200  # in all: names are only checked, so not every class has to show its place
@@ -98,6 +101,51 @@ class ClassProbe:
     def names(self, labels: Labels) -> tuple[str, ...]:
         """Returns the name of each output, which is empty for one without a class."""
         return tuple(self.classes[label] if label >= 0 else "" for label in labels)
+
+
+def names_by_data(
+    model: Model, dataset: Dataset, evaluator: Evaluator, precision: Precision, is_stated: bool
+) -> tuple[str, ...]:
+    """Returns the names of the model's classes in its order, or stops where the data shows only a part of that.
+
+    With `is_stated`, the user gave the order of the dataset's classes as the model's.
+    """
+    classes, count = dataset.classes, model.class_count
+    probe = ClassProbe(dataset, evaluator, precision, [True] * len(classes))
+    coco = probe.coco_order
+    if count == len(classes):
+        orders = [list(range(count))] if is_stated else probe.usual_orders(count)
+    elif count == len(coco) and max(coco) >= 0:
+        orders = [coco]
+    else:
+        raise UserError(
+            f"{model.path} has {count} nameless classes, and the data has {len(classes)}: {listed(classes)}. "
+            "Name the checkpoint's, in its order, with the override class_names. After training on a Roboflow "
+            "COCO export, the first is an unused one, for which any name will do."
+        )
+    labels, is_whole = probe.read(model.network, count, orders)
+    names = COCO_CLASSES if labels == coco and is_whole else probe.names(labels)
+    if not (is_whole and all(names)):
+        if is_stated:
+            return classes if count == len(classes) else COCO_CLASSES
+        shown = [f"{output} finds {name!r}" for output, name in enumerate(names) if name]
+        whose = "COCO's" if orders[0] == coco else "the data's"
+        raise UserError(
+            f"{model.path} does not name its classes, and they are not in {whose} order"
+            f"{f': its class {listed(shown)}' * bool(shown)}. The data does not show the whole order, so name all "
+            f"{count}, in the order that it was trained with, in the override class_names."
+        )
+    if labels == orders[0]:
+        whose = "COCO's" if labels == coco else "the data's, in its order"
+        logger.info(f"{model.path} has {count} nameless classes, which are taken to be {whose}")
+    elif is_stated:
+        raise UserError(
+            f"class_names is not the order of {model.path}: the data shows {','.join(names)}. "
+            "Give that order, or leave class_names out."
+        )
+    else:
+        logger.info(f"{model.path} does not name its classes. The data shows their order: {listed(names, 30)}")
+    return names
 
 
 def _some_of_each_class(table: Annotations) -> Annotations:

@@ -10,11 +10,12 @@ import torch
 from loguru import logger
 from torch import Tensor, nn
 
-from yolox_distill.assembly import parts
-from yolox_distill.assembly.datasets import find_data, image_reader
-from yolox_distill.assembly.lineage import Lineage, Record, model_record
-from yolox_distill.assembly.nameless import names_by_data
-from yolox_distill.assembly.networks import open_model, overridden_size
+from yolox_distill.exp.run_config import Layer, RunConfig
+from yolox_distill.inputs.datasets import EVAL_BATCH_SIZE, evaluator_for, open_data
+from yolox_distill.inputs.lineage import Lineage, Record, model_record
+from yolox_distill.inputs.class_order import names_by_data
+from yolox_distill.exp import Exp
+from yolox_distill.inputs.networks import CPU, configured_model, overridden_size
 from yolox_distill.checkpoint.contents import Checkpoint
 from yolox_distill.data.classes import is_respelling, labels_of, match_names
 from yolox_distill.data.dataset import Dataset, Parting, with_usual_parts
@@ -26,17 +27,12 @@ from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.matching import in_classes
 from yolox_distill.evaluators.scores import Scores
-from yolox_distill.exp import Exp
-from yolox_distill.exp.base import checked_copy
-from yolox_distill.exp.settings import is_set_by_user, setting
 from yolox_distill.inference.onnx_model import OnnxModel
-from yolox_distill.inference.preparing import Model, fit_to_half
+from yolox_distill.inference.opening import Model, fit_to_half
 from yolox_distill.precision import Precision
 from yolox_distill.structures import network_input
 from yolox_distill.text import listed
 from yolox_distill.user_code import naming_the_users_line
-
-_BATCH_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -64,39 +60,37 @@ class Evaluation:
 @naming_the_users_line()
 def prepare_evaluation(
     path: Path,
-    exp: Exp,
+    config: RunConfig,
     precision: Precision,
     split: str | None = None,
     *,
     legacy: bool = False,
     beside: Sequence[Record] = (),
 ) -> Evaluation:
-    """Opens the file as `open_model` does, and lines the split's classes up with the network's.
+    """Opens the file as `configured_model` does, and lines the split's classes up with the network's.
 
     But for the train split, it leaves out the images that the network has learnt, or one that it is set `beside`.
     """
-    exp = checked_copy(exp)
-    parts.follow_input_size(exp)
     precision.activate()
-    model = open_model(path, exp, precision, legacy=legacy)
-    if model.recorded.test_size or type(exp) is Exp or overridden_size(exp):
+    model = configured_model(path, config, precision, legacy=legacy)
+    if model.recorded.test_size or config.exp_class is Exp or overridden_size(config):
         # As an override, which the sample data and YOLOX's loader hooks leave alone.
-        exp.merge(["test_size", str(model.size)])
-    dataset, annotations = _open_split(exp, split, model, Lineage([model_record(model), *beside]).parted)
+        config = config.with_values(Layer.OVERRIDE, test_size=model.size)
+    config = relabelled_as_in_training(config, model.checkpoint)
+    dataset, annotations, opened = _open_split(config, split, model, Lineage([model_record(model), *beside]).parted)
     if dataset.histories and split_called(split or "") != "train":
         learner = "one of the networks" if beside else f"{path} or its teacher"
         annotations = without_learnt(dataset.images_of(annotations), dataset.histories, split or "val", learner).table
     precision_of_model = model.prepare(precision)
-    own = model.recorded.classes or _names_by_data(model, exp, dataset, annotations, split, precision_of_model)
-    names, class_map = None, setting(exp, "class_map") or {}
+    own = model.recorded.classes or _names_by_data(model, config, dataset, annotations, split, precision_of_model)
+    names, class_map = None, config.class_map or {}
     was_trained_so = model.checkpoint and model.checkpoint.setting("class_map") == class_map
     has_mapped_names = not model.recorded.classes and set(own) == set(dataset.classes)
     if class_map and not (was_trained_so or has_mapped_names):
         names = network_names(own, len(own), dataset.unmapped_classes, dataset.classes, class_map)
     classes = tuple(dict.fromkeys(filter(None, names))) if names else own
     annotations = _in_networks_order(annotations, classes, path, class_map)
-    batch_size = exp.batch_size if exp.was_overridden("batch_size") else _BATCH_SIZE
-    evaluator = parts.evaluator(exp, annotations, batch_size, image_reader(dataset))
+    evaluator = evaluator_for(opened, annotations, dataset, config.override_or("batch_size", EVAL_BATCH_SIZE))
     evaluator = replace(evaluator, labels=labels_of(names, classes) if names else None)
     evaluation = Evaluation(model.network, evaluator, precision_of_model)
     if isinstance(model.network, OnnxModel):
@@ -108,60 +102,56 @@ def prepare_evaluation(
     return evaluation
 
 
-def sample_of_data(model: Model, exp: Exp, count: int) -> tuple[tuple[str, ...], Tensor]:
+def sample_of_data(model: Model, config: RunConfig, count: int) -> tuple[tuple[str, ...], Tensor]:
     """Returns the model's class names, which the Exp's data settles if need be, and `count` images of that data."""
-    exp = checked_copy(exp)
-    dataset, annotations = _open_split(exp, None, model)
+    config = relabelled_as_in_training(config, model.checkpoint)
+    dataset, annotations, _ = _open_split(config, None, model)
     chosen = annotations.select([row % len(annotations) for row in range(count)])
-    batch = replace(parts.evaluator(exp, chosen, count, image_reader(dataset)), size=model.size)[0]
+    batch = replace(evaluator_for(config, chosen, dataset, count), size=model.size)[0]
     if batch.faults:
         raise UserError(batch.faults[0])
     if not model.recorded.classes:
-        model.classes = _names_by_data(model, exp, dataset, annotations, None, Precision(torch.device("cpu")))
+        model.classes = _names_by_data(model, config, dataset, annotations, None, CPU)
     return model.class_names() or (), network_input(batch.images).contiguous()
 
 
 def _names_by_data(
-    model: Model, exp: Exp, dataset: Dataset, scored: Annotations, split: str | None, precision: Precision
+    model: Model, config: RunConfig, dataset: Dataset, scored: Annotations, split: str | None, precision: Precision
 ) -> tuple[str, ...]:
     """Returns the names of a nameless network's classes: those before `class_map`, if only they are as many."""
     if len(dataset.classes) != model.class_count == len(dataset.unmapped_classes):
-        exp = checked_copy(exp)
-        exp.override("class_map", None)
-        exp.class_names = None
-        dataset, scored = _open_split(exp, split, model)
-    is_stated = exp.was_overridden("class_names") and exp.class_names is not None
-    evaluator = replace(parts.evaluator(exp, scored, _BATCH_SIZE, image_reader(dataset)), size=model.size)
+        config = config.replaced(class_map=None, class_names=None)
+        dataset, scored, _ = _open_split(config, split, model)
+    is_stated = config.override_or("class_names") is not None
+    evaluator = replace(evaluator_for(config, scored, dataset), size=model.size)
     return names_by_data(model, dataset, evaluator, Precision(precision.device), is_stated)
 
 
 def _open_split(
-    exp: Exp, split: str | None, model: Model, parted: Parting = with_usual_parts
-) -> tuple[Dataset, Annotations]:
-    def opened(classes: tuple[str, ...] | None) -> tuple[Dataset, Annotations]:
-        exp.class_names = classes
-        dataset = find_data(exp, training=False, parted=parted)
-        return dataset, dataset.split(split) if split else dataset.for_evaluation()
+    config: RunConfig, split: str | None, model: Model, parted: Parting = with_usual_parts
+) -> tuple[Dataset, Annotations, RunConfig]:
+    def opened(config: RunConfig) -> tuple[Dataset, Annotations, RunConfig]:
+        dataset, config = open_data(config, training=False, parted=parted)
+        return dataset, dataset.split(split) if split else dataset.for_evaluation(), config
 
-    if model.checkpoint:
-        relabel_as_in_training(exp, model.checkpoint)
-    given, recorded = exp.class_names, model.recorded.classes
-    if recorded and not exp.was_overridden("class_names") and not setting(exp, "class_map"):
+    if model.recorded.classes and not config.class_map:
         # They also name the classes of data that has only numbers. Any fault but a foreign label recurs below.
         with suppress(UserError):
-            return opened(recorded)
-    return opened(given)
+            return opened(config.with_values(class_names=model.recorded.classes))
+    return opened(config)
 
 
-def relabel_as_in_training(exp: Exp, checkpoint: Checkpoint) -> None:
-    """Takes over the checkpoint's `use_crowds`, and its `class_map` as far as this data has those classes."""
-    if checkpoint.setting("use_crowds") and not is_set_by_user(exp, "use_crowds"):
-        exp.use_crowds = True
+def relabelled_as_in_training(config: RunConfig, checkpoint: Checkpoint | None) -> RunConfig:
+    """Returns the configuration with the checkpoint's `use_crowds`, and what fits this data of its `class_map`."""
+    if checkpoint and checkpoint.setting("use_crowds") and not config.is_set("use_crowds"):
+        config = config.with_values(use_crowds=True)
         logger.info("Crowds count as ordinary boxes, as in training")
-    if (class_map := checkpoint.setting("class_map")) and not is_set_by_user(exp, "class_map"):
-        present = find_data(checked_copy(exp), training=False).classes
-        exp.class_map = {old: new for old, new in class_map.items() if match_names([old], present) != [-1]} or None
-        logger.info(f"The classes are mapped as in training: {exp.class_map}")
+    if checkpoint and (class_map := checkpoint.setting("class_map")) and not config.is_set("class_map"):
+        present = open_data(config, training=False)[0].classes
+        fitting = {old: new for old, new in class_map.items() if match_names([old], present) != [-1]}
+        config = config.with_values(class_map=fitting or None)
+        logger.info(f"The classes are mapped as in training: {config.class_map}")
+    return config
 
 
 def _in_networks_order(

@@ -11,10 +11,12 @@ import torch
 from loguru import logger
 from torch import nn
 
-from yolox_distill.assembly.class_order import ClassProbe
-from yolox_distill.assembly.datasets import runs_on_sample
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.teachers import TeacherSource
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inputs.class_order import ClassProbe
+from yolox_distill.inputs.datasets import runs_on_sample
+from yolox_distill.config.options import TrainOptions
+from yolox_distill.inputs.teacher_check import Teachers
+from yolox_distill.run.plan import Start
 from yolox_distill.checkpoint.contents import CLASS_OUTPUTS, Checkpoint, load_checkpoint
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.checkpoint.releases import ARCHITECTURES
@@ -22,8 +24,6 @@ from yolox_distill.checkpoint.weights import can_be_legacy, for_plain_input, rea
 from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP
-from yolox_distill.exp import Exp
-from yolox_distill.exp.settings import setting
 from yolox_distill.models.network import Architecture
 from yolox_distill.models.pruning import can_prune, shape_of
 from yolox_distill.precision.islands import random_state_kept
@@ -35,31 +35,12 @@ _BOTTLENECK = re.compile(r"\.m\.\d+\.")
 
 
 @dataclass(frozen=True)
-class Start:
-    """What a student begins its run as."""
+class StartWeights:
+    """A start with its tensors."""
 
-    kind: Literal["scratch", "trained", "pruned"] = "scratch"
-    name: str | None = None
-    sha256: str | None = None
-    classes: tuple[str, ...] | None = None  # of nameless weights, where the data shows another order than its own
-    # Neither is there in a resumed run.
-    weights: Checkpoint | None = None
-    architecture: Architecture | None = None  # of `weights`, where they are a standard YOLOX's
-
-    @classmethod
-    def of_record(cls, record: Mapping[str, Any]) -> "Start":
-        if "start" in record:
-            return cls(**record["start"] | {"kind": record["start"]["kind"].replace("carved", "pruned")})
-        return cls("trained", record.get("started_from")) if record.get("fine_tuning") else cls()
-
-    def as_record(self) -> dict[str, Any]:
-        order = {"classes": self.classes} if self.classes else {}
-        return {"kind": self.kind, "name": self.name, "sha256": self.sha256} | order
-
-    def __str__(self) -> str:
-        return {"scratch": "from scratch", "trained": f"from {self.name}", "pruned": f"pruned from {self.name}"}[
-            self.kind
-        ]
+    start: Start
+    weights: Checkpoint
+    architecture: Architecture | None  # None unless they are a standard YOLOX's
 
 
 @dataclass(frozen=True)
@@ -70,25 +51,23 @@ class Student:
     architecture: Architecture | None
     base: Architecture  # the standard network of its Exp's settings
 
-    def start_from(self, name: str, weights: Checkpoint, given: Architecture | None = None) -> Start:
+    def start_from(self, name: str, weights: Checkpoint, given: Architecture | None = None) -> StartWeights:
         """Returns the start from these weights: pruned out of them if they are larger, else as they are.
 
         `given` is their architecture, where more than the file tells it.
         """
-        own, given, sha256 = self.architecture, given or _standard_architecture(weights), file_hash(weights.path)
-        if own and given and can_prune(given, own) and shape_of(given) != shape_of(own):
-            return Start("pruned", name, sha256, weights=weights, architecture=given)
-        return Start("trained", name, sha256, weights=weights, architecture=given)
+        own, given = self.architecture, given or _standard_architecture(weights)
+        is_larger = own and given and can_prune(given, own) and shape_of(given) != shape_of(own)
+        return StartWeights(Start("pruned" if is_larger else "trained", name, file_hash(weights.path)), weights, given)
 
-    def misfit(self, start: Start) -> str | None:
+    def misfit(self, offer: StartWeights) -> str | None:
         """Returns why the start cannot be used, if so. Only class outputs and custom layers may go unloaded."""
-        assert start.weights
-        if start.kind == "pruned":
+        if offer.start.kind == "pruned":
             return None
-        saved, own = start.weights.weights, dict(self.network.named_parameters())
+        saved, own = offer.weights.weights, dict(self.network.named_parameters())
         share = share_loaded(self.network, saved)
         if share < _LEAST_SHARE_LOADED:
-            return f"it is smaller or of another kind, and holds only {share:.0%} of the student's weights"
+            return f"it is smaller or of another kind, and holds only {share:.0%} of the network's weights"
         unloaded = [name for name in own if name not in saved or saved[name].shape != own[name].shape]
         unloaded = [name for name in unloaded if not name.startswith(CLASS_OUTPUTS)]
         if unloaded and not self.architecture:
@@ -96,66 +75,59 @@ class Student:
                 standard = self.base.build().state_dict()
             unloaded = [name for name in unloaded if name in standard and standard[name].shape == own[name].shape]
         if unloaded:
-            return f"it does not fit the student's {listed(unloaded, 2)}"
+            return f"it does not fit the network's {listed(unloaded, 2)}"
         if any(name not in own and _BOTTLENECK.sub(".m.0.", name) in own for name in saved):
-            return "it is deeper than the student, and only standard networks can be pruned"
+            return "it is deeper than the network, and only standard networks can be pruned"
         return None
 
-    def require(self, start: Start, remedy: str) -> None:
-        if misfit := self.misfit(start):
-            own, given = (f" ({shape})" if shape else "" for shape in (self.architecture, start.architecture))
-            raise UserError(f"The student{own} cannot start from {start.name}{given}: {misfit}. {remedy}")
+    def require(self, offer: StartWeights, remedy: str) -> None:
+        if misfit := self.misfit(offer):
+            own, given = (f" ({shape})" if shape else "" for shape in (self.architecture, offer.architecture))
+            raise UserError(f"The network{own} cannot start from {offer.start.name}{given}: {misfit}. {remedy}")
 
 
 def choose_start(
-    exp: Exp,
-    options: TrainOptions,
-    student: Student,
-    sources: Sequence[TeacherSource],
-    teacher: BaseTeacher | None,
-    teacher_ap: float | None,
-    probe: ClassProbe | None,
-) -> Start:
-    """Returns -c, else the best of `pretrained` and the teachers, in the order that docs/fine-tuning.md gives.
+    config: RunConfig, options: TrainOptions, student: Student, teachers: Teachers, probe: ClassProbe | None
+) -> StartWeights | None:
+    """Returns -c, else the best of `pretrained` and the teachers as docs/fine-tuning.md orders them; None for scratch.
 
     It stops if the start that is asked for cannot be used, even where a teacher could take its place: the run
     without that teacher, against which this one is judged, would have none.
     """
     if options.checkpoint:
         name = str(options.checkpoint)
-        start = student.start_from(name, _plain(name, load_checkpoint(name), options))
-        student.require(start, "Give the Exp its depth and width or smaller ones, or pass it as --teacher, not -c.")
-        return _in_shown_order(start, student, probe)
-    if setting(exp, "pretrained") is None:
-        return Start()
-    pretrained = _pretrained(exp, student)
-    if pretrained and pretrained.kind == "trained":
+        offer = student.start_from(name, _plain(name, load_checkpoint(name), options))
+        student.require(offer, "Give the Exp its depth and width or smaller ones, or pass it as --teacher, not -c.")
+        return _in_shown_order(offer, student, probe)
+    if config.pretrained is None:
+        return None
+    pretrained = _pretrained(config.pretrained, config, student)
+    if pretrained and pretrained.start.kind == "trained":
         return _in_shown_order(pretrained, student, probe)
 
-    preferred, others = list[Start](), list[Start]()
-    finds_nothing = teacher_ap is not None and teacher_ap < NEAR_ZERO_AP
-    for source, member in zip(sources, teacher.members if teacher else (), strict=True):
+    preferred, others = list[StartWeights](), list[StartWeights]()
+    finds_nothing = teachers.ap is not None and teachers.ap < NEAR_ZERO_AP
+    for source, member in zip(teachers.sources, teachers.frozen.members if teachers.frozen else (), strict=True):
         if not (source.checkpoint and source.architecture) or (member.knows_every_class and finds_nothing):
             continue
         named = replace(source.checkpoint.info, classes=tuple(name or "" for name in source.classes or ()) or None)
-        start = student.start_from(
+        offer = student.start_from(
             source.name, _plain(source.name, replace(source.checkpoint, info=named), options), source.architecture
         )
-        if student.architecture and not student.misfit(start):
+        if student.architecture and not student.misfit(offer):
             # A teacher that began from scratch, or has the other kind of convolution, passes on less than COCO does.
             was_fine_tuned = source.checkpoint.contents.get("run", {}).get("fine_tuning", True)
             same_kind = source.architecture.depthwise == student.architecture.depthwise
-            is_preferred = member.knows_every_class and was_fine_tuned and same_kind and start.kind == "pruned"
-            (preferred if is_preferred else others).append(start)
+            is_preferred = member.knows_every_class and was_fine_tuned and same_kind and offer.start.kind == "pruned"
+            (preferred if is_preferred else others).append(offer)
     if pretrained and not preferred:
         return _in_shown_order(pretrained, student, probe)
-    return next(iter((*preferred, *others)), Start())
+    return next(iter((*preferred, *others)), None)
 
 
-def _pretrained(exp: Exp, student: Student) -> Start | None:
+def _pretrained(name: str, config: RunConfig, student: Student) -> StartWeights | None:
     """Returns the start that `pretrained` names, or None on the generated sample."""
-    name = str(setting(exp, "pretrained"))
-    if named_release(name) and runs_on_sample(exp) and not exp.was_overridden("pretrained"):
+    if named_release(name) and runs_on_sample(config) and not config.is_overridden("pretrained"):
         logger.info(f"The generated sample does without {name}, so nothing is downloaded")
         return None
     try:
@@ -163,31 +135,31 @@ def _pretrained(exp: Exp, student: Student) -> Start | None:
     except UserError as error:
         cause = error if named_release(name) else f"pretrained names a release or a file. {error}"
         raise UserError(f"{cause}\nTo train from scratch instead, set pretrained None.") from None
-    start, own = student.start_from(name, weights), student.architecture
+    offer, own = student.start_from(name, weights), student.architecture
     larger = (release for release, given in ARCHITECTURES.items() if own and can_prune(given, own))
     other = next(larger, "to weights of this network")
-    student.require(start, f"Set pretrained {other}, or pretrained None to train from scratch.")
-    return start
+    student.require(offer, f"Set pretrained {other}, or pretrained None to train from scratch.")
+    return offer
 
 
-def _in_shown_order(start: Start, student: Student, probe: ClassProbe | None) -> Start:
-    """Returns the start with its nameless class outputs named as the data shows. Those that it does not start anew."""
-    weights = start.weights
-    assert weights
+def _in_shown_order(offer: StartWeights, student: Student, probe: ClassProbe | None) -> StartWeights:
+    """Returns the start with its nameless class outputs named as the data shows. The others start anew."""
+    start, weights = offer.start, offer.weights
     orders = probe.usual_orders(weights.class_count or 0) if probe and not weights.info.classes else []
     if not (probe and orders):
-        return start
+        return offer
     with random_state_kept(probe.precision.device):
-        network = start.architecture.build() if start.architecture else deepcopy(student.network)
+        network = offer.architecture.build() if offer.architecture else deepcopy(student.network)
         if share_loaded(network, weights.weights) < 1:
-            return start
+            return offer
         network.load_state_dict(weights.weights, strict=False)
         labels = probe.read(network.to(probe.precision.device).eval(), len(orders[0]), orders).labels
     if labels == list(range(len(probe.classes))):
-        return start
+        return offer
     names = probe.names(labels)
     logger.info(f"{start.name} names no classes. Its outputs are taken as: {listed([n or '(none)' for n in names])}")
-    return replace(start, classes=names, weights=replace(weights, info=replace(weights.info, classes=names)))
+    named = replace(weights, info=replace(weights.info, classes=names))
+    return replace(offer, start=replace(start, classes=names), weights=named)
 
 
 def share_loaded(network: nn.Module, weights: Mapping[str, Any]) -> float:

@@ -10,8 +10,9 @@ import torch
 from loguru import logger
 from torch import nn
 
-from yolox_distill.assembly.networks import architecture_of, open_model
-from yolox_distill.assembly.options import TrainOptions, is_hub_name
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inputs.networks import architecture_of, configured_model
+from yolox_distill.config.options import TrainOptions, is_hub_name
 from yolox_distill.checkpoint.contents import Checkpoint
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.checkpoint.releases import SHA256
@@ -21,10 +22,8 @@ from yolox_distill.data.relabelling import network_names
 from yolox_distill.distill.teachers.ensemble import Ensemble
 from yolox_distill.distill.teachers.foreign import FeatureTeacher, load_hub_teacher
 from yolox_distill.distill.teachers.frozen import BaseTeacher, Teacher
-from yolox_distill.errors import UserError, first_line
 from yolox_distill.exp import Exp, get_exp
-from yolox_distill.exp.base import has_own
-from yolox_distill.exp.settings import setting
+from yolox_distill.errors import UserError, first_line
 from yolox_distill.inference.latency import parameter_count
 from yolox_distill.models.network import YOLOX, Architecture
 from yolox_distill.precision.pins import pin_matching
@@ -54,48 +53,41 @@ class TeacherSource:
         return [name for name in self.classes or () if name is not None]
 
 
-def has_teacher(exp: Exp, options: TrainOptions) -> bool:
-    return not options.alone and bool(options.teachers or has_own(exp, "get_teacher"))
+def has_teacher(config: RunConfig, options: TrainOptions) -> bool:
+    return not options.is_baseline and bool(options.teachers or config.has_own("get_teacher"))
 
 
-def open_teachers(exp: Exp, options: TrainOptions) -> list[TeacherSource]:
+def open_teachers(config: RunConfig, options: TrainOptions) -> list[TeacherSource]:
     """Returns the teachers of the flags in their order, then the Exp's own."""
-    if options.alone:
+    if options.is_baseline:
         return []
-    if exp.was_overridden("distill") and not has_teacher(exp, options):
+    if config.is_overridden("distill") and not has_teacher(config, options):
         raise UserError("Distillation would never run without a teacher. Pass --teacher FILE, or drop --distill.")
     files = [name for name in options.teachers if not is_hub_name(name)]
     if len(options.teacher_exps) > len(files):
         raise UserError("--teacher-exp only builds a teacher's network. Pass its weights with --teacher FILE.")
-    exp_files = iter(options.teacher_exps)
+    exps = map(get_exp, options.teacher_exps)
     sources = [
         _from_module(name, load_hub_teacher(name))
         if is_hub_name(name)
-        else _from_file(Path(name), next(exp_files, None), options.legacy)
+        else file_teacher(Path(name), RunConfig.of(next(exps, Exp())), options.legacy)
         for name in options.teachers
     ]
-    return _with_given_names([*sources, *_from_exp(exp)], exp.teacher_classes)
+    return _with_given_names([*sources, *_from_exp(config)], config.teacher_classes)
 
 
-def _from_file(path: Path, exp_file: Path | None, legacy: bool) -> TeacherSource:
-    exp = get_exp(exp_file) if exp_file else None
-    model = open_model(path, exp, legacy=legacy and not named_release(path), exp_flag="--teacher-exp")
+def file_teacher(path: Path, config: RunConfig, legacy: bool) -> TeacherSource:
+    """Returns the teacher in a checkpoint or a release, whose network the configuration builds if it is custom."""
+    model = configured_model(path, config, legacy=legacy and not named_release(path), exp_flag="--teacher-exp")
     if model.checkpoint is None:
         raise UserError(f"{path} is an ONNX file, which cannot teach. Pass the checkpoint that it was exported from.")
-    count = model.checkpoint.class_count or (exp.num_classes if exp else None) or len(model.classes or ()) or None
-    return TeacherSource(
-        str(path),
-        model.network,
-        file_hash(model.path),
-        model.classes,
-        count,
-        model.checkpoint,
-        architecture_of(model, exp or Exp()),
-    )
+    count = model.checkpoint.class_count or config.num_classes or len(model.classes or ()) or None
+    sha256, architecture = file_hash(model.path), architecture_of(model, config)
+    return TeacherSource(str(path), model.network, sha256, model.classes, count, model.checkpoint, architecture)
 
 
-def _from_exp(exp: Exp) -> list[TeacherSource]:
-    returned = exp.get_teacher()
+def _from_exp(config: RunConfig) -> list[TeacherSource]:
+    returned = config.exp().get_teacher()
     networks = returned if isinstance(returned, list | tuple) else [] if returned is None else [returned]
     sources = []
     for network in networks:
@@ -136,9 +128,9 @@ def _with_given_names(sources: Sequence[TeacherSource], given: tuple[str, ...] |
     return [replace(source, classes=names) if source in fitting else source for source in sources]
 
 
-def under_class_map(sources: Sequence[TeacherSource], exp: Exp, dataset: Dataset | None) -> list[TeacherSource]:
+def under_class_map(sources: Sequence[TeacherSource], config: RunConfig, dataset: Dataset | None) -> list[TeacherSource]:
     """Returns the teachers with their classes dropped, merged and renamed as the data's are, if need be."""
-    class_map = setting(exp, "class_map")
+    class_map = config.class_map
     unmapped, classes = (dataset.unmapped_classes, dataset.classes) if dataset else ((), ())
 
     def mapped(source: TeacherSource) -> TeacherSource:
@@ -158,18 +150,18 @@ def teachers_hash(sources: Sequence[TeacherSource]) -> str:
 
 def build_teacher(
     sources: Sequence[TeacherSource],
-    exp: Exp,
+    config: RunConfig,
     classes: Sequence[str],
     device: torch.device,
-    strides: tuple[int, ...] = (8, 16, 32),
-    needed: Sequence[bool] | None = None,
+    strides: tuple[int, ...],
+    needed: Sequence[bool],
 ) -> BaseTeacher:
     """Returns the frozen teacher of a student with these classes and strides; of several, their ensemble.
 
-    `needed` says which of the classes it has to know; by default, all.
+    `needed` says which of the classes it has to know.
     """
-    teacher = _as_one([_freeze(source, exp, classes, device, strides, needed) for source in sources])
-    pin_matching(teacher.network, exp.teacher_fp32_modules, "teacher_fp32_modules")
+    teacher = _as_one([_freeze(source, config, classes, device, strides, needed) for source in sources])
+    pin_matching(teacher.network, config.teacher_fp32_modules, "teacher_fp32_modules")
     return teacher
 
 
@@ -228,18 +220,18 @@ def refuse_guessed_names(sources: Sequence[TeacherSource], classes: Sequence[str
 
 def _freeze(
     source: TeacherSource,
-    exp: Exp,
+    config: RunConfig,
     classes: Sequence[str],
     device: torch.device,
     strides: tuple[int, ...],
-    needed: Sequence[bool] | None,
+    needed: Sequence[bool],
 ) -> Teacher:
     parameters = parameter_count(source.network)
     try:
         teacher = Teacher(
             source.network,
             device,
-            exp.input_size,
+            config.input_size,
             strides,
             name=source.name,
             classes=source.classes,
@@ -249,7 +241,7 @@ def _freeze(
     except (RuntimeError, ValueError, AssertionError) as error:
         if source.class_count or isinstance(error, torch.OutOfMemoryError):
             raise
-        height, width = exp.input_size
+        height, width = config.input_size
         raise UserError(
             f"{source.name} fails on images of {height}x{width} px: {first_line(error)}. "
             "Choose a model that takes any size, or set input_size to its own and multiscale_range to 0."

@@ -9,43 +9,36 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from yolox_distill.assembly.resolve import Plan
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.run.planning import Run
+from yolox_distill.run.sizes import batch_input_size
+from yolox_distill.exp import Exp, get_exp
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.data.images import UnreadableImage
 from yolox_distill.data.loading.loader import TrainLoader
 from yolox_distill.data.table import Annotations
-from yolox_distill.exp import Exp, get_exp
-from yolox_distill.exp.base import has_own
 
 _PACKAGE = Path(__file__).parents[1]
 
 
-def inputs_digest(plan: Plan) -> str:
+def inputs_digest(run: Run) -> str:
     """Returns a text that changes when an image, a box's marks or the code behind an Exp's hooks does."""
     digest = hashlib.sha256()
-    for table, pixels in _tables(plan):
+    for table, pixels in _tables(run):
         # Without difficult boxes the digest is what it was before they counted, so finished runs are still found.
         digest.update(table.crowd.tobytes() + (table.difficult.tobytes() if table.difficult.any() else b""))
         for row, image in enumerate(map(Path, table.paths)):
             digest.update(file_hash(image).encode() if image.is_file() else pixels(row))
-    for exp in [plan.exp, *map(get_exp, plan.options.teacher_exps)]:
-        for method in _own_methods(exp):
+    for exp_class in [run.config.exp_class, *(type(get_exp(file)) for file in run.options.teacher_exps)]:
+        for method in _own_methods(exp_class):
             with suppress(OSError):  # A notebook's cell has source, but no file.
                 digest.update(inspect.getsource(method).encode())
-        for file in _code_files(exp):
+        for file in _code_files(exp_class):
             digest.update(file.read_bytes())
     return digest.hexdigest()
 
 
-def changed_since(plan: Plan, moment: float) -> Path | None:
-    """Returns an image or an imported module that was modified after `moment`, for runs that have no digest."""
-    # A hook may well write its images anew in every run.
-    tables = [] if has_own(plan.exp, "get_data") else _tables(plan)
-    files = [*(Path(path) for table, _ in tables for path in table.paths), *_code_files(plan.exp)[1:]]
-    return next((file for file in files if file.is_file() and file.stat().st_mtime > moment), None)
-
-
-def _tables(plan: Plan) -> list[tuple[Annotations, Callable[[int], bytes]]]:
+def _tables(run: Run) -> list[tuple[Annotations, Callable[[int], bytes]]]:
     """Returns each table of the run, with a reader for the images that the user's code gives in place of files."""
 
     def reader(read: Callable[[int], Any]) -> Callable[[int], bytes]:
@@ -56,20 +49,20 @@ def _tables(plan: Plan) -> list[tuple[Annotations, Callable[[int], bytes]]]:
 
         return pixels
 
-    val, sources = plan.data.val, plan.loader.batches.sources if isinstance(plan.loader, TrainLoader) else []
-    scored = reader(lambda row: plan.evaluator.read(val.paths[row], val.size(row)))
+    val, sources = run.data.val, [] if run.data.has_own_loader else run.data.sources(batch_input_size(run.config))
+    scored = reader(lambda row: run.evaluator.read(val.paths[row], val.size(row)))
     return [(val, scored), *((source.annotations, reader(source.image)) for source in sources)]
 
 
-def _own_methods(exp: Exp) -> list[Callable[..., Any]]:
+def _own_methods(exp_class: type[Exp]) -> list[Callable[..., Any]]:
     """Returns the methods that the user wrote. Settings say the rest about an Exp."""
-    methods = (method for name, method in inspect.getmembers(type(exp), inspect.isfunction) if name != "__init__")
+    methods = (method for name, method in inspect.getmembers(exp_class, inspect.isfunction) if name != "__init__")
     return [method for method in methods if _PACKAGE not in Path(method.__code__.co_filename).parents]
 
 
-def _code_files(exp: Exp) -> list[Path]:
+def _code_files(exp_class: type[Exp]) -> list[Path]:
     """Returns the files of the Exp's own methods, and then the user's files that they import."""
-    named = (Path(method.__code__.co_filename).absolute() for method in _own_methods(exp))
+    named = (Path(method.__code__.co_filename).absolute() for method in _own_methods(exp_class))
     files = list(dict.fromkeys(filter(Path.is_file, named)))
     libraries = (sys.base_prefix, sys.prefix)
     roots = [

@@ -11,7 +11,8 @@ import numpy as np
 from loguru import logger
 from numpy.typing import NDArray
 
-from yolox_distill.assembly.options import TrainOptions
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.config.options import TrainOptions
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.loading.source import fingerprint
@@ -20,10 +21,8 @@ from yolox_distill.data.splitting.partition import Images, find_leaks
 from yolox_distill.data.splitting.released import released_train_and_val
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp
-from yolox_distill.exp.settings import setting
 from yolox_distill.inference.onnx_model import OnnxModel
-from yolox_distill.inference.preparing import Model
+from yolox_distill.inference.opening import Model
 
 Record = Mapping[str, Any]
 
@@ -54,35 +53,32 @@ def held_out_of(checkpoint: Checkpoint | None) -> str | None:
 
 
 def trained_weights(
-    exp: Exp, options: TrainOptions, teachers: Iterable[Checkpoint | None], resumed: Checkpoint | None
+    config: RunConfig, options: TrainOptions, teachers: Iterable[Checkpoint | None], resumed: Checkpoint | None
 ) -> list[Record]:
     """Returns the records of all the weights that a run may learn from: its teachers, and its start or its own past."""
-    start = None if resumed else options.checkpoint or setting(exp, "pretrained")
-    files = [Path(name).expanduser() for name in (start, *options.validates_like) if name]
+    start = None if resumed else options.checkpoint or config.pretrained
+    files = [Path(name).expanduser() for name in (start, *(options.withheld_teachers or ())) if name]
     return list(map(run_record, [*teachers, resumed, *(load_checkpoint(file) for file in files if file.is_file())]))
 
 
 @dataclass(frozen=True)
 class Lineage:
-    """The records of the weights behind a network, and its own record where its run goes on."""
+    """The records of the weights behind a network."""
 
     records: Sequence[Record]
-    saved: Record = field(default_factory=dict)
+    # Where a run goes on with the split that its release made: the fingerprints of the tables that it trained on.
+    released_train_data: str | None = None
     may_change: bool = False  # as with --allow-changes
-
-    @property
-    def began_as_released(self) -> bool:
-        """Whether the run that goes on was begun without an image history, and so with its release's split."""
-        return bool(self.saved.get("released_split", self.saved and "images" not in self.saved))
 
     def keeps(self, as_released: Annotations) -> bool:
         """Returns whether the run goes on with these images, which its release would have trained it on."""
-        return self.began_as_released and (not self.may_change or _trained_on(self.saved, as_released))
+        trained = self.released_train_data
+        return trained is not None and (not self.may_change or _is_among(as_released, trained))
 
     def parted(self, dataset: Dataset) -> Dataset:
         """Returns the dataset, set to validate on nothing that these weights have learnt."""
         dataset = dataset.with_histories(self.histories(dataset))
-        released = _released_tables(dataset) if self.began_as_released else None
+        released = _released_tables(dataset) if self.released_train_data else None
         return dataset.parted_as_released() if released and self.keeps(released[0]) else dataset
 
     def histories(self, dataset: Dataset | None) -> list[ImageHistory]:
@@ -141,7 +137,7 @@ def _inferred_history(record: Record, dataset: Dataset) -> ImageHistory | None:
     given = [table for split, table in tables.items() if split != "train"]
     train, val = released_train_and_val({"train": tables["train"]})
     for learnt, scored in ((tables["train"], given), (train, [val, *given])):
-        if _trained_on(record, learnt):
+        if _is_among(learnt, record.get("train_data", "")):
             return _history([dataset.images_of(learnt)], list(map(dataset.images_of, scored)))
     if has_val or set(record.get("classes") or dataset.classes).isdisjoint(dataset.classes):
         return None
@@ -168,8 +164,8 @@ def _released_tables(dataset: Dataset) -> tuple[Annotations, Annotations] | None
     return None
 
 
-def _trained_on(record: Record, table: Annotations) -> bool:
-    return fingerprint(table) in record.get("train_data", "").split(" and ")
+def _is_among(table: Annotations, fingerprints: str) -> bool:
+    return fingerprint(table) in fingerprints.split(" and ")
 
 
 def _files_digest(parts: Iterable[Images]) -> str:

@@ -1,0 +1,141 @@
+"""What `export --int8` adds: calibrating, scoring the file against its float network, and timing both."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import Tensor
+from loguru import logger
+
+from yolox_distill.exp.run_config import Layer, RunConfig
+from yolox_distill.inputs.datasets import DATA_SETTINGS, evaluator_for, names_data, open_data
+from yolox_distill.inputs.networks import CPU
+from yolox_distill.data.table import Annotations
+from yolox_distill.data.unlabeled import read_unlabeled
+from yolox_distill.exporting.costs import int8_latencies
+from yolox_distill.exporting.graph import Source
+from yolox_distill.inference.layouts import ExportInfo
+from yolox_distill.quantisation.calibration import CALIBRATION_IMAGES
+from yolox_distill.quantisation.scheme import Scheme
+from yolox_distill.inputs.evaluation import prepare_evaluation
+from yolox_distill.inputs.calibration import calibrated, calibration_images, trained_scheme, trained_settings
+from yolox_distill.errors import UserError
+from yolox_distill.evaluators.evaluator import REFERENCE_SCORE, Evaluator
+from yolox_distill.inference.onnx_model import OnnxModel
+from yolox_distill.inference.opening import Model
+from yolox_distill.precision import Precision
+
+_NOISE = 0.01  # of AP, which is never refused
+_WORTH_TRAINING = 0.03  # as a share of the AP
+_UNLABELED_IMAGES = 128
+
+
+@dataclass(frozen=True)
+class ExportData:
+    """The images of an int8 export."""
+
+    images: Tensor  # to calibrate on, in uint8
+    unlabeled: Annotations | None = None  # the images of a folder without labels
+    unscored: frozenset[str] = frozenset()  # the paths that calibration takes from the scored split
+
+
+def open_export_data(model: Model, config: RunConfig) -> ExportData | None:
+    """Returns the data of an int8 export: a dataset, or a folder of images. None if the Exp names neither."""
+    if not (names_data(config) or any(map(config.is_overridden, DATA_SETTINGS))):
+        return None
+    try:
+        dataset, _ = open_data(config, training=True)
+    except UserError as error:
+        if not (config.data_dir and str(error).startswith("Found no annotations")):
+            raise
+        table = read_unlabeled(Path(config.data_dir), ())
+        return ExportData(calibration_images(config, table, None, model.size), table)
+    if "train" in dataset.split_names:
+        # Without a val split, this leaves out the images that are held out to be scored.
+        table = dataset.split("train") if "val" in dataset.split_names else dataset.for_training()[0]
+        return ExportData(calibration_images(config, table, dataset, model.size))
+    scored = dataset.for_evaluation()
+    if trained_scheme(model.checkpoint) or len(scored) < 2:
+        return ExportData(calibration_images(config, scored, dataset, model.size))
+    table = scored.select(range(0, len(scored), 2)).spread(CALIBRATION_IMAGES)
+    logger.info(f"{dataset.root} has no train split, so {len(table)} images calibrate the file and the others score it")
+    return ExportData(calibration_images(config, table, dataset, model.size), unscored=frozenset(table.paths))
+
+
+def scheme_for_export(model: Model, config: RunConfig, data: ExportData | None) -> Scheme:
+    """Returns the scheme that the checkpoint was trained with, or else calibrates one."""
+    scheme = trained_scheme(model.checkpoint)
+    if scheme and model.checkpoint:
+        for key, value in trained_settings(model.checkpoint).items():
+            if config.is_set(key) and getattr(config, key) != value:
+                raise UserError(
+                    f"{model.path} was trained with {key} {value}. "
+                    "Leave the setting out here, or give it to train --int8."
+                )
+        logger.info(f"Using the ranges that {model.path} was trained with. {scheme}")
+        return scheme
+    if data is None:
+        raise UserError("--int8 calibrates on images. Pass --data PATH: the training data, or a folder of such images.")
+    return calibrated(model.network, data.images, config)
+
+
+def int8_evaluator(path: Path, model: Model, config: RunConfig, data: ExportData, *, legacy: bool) -> Evaluator | None:
+    """Returns what will score the file: the data's labels, or else the float network's own detections, if any."""
+    config = config.with_values(Layer.OVERRIDE, test_size=model.size)
+    if data.unlabeled is None:
+        evaluator = prepare_evaluation(path, config, CPU, legacy=legacy).evaluator
+        scored = [row for row, file in enumerate(evaluator.annotations.paths) if file not in data.unscored]
+        return replace(evaluator, annotations=evaluator.annotations.select(scored))
+    images = replace(data.unlabeled.spread(_UNLABELED_IMAGES), classes=tuple(map(str, range(model.class_count))))
+    evaluator = evaluator_for(config, images, None)
+    found = replace(evaluator, confidence=REFERENCE_SCORE).detect(model.network, CPU)
+    truth = images.with_boxes(found.images, found.boxes, found.labels)
+    return replace(evaluator, annotations=truth) if len(found) else None
+
+
+def score_int8(
+    model: Model, file: Path, evaluator: Evaluator | None, max_loss: float, *, has_labels: bool
+) -> tuple[float, float] | tuple[None, None]:
+    """Returns the AP of the float network and of its int8 file, or stops if that has lost more than `max_loss` of it.
+
+    Without labels there is no AP. The limit then holds for AP50 against the float network's detections, since at
+    stricter overlaps that figure falls far more than accuracy does.
+    """
+    if evaluator is None:
+        logger.warning(
+            "The file is not scored. That takes --data PATH, with images in which the network finds objects."
+        )
+        return None, None
+    rounded = OnnxModel(file, CPU)
+    if nms := rounded.info.nms:  # Both get the file's thresholds.
+        evaluator = replace(evaluator, confidence=nms.confidence, nms_iou=nms.iou)
+    key, name = ("AP", "AP") if has_labels else ("AP50", "agreement with the float network")
+    before, after = (evaluator.evaluate(network, CPU).figures[key] or 0.0 for network in (model.network, rounded))
+    images = len(evaluator.annotations)
+    logger.info(f"On {images} images, {name} is {100 * before:.2f} in float and {100 * after:.2f} in int8")
+    loss, remedy = before - after, f"Win it back by training: yolox-distill train --int8 -c {model.path} --data PATH"
+    if trained_scheme(model.checkpoint):
+        remedy = "Train with --int8 for longer (max_epoch), or with more layers in int8_float_layers."
+    if loss > max(_NOISE, max_loss * before):
+        raise UserError(
+            f"In int8, {name} falls from {100 * before:.1f} to {100 * after:.1f}, so nothing was written. {remedy}\n"
+            f"To accept a loss of {loss / before:.0%}, raise int8_max_loss, which is {max_loss:g}."
+        )
+    if has_labels and loss > max(_NOISE, _WORTH_TRAINING * before):
+        logger.warning(f"int8 loses {100 * loss:.1f} AP of {100 * before:.1f}. {remedy}")
+    return (before, after) if has_labels else (None, None)
+
+
+def time_int8(source: Source, info: ExportInfo, file: Path) -> tuple[float, float] | tuple[None, None]:
+    """Returns the time of a float file and of the int8 file, and says which is the faster."""
+    if source.scheme and source.scheme.symmetric:
+        logger.info("onnxruntime only simulates the symmetric form, so time this file where it will run")
+        return None, None
+    in_float, in_int8 = int8_latencies(source, info, file)
+    times = f"one image takes {in_int8:.1f} ms in int8 and {in_float:.1f} ms in float, in onnxruntime on this CPU"
+    if in_int8 > in_float:
+        logger.warning(f"The int8 file is slower than float: {times}. Time both on the device, with profile.")
+    else:
+        logger.info(f"The int8 file is faster than float: {times}")
+    return in_float, in_int8
+
+

@@ -1,0 +1,1 @@
+"""The declarations of all settings and flags. They import no torch, so that --help is quick."""

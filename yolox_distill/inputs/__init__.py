@@ -1,0 +1,1 @@
+"""Opening what a configuration names: datasets, trained networks and teachers."""

@@ -1,0 +1,1 @@
+"""A training run: planning decides everything about it, and building constructs what the plan says."""

@@ -1,0 +1,96 @@
+"""Deciding the sizes of a run: those of multi-scale training, and the larger one at which a teacher may run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from loguru import logger
+
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.run.plan import Plan
+from yolox_distill.inputs.teachers import TeacherSource
+from yolox_distill.data.loading.source import Size
+from yolox_distill.distill.downscaling import Downscaling
+from yolox_distill.distill.teachers.frozen import BaseTeacher
+from yolox_distill.errors import UserError
+from yolox_distill.structures import LARGEST_STRIDE
+
+_MUCH_LARGER = 1.5
+
+
+def training_sizes(config: RunConfig) -> tuple[Size, ...]:
+    """Returns the sizes of multi-scale training: heights in steps of 32 px, at the input's aspect ratio."""
+    rows, columns = (side // LARGEST_STRIDE for side in config.input_size)
+    # YOLOX's ±5 steps would reach zero on a small input.
+    reach = min(config.multiscale_range, (rows - 1) // 2)
+    low, high = config.random_size or (rows - reach, rows + reach)
+    cells = ((height, max(height * columns // rows, 1)) for height in range(low, high + 1))
+    return tuple((LARGEST_STRIDE * height, LARGEST_STRIDE * width) for height, width in cells)
+
+
+def refuse_single_pixel_maps(config: RunConfig, images_at_once: int) -> None:
+    if images_at_once == 1 and min(training_sizes(config)) == (32, 32) and len(training_sizes(config)) > 1:
+        raise UserError("BatchNorm cannot train on one image of 32x32 px. Raise -b, or the sizes in random_size.")
+
+
+def with_teacher_size(
+    config: RunConfig, sources: Sequence[TeacherSource], teacher: BaseTeacher | None, saved: Plan | None, may_choose: bool
+) -> RunConfig:
+    """Returns the configuration with a `teacher_size` that is larger than the input's, or None.
+
+    Unless the user gave one, a resumed run keeps its own, and a new one takes the teacher's if it `may_choose`.
+    """
+    size = config.teacher_size
+    if size is None and saved and tuple(saved.settings["input_size"]) == config.input_size:
+        size = saved.settings["teacher_size"]
+    elif size is None and (trained_at := _much_larger_size(config, sources, teacher)):
+        if may_choose:
+            size = trained_at
+        else:
+            logger.info(f"The teacher was trained at a larger size. Try teacher_size {_typed(trained_at)}.")
+    if size is None or size == config.input_size:
+        return config.replaced(teacher_size=None)
+    height, own = size[0], _typed(config.input_size)
+    if height <= config.input_size[0]:
+        raise UserError(f"teacher_size {_typed(size)} must be larger than input_size {own}. Raise it, or leave it out.")
+    if size != (fitting := _scaled(config.input_size, height / config.input_size[0])):
+        raise UserError(f"teacher_size must have the shape of input_size {own}. Set it to {_typed(fitting)}.")
+    purpose = " for the teacher, and shrunk for the student" if teacher else ", and then shrunk"
+    logger.info(f"Batches are built at {_typed(size)} px{purpose}. To do without that, set teacher_size {own}.")
+    return config.replaced(teacher_size=size)
+
+
+def batch_input_size(config: RunConfig) -> Size:
+    """Returns the size that the training images are fitted to."""
+    return config.teacher_size or config.input_size
+
+
+def downscaling(config: RunConfig) -> Downscaling | None:
+    """Returns the way from a batch to the student's input, or None where they have one size."""
+    ratio = batch_input_size(config)[0] / config.input_size[0]
+    return Downscaling({_scaled(size, ratio): size for size in training_sizes(config)}, ratio) if ratio > 1 else None
+
+
+def batch_sizes(config: RunConfig) -> tuple[Size, ...]:
+    """Returns the sizes that the loader draws from."""
+    shrunk = downscaling(config)
+    return tuple(shrunk.student_sizes) if shrunk else training_sizes(config)
+
+
+def _much_larger_size(config: RunConfig, sources: Sequence[TeacherSource], teacher: BaseTeacher | None) -> Size | None:
+    """Returns the teachers' training size in the input's shape, or None unless each teacher's is much larger."""
+    files = [sources[index].checkpoint for index in (teacher.predictors if teacher else ())]
+    sides = [max(file.info.input_size) if file and file.info.input_size else 0 for file in files]
+    ratio = min(sides, default=0) / max(config.input_size)
+    if ratio < _MUCH_LARGER:
+        return None
+    # Batches are scaled by the ratio of the heights, so the width follows the height once that is rounded.
+    return _scaled(config.input_size, _scaled(config.input_size, ratio)[0] / config.input_size[0])
+
+
+def _scaled(size: Size, ratio: float) -> Size:
+    height, width = (LARGEST_STRIDE * int(side * ratio / LARGEST_STRIDE + 0.5) for side in size)
+    return height, width
+
+
+def _typed(size: Size) -> str:
+    return str(size[0]) if size[0] == size[1] else f"{size[0]},{size[1]}"
