@@ -33,6 +33,19 @@ def assets():
 
 
 @pytest.fixture(scope="session")
+def few_cells(assets, tmp_path_factory):
+    """BCCD, cut down to 26 training images and six for validation."""
+    source, folder = assets / "data/bccd", tmp_path_factory.mktemp("bccd")
+    (folder / "ImageSets/Main").mkdir(parents=True)
+    for part in ("Annotations", "JPEGImages"):
+        (folder / part).symlink_to(source / part)
+    for split, stride in (("train", 8), ("val", 17)):
+        names = (source / f"ImageSets/Main/{split}.txt").read_text().split()
+        (folder / f"ImageSets/Main/{split}.txt").write_text("\n".join(names[::stride]))
+    return folder
+
+
+@pytest.fixture(scope="session")
 def tiny_data(tmp_path_factory):
     """Twelve training images and five for validation, of four classes, at 64 px."""
     folder = tmp_path_factory.mktemp("data") / "shapes"

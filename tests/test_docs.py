@@ -11,11 +11,11 @@ import torch
 import torchvision
 
 import yolox_distill
+import yolox_distill as yd
 from tests.support.builders import tiny_network
-from tests.support.commands import command
-from tests.test_released_interface import flags
+from tests.support.commands import command, flags, parser_of
+from tests.support.plans import requested
 from yolox_distill.checkpoint.releases import ARCHITECTURES
-from yolox_distill.cli.entry import command_parser
 from yolox_distill.exp import Exp
 from yolox_distill.models.network import Architecture
 
@@ -77,11 +77,13 @@ def test_every_command_has_only_flags_and_settings_that_exist(page):
     lines = re.findall(r"^\s*(?:yolox-distill |(?:python|torchrun) .*tools/)", page.read_text(), re.M)
     assert len(commands) == len(lines)
     for name, *words in commands:
-        parser = command_parser(name)
+        parser = parser_of(name)
         for action in parser._actions:
             if not action.choices:
                 action.type = None  # The files are the reader's own.
-        overrides = getattr(parser.parse_command(words), "overrides", [])
+        args = parser.parse_intermixed_args(words)
+        pairs = [action.dest for action in parser._actions if action.nargs == "*" and not action.option_strings]
+        overrides = getattr(args, pairs[-1]) if pairs else []
         if name == "profile":  # Its models come first.
             overrides = list(dropwhile(lambda word: not word.isidentifier(), overrides))
         Exp().merge(overrides)
@@ -128,7 +130,7 @@ def test_the_python_blocks_run_and_so_do_the_hooks_that_they_define(page, reader
         "test_size": 64,
         "teacher_check_images": 0,
     }
-    monkeypatch.setitem(vars(yolox_distill), "train", lambda exp, **keywords: train(exp, **keywords | tiny))
+    monkeypatch.setitem(vars(yolox_distill), "train", lambda exp, **keywords: yd.train(exp, **keywords | tiny))
     monkeypatch.setattr(torchvision.models, "resnet18", lambda weights: resnet())
 
     names = {"__name__": "__main__"}
@@ -137,7 +139,7 @@ def test_the_python_blocks_run_and_so_do_the_hooks_that_they_define(page, reader
         if (exp_class := names.get("Exp", Exp)) is not Exp:
             exp = exp_class()
             exp.merge(["num_classes", "2"])
-            exp.check()
+            requested(train, exp)  # which checks its settings
             for hook in sorted(vars(exp_class).keys() & {"get_data", "get_model", "get_teacher"}):
                 built = getattr(exp, hook)()
                 assert built.tables() if hook == "get_data" else built(torch.zeros(2, 3, 64, 64))

@@ -1,8 +1,9 @@
+import argparse
 import inspect
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +13,17 @@ import torch
 import yolox_distill as yd
 from tests.api.global_state import changes_since, snapshot
 from tests.support.builders import tiny_network
-from tests.support.commands import scored
+from tests.support.commands import command, parser_of, scored
+from tests.support.plans import SETTING_NAMES, requested
 from tests.support.processes import REPOSITORY
-from yolox_distill.assembly.options import EvalOptions, ExportOptions, TrainOptions
 from yolox_distill.checkpoint.releases import ARCHITECTURES, MIRROR_VARIABLE
 from yolox_distill.errors import Interrupted
 from yolox_distill.models.network import Architecture
 from yolox_distill.training.monitor import Monitor
 
+# Flags that are a positional argument of the calls, or that only a program needs.
+OTHER_FLAGS = {"help", "json", "exp_file", "name", "ckpt", "test", "dynamic", "output_name"}
+OTHER_FLAGS |= {"devices", "num_machines", "machine_rank", "dist_url", "dist_backend"}
 CELL = """
 import yolox_distill as yd
 
@@ -50,13 +54,6 @@ def distilled(small, tiny_data, tiny_teacher, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def started(monkeypatch):
-    """What `train` hands to the workflow, which does not run."""
-    monkeypatch.setattr("yolox_distill.commands.train.train", lambda exp, options: (exp, options))
-    return yd.train
 
 
 def same_weights(first, second):
@@ -160,30 +157,31 @@ def test_compare_trains_both_students(distilled, small, tiny_data, tiny_teacher)
         (yd.Exp, 1.0, None),
     ],
 )
-def test_an_exp_comes_in_any_form(started, exp, width, name):
-    exp, _ = started(exp)
+def test_an_exp_comes_in_any_form(exp, width, name):
+    exp = requested(yd.train, exp).settings
     assert (exp.width, exp.exp_name) == (width, name)
 
 
-def test_settings_are_python_values_and_count_as_overrides(started, small):
+def test_settings_are_python_values_and_count_as_overrides(small):
     settings = {"input_size": np.array([64, 96]), "basic_lr_per_img": np.float64(1e-5), "max_grad_norm": None}
     settings |= {"class_names": ["it's, a", "細胞"], "distill": {"cwd": 2}, "note": None}
-    exp, _ = started(small, teacher="yolox-l", data=Path("a b"), **settings)
+    asked = requested(yd.train, small, teacher="yolox-l", data=Path("a b"), **settings)
+    exp = asked.settings
     assert [getattr(exp, key) for key in settings] == [(64, 96), 1e-5, None, ("it's, a", "細胞"), {"cwd": 2.0}, None]
     assert exp.data_dir == "a b"
-    assert all(map(exp.was_overridden, [*settings, "data_dir"]))
+    assert asked.overridden == {*settings, "data_dir"}
 
 
-def test_a_folder_s_name_is_not_parsed(started):
-    exp, _ = started("yolox-s", teacher="yolox-l", data="none", unlabeled=Path("null"))
+def test_a_folder_s_name_is_not_parsed():
+    exp = requested(yd.train, "yolox-s", teacher="yolox-l", data="none", unlabeled=Path("null")).settings
     assert (exp.data_dir, exp.unlabeled_dir) == ("none", "null")
 
 
-def test_teachers_are_files_and_names_in_their_order(started):
+def test_teachers_are_files_and_names_in_their_order():
     teachers = ["hf:./models/dino/", Path("~/a.pth"), "timm:resnet50.a1_in1k", "yolox-l"]
-    _, options = started("yolox-s", teacher=teachers, teacher_exp="a.py")
-    assert options.teachers == [teachers[0], str(Path.home() / "a.pth"), *teachers[2:]]
-    assert options.teacher_exps == [Path("a.py")]
+    options = requested(yd.train, "yolox-s", teacher=teachers, teacher_exp="a.py").options
+    assert options.teacher == [teachers[0], str(Path.home() / "a.pth"), *teachers[2:]]
+    assert options.teacher_exp == [Path("a.py")]
 
 
 @pytest.mark.slow
@@ -213,21 +211,24 @@ def test_a_release_in_the_cache_is_used_by_name(small, tiny_data, tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    ("call", "options"),
-    [(yd.train, TrainOptions), (yd.evaluate, EvalOptions), (yd.export, ExportOptions), (yd.compare, None)],
+    ("call", "name"), [(yd.train, "train"), (yd.evaluate, "eval"), (yd.export, "export"), (yd.compare, None)]
 )
-def test_every_flag_is_a_keyword_and_every_argument_is_described(call, options):
+def test_every_flag_is_a_keyword_and_every_argument_is_described(call, name):
     parameters = set(inspect.signature(call).parameters)
     described = re.findall(r"^    ([\w, ]+): ", inspect.getdoc(call), re.M)
     assert parameters == set(", ".join(described).split(", "))
-    assert not options or {field.name for field in fields(options) if field.metadata} <= parameters
+    for action in parser_of(name)._actions if name else ():
+        spellings = {action.dest, *(flag.lstrip("-").replace("-", "_") for flag in action.option_strings)}
+        if action.option_strings and action.help != argparse.SUPPRESS:
+            assert spellings & {*parameters, *SETTING_NAMES, *OTHER_FLAGS}, action.option_strings
 
 
-def test_the_keywords_reach_the_options(started):
-    assert started("yolox-s")[1] == TrainOptions()
+def test_the_keywords_reach_the_options():
+    by_default = requested(yd.train, "yolox-s").options
+    assert by_default == requested(command, "train", "-n", "yolox-s").options
     given = {"legacy": True, "resume": True, "allow_changes": True, "fp16": True, "compile": True, "device": "cpu"}
     given |= {"cache": "disk", "accumulate": 2, "tracker": "wandb", "checkpoint": Path("yolox-s")}
-    assert started("yolox-s", **given)[1] == TrainOptions(**given)
+    assert vars(requested(yd.train, "yolox-s", **given).options) == vars(by_default) | given
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ import safetensors.torch
 import torch
 
 from tests.support.builders import tiny_network
-from tests.support.commands import assembled
-from yolox_distill.assembly.fine_tuning import load_for_fine_tuning
+from tests.support.plans import built
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.checkpoint.weights import load_strictly
 from yolox_distill.errors import UserError
@@ -201,27 +200,26 @@ def test_what_is_not_a_yolox_is_refused_with_the_cause(contents, cause, tmp_path
         with_weights(load_checkpoint(tmp_path / "other.pth"), None, "-f", legacy=False)
 
 
-def test_fine_tuning_onto_another_class_count_loads_all_but_the_class_outputs(network, tmp_path, logged):
+def test_fine_tuning_onto_another_class_count_loads_all_but_the_class_outputs(network, tiny_exp, tmp_path, logged):
     torch.save(network.state_dict(), tmp_path / "nameless.pth")
-    student = tiny_network(0.0625, num_classes=5, depthwise=True)
-    load_for_fine_tuning(student, load_checkpoint(tmp_path / "nameless.pth"), list("abcde"))
+    student = built(tiny_exp, "depthwise", True, checkpoint=tmp_path / "nameless.pth").student
     saved = network.state_dict()
     fresh = {name for name, tensor in student.state_dict().items() if not torch.equal(tensor, saved[name])}
     assert fresh == {f"head.cls_preds.{level}.{kind}" for level in range(3) for kind in ("weight", "bias")}
-    assert "shapes differ: head.cls_preds.0.weight" in logged[-1]
+    assert "shapes differ: head.cls_preds.0.weight" in "".join(logged)
 
 
-def test_fine_tuning_takes_class_outputs_by_name(network, tmp_path, logged):
+def test_fine_tuning_takes_class_outputs_by_name(network, tiny_exp, tmp_path, logged):
     save_checkpoint(tmp_path / "named.pth", network, ModelInfo(classes=CLASSES))
-    student = tiny_network(0.0625, num_classes=2, depthwise=True)
-    load_for_fine_tuning(student, load_checkpoint(tmp_path / "named.pth"), ["owl", "Fox"])
+    class_map = {"circle": "owl", "square": "Fox", "star": None, "triangle": None}
+    student = built(tiny_exp, "depthwise", True, "class_map", class_map, checkpoint=tmp_path / "named.pth").student
     assert student.head.cls_preds[1].bias.tolist() == pytest.approx(
         [-4.59512, network.head.cls_preds[1].bias[2].item()]
     )
-    assert "being new: owl" in logged[0]
+    assert "being new: owl" in "".join(logged)
 
 
 def test_fine_tuning_from_a_smaller_network_is_refused(network, tmp_path, tiny_exp):
     torch.save(network.state_dict(), tmp_path / "small.pth")
     with pytest.raises(UserError, match=r"width 0\.0625.*--teacher"):
-        assembled(tiny_exp, "width", 0.125, checkpoint=tmp_path / "small.pth")
+        built(tiny_exp, "width", 0.125, checkpoint=tmp_path / "small.pth")

@@ -1,6 +1,5 @@
 """Downloads, from a server on loopback."""
 
-import argparse
 import hashlib
 import io
 import socket
@@ -13,11 +12,12 @@ import pytest
 import torch
 
 from tests.support.builders import tiny_network
+from tests.support.commands import command
+from tests.support.plans import requested
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint
 from yolox_distill.checkpoint.releases import ARCHITECTURES, MIRROR_VARIABLE, SHA256, local_weights
-from yolox_distill.cli.arguments import weights_file
 from yolox_distill.errors import UserError
-from yolox_distill.exp.presets import PRESETS
+from yolox_distill.exp import get_exp
 from yolox_distill.models.network import Architecture
 from yolox_distill.release_names import RELEASES
 
@@ -161,7 +161,7 @@ def test_a_release_knows_its_classes_and_size(server):
     info = load_checkpoint("yolox-tiny").info
     assert (info.classes[0], info.classes[79], info.test_size) == ("person", "toothbrush", (416, 416))
     assert {name: (side, side) for name, side in RELEASES.items()} == {
-        name.replace("yolov3", "yolox-darknet"): preset.test_size for name, preset in PRESETS.items()
+        name: get_exp(exp_name=name.replace("yolox-darknet", "yolov3")).test_size for name in RELEASES
     }
 
 
@@ -188,14 +188,13 @@ def test_a_file_comes_before_the_release_of_its_name(server, tmp_path, release_b
         ("best_ckpt.pth", "Check the path"),
     ],
 )
-def test_a_near_miss_gets_a_suggestion(text, answer):
-    with pytest.raises(argparse.ArgumentTypeError, match=answer):
-        weights_file(text)
+def test_a_near_miss_gets_a_suggestion(text, answer, capsys):
+    assert command("eval", "-c", text) == 2 and answer in capsys.readouterr().err
     with pytest.raises(UserError, match=answer):
         load_checkpoint(text)
 
 
 def test_parsing_a_name_downloads_nothing(server, tiny_teacher):
-    assert weights_file("yolox-l") == Path("yolox-l")
-    assert weights_file(str(tiny_teacher)) == tiny_teacher
+    for name in (Path("yolox-l"), tiny_teacher):
+        assert requested(command, "train", "-n", "yolox-s", "-c", name).options.checkpoint == name
     assert server.requests == []

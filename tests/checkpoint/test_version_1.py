@@ -9,11 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.resolve import resolve
+import yolox_distill as yd
+from tests.support.plans import built, planned
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint
-from yolox_distill.commands.compare import compare
-from yolox_distill.commands.train import train
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.errors import UserError
 from yolox_distill.exp import get_exp
@@ -51,32 +49,8 @@ def test_it_resumes_whole(tmp_path, monkeypatch):
         return step(trainer, batch, plan)
 
     monkeypatch.setattr(Trainer, "step", watching)
-    assert train(exp, TrainOptions(teacher=FIXTURES / "teacher.pth", fp16=True, resume=True)).seed == 1
+    assert yd.train(exp, teacher=FIXTURES / "teacher.pth", fp16=True, resume=True).seed == 1
     assert len(found) == 3
-
-
-@pytest.mark.slow
-def test_a_comparison_goes_on_in_the_folders_and_under_the_defaults_of_its_release(tmp_path, monkeypatch, logged):
-    monkeypatch.chdir(tmp_path)
-    folder = Path("YOLOX_outputs/run_compare")
-    names = {"alone_seed1_5b482496", "distilled_seed1_cd5f44da"}  # as that release named them
-    shutil.copytree(FIXTURES, folder / max(names))
-    exp = get_exp(FIXTURES / "exp.py")
-    exp.seed, exp.pretrained, exp.fine_tune_lr_per_img = 1, str(FIXTURES / "teacher.pth"), 0.005 / 8
-    comparison = compare(exp, TrainOptions(teacher=FIXTURES / "teacher.pth", fp16=True), seeds=1)
-    assert {file.parent.name for file in folder.glob("*/best_ckpt.pth")} == names
-    assert comparison.baseline.start == "from scratch" and any("after step 3 of 6" in line for line in logged)
-
-
-def test_its_runs_keep_the_sizes_and_the_recipe_that_they_began_with(tiny_data, tiny_teacher):
-    record = load_checkpoint(FIXTURES / "latest_ckpt.pth").contents["run"]
-    exp = get_exp(exp_name="yolox-nano")
-    exp.merge(["input_size", "64", "data_dir", str(tiny_data), "teacher_check_images", "0", "optimizer_name", "adamw"])
-    exp.merge(["depthwise", "False", "width", "0.125", "class_names", "circle,square,star,triangle,moon"])
-    exp.distill = ("objectness", "cwd", "backbone", "lad")  # which that release took for no choice at all
-    plan = resolve(exp, TrainOptions(teacher=tiny_teacher, checkpoint=tiny_teacher), like=record)
-    assert (plan.exp.test_size, plan.exp.random_size, list(plan.model.losses)) == ((416, 416), (10, 20), ["backbone"])
-    assert not (plan.normalises_filters or plan.stops_when_overtaken)
 
 
 def test_a_run_whose_repeated_rows_counted_twice_resumes_with_a_warning(tmp_path, monkeypatch, logged):
@@ -85,9 +59,9 @@ def test_a_run_whose_repeated_rows_counted_twice_resumes_with_a_warning(tmp_path
     saved["run"]["train_data"] = "4 images, 8 boxes, hash 0"
     (tmp_path / "YOLOX_outputs/run").mkdir(parents=True)
     torch.save(saved, "YOLOX_outputs/run/latest_ckpt.pth")
-    options = TrainOptions(teacher=FIXTURES / "teacher.pth", resume=True)
+    options = {"teacher": FIXTURES / "teacher.pth", "resume": True}
     with pytest.raises(UserError, match="train_data was"):
-        resolve(exp, options)
+        built(exp, **options)
     from_records = Dataset.from_records
     monkeypatch.setattr(
         Dataset,
@@ -96,5 +70,5 @@ def test_a_run_whose_repeated_rows_counted_twice_resumes_with_a_warning(tmp_path
             {name: [(path, 2 * boxes, 2 * names) for path, boxes, names in rows] for name, rows in splits.items()}
         ),
     )
-    resolve(exp, options)
+    planned(exp, **options)
     assert any("corrections noted above" in line and "8 boxes" in line and "4 boxes" in line for line in logged)

@@ -1,26 +1,29 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from tests.support.commands import command
+from tests.support.builders import tiny_network
+from tests.support.commands import command, command_names
+from tests.support.plans import requested
 from tests.support.processes import REPOSITORY
+from yolox_distill.checkpoint.releases import ARCHITECTURES
 from yolox_distill.cli import main
-from yolox_distill.cli.arguments import exp_from
-from yolox_distill.cli.entry import COMMANDS, command_parser
-from yolox_distill.commands.side_by_side import titled
+from yolox_distill.models.network import Architecture
 
 
 def parsed(*words):
-    return command_parser("train").parse_command(words)
+    return requested(command, "train", "-n", "yolox-s", *words)
 
 
 def test_a_folder_called_none_stays_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("none", "null"):
         Path(name).mkdir()
-    exp = exp_from(parsed("-n", "yolox-s", "--data", "none", "--unlabeled", "null"), required=True)
+    exp = parsed("--data", "none", "--unlabeled", "null").settings
     assert (exp.data_dir, exp.unlabeled_dir) == ("none", "null")
 
 
@@ -35,16 +38,16 @@ def test_a_folder_called_none_stays_a_folder(tmp_path, monkeypatch):
     ],
 )
 def test_a_bare_cache_flag_swallows_no_override(words, cache):
-    args = parsed("-n", "yolox-s", *words.split())
-    assert (args.cache, args.overrides) == (cache, ["max_epoch", "3"])
+    args = parsed(*words.split())
+    assert (args.options.cache, args.settings.max_epoch) == (cache, 3)
 
 
 def test_the_flags_that_yolox_and_its_forks_use():
     args = parsed(
         "-expn", "a", "-b", "8", "-d", "1", "--T_model_file", __file__, "--teacher_exp_file", __file__, "-c", __file__
     )
-    assert (args.exp_name, args.batch_size, args.devices) == ("a", 8, 1)
-    assert {args.teacher[0].name, args.teacher_exp[0].name, args.checkpoint.name} == {"test_arguments.py"}
+    assert (args.settings.exp_name, args.settings.batch_size) == ("a", 8)
+    assert list(map(str, [*args.options.teacher, *args.options.teacher_exp, args.options.checkpoint])) == [__file__] * 3
 
 
 @pytest.mark.parametrize(
@@ -82,7 +85,7 @@ def test_help_needs_no_torch():
     script = f"""
 import sys
 from yolox_distill.cli import main
-for command in {list(COMMANDS)}:
+for command in {command_names()}:
     try:
         main([command, "--help"])
     except SystemExit as stop:
@@ -90,7 +93,7 @@ for command in {list(COMMANDS)}:
 assert "torch" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=REPOSITORY, capture_output=True, text=True)
-    assert (result.returncode, result.stdout.count("usage:")) == (0, len(COMMANDS)), result.stderr
+    assert (result.returncode, result.stdout.count("usage:")) == (0, len(command_names())), result.stderr
 
 
 @pytest.mark.parametrize(
@@ -113,11 +116,24 @@ def test_a_report_never_replaces_a_file_that_the_command_names(words, capsys, tm
     assert {file.read_text() for file in tmp_path.iterdir()} == {"kept"}
 
 
-def test_a_release_goes_by_its_name_side_by_side_and_not_by_the_current_folders():
-    release, run = Path("yolox-s"), Path("runs/student/best_ckpt.pth")
-    assert titled([release, run]) == {"yolox-s": release, "student": run}
+def test_a_release_goes_by_its_name_side_by_side_and_not_by_the_current_folders(
+    tiny_data, tiny_teacher, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setitem(ARCHITECTURES, "yolox-s", Architecture(0.33, 0.0625, False, 80))
+    for folder in ("hub/checkpoints", "runs/student"):
+        Path(folder).mkdir(parents=True)
+    torch.save({"model": tiny_network(0.0625, num_classes=80).state_dict()}, "hub/checkpoints/yolox_s.pth")
+    run = shutil.copy(tiny_teacher, "runs/student/best_ckpt.pth")
+    class_map = {"circle": "dog", "square": "car", "star": "person", "triangle": "bus"}
+    assert (
+        command("side-by-side", "-c", "yolox-s", "-c", run, "--data", tiny_data, "--tsize", 64, "class_map", class_map)
+        == 0
+    )
+    assert [line.split()[0] for line in capsys.readouterr().out.strip().splitlines()[1:3]] == ["yolox-s", "student"]
 
 
 def test_a_resumed_run_may_name_weights_that_are_gone():
-    args = parsed("-n", "yolox-s", "-c", "gone.pth", "--teacher", "moved.pth", "--teacher", "hf:a/b", "--resume")
-    assert (args.checkpoint, args.teacher) == (Path("gone.pth"), [Path("moved.pth"), "hf:a/b"])
+    args = parsed("-c", "gone.pth", "--teacher", "moved.pth", "--teacher", "hf:a/b", "--resume")
+    assert (args.options.checkpoint, args.options.teacher) == (Path("gone.pth"), ["moved.pth", "hf:a/b"])

@@ -9,9 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.drivers import OLD_DRIVER, pretend_gpus
-from yolox_distill.cli import launcher
-from yolox_distill.cli.ranks import joined
-from yolox_distill.cli.reporting import explain
+from tests.support.plans import explain, joined, launcher
 from yolox_distill.errors import UserError
 
 

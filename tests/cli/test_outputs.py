@@ -1,8 +1,10 @@
 """Reports and pictures replace only files with their command's mark, and are written whole."""
 
 import errno
+import io
 import json
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +15,7 @@ from PIL import Image
 import yolox_distill as yd
 from tests.support.commands import command
 from tests.test_atomic import disk_full_after
-from yolox_distill.cli.arguments import check_json_output
-from yolox_distill.cli.entry import command_parser
+from yolox_distill.data.dataset import Dataset
 
 # With the keys of each command's report, which another program may use too.
 REPORTS = {
@@ -39,17 +40,26 @@ def scoring(tiny_teacher, tiny_data, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", REPORTS)
-def test_a_report_replaces_only_one_of_the_same_command(name, tmp_path):
+def test_a_report_replaces_only_one_of_the_same_command(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("empty").mkdir()
+
+    def is_refused():
+        # Once the report's file has passed, the command stops for want of its input.
+        assert (
+            command(name, *["-n", "yolox-s"] * (name == "compare"), *["empty"] * (name == "check-data"), "--json", file)
+            == 1
+        )
+        return f"is not marked as a report of {name}" in capsys.readouterr().err
+
     file = tmp_path / "report.json"
-    args = command_parser(name).parse_command(["--json", str(file)])
     others = [*REPORTS.values(), *({"generator": f"yolox-distill {one}"} for one in REPORTS if one != name)]
     for contents in (*OTHER_FILES, *(json.dumps(report).encode() for report in others)):
         file.write_bytes(contents)
-        with pytest.raises(yd.UserError, match=f"is not marked as a report of {name}"):
-            check_json_output(args)
+        assert is_refused()
     for contents in ("", json.dumps({"generator": f"yolox-distill {name}"})):
         file.write_text(contents)
-        check_json_output(args)
+        assert not is_refused()
 
 
 def test_a_report_is_repeated_through_its_link_and_survives_a_full_disk(scoring):
@@ -70,10 +80,11 @@ def test_a_report_may_go_into_a_pipe(scoring):
 
 
 def test_a_report_is_written_although_printing_fails(scoring, monkeypatch):
-    def failing(text):
-        raise OSError("the console is gone")
+    class Gone(io.StringIO):
+        def write(self, text):
+            raise OSError("the console is gone")
 
-    monkeypatch.setattr("yolox_distill.cli.arguments.print", failing, raising=False)
+    monkeypatch.setattr(sys, "stdout", Gone())
     with pytest.raises(OSError, match="console is gone"):
         command("eval", *scoring, "--json", "report.json")
     assert json.loads(Path("report.json").read_text())["images"] == 5
@@ -135,7 +146,7 @@ def test_an_output_that_cannot_be_written_is_found_before_the_work(words, tiny_d
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "open", read_only)
-    monkeypatch.setattr("yolox_distill.commands.check_data.check_dataset", None)
+    monkeypatch.setattr(Dataset, "tables", None)  # which the work of check-data begins with
     Path("locked").mkdir()
     Path("MODEL").write_text("It would fail to open.")
     assert command(*(tiny_data if word == "DATA" else word for word in words.split())) == 1

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from tests.support.builders import CPU, differences, run_outcome
+import yolox_distill as yd
+from tests.support.builders import differences, run_outcome
 from tests.support.processes import RESUME, Run, free_port, last_scores, run_two_ranks
-from yolox_distill.assembly.evaluation import prepare_evaluation
-from yolox_distill.exp import Exp
-from yolox_distill.precision import Precision
+from tests.support.runs import watched_scoring
 
 pytestmark = pytest.mark.slow
 
@@ -49,11 +48,9 @@ def test_sharded_evaluation_of_87_images_equals_one_process(assets, tmp_path, ti
     start = assets / "weights/bccd_nano_best_ckpt.pth"
     run_two_ranks(tmp_path, ["-c", start, *tiny_overrides, *settings.split(), "data_dir", data])
 
-    exp = Exp()
-    exp.merge(["data_dir", str(data)])
-    evaluation = prepare_evaluation(tmp_path / "runs/run/best_ckpt.pth", exp, Precision(CPU))
-    alone, sharded = evaluation.scores(), last_scores(tmp_path / "runs/run")
-    assert (len(evaluation.evaluator.annotations), alone.ap > 0.5) == (87, True)
+    with watched_scoring() as passes:
+        alone, sharded = yd.evaluate(tmp_path / "runs/run/best_ckpt.pth", data=data), last_scores(tmp_path / "runs/run")
+    assert (len(passes[-1].truth), alone.ap > 0.5) == (87, True)
     assert {name: sharded[f"val/{name}"] for name in alone.figures} == pytest.approx(alone.figures, abs=1e-6)
 
 

@@ -7,9 +7,8 @@ import sys
 
 import pytest
 
-from tests.support.commands import command
-from tests.test_released_interface import flags
-from yolox_distill.cli.reporting import explain
+from tests.support.commands import command, flags
+from tests.support.plans import explain
 
 FAULTS = [MemoryError(), RuntimeError("CUDA out of memory"), OSError(errno.ENOSPC, "No space left on device")]
 

@@ -2,11 +2,12 @@
 
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.support.commands import command, scored
-from yolox_distill.cli.entry import command_parser
+from tests.support.plans import launcher, requested
 
 RANKS = "--dist-backend gloo|--dist-url auto|-d 1|--devices 0|--num_machines 1|--machine_rank 0"
 EVERY_TOOL = "-expn a|--experiment-name a|-n yolox-s|--name yolox-s|-f FILE|--exp_file FILE|-c FILE|--ckpt FILE"
@@ -26,28 +27,38 @@ NOTED = {
 }
 
 
-def parsed(tool, flag):
-    name, *words = f"{tool} {flag}".split()
-    return command_parser(name).parse_command([__file__ if word == "FILE" else word for word in words])
-
-
 @pytest.mark.parametrize("tool", WORKING)
-def test_a_flag_works_or_gets_a_note(tool):
+def test_a_flag_works_or_gets_a_note(tool, tmp_path, monkeypatch, capsys):
+    def notes(flag):
+        words = ["empty.py" if word == "FILE" else word for word in f"{tool} {flag}".split()]
+        assert command(*words) == 1, flag  # It passes the parser, and stops for want of its input.
+        return [line for line in capsys.readouterr().err.splitlines() if "has no effect here" in line]
+
+    monkeypatch.chdir(tmp_path)
+    Path("empty.py").touch()
     for flag in WORKING[tool].split("|"):
-        assert not parsed(tool, flag).notes, flag
+        assert not notes(flag), flag
     for flag in NOTED[tool].split("|"):
-        (note,) = parsed(tool, flag).notes
-        assert note.startswith(f"{flag.split()[0]} has no effect here: ")
+        (note,) = notes(flag)
+        assert f" {flag.split()[0]} has no effect here: " in note
 
 
-def test_flags_that_have_other_names_here():
-    args = parsed("eval", "--test --speed --device gpu")
-    assert (args.split, args.latency, args.device) == ("test", True, "cuda")
+def test_flags_that_have_other_names_here(tiny_teacher, tiny_data, tmp_path, capsys):
+    data = shutil.copytree(tiny_data, tmp_path / "data")
+    shutil.copytree(data / "train2017", data / "test2017")
+    shutil.copy(data / "annotations/instances_train2017.json", data / "annotations/instances_test2017.json")
+    scores = scored(tmp_path, "-c", tiny_teacher, "--data", data, "--tsize", 64, "--test", "--speed")
+    assert scores["images"] == 12 and scores["latency_ms"] > 0
+    assert requested(command, "train", "-n", "yolox-s", "--device", "gpu").options.device == "cuda"
 
 
-def test_the_training_command_of_yolox_s_readme():
-    args = parsed("train", "-n yolox-s -d 8 -b 64 --fp16 -o --cache")
-    assert (args.devices, args.batch_size, args.fp16, args.cache, len(args.notes)) == (8, 64, True, "ram", 1)
+def test_the_training_command_of_yolox_s_readme(monkeypatch, capsys):
+    words = ("train", "-n", "yolox-s", "-b", 64, "--fp16", "-o", "--cache")
+    asked = requested(command, *words)
+    assert (asked.settings.batch_size, asked.options.fp16, asked.options.cache) == (64, True, "ram")
+    assert capsys.readouterr().err.count("has no effect here") == 1
+    monkeypatch.setattr(launcher, "launch", launch := mock.Mock())
+    assert command(*words, "-d", 8) == 0 and 8 in launch.call_args.args
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,11 @@ import shutil
 import pytest
 import torch
 
+import yolox_distill as yd
 from tests.support.builders import numbered_teacher
-from tests.support.commands import CPU, assembled
-from yolox_distill.assembly.evaluation import prepare_evaluation
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.resolve import resolve
-from yolox_distill.commands.train import train
+from tests.support.plans import built, planned
+from tests.support.runs import evaluated
 from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp
 
 SHAPES = ("circle", "square", "star", "triangle")
 MAP = "{'square': 'angular', 'triangle': 'angular', 'star': None}"
@@ -29,33 +26,23 @@ MAP = "{'square': 'angular', 'triangle': 'angular', 'star': None}"
     ],
 )
 def test_a_teachers_classes_are_mapped_with_the_datas(tiny_exp, tmp_path, classes, named, logits):
-    plan = assembled(tiny_exp, "class_map", MAP, teacher=numbered_teacher(tmp_path / "t.pth", classes, named))
-    assert plan.data.classes == ("circle", "angular")
+    plan = built(tiny_exp, "class_map", MAP, teacher=numbered_teacher(tmp_path / "t.pth", classes, named))
+    assert plan.classes == ("circle", "angular")
     assert plan.teacher.predict(torch.zeros(1, 3, 64, 64)).classes[0, 0].tolist() == logits
 
 
-def test_merged_classes_score_alike_in_the_teachers_check_and_in_eval(assets, tiny_exp):
-    teacher = assets / "weights/bccd_nano_best_ckpt.pth"
-    tiny_exp.merge(["data_dir", str(assets / "data/bccd"), "test_size", "256", "teacher_check_images", "6"])
-
-    def scores(class_map):
-        exp = Exp()
-        exp.data_dir, exp.test_size, exp.class_map = tiny_exp.data_dir, tiny_exp.test_size, class_map
-        tiny_exp.override("class_map", class_map)
-        evaluation = prepare_evaluation(teacher, exp, CPU)
-        return evaluation.evaluator.on_some_images(6).evaluate(evaluation.network, CPU)
-
-    plain, merged = scores(None), scores({"Platelets": "other", "WBC": "other"})
+def test_merged_classes_score_alike_in_the_teachers_check_and_in_eval(assets, few_cells, tiny_exp):
+    teacher, class_map = assets / "weights/bccd_nano_best_ckpt.pth", {"Platelets": "other", "WBC": "other"}
+    plain, merged = (yd.evaluate(teacher, data=few_cells, test_size=256, class_map=one) for one in (None, class_map))
     assert merged.per_class["RBC"] == plain.per_class["RBC"] and merged.per_class["other"]["AP"] > 0.4
-    assert resolve(tiny_exp, TrainOptions(teacher=teacher)).teacher_ap == pytest.approx(merged.ap, abs=1e-4)
+    overrides = ("data_dir", few_cells, "test_size", 256, "teacher_check_images", 6, "class_map", class_map)
+    assert planned(tiny_exp, *overrides, teacher=teacher).teacher_ap == pytest.approx(merged.ap, abs=1e-4)
 
 
 @pytest.mark.slow
 def test_eval_maps_as_the_checkpoint_was_trained(tiny_exp, tiny_data):
     tiny_exp.merge(["class_map", MAP, "max_epoch", "1"])
-    file, bare = train(tiny_exp, TrainOptions()).best_checkpoint, Exp()
-    bare.data_dir = str(tiny_data)
-    truth = prepare_evaluation(file, bare, CPU).evaluator.annotations
+    truth = evaluated(yd.train(tiny_exp).best_checkpoint, data=tiny_data).truth
     document = json.loads((tiny_data / "annotations/instances_val2017.json").read_text())
     names = {category["id"]: category["name"] for category in document["categories"]}
     angular = sum(names[box["category_id"]] in ("square", "triangle") for box in document["annotations"])
@@ -70,5 +57,5 @@ def test_a_dataset_of_crowds_stops_unless_they_are_used(tiny_exp, tiny_data, tmp
             json.dumps(document | {"annotations": [box | {"iscrowd": 1} for box in document["annotations"]]})
         )
     with pytest.raises(UserError, match="use_crowds True"):
-        assembled(tiny_exp, "data_dir", data)
-    assert assembled(tiny_exp, "use_crowds", True).loader.trial_batch().targets.valid.any()
+        built(tiny_exp, "data_dir", data)
+    assert built(tiny_exp, "use_crowds", True).loader.trial_batch().targets.valid.any()

@@ -1,20 +1,15 @@
 import json
-import os
 import shutil
-import time
 
 import pytest
 import torch
 
+import yolox_distill as yd
 from tests.support.builders import tiny_network
 from tests.support.commands import command, exp_file
-from yolox_distill.assembly.inputs import changed_since
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.resolve import resolve
-from yolox_distill.assembly.trials import Trials
-from yolox_distill.commands.compare import compare
-from yolox_distill.commands.comparison import Comparison, Gain, ModelScores
+from tests.support.plans import ModelScores
 from yolox_distill.exp import get_exp
+from yolox_distill.training.loop import TrainingLoop
 from yolox_distill.training.trainer import Trainer
 
 
@@ -49,66 +44,72 @@ def test_the_figures_by_hand():
         return ModelScores(aps, 1000, 1.0)
 
     recipes = {"good": one(0.39, 0.42, 0.45), "noisy": one(0.29, 0.38, 0.35), "bad": one(0.21, 0.22, 0.23)}
-    comparison = Comparison("val", [0, 1, 2], one(0.52), one(0.30, 0.32, 0.34), recipes)
+    comparison = yd.Comparison("val", [0, 1, 2], one(0.52), one(0.30, 0.32, 0.34), recipes)
     assert comparison.gain("good").mean == pytest.approx(0.10)
     assert comparison.gain("good").margin == pytest.approx(4.303 * 0.01 / 3**0.5)
     assert comparison.lead_recovered("good") == pytest.approx(0.5)
     report = comparison.report()
     assert all(part in report for part in ("42.00 ± 3.00", "+10.00 ± 1.00", "50%", "good: distillation helped"))
     assert all(part in report for part in ("noisy: +2.00 AP is within the noise", "bad: distillation hurt"))
-    assert Gain([0.2]).within_noise
+    assert yd.Comparison("val", [0], one(0.5), one(0.1), {"once": one(0.3)}).gain("once").within_noise
 
 
 @pytest.mark.slow
 def test_the_baseline_starts_trained_but_never_from_the_teacher(tiny_exp, tiny_teacher, tmp_path):
     torch.save(tiny_network(0.09375, num_classes=80).state_dict(), coco := tmp_path / "coco.pth")
     tiny_exp.merge(["pretrained", str(coco), "max_epoch", "1", "batch_size", "12"])
-    comparison = compare(tiny_exp, TrainOptions(teacher=tiny_teacher, checkpoint=tiny_teacher), seeds=1)
+    comparison = yd.compare(tiny_exp, teacher=tiny_teacher, checkpoint=tiny_teacher, seeds=1)
     report, figures = comparison.report(), comparison.as_json()
     assert f"student alone, pruned from {coco}" in report
     assert f"objectness,cwd,backbone,lad, pruned from {tiny_teacher}" in report
     assert len(figures["seconds"]["baseline"]) == 1 and list(figures["distilled_ap"]) == ["objectness,cwd,backbone,lad"]
 
 
-def test_a_run_is_named_anew_when_anything_that_it_reads_has_changed(tiny_overrides, tiny_data, tmp_path, monkeypatch):
+def test_a_run_is_named_anew_when_anything_that_it_reads_has_changed(
+    tiny_overrides, tiny_data, tiny_teacher, tmp_path, monkeypatch
+):
     data = shutil.copytree(tiny_data, tmp_path / "data")
     (tmp_path / "parts").mkdir()
     (tmp_path / "parts/layers.py").write_text("from . import constants\n")
     (tmp_path / "parts/constants.py").write_text("DECAY = 1\n")
-    file = exp_file(tmp_path / "exp.py", "def get_optimizer(self, batch_size):\n    from parts import layers")
+    body = "def get_optimizer(self, size):\n    from parts import layers\n    return super().get_optimizer(size)"
+    file = exp_file(tmp_path / "exp.py", body)
+
+    class Begun(BaseException):
+        pass
+
+    def begin(loop, *_):
+        raise Begun(loop.folder.path.name)
 
     def name(*overrides):
         exp = get_exp(file)
         exp.merge([*tiny_overrides, "data_dir", str(data), *overrides])
-        trial = Trials(exp, TrainOptions(allow_changes=True), tmp_path / "runs").alone(0)
-        assert not trial.options.allow_changes
-        return trial.exp.exp_name
+        with pytest.raises(Begun) as begun:
+            yd.compare(exp, teacher=tiny_teacher, recipes="objectness", allow_changes=True)
+        return str(begun.value)
 
+    def relabel(split, change):
+        document = json.loads((labels := data / f"annotations/instances_{split}2017.json").read_text())
+        change(document["annotations"])
+        labels.write_text(json.dumps(document))
+
+    monkeypatch.setattr(TrainingLoop, "run", begin)
     names = [name()]
     assert name("print_interval", "7", "data_dir", str(tiny_data)) == names[0]
-    (tmp_path / "parts/constants.py").write_text("DECAY = 2\n")
+    (tmp_path / "parts/constants.py").write_text("DECAY = 22\n")
     names.append(name())
     shutil.copy(*sorted((data / "val2017").iterdir())[:2])
     names.append(name())
-    labels = data / "annotations/instances_train2017.json"
-    document = json.loads(labels.read_text())
-    document["annotations"].pop()
-    labels.write_text(json.dumps(document))
+    relabel("train", list.pop)
+    names.append(name())
+    relabel("val", lambda boxes: boxes[0].update(difficult=1))
     names += [name(), name("max_epoch", "3")]
-    assert len(set(names)) == 5
+    assert len(set(names)) == 6
 
 
+@pytest.mark.slow
 def test_no_spelling_of_the_teacher_is_pruned_for_the_baseline(tiny_exp, tiny_teacher, tmp_path):
     tiny_exp.pretrained = str(shutil.copy(tiny_teacher, tmp_path / "one.pth"))
-    options = TrainOptions(teacher=tiny_teacher, checkpoint=shutil.copy(tiny_teacher, tmp_path / "other.pth"))
-    trials = Trials(tiny_exp, options, tmp_path / "runs")
-    assert trials.begin(None, 0).start.kind == "pruned"
-    assert resolve(*trials.alone(0)).start.kind == "scratch"
-
-
-def test_a_file_that_is_newer_than_a_run_without_a_digest_is_found(tiny_exp, tiny_data, tmp_path):
-    tiny_exp.data_dir = str(shutil.copytree(tiny_data, tmp_path / "data"))
-    plan, now, image = resolve(tiny_exp, TrainOptions()), time.time(), next(tmp_path.glob("data/val2017/*"))
-    assert changed_since(plan, now) is None
-    os.utime(image, (now + 9, now + 9))
-    assert changed_since(plan, now) == image
+    start = shutil.copy(tiny_teacher, tmp_path / "other.pth")
+    comparison = yd.compare(tiny_exp, teacher=tiny_teacher, checkpoint=start, seeds=1, max_epoch=1, batch_size=12)
+    assert sorted(comparison.as_json()["start"].values()) == ["from scratch", f"pruned from {start}"]

@@ -1,15 +1,11 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from torch import nn
 
+import yolox_distill as yd
 from tests.support.builders import differences, numbered_teacher, run_outcome, tiny_network
-from tests.support.commands import assembled
-from tests.support.runs import stop_after
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.resolve import resolve
-from yolox_distill.commands.train import train
+from tests.support.plans import built, planned
+from tests.support.runs import pretend_ap, stop_after
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
@@ -27,32 +23,32 @@ def subclassed(exp, **hooks):
 
 
 def test_it_is_four_methods_and_the_setting_overrules_lad(tiny_exp, tiny_teacher):
-    model = assembled(tiny_exp, teacher=tiny_teacher).model
-    assert (list(model.losses), model.teacher_assigns) == (["objectness", "cwd", "backbone"], True)
-    assert model.losses["backbone"].strides == [4, 8, 16, 32]
-    assert not assembled(tiny_exp, "lad", "False", teacher=tiny_teacher).model.teacher_assigns
-    assert assembled(tiny_exp, "lad", "True", "distill", "cwd", teacher=tiny_teacher).model.teacher_assigns
+    run = built(tiny_exp, teacher=tiny_teacher)
+    assert (list(run.methods), run.model.teacher_assigns) == (["objectness", "cwd", "backbone", "lad"], True)
+    assert run.losses["backbone"].strides == [4, 8, 16, 32]
+    assert "lad" not in planned(tiny_exp, "lad", "False", teacher=tiny_teacher).methods
+    assert "lad" in planned(tiny_exp, "lad", "True", "distill", "cwd", teacher=tiny_teacher).methods
 
 
 def test_a_teacher_of_other_classes_teaches_with_its_neck_only_on_request(tiny_exp, tmp_path):
     teacher = numbered_teacher(tmp_path / "stranger.pth", "xy")
-    assert list(assembled(tiny_exp, teacher=teacher).model.losses) == ["backbone"]
-    assert list(assembled(tiny_exp, "distill", "cwd,backbone", teacher=teacher).model.losses) == ["cwd", "backbone"]
+    assert list(built(tiny_exp, teacher=teacher).losses) == ["backbone"]
+    assert list(built(tiny_exp, "distill", "cwd,backbone", teacher=teacher).losses) == ["cwd", "backbone"]
 
 
 def test_an_exps_own_losses_replace_all_of_it(tiny_exp, tiny_teacher):
     exp = subclassed(tiny_exp, get_distill_losses=lambda _, *specs: {"mine": METHODS["hint"](*specs)})
-    assert not assembled(exp, teacher=tiny_teacher).model.needs_teacher_head
-    assert list(assembled(exp, "distill", "hint", teacher=tiny_teacher).model.losses) == ["mine"]
+    assert not built(exp, teacher=tiny_teacher).model.needs_teacher_head
+    assert list(built(exp, "distill", "hint", teacher=tiny_teacher).losses) == ["mine"]
     for recipe in ("pkd", "hint,pkd"):
         with pytest.raises(UserError, match="distill names pkd, which"):
-            assembled(exp, "distill", recipe, teacher=tiny_teacher)
+            built(exp, "distill", recipe, teacher=tiny_teacher)
 
 
 @pytest.mark.parametrize(("overrides", "method"), [("distill objectness,cwd", "objectness"), ("lad True", "lad")])
 def test_a_named_method_that_the_teacher_cannot_serve_stops_the_run(tiny_exp, tmp_path, overrides, method):
     with pytest.raises(UserError, match=f"{method} needs a teacher that knows"):
-        assembled(tiny_exp, *overrides.split(), teacher=numbered_teacher(tmp_path / "stranger.pth", "xy"))
+        built(tiny_exp, *overrides.split(), teacher=numbered_teacher(tmp_path / "stranger.pth", "xy"))
 
 
 @pytest.mark.parametrize(("frozen", "strides"), [(2, [8, 16, 32]), (5, None)])
@@ -62,7 +58,7 @@ def test_frozen_stages_are_left_out(tiny_exp, tiny_teacher, frozen, strides, log
             stage.requires_grad_(False)
         return self.model
 
-    losses = assembled(subclassed(tiny_exp, get_model=get_model), teacher=tiny_teacher).model.losses
+    losses = built(subclassed(tiny_exp, get_model=get_model), teacher=tiny_teacher).losses
     assert (losses["backbone"].strides if "backbone" in losses else None) == strides
     assert any("Left out: backbone" in line for line in logged) == (strides is None)
 
@@ -96,13 +92,12 @@ def test_a_backbone_may_return_a_list_and_a_neck_may_hide_its_backbone():
 def test_it_depends_on_what_the_teacher_knows_and_how_the_student_starts(tiny_exp, tmp_path, classes, start, methods):
     teacher, weights = numbered_teacher(tmp_path / "t.pth", range(classes), named=False), tmp_path / "start.pth"
     torch.save(tiny_network(0.125 if start == "pruned" else 0.0625).state_dict(), weights)
-    options = TrainOptions(teacher=teacher, checkpoint=weights)
+    options = {"teacher": teacher, "checkpoint": weights}
     if methods:
-        model = resolve(tiny_exp, options).model
-        assert [*model.losses, *["lad"] * model.teacher_assigns] == methods
+        assert list(planned(tiny_exp, **options).methods) == methods
     else:
         with pytest.raises(UserError, match=r"would never run.*--distill backbone"):
-            resolve(tiny_exp, options)
+            planned(tiny_exp, **options)
 
 
 @pytest.mark.parametrize("where", ["class", "instance", "override"])
@@ -111,27 +106,15 @@ def test_the_four_methods_run_for_a_trained_student_wherever_they_are_named(tiny
     if where == "instance":
         exp.distill = Exp.distill
     overrides = ["distill", ",".join(Exp.distill)] * (where == "override")
-    plan = assembled(exp, "width", 0.125, *overrides, teacher=tiny_teacher, checkpoint=tiny_teacher)
-    assert (list(plan.model.losses), plan.model.teacher_assigns) == (["objectness", "cwd", "backbone"], True)
+    plan = built(exp, "width", 0.125, *overrides, teacher=tiny_teacher, checkpoint=tiny_teacher)
+    assert (list(plan.losses), plan.model.teacher_assigns) == (["objectness", "cwd", "backbone"], True)
     assert not plan.stops_when_overtaken
 
 
 def test_one_useless_teacher_among_several_stops_the_run(tiny_exp, tiny_teacher, tmp_path):
     teachers = [tiny_teacher, numbered_teacher(tmp_path / "stranger.pth", "xy")]
     with pytest.raises(UserError, match=r"No method would learn from .*stranger"):
-        assembled(tiny_exp, "width", 0.125, teacher=teachers, checkpoint=tiny_teacher)
-
-
-@pytest.mark.slow
-def test_an_earlier_releases_run_that_left_its_teacher_unused_resumes_so(tiny_exp, tiny_teacher, tmp_path, monkeypatch):
-    teacher = numbered_teacher(tmp_path / "t.pth", ("circle", "square", "star", "triangle"))
-    tiny_exp.merge(["width", "0.125", "max_epoch", "1", "class_names", "shapes,circle,square,star,triangle"])
-    options = TrainOptions(teacher=teacher, checkpoint=tiny_teacher)
-    with monkeypatch.context() as earlier:
-        earlier.setattr("yolox_distill.assembly.resolve._was_taught_by_earlier_rules", lambda *_: True)
-        assert train(tiny_exp, options).methods == ()
-    assert not resolve(tiny_exp, replace(options, resume=True)).model.distils
-    assert list(resolve(tiny_exp, options).model.losses) == ["objectness", "cwd"]
+        built(tiny_exp, "width", 0.125, teacher=teachers, checkpoint=tiny_teacher)
 
 
 @pytest.fixture
@@ -149,26 +132,24 @@ def overtaking(tiny_exp, monkeypatch):
 
     monkeypatch.setattr(Trainer, "step", recorded)
     monkeypatch.setattr(Evaluator, "evaluate", scores)
-    monkeypatch.setattr("yolox_distill.assembly.resolve.check_teacher", lambda *_: 0.45)
+    pretend_ap(monkeypatch, 0.45)
     tiny_exp.merge(["max_epoch", "4", "no_aug_epochs", "0", "eval_interval", "3", "teacher_check_images", "2"])
     return steps
 
 
 @pytest.mark.slow
 def test_it_stops_once_the_student_overtakes_its_teacher_and_resumes_exactly(
-    tiny_exp, tiny_teacher, tiny_data, overtaking, monkeypatch, logged
+    tiny_exp, tiny_teacher, tiny_data, overtaking, logged
 ):
     tiny_exp.unlabeled_dir, tiny_exp.optimizer_name = str(tiny_data / "train2017"), "adamw"
-    result = train(tiny_exp, TrainOptions(teacher=tiny_teacher))
+    result = yd.train(tiny_exp, teacher=tiny_teacher)
     adam = torch.load(result.folder / "latest_ckpt.pth")["training"]["trainer"]["optimizer"]["state"]
     assert adam[0]["step"] == 6  # of 12, so it started afresh
     assert overtaking == [(1.0, True)] * 6 + [(0.0, False)] * 6 and result.stopped_distilling == 2
     assert sum("AP 60.00 to 45.00. Distillation stops here" in line for line in logged) == 1
     unbroken = run_outcome(result.folder)
-    stop_after(7, tiny_exp, TrainOptions(teacher=tiny_teacher), monkeypatch)
-    assert not differences(
-        unbroken, run_outcome(train(tiny_exp, TrainOptions(teacher=tiny_teacher, resume=True)).folder)
-    )
+    stop_after(7, tiny_exp, teacher=tiny_teacher)
+    assert not differences(unbroken, run_outcome(yd.train(tiny_exp, teacher=tiny_teacher, resume=True).folder))
 
 
 @pytest.mark.slow
@@ -176,14 +157,14 @@ def test_it_stops_once_the_student_overtakes_its_teacher_and_resumes_exactly(
 def test_halfway_it_stops_within_5_percent_of_the_teacher(
     teacher_ap, epoch, tiny_exp, tiny_teacher, overtaking, monkeypatch
 ):
-    monkeypatch.setattr("yolox_distill.assembly.resolve.check_teacher", lambda *_: teacher_ap)
-    assert train(tiny_exp, TrainOptions(teacher=tiny_teacher)).stopped_distilling == epoch  # AP 0.6 after epoch 2
+    pretend_ap(monkeypatch, teacher_ap)
+    assert yd.train(tiny_exp, teacher=tiny_teacher).stopped_distilling == epoch  # AP 0.6 after epoch 2
 
 
 @pytest.mark.slow
 def test_a_named_recipe_goes_on_and_says_so(tiny_exp, tiny_teacher, overtaking, logged):
     tiny_exp.merge(["distill", "objectness"])
-    assert train(tiny_exp, TrainOptions(teacher=tiny_teacher)).stopped_distilling is None
+    assert yd.train(tiny_exp, teacher=tiny_teacher).stopped_distilling is None
     assert overtaking == [(1.0, False)] * 12
     assert any("overtaken its teacher" in line and "goes on" in line for line in logged)
 
@@ -191,4 +172,4 @@ def test_a_named_recipe_goes_on_and_says_so(tiny_exp, tiny_teacher, overtaking, 
 def test_unlabelled_images_are_not_left_unused(tiny_exp, tiny_teacher, tiny_data, tmp_path):
     tiny_exp.merge(["width", "0.125", "unlabeled_dir", str(tiny_data / "train2017")])
     with pytest.raises(UserError, match="would never run"):
-        assembled(tiny_exp, teacher=numbered_teacher(tmp_path / "t.pth", "xy"), checkpoint=tiny_teacher)
+        built(tiny_exp, teacher=numbered_teacher(tmp_path / "t.pth", "xy"), checkpoint=tiny_teacher)

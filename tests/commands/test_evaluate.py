@@ -7,15 +7,13 @@ import torch
 
 import yolox_distill as yd
 from tests.support.builders import tiny_network
-from tests.support.commands import CPU, command, scored
-from yolox_distill.assembly.evaluation import prepare_evaluation
-from yolox_distill.assembly.networks import open_detector
-from yolox_distill.assembly.options import ModelOptions
+from tests.support.commands import command, scored
+from tests.support.runs import evaluated
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.errors import UserError
+from yolox_distill.models import YOLOXHead
 from yolox_distill.models.network import Architecture
-from yolox_distill.precision import Precision
 from yolox_distill.precision.pins import is_float32_island
 
 COCO_WEIGHTS = "weights/yolox_nano_coco.pth"
@@ -79,7 +77,7 @@ def named_checkpoint(path, classes):
 @pytest.mark.parametrize("classes", [("star", "square"), ("triangle", "moon", "star", "square", "circle")])
 def test_named_classes_are_matched_in_any_order_and_number(classes, tiny_exp, tmp_path):
     own = tiny_exp.get_data().for_evaluation()
-    truth = prepare_evaluation(named_checkpoint(tmp_path / "named.pth", classes), tiny_exp, CPU).evaluator.annotations
+    truth = evaluated(named_checkpoint(tmp_path / "named.pth", classes), exp=tiny_exp).truth
 
     def objects(table, image):
         rows = table.rows(image)
@@ -93,27 +91,33 @@ def test_named_classes_are_matched_in_any_order_and_number(classes, tiny_exp, tm
 def test_a_respelt_class_stops_with_the_map_that_joins_it(tiny_exp, tmp_path):
     file = named_checkpoint(tmp_path / "named.pth", ("circle", "square", "Stars", "triangle"))
     with pytest.raises(UserError, match=r"class_map .\{'star': 'Stars'\}"):
-        prepare_evaluation(file, tiny_exp, CPU)
+        evaluated(file, exp=tiny_exp)
     for name, label in (("Stars", 2), ("star", 4)):
-        tiny_exp.override("class_map", {"star": name})
-        assert set(prepare_evaluation(file, tiny_exp, CPU).evaluator.annotations.labels) == {0, 1, 3, label}
+        tiny_exp.merge(["class_map", str({"star": name})])
+        assert set(evaluated(file, exp=tiny_exp).truth.labels) == {0, 1, 3, label}
 
 
 def test_classes_that_cannot_be_matched_are_refused(tiny_exp, tiny_data, tmp_path, capsys):
     with pytest.raises(UserError, match="the data has none of them"):
-        prepare_evaluation(named_checkpoint(tmp_path / "named.pth", ("moon",)), tiny_exp, CPU)
+        evaluated(named_checkpoint(tmp_path / "named.pth", ("moon",)), exp=tiny_exp)
     torch.save(tiny_network(0.0625, len(COCO_CLASSES)).state_dict(), tmp_path / "nameless.pth")
     assert command("eval", "-c", tmp_path / "nameless.pth", "--data", tiny_data, "--tsize", 64) == 1
     assert "80 nameless classes" in capsys.readouterr().err
 
 
-def test_a_standard_checkpoint_keeps_fp32_modules_in_float32_for_eval_and_predict(tiny_exp, tmp_path):
-    file = named_checkpoint(tmp_path / "named.pth", ("star",))
-    tiny_exp.merge(["fp32_modules", "head.stems.0"])
-    evaluated = prepare_evaluation(file, tiny_exp, Precision.choose("cpu", bf16=True)).network
-    predicting = open_detector(file, tiny_exp, ModelOptions(bf16=True))._model
-    for network in (evaluated, predicting):
-        assert [is_float32_island(stem) for stem in network.head.stems] == [True, False, False]
+def test_a_standard_checkpoint_keeps_fp32_modules_in_float32_for_eval_and_predict(tiny_data, tmp_path):
+    words = ("-c", named_checkpoint(tmp_path / "named.pth", ("star",)), "--bf16", "fp32_modules", "head.stems.0")
+    for name, *more in (
+        ("eval", "--data", tiny_data),
+        ("predict", tiny_data / "val2017/0001.jpg", "--output", tmp_path / "out"),
+    ):
+        called = []
+        with torch.nn.modules.module.register_module_forward_pre_hook(
+            lambda layer, _, called=called: called.append(layer)
+        ):
+            assert command(name, *more, *words) == 0
+        head = [layer for layer in called if isinstance(layer, YOLOXHead)][-1]
+        assert [is_float32_island(stem) for stem in head.stems] == [True, False, False]
 
 
 def test_class_map_holds_in_eval_and_export(tiny_exp, tiny_data, tmp_path):
@@ -123,10 +127,10 @@ def test_class_map_holds_in_eval_and_export(tiny_exp, tiny_data, tmp_path):
     expected = Counter(mapped[box["category_id"]] for box in document["annotations"])
     assert expected.pop(None) and len(expected) == 2
 
-    tiny_exp.override("class_map", class_map)
+    tiny_exp.merge(["class_map", str(class_map)])
     for classes in (("round", "angular"), ("angular", "round")):
         file = named_checkpoint(tmp_path / "named.pth", classes)
-        truth = prepare_evaluation(file, tiny_exp, CPU).evaluator.annotations
+        truth = evaluated(file, exp=tiny_exp).truth
         assert truth.classes == classes and Counter(classes[label] for label in truth.labels) == expected
 
     torch.save(tiny_network(0.0625, 2).state_dict(), tmp_path / "nameless.pth")

@@ -1,6 +1,7 @@
 import json
+import os
+import shutil
 import zipfile
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,13 +12,11 @@ from torchvision.ops import batched_nms
 import yolox_distill as yd
 from tests.inference import toy
 from tests.support.builders import tiny_network
-from tests.support.commands import CPU, command
+from tests.support.commands import command
+from tests.support.runs import evaluated
 from tests.test_atomic import disk_full_after
-from yolox_distill.assembly.evaluation import prepare_evaluation
-from yolox_distill.assembly.networks import open_model
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint
 from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp
 from yolox_distill.inference.detector import Detector
 from yolox_distill.models.network import Architecture
 
@@ -50,12 +49,13 @@ def test_nano_in_onnx_has_yolox_layout_and_pytorchs_score(assets, tmp_path, capf
     assert json.loads(metadata["preprocessing"])["padding"] == 114
     assert run_onnx(file, np.zeros((1, 3, 416, 416))).shape == (1, 3549, 85)
 
-    exp, aps = Exp(), []
-    exp.merge(["data_dir", str(assets / "data/coco128"), "test_size", "416"])
-    for path in (file, assets / "weights/yolox_nano_coco.pth"):
-        evaluation = prepare_evaluation(path, exp, CPU)
-        few = replace(evaluation.evaluator, annotations=evaluation.evaluator.annotations.select(range(8)))
-        aps.append(100 * few.evaluate(evaluation.network, CPU).ap)
+    data = shutil.copytree(assets / "data/coco128", tmp_path / "few", copy_function=os.symlink)
+    for image in sorted(data.rglob("*.jpg"))[8:]:
+        for one in list(data.rglob(f"{image.stem}.*")):
+            one.unlink()
+    aps = [
+        100 * yd.evaluate(one, data=data, test_size=416).ap for one in (file, assets / "weights/yolox_nano_coco.pth")
+    ]
     assert aps[0] == pytest.approx(aps[1], abs=0.1) and aps[0] > 25
 
 
@@ -160,16 +160,14 @@ def test_slim_weights_load_again_with_the_datas_names_and_their_size(name, fp16,
     assert slim.info == ModelInfo(Architecture(0.33, 0.125, False, 4), classes, (96, 96), (96, 96), "")
     torch.testing.assert_close(slim.weights, tiny_network(0.125, 4, seed=1).state_dict(), atol=1e-3 * fp16, rtol=0)
     assert (file.stat().st_size < 0.6 * tiny_teacher.stat().st_size) == fp16
-    exp = Exp()
-    exp.merge(["data_dir", str(tiny_data)])
-    assert prepare_evaluation(file, exp, CPU).evaluator.size == (96, 96)
+    assert evaluated(file, data=tiny_data).evaluator.size == (96, 96)
     assert Detector.load(file).classes == classes
 
 
 def test_slim_weights_of_a_custom_network_need_its_exp(toy_file, tmp_path):
     file = yd.export(toy_file, tmp_path / "slim.pth", exp=toy.Exp).path
     assert "optimizer" not in torch.load(file, weights_only=True)
-    assert open_model(file, toy.Exp()).classes == toy.CLASSES
+    assert Detector.load(file, network=toy.Toy()).classes == toy.CLASSES
     with pytest.raises(UserError, match="custom network"):
         Detector.load(file)
 

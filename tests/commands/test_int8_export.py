@@ -4,7 +4,6 @@ import json
 import shutil
 from collections import Counter
 from contextlib import nullcontext
-from unittest.mock import Mock
 
 import cv2
 import numpy as np
@@ -12,10 +11,11 @@ import pytest
 import torch
 
 import yolox_distill as yd
-from tests.inference import small
+from tests.inference import small, toy
 from tests.support.commands import command, scored
-from yolox_distill.assembly import int8, int8_scoring
-from yolox_distill.assembly.networks import open_model
+from tests.support.runs import watched_scoring
+from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
+from yolox_distill.data.loading import source
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.scores import Scores
@@ -26,6 +26,8 @@ from yolox_distill.quantisation.simulation import Rounding, simulated
 from yolox_distill.structures import network_input
 
 onnx, onnxruntime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))
+# The symmetric form is not timed against a float file, which spares a second export.
+QUICK = {"exp": toy.Exp, "int8": True, "int8_symmetric": True, "int8_float_layers": ()}
 
 
 def training_pixels(data):
@@ -47,11 +49,19 @@ def checkpoint(network, tmp_path_factory):
     return small.small_checkpoint(tmp_path_factory.mktemp("small") / "small.pth", network)
 
 
+@pytest.fixture(scope="module")
+def toy_file(tmp_path_factory):
+    """For tests of what happens around the file, since it exports fastest."""
+    file = tmp_path_factory.mktemp("toy") / "toy.pth"
+    save_checkpoint(file, toy.toy_network(), ModelInfo(None, small.CLASSES[:3], small.SIZE, small.SIZE))
+    return file
+
+
 @pytest.fixture
 def schemes(monkeypatch):
     """Those that the test's exports calibrate."""
-    made = []
-    monkeypatch.setattr(int8, "calibrate", lambda *args, **kwargs: made.append(calibrate(*args, **kwargs)) or made[-1])
+    made, summary = [], Scheme.summary
+    monkeypatch.setattr(Scheme, "summary", lambda scheme: made.append(scheme) or summary(scheme))
     return made
 
 
@@ -106,7 +116,7 @@ def test_the_file_runs_in_int8_as_simulated(
     assert list(result.float_layers) == by_hand
     assert (result.float_ms, result.int8_ms) == (2, 3) and any("slower than float" in line for line in logged)
     found, exact = file_outputs(file, pixels), outputs(network, pixels)
-    simulation = outputs(simulated(network, *schemes), pixels)
+    simulation = outputs(simulated(network, schemes[-1]), pixels)
     assert distance(found, simulation) < 0.1 * distance(found, exact) < 0.005
 
     options = onnxruntime.SessionOptions()
@@ -139,7 +149,7 @@ def test_the_symmetric_form_from_a_folder_of_images(schemes, network, checkpoint
     assert len(zeros) == 3 * (small.CONVOLUTIONS - len(result.float_layers)) and result.int8_ap is None
     assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
     assert all(constants[node.input[2]].dtype == np.float32 for node in graph.node if node.op_type == "Conv")
-    simulation = outputs(simulated(network, *schemes), pixels)
+    simulation = outputs(simulated(network, schemes[-1]), pixels)
     assert distance(file_outputs(file, pixels), simulation) < 0.1 * distance(simulation, outputs(network, pixels))
 
 
@@ -163,21 +173,26 @@ def test_a_large_loss_is_refused_and_leaves_the_earlier_file(checkpoint, tiny_da
     ("before", "after", "limit", "passes"),
     [(0.336, 0.321, 0.1, True), (0.336, 0.276, 0.1, False), (0.336, 0.276, 0.2, True), (0.02, 0.012, 0.1, True)],
 )
-def test_the_limit_is_a_share_of_the_ap_and_more_than_a_point(before, after, limit, passes, checkpoint, monkeypatch):
-    monkeypatch.setattr(int8_scoring, "OnnxModel", lambda *_: Mock(info=Mock(nms=None)))
-    evaluator = Mock(annotations=[], **{"evaluate.side_effect": [Scores({"AP": ap}, {}) for ap in (before, after)]})
-    model = open_model(checkpoint, small.Exp())
+def test_the_limit_is_a_share_of_the_ap_and_more_than_a_point(
+    before, after, limit, passes, toy_file, tiny_data, tmp_path, monkeypatch
+):
+    def evaluate(_, network, *__):
+        return Scores({"AP": after if isinstance(network, OnnxModel) else before}, {})
+
+    monkeypatch.setattr(Evaluator, "evaluate", evaluate)
     with nullcontext() if passes else pytest.raises(UserError, match="a loss of 18%"):
-        assert int8_scoring.score_int8(model, checkpoint, evaluator, limit, has_labels=True) == (before, after)
+        result = yd.export(toy_file, tmp_path / "a.onnx", **QUICK, data=tiny_data, int8_max_loss=limit)
+        assert (result.float_ap, result.int8_ap) == (before, after)
 
 
-def test_without_a_train_split_no_image_both_calibrates_and_scores(checkpoint, tiny_data, tmp_path):
-    exp = small.Exp()
-    exp.data_dir = shutil.copytree(tiny_data, tmp_path / "data", ignore=shutil.ignore_patterns("*train2017*"))
-    model = open_model(checkpoint, exp)
-    data = int8.open_export_data(model, exp)
-    paths = set(int8_scoring.int8_evaluator(checkpoint, model, exp, data, legacy=False).annotations.paths)
-    assert (len(data.images), len(paths), len(paths | data.unscored)) == (3, 2, 5)
+def test_without_a_train_split_no_image_both_calibrates_and_scores(toy_file, tiny_data, tmp_path, monkeypatch):
+    data = shutil.copytree(tiny_data, tmp_path / "data", ignore=shutil.ignore_patterns("*train2017*"))
+    calibrating, read = set(), source.read_image
+    monkeypatch.setattr(source, "read_image", lambda path, *a, **k: calibrating.add(path) or read(path, *a, **k))
+    with watched_scoring() as passes:
+        yd.export(toy_file, tmp_path / "a.onnx", **QUICK, data=data, int8_max_loss=1)
+    paths = set(passes[-1].truth.paths)
+    assert (len(calibrating), len(paths), len(paths | calibrating)) == (3, 2, 5)
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,10 @@ from tests.commands.test_int8_export import distance, file_outputs, outputs, tra
 from tests.inference import small
 from tests.support.builders import differences, run_outcome, tiny_network
 from tests.support.commands import command
+from tests.support.plans import built, planned
 from tests.support.processes import run_two_ranks
 from tests.support.runs import stop_after
-from yolox_distill.assembly.int8_training import prepared
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.resolve import resolve
-from yolox_distill.assembly.resume import identity
-from yolox_distill.assembly.run import load_weights
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
-from yolox_distill.commands.train import train
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.structures import network_input
@@ -43,7 +38,7 @@ def checkpoint(network, tmp_path_factory):
 def small_exp(tmp_path, **settings):
     exp = small.Exp()
     for key, value in (SHORT | {"output_dir": tmp_path} | settings).items():
-        exp.override(key, value)
+        exp.merge([key, str(value)])
     return exp
 
 
@@ -60,7 +55,7 @@ def test_training_nears_the_float_network_and_validates_what_is_exported(
 
     monkeypatch.setattr(Evaluator, "evaluate", noting)
     exp = small_exp(tmp_path, data_dir=tiny_data, max_epoch=20, hsv_prob=0, basic_lr_per_img=1e-3, **ROUGH)
-    result = train(exp, TrainOptions(int8=True, checkpoint=checkpoint))
+    result = yd.train(exp, int8=True, checkpoint=checkpoint)
     calibrated, *_, trained = validated
     exact = outputs(network, pixels)
     assert distance(trained, exact) < 0.9 * distance(calibrated, exact)
@@ -76,19 +71,19 @@ def test_training_nears_the_float_network_and_validates_what_is_exported(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fp16", [False, True])
-def test_a_run_on_images_alone_resumes_exactly(fp16, checkpoint, tiny_data, tmp_path, monkeypatch):
+def test_a_run_on_images_alone_resumes_exactly(fp16, checkpoint, tiny_data, tmp_path):
     exp = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017")
-    options = TrainOptions(int8=True, checkpoint=checkpoint, fp16=fp16)
-    unbroken = run_outcome(train(exp, options).folder)
+    options = {"int8": True, "checkpoint": checkpoint, "fp16": fp16}
+    unbroken = run_outcome(yd.train(exp, **options).folder)
     assert unbroken["/latest_ckpt.pth/training/meter/skipped"] <= fp16  # Its loss scale may back off once.
-    stop_after(2, exp, options, monkeypatch)
-    assert not differences(unbroken, run_outcome(train(exp, TrainOptions(int8=True, resume=True, fp16=fp16)).folder))
+    stop_after(2, exp, **options)
+    assert not differences(unbroken, run_outcome(yd.train(exp, int8=True, resume=True, fp16=fp16).folder))
     changed = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017", int8_symmetric=True)
     with pytest.raises(UserError, match="calibrated with int8_symmetric False"):
-        train(changed, TrainOptions(int8=True, resume=True, allow_changes=True, fp16=fp16))
-    exp.override("exp_name", "int8")
+        yd.train(changed, int8=True, resume=True, allow_changes=True, fp16=fp16)
+    exp.merge(["exp_name", "int8"])
     with pytest.raises(UserError, match="Resume it with that flag"):
-        train(exp, TrainOptions(resume=True))
+        yd.train(exp, resume=True)
 
 
 @pytest.mark.slow
@@ -108,9 +103,12 @@ def test_two_ranks_take_the_network_from_the_checkpoint_and_leave_the_float_run_
     tiny_network(0.0625, num_classes=4).load_state_dict(saved.weights)
     record = saved.contents["run"]
     assert record["ranks"] == 2 and "head.obj_preds.0" in record["int8_scheme"]["float_layers"]
-    assert "int8_equalise" in identity(record)
-    del record["int8"]
-    assert not any("int8" in key for key in identity(record))
+
+
+def test_the_settings_of_int8_are_no_part_of_a_float_run(tiny_exp):
+    stop_after(1, tiny_exp)
+    tiny_exp.int8_equalise = False
+    assert planned(tiny_exp, resume=True).settings.seed == 0
 
 
 def test_mistakes_are_named(checkpoint, tiny_data, tmp_path, capsys):
@@ -131,7 +129,6 @@ def test_the_run_keeps_the_checkpoints_class_order_and_class_map(network, tiny_d
     classes, class_map, file = ("triangle", "sun", "circle", "square"), {"star": "sun"}, tmp_path / "float.pth"
     info = ModelInfo(None, classes, small.SIZE, small.SIZE)
     save_checkpoint(file, network, info, run={"settings": {"class_map": class_map}})
-    plan = resolve(*prepared(small_exp(tmp_path, data_dir=tiny_data), TrainOptions(int8=True, checkpoint=file)))
-    load_weights(plan)
-    assert (plan.info.classes, plan.record["settings"]["class_map"]) == (classes, class_map)
-    assert torch.equal(plan.model.student.head.cls_preds[0].weight, network.head.cls_preds[0].weight)
+    plan = built(small_exp(tmp_path, data_dir=tiny_data), int8=True, checkpoint=file)
+    assert (plan.info.classes, plan.settings.class_map) == (classes, class_map)
+    assert torch.equal(plan.student.head.cls_preds[0].weight, network.head.cls_preds[0].weight)

@@ -1,5 +1,6 @@
 """The size, the class order and the overrides with which a trained model is opened."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -8,10 +9,9 @@ from torch import nn
 
 import yolox_distill as yd
 from tests.support.builders import tiny_network
-from tests.support.commands import CPU, command, exp_file
+from tests.support.commands import command, exp_file
+from tests.support.runs import evaluated
 from tests.support.scene import TRAIN, draw_all, label_all, write
-from yolox_distill.assembly.evaluation import prepare_evaluation
-from yolox_distill.assembly.networks import open_model
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.errors import UserError
@@ -59,29 +59,32 @@ def test_a_size_that_nothing_gives_is_asked_for(words, run):
     assert not [file for file in Path().rglob("*") if file.is_file()]
 
 
-def test_the_size_comes_from_an_override_the_file_or_the_exp(ours, tiny_teacher):
+def test_the_size_comes_from_an_override_the_file_or_the_exp(ours, tiny_teacher, tmp_path):
     with pytest.raises(UserError, match="size= in Detector"):
         yd.Detector.load(tiny_teacher)
     for file, exp, side in (
         (ours, Exp(), 64),
         (ours, overridden("input_size 128"), 128),
         (ours, overridden("input_size 96"), 64),  # as in its run
+        (tiny_teacher, overridden("input_size 128"), 128),
+        (tiny_teacher, overridden("input_size 128 width 0.125 depthwise False", get_exp(exp_name="yolox-nano")), 128),
         (tiny_teacher, overridden("width 0.125 depthwise False", get_exp(exp_name="yolox-nano")), 416),
     ):
-        assert open_model(file, exp).size == (side, side)
+        assert yd.export(file, tmp_path / "slim.pth", exp=exp, overwrite=True).size == (side, side)
 
 
 def test_a_releases_file_is_known_by_its_name_network_and_classes(tmp_path):
     for name, count, size in (("yolox_nano", 80, (416, 416)), ("yolox_s", 80, None), ("yolox_nano", 3, None)):
         torch.save({"model": tiny_network(0.25, count, depthwise=True).state_dict()}, file := tmp_path / f"{name}.pth")
-        assert open_model(file).given_size == size
-        assert not size or yd.Detector.load(file).size == size
+        with nullcontext() if size else pytest.raises(UserError, match="does not record its input size"):
+            assert yd.export(file, tmp_path / "slim.pth", overwrite=True).size == size
+            assert yd.Detector.load(file).size == size
 
 
-def test_act_builds_the_network_that_is_exported(run):
+def test_act_builds_the_network_that_is_exported(run, tiny_data):
     assert run("export -c YOLOXS --tsize 64 --output m.pth act relu")[0] == 0
     assert load_checkpoint("m.pth").info.architecture == Architecture(0.33, 0.125, False, 4, "relu")
-    kinds = {type(layer) for layer in open_model(Path("m.pth")).network.modules()}
+    kinds = {type(layer) for layer in evaluated("m.pth", data=tiny_data).network.modules()}
     assert nn.ReLU in kinds and not any(issubclass(kind, nn.SiLU) for kind in kinds)
 
 
@@ -120,7 +123,7 @@ def test_a_get_model_that_ignores_act_is_refused(tiny_teacher, tmp_path):
     head = "from yolox_distill.models.network import Architecture\n"
     file = exp_file(tmp_path / "a.py", "def get_model(self): return Architecture(0.33, 0.125, False, 4).build()", head)
     with pytest.raises(UserError, match="does not follow act relu"):
-        open_model(tiny_teacher, overridden("act relu", get_exp(file)))
+        yd.export(tiny_teacher, tmp_path / "slim.pth", exp=file, act="relu")
 
 
 def test_cocos_names_in_another_order_do_not_rename_a_coco_network(tmp_path):
@@ -133,17 +136,15 @@ def test_cocos_names_in_another_order_do_not_rename_a_coco_network(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_nameless_checkpoint_takes_the_order_that_the_data_shows(assets, tmp_path):
+def test_a_nameless_checkpoint_takes_the_order_that_the_data_shows(assets, few_cells, tmp_path):
     trained, file = assets / "weights/bccd_nano_best_ckpt.pth", tmp_path / "moved.pth"
     weights = load_checkpoint(trained).weights  # of Platelets, RBC and WBC
     torch.save({name: one[[2, 0, 1]] if "cls_preds" in name else one for name, one in weights.items()}, file)
-    data = assets / "data/bccd"
-    keywords = {"data": data, "test_size": 128}
+    keywords = {"data": few_cells, "test_size": 128}
     assert yd.export(file, tmp_path / "m.pth", **keywords).classes == ("WBC", "Platelets", "RBC")
 
     def scores(path):
-        evaluation = prepare_evaluation(path, overridden(f"data_dir {data} test_size 128"), CPU)
-        return evaluation.evaluator.on_some_images(6).evaluate(evaluation.network, CPU).per_class
+        return yd.evaluate(path, **keywords).per_class
 
     assert (moved := scores(file)) == scores(trained) and moved["RBC"]["AP"] > 0.2
     with pytest.raises(UserError, match="the data shows WBC,Platelets,RBC"):

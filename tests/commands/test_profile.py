@@ -4,20 +4,26 @@ import json
 
 import pytest
 
+import yolox_distill as yd
 from tests.inference import small
 from tests.support.commands import command
-from yolox_distill.commands import compare, profile
-from yolox_distill.commands.comparison import Comparison, ModelScores
-from yolox_distill.commands.frontier import Frontier, Point
+from tests.support.plans import Frontier, ModelScores, Point, largest_within
 from yolox_distill.exporting.costs import Costs
 
 pytest.importorskip("onnxscript")
 
 
-def by_formula(network, size, device, threads):
-    """A millisecond for each million parameters and 32x32 px."""
-    parameters = sum(parameter.numel() for parameter in network.parameters())
-    return Costs(size, parameters, 1.0, 1, parameters / 1e6 * size[0] * size[1] / 1024, "a formula")
+@pytest.fixture
+def by_formula(monkeypatch):
+    """Nothing is exported. A network takes a millisecond for each million parameters and 32x32 px."""
+    written = []
+
+    def file_costs(_, size, *__):
+        parameters = sum(parameter.numel() for parameter in written.pop().network.parameters())
+        return Costs(size, parameters, 1.0, 1, parameters / 1e6 * size[0] * size[1] / 1024, "a formula")
+
+    monkeypatch.setattr("yolox_distill.exporting.costs.write_onnx", lambda source, _: written.append(source))
+    monkeypatch.setattr("yolox_distill.exporting.costs.file_costs", file_costs)
 
 
 def profiled(tmp_path, *words):
@@ -26,9 +32,7 @@ def profiled(tmp_path, *words):
 
 
 @pytest.mark.slow
-def test_parameters_and_gflops_are_those_of_yoloxs_paper(tmp_path, monkeypatch):
-    monkeypatch.setattr("yolox_distill.exporting.costs.write_onnx", lambda *_: None)
-    monkeypatch.setattr("yolox_distill.exporting.costs.file_costs", lambda _, size, *__: Costs(size, 0, 0, 0, 0, ""))
+def test_parameters_and_gflops_are_those_of_yoloxs_paper(tmp_path, by_formula):
     models = profiled(tmp_path, "yolox-nano", "yolox-tiny", "yolox-s")
     assert [model["input_size"][0] for model in models] == [416, 416, 640]
     assert [model["parameters"] for model in models] == pytest.approx([0.91e6, 5.06e6, 9.0e6], rel=0.02)
@@ -49,8 +53,7 @@ def test_a_checkpoint_and_its_file_cost_the_same(tmp_path, capsys):
     assert file["parameters"] == pytest.approx(weights["parameters"], rel=0.05)
 
 
-def test_a_students_settings_are_those_that_were_measured(tmp_path, monkeypatch):
-    monkeypatch.setattr(profile, "network_costs", by_formula)
+def test_a_students_settings_are_those_that_were_measured(tmp_path, by_formula):
     (model,) = profiled(tmp_path, "yolox-nano", "--tsize", 64, "act", "relu")
     assert (model["input_size"], model["settings"]["input_size"]) == ([64, 64], [64, 64])
     assert model["settings"]["act"] == "relu"
@@ -59,14 +62,12 @@ def test_a_students_settings_are_those_that_were_measured(tmp_path, monkeypatch)
 @pytest.mark.parametrize(("budget", "rows"), [(4, None), (5, 2), (50, 7), (49.9, 6), (1e9, 40)])
 def test_the_search_finds_the_largest_size_in_few_tries(budget, rows):
     tried = []
-    assert profile.largest_within(budget, lambda rows: tried.append(rows) or 1 + rows**2, 13) == rows
+    assert largest_within(budget, lambda rows: tried.append(rows) or 1 + rows**2, 13) == rows
     assert len(tried) <= 4
 
 
 @pytest.mark.slow
-def test_the_students_within_a_budget_go_through_compare(tiny_overrides, tiny_teacher, tmp_path, monkeypatch, capsys):
-    for module in (profile, compare):
-        monkeypatch.setattr(module, "network_costs", by_formula)
+def test_the_students_within_a_budget_go_through_compare(tiny_overrides, tiny_teacher, tmp_path, by_formula, capsys):
     models = profiled(tmp_path, "yolox-s", "--budget", 1.4, "width", 0.125, "input_size", 64, "num_classes", 4)
     assert [(model["settings"]["width"], model["input_size"][0]) for model in models] == [(0.0625, 96), (0.09375, 64)]
     words = ["compare", "-n", "yolox-s", "--teacher", tiny_teacher, "--seeds", 1, "--json", tmp_path / "out.json"]
@@ -100,7 +101,7 @@ def test_the_unbeaten_points_and_the_best_within_the_budget_by_hand():
 
 def test_a_students_verdict_names_the_methods_that_really_ran():
     alone, distilled = ModelScores([0.1], 1, 1), ModelScores([0.2], 1, 1, start="from yolox-nano", methods=["cwd"])
-    comparison = Comparison("val", [0], alone, alone, {"cwd,backbone": distilled})
+    comparison = yd.Comparison("val", [0], alone, alone, {"cwd,backbone": distilled})
     report = Frontier([Point("small", "alone", "", [0.1], 1)], {"small": comparison}, "val", "", None).report()
     assert "small, cwd, from yolox-nano: +10.00 AP" in report
 

@@ -5,11 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.commands import CPU, assembled, command
+from tests.support.commands import CPU, command
+from tests.support.plans import built
 from tests.support.runs import stop_after
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.run import build_trainer
-from yolox_distill.commands.train import doctor
 from yolox_distill.errors import UserError
 from yolox_distill.exp import get_exp
 from yolox_distill.training.schedule import StepPlan
@@ -21,7 +19,7 @@ EXPS = Path(__file__).parents[2] / "exps"
 def test_a_users_own_loss_joins_the_built_in_ones(tiny_overrides, tiny_teacher):
     exp = get_exp(EXPS / "example/custom_loss.py")
     exp.merge([*tiny_overrides, "random_size", "None"])
-    terms = doctor(exp, TrainOptions(teacher=tiny_teacher, fp16=True)).half_terms
+    terms = built(exp, teacher=tiny_teacher, fp16=True).preflight().half_terms
     assert min(terms["attention"], terms["kd_obj"]) > 0
 
 
@@ -30,7 +28,7 @@ def test_a_users_own_loss_joins_the_built_in_ones(tiny_overrides, tiny_teacher):
 def test_the_coco_recipes_line_a_coco_teacher_up_with_coco(assets, tiny_overrides, name):
     exp = get_exp(EXPS / f"coco/{name}.py")
     exp.merge([*tiny_overrides, "random_size", "None", "data_dir", str(assets / "data/coco50")])
-    assert doctor(exp, TrainOptions(teacher=assets / "weights/yolox_nano_coco.pth")).float32_terms["kd_cls"] > 0
+    assert built(exp, teacher=assets / "weights/yolox_nano_coco.pth").preflight().float32_terms["kd_cls"] > 0
 
 
 @pytest.mark.slow
@@ -55,8 +53,8 @@ def test_the_starter_pair_runs_on_the_sample_and_ends_side_by_side(tmp_path, mon
 
 @pytest.mark.parametrize("method", ["weighted_hint", "mgd", "fgd"])
 def test_a_method_without_a_weight_is_held_at_half_the_labels_gradient(tiny_exp, tiny_teacher, method):
-    plan = assembled(tiny_exp, "distill", f"{method},hint", teacher=tiny_teacher)
-    trainer, batch = build_trainer(plan, 1.0), plan.loader.trial_batch()
+    plan = built(tiny_exp, "distill", f"{method},hint", teacher=tiny_teacher)
+    trainer, batch = plan.make_trainer(), plan.loader.trial_batch()
     torch.manual_seed(0)
     trainer.step(batch, step := StepPlan(0.0, measure_shares=True))
     torch.manual_seed(0)
@@ -72,15 +70,15 @@ def test_a_method_without_a_weight_is_held_at_half_the_labels_gradient(tiny_exp,
     assert plan.model.share_keeper.factors[1] == 1
 
 
-def test_a_named_weight_is_fixed_and_a_released_run_keeps_its_raw_maps(tiny_exp, tiny_teacher, monkeypatch):
-    assert assembled(tiny_exp, "distill", "fgd=1", teacher=tiny_teacher).model.share_keeper is None
+def test_a_named_weight_is_fixed_and_a_released_run_keeps_its_raw_maps(tiny_exp, tiny_teacher):
+    assert built(tiny_exp, "distill", "fgd=1", teacher=tiny_teacher).model.share_keeper is None
     tiny_exp.merge(["distill", "fgd"])
-    stop_after(1, tiny_exp, TrainOptions(teacher=tiny_teacher), monkeypatch)
-    assert not assembled(tiny_exp, teacher=tiny_teacher, resume=True).model.losses["fgd"].is_as_published
+    stop_after(1, tiny_exp, teacher=tiny_teacher)
+    assert not built(tiny_exp, teacher=tiny_teacher, resume=True).losses["fgd"].is_as_published
     contents = torch.load(latest := f"{tiny_exp.output_dir}/run/latest_ckpt.pth")
     del contents["run"]["standardised"]
     torch.save(contents, latest)
-    model = assembled(tiny_exp, teacher=tiny_teacher, resume=True).model
+    model = built(tiny_exp, teacher=tiny_teacher, resume=True).model
     assert model.losses["fgd"].is_as_published and model.share_keeper is None
     with pytest.raises(UserError, match="distill_share_interval steps, which is 0"):
-        assembled(tiny_exp, "distill_share_interval", 0, teacher=tiny_teacher)
+        built(tiny_exp, "distill_share_interval", 0, teacher=tiny_teacher)

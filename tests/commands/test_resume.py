@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 import torch
 
+import yolox_distill as yd
 from tests.support.builders import differences, run_outcome, tiny_network
 from tests.support.commands import command
 from tests.support.runs import stop_after
-from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.checkpoint.files import file_hash
-from yolox_distill.commands.train import train
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.training.optimizer import parameter_groups
@@ -30,22 +29,22 @@ from yolox_distill.training.trainer import Trainer
         (False, "ema False"),
     ],
 )
-def test_a_run_stopped_mid_epoch_ends_as_the_unbroken_one(tiny_exp, tiny_teacher, monkeypatch, fp16, overrides):
+def test_a_run_stopped_mid_epoch_ends_as_the_unbroken_one(tiny_exp, tiny_teacher, fp16, overrides):
     tiny_exp.merge(overrides.split())
-    unbroken = run_outcome(train(tiny_exp, TrainOptions(teacher=tiny_teacher, fp16=fp16)).folder)
-    stop_after(1, tiny_exp, TrainOptions(teacher=tiny_teacher, fp16=fp16), monkeypatch)
-    tiny_exp.seed = None
-    resuming = TrainOptions(teacher=tiny_teacher, fp16=fp16, resume=True)
-    stop_after(3, tiny_exp, resuming, monkeypatch)
-    assert not differences(unbroken, run_outcome(train(tiny_exp, resuming).folder))
+    unbroken = run_outcome(yd.train(tiny_exp, teacher=tiny_teacher, fp16=fp16).folder)
+    stop_after(1, tiny_exp, teacher=tiny_teacher, fp16=fp16)
+    tiny_exp.merge(["seed", "None"])
+    resuming = {"teacher": tiny_teacher, "fp16": fp16, "resume": True}
+    stop_after(3, tiny_exp, **resuming)
+    assert not differences(unbroken, run_outcome(yd.train(tiny_exp, **resuming).folder))
 
 
 @pytest.mark.slow
-def test_a_run_resumes_in_each_other_precision(tiny_exp, tiny_teacher, monkeypatch, logged):
-    stop_after(1, tiny_exp, TrainOptions(teacher=tiny_teacher), monkeypatch)
+def test_a_run_resumes_in_each_other_precision(tiny_exp, tiny_teacher, logged):
+    stop_after(1, tiny_exp, teacher=tiny_teacher)
     for half in ("fp16", "bf16", "fp16"):
-        stop_after(1, tiny_exp, TrainOptions(teacher=tiny_teacher, resume=True, **{half: True}), monkeypatch)
-    outcome = run_outcome(train(tiny_exp, TrainOptions(teacher=tiny_teacher, resume=True)).folder)
+        stop_after(1, tiny_exp, teacher=tiny_teacher, resume=True, **{half: True})
+    outcome = run_outcome(yd.train(tiny_exp, teacher=tiny_teacher, resume=True).folder)
     taken, skipped = (outcome[f"/latest_ckpt.pth/training/{key}"] for key in ("trainer/ema_updates", "meter/skipped"))
     assert taken == 6 - skipped >= 5
     assert any("precision was float16, is float32" in line for line in logged)
@@ -53,16 +52,16 @@ def test_a_run_resumes_in_each_other_precision(tiny_exp, tiny_teacher, monkeypat
 
 @pytest.mark.slow
 def test_differences_are_named_and_more_epochs_extend_a_finished_run(tiny_exp, tiny_teacher, tmp_path):
-    train(tiny_exp, TrainOptions(teacher=tiny_teacher))
+    yd.train(tiny_exp, teacher=tiny_teacher)
     torch.save(tiny_network(0.125, num_classes=4, seed=2).state_dict(), tmp_path / "other.pth")
     tiny_exp.merge(["max_epoch", "4", "flip_prob", "0", "scheduler", "yoloxwarmcos"])
     with pytest.raises(UserError, match=r"teacher was .*teacher\.pth.*other\.pth.*flip_prob was 0.5, is 0.0"):
-        train(tiny_exp, TrainOptions(teacher=tmp_path / "other.pth", resume=True))
+        yd.train(tiny_exp, teacher=tmp_path / "other.pth", resume=True)
 
-    tiny_exp.flip_prob = 0.5
+    tiny_exp.merge(["flip_prob", "0.5"])
     moved = shutil.copy(tiny_teacher, tmp_path / "moved.pth")
-    extended = run_outcome(train(tiny_exp, TrainOptions(teacher=moved, resume=True)).folder)
-    fresh = run_outcome(train(tiny_exp, TrainOptions(teacher=tiny_teacher)).folder)
+    extended = run_outcome(yd.train(tiny_exp, teacher=moved, resume=True).folder)
+    fresh = run_outcome(yd.train(tiny_exp, teacher=tiny_teacher).folder)
     rates = [
         [value for path, value in run.items() if path.startswith("/metrics") and path.endswith("/lr")]
         for run in (extended, fresh)
@@ -71,36 +70,36 @@ def test_differences_are_named_and_more_epochs_extend_a_finished_run(tiny_exp, t
     assert len(rates[0]) == 6
 
     tiny_exp.merge(["max_epoch", "5"])
-    assert train(tiny_exp, TrainOptions(resume=True, allow_changes=True)).best_checkpoint.exists()
+    assert yd.train(tiny_exp, resume=True, allow_changes=True).best_checkpoint.exists()
 
 
-def test_the_command_that_fine_tuned_also_resumes(tiny_exp, tmp_path, monkeypatch, logged):
+def test_the_command_that_fine_tuned_also_resumes(tiny_exp, tmp_path, logged):
     torch.save(tiny_network(0.0625, num_classes=4).state_dict(), start := tmp_path / "start.pth")
     with pytest.raises(UserError, match=r"no .*latest_ckpt\.pth to resume"):
-        train(tiny_exp, TrainOptions(resume=True))
+        yd.train(tiny_exp, resume=True)
     with pytest.raises(UserError, match="no training state"):
-        train(tiny_exp, TrainOptions(checkpoint=start, resume=True))
-    stop_after(2, tiny_exp, TrainOptions(checkpoint=start), monkeypatch)
-    train(tiny_exp, TrainOptions(checkpoint=start, resume=True))
+        yd.train(tiny_exp, checkpoint=start, resume=True)
+    stop_after(2, tiny_exp, checkpoint=start)
+    yd.train(tiny_exp, checkpoint=start, resume=True)
     assert any("latest_ckpt.pth after step 2 of 6" in line for line in logged)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("overrides", "rate"), [([], 0.001), (["basic_lr_per_img", "0.002"], 0.002)])
-def test_fine_tuning_has_its_own_rate_and_keeps_it_on_resuming(tiny_overrides, tmp_path, monkeypatch, overrides, rate):
+def test_fine_tuning_has_its_own_rate_and_keeps_it_on_resuming(tiny_overrides, tmp_path, overrides, rate):
     exp, at = Exp(), tiny_overrides.index("basic_lr_per_img")
     exp.merge([*tiny_overrides[:at], *tiny_overrides[at + 2 :], "fine_tune_lr_per_img", "0.001", *overrides])
     torch.save(tiny_network(0.0625, num_classes=4).state_dict(), start := tmp_path / "start.pth")
-    stop_after(5, exp, TrainOptions(checkpoint=start), monkeypatch)
-    saved = torch.load(train(exp, TrainOptions(resume=True)).folder / "latest_ckpt.pth")
+    stop_after(5, exp, checkpoint=start)
+    saved = torch.load(yd.train(exp, resume=True).folder / "latest_ckpt.pth")
     assert saved["training"]["trainer"]["optimizer"]["param_groups"][0]["lr"] == pytest.approx(0.05 * 4 * rate)
 
 
 def test_resuming_another_file_does_not_overwrite_the_run_in_the_folder(tiny_exp, tmp_path):
-    folder = train(tiny_exp, TrainOptions()).folder
+    folder = yd.train(tiny_exp).folder
     before = (folder / "latest_ckpt.pth").read_bytes()
     copy = Path(shutil.copy(folder / "latest_ckpt.pth", tmp_path / "copy.pth"))
-    assert train(tiny_exp, TrainOptions(checkpoint=copy, resume=True)).best_checkpoint.exists()
+    assert yd.train(tiny_exp, checkpoint=copy, resume=True).best_checkpoint.exists()
     assert (folder.with_name("run.old1") / "latest_ckpt.pth").read_bytes() == before
 
 
@@ -115,7 +114,7 @@ def test_a_checkpoint_is_also_saved_by_the_clock(tiny_exp, monkeypatch, tmp_path
 
     monkeypatch.setattr(Trainer, "step", watching)
     tiny_exp.merge(["save_minutes", "1e-6", "max_epoch", "1"])
-    train(tiny_exp, TrainOptions())
+    yd.train(tiny_exp)
     assert saved_steps == [0, 1, 2]
 
 
@@ -138,33 +137,31 @@ def test_a_yolox_checkpoint_resumes_with_its_momentum_and_says_what_it_lacks(tin
         return step(trainer, batch, plan)
 
     monkeypatch.setattr(Trainer, "step", watching)
-    train(tiny_exp, TrainOptions(checkpoint=tmp_path / "latest_ckpt.pth", resume=True))
+    yd.train(tiny_exp, checkpoint=tmp_path / "latest_ckpt.pth", resume=True)
     assert matches == [True, False, False]
     assert any("saved by YOLOX" in line and "loss scale" in line for line in logged)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("change", ["distill mgd", "optimizer_name adamw", "teacher"])
-def test_allowed_changes_start_the_state_that_no_longer_fits_afresh(
-    tiny_exp, tiny_teacher, tmp_path, monkeypatch, logged, change
-):
+def test_allowed_changes_start_the_state_that_no_longer_fits_afresh(tiny_exp, tiny_teacher, tmp_path, logged, change):
     tiny_exp.merge(["max_epoch", "1"])
-    stop_after(2, tiny_exp, TrainOptions(teacher=tiny_teacher), monkeypatch)
+    stop_after(2, tiny_exp, teacher=tiny_teacher)
     if change == "teacher":
         torch.save(tiny_network(0.0625, num_classes=4).state_dict(), tiny_teacher := tmp_path / "narrow.pth")
     else:
         tiny_exp.merge(change.split())
-    outcome = run_outcome(train(tiny_exp, TrainOptions(teacher=tiny_teacher, resume=True, allow_changes=True)).folder)
+    outcome = run_outcome(yd.train(tiny_exp, teacher=tiny_teacher, resume=True, allow_changes=True).folder)
     assert outcome["/latest_ckpt.pth/training/trainer/ema_updates"] == 3
     assert any("starts afresh" in line for line in logged)
 
 
-def test_a_change_to_the_exps_own_setting_is_named(tiny_exp, monkeypatch):
+def test_a_change_to_the_exps_own_setting_is_named(tiny_exp):
     tiny_exp.warmth = 2.0
-    stop_after(1, tiny_exp, TrainOptions(), monkeypatch)
+    stop_after(1, tiny_exp)
     tiny_exp.merge(["warmth", "4"])
     with pytest.raises(UserError, match=r"warmth was '2.0', is '4.0'"):
-        train(tiny_exp, TrainOptions(resume=True))
+        yd.train(tiny_exp, resume=True)
 
 
 @pytest.mark.slow
@@ -176,24 +173,22 @@ def test_the_same_command_resumes_after_the_project_is_renamed(tiny_exp, tmp_pat
         {"model": tiny_network(0.0625, num_classes=4).state_dict(), "start_epoch": 1}, start := Path("start.pth")
     )
     tiny_exp.merge(["output_dir", "runs", "max_epoch", "1"])
-    stop_after(1, tiny_exp, TrainOptions(checkpoint=start), monkeypatch)
+    stop_after(1, tiny_exp, checkpoint=start)
     monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new"))
-    stop_after(1, tiny_exp, TrainOptions(checkpoint=start, resume=True), monkeypatch)
+    stop_after(1, tiny_exp, checkpoint=start, resume=True)
     start.unlink()
     with pytest.raises(UserError, match=r"no checkpoint file at typo\.pth"):
-        train(tiny_exp, TrainOptions(checkpoint=Path("typo.pth"), resume=True))
-    train(tiny_exp, TrainOptions(checkpoint=start, resume=True))
+        yd.train(tiny_exp, checkpoint=Path("typo.pth"), resume=True)
+    yd.train(tiny_exp, checkpoint=start, resume=True)
     assert [line.split(" after ")[1] for line in logged if "Resuming" in line] == ["step 1 of 3\n", "step 2 of 3\n"]
 
 
 @pytest.mark.slow
-def test_the_same_command_resumes_when_its_teacher_and_start_were_moved_aside(
-    tiny_exp, tiny_overrides, monkeypatch, logged
-):
-    best = train(tiny_exp, TrainOptions()).best_checkpoint
-    stop_after(1, tiny_exp, TrainOptions(teacher=best, checkpoint=best), monkeypatch)
+def test_the_same_command_resumes_when_its_teacher_and_start_were_moved_aside(tiny_exp, tiny_overrides, logged):
+    best = yd.train(tiny_exp).best_checkpoint
+    stop_after(1, tiny_exp, teacher=best, checkpoint=best)
     assert not best.exists()
-    stop_after(3, tiny_exp, TrainOptions(teacher=best, checkpoint=best, resume=True), monkeypatch)
+    stop_after(3, tiny_exp, teacher=best, checkpoint=best, resume=True)
     assert best.exists()  # It is the student's own by now.
     assert command("train", "-n", "yolox-s", *tiny_overrides, "--teacher", best, "-c", best, "--resume") == 0
     assert "after step 4 of 6" in (best.parent / "train_log.txt").read_text()
@@ -202,18 +197,16 @@ def test_the_same_command_resumes_when_its_teacher_and_start_were_moved_aside(
 
 @pytest.mark.slow
 def test_a_run_resumed_from_its_latest_checkpoint_alone_writes_a_best_one(tiny_exp):
-    best = train(tiny_exp, TrainOptions()).best_checkpoint
+    best = yd.train(tiny_exp).best_checkpoint
     best.unlink()
-    assert train(tiny_exp, TrainOptions(resume=True)).best_checkpoint == best and load_checkpoint(best).is_ours
+    assert yd.train(tiny_exp, resume=True).best_checkpoint == best and load_checkpoint(best).is_ours
 
 
 @pytest.mark.slow
-def test_a_pruned_run_resumes_exactly_without_the_file_that_it_was_pruned_from(
-    tiny_exp, tiny_teacher, tmp_path, monkeypatch
-):
+def test_a_pruned_run_resumes_exactly_without_the_file_that_it_was_pruned_from(tiny_exp, tiny_teacher, tmp_path):
     start = Path(shutil.copy(tiny_teacher, tmp_path / "start.pth"))
     tiny_exp.merge(["pretrained", str(start), "optimizer_name", "adamw", "max_epoch", "1"])
-    unbroken = run_outcome(train(tiny_exp, TrainOptions()).folder)
-    stop_after(1, tiny_exp, TrainOptions(), monkeypatch)
+    unbroken = run_outcome(yd.train(tiny_exp).folder)
+    stop_after(1, tiny_exp)
     start.unlink()
-    assert not differences(unbroken, run_outcome(train(tiny_exp, TrainOptions(resume=True)).folder))
+    assert not differences(unbroken, run_outcome(yd.train(tiny_exp, resume=True).folder))

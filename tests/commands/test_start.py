@@ -7,18 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
+import yolox_distill as yd
 from tests.support.builders import tiny_network
-from tests.support.commands import assembled, exp_file
-from yolox_distill.assembly.inputs import inputs_digest
-from yolox_distill.assembly.networks import open_model
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.parts import training_sizes
-from yolox_distill.assembly.resolve import resolve
-from yolox_distill.assembly.run import build_trainer
+from tests.support.commands import CPU, exp_file
+from tests.support.plans import built, planned
+from tests.support.runs import on_two_ranks, pretend_ap, watched_loops
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
 from yolox_distill.checkpoint.releases import ARCHITECTURES
-from yolox_distill.commands.train import train
-from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, YoloxNano, get_exp
 from yolox_distill.models.network import Architecture
@@ -51,8 +46,11 @@ def empty_cache(tmp_path, monkeypatch):
     return tmp_path / "torch/hub/checkpoints"
 
 
-def planned(exp, **options):
-    return resolve(exp, TrainOptions(**options))
+def start_of(exp, **options):
+    start = planned(exp, **options).start
+    return {"scratch": "from scratch", "trained": f"from {start.name}", "pruned": f"pruned from {start.name}"}[
+        start.kind
+    ]
 
 
 @pytest.mark.parametrize(
@@ -73,12 +71,13 @@ def test_the_best_start_at_hand_is_chosen_and_logged(
 ):
     monkeypatch.chdir(files)
     tiny_exp.pretrained = pretrained
-    assert str(planned(tiny_exp, teacher=teacher, checkpoint=checkpoint and Path(checkpoint)).start) == start
+    assert start_of(tiny_exp, teacher=teacher, checkpoint=checkpoint and Path(checkpoint)) == start
     assert any(f"The student starts {start}" in line for line in logged)
 
 
 def test_a_teacher_that_finds_little_is_no_start(tiny_exp, files, monkeypatch):
-    monkeypatch.setattr("yolox_distill.assembly.resolve.check_teacher", lambda *_: 0.04)
+    pretend_ap(monkeypatch, 0.04)
+    tiny_exp.merge(["teacher_check_images", "2"])
     tiny_exp.pretrained = str(files / "coco_wide")
     assert planned(tiny_exp, teacher=files / "teacher").start.name == str(files / "coco_wide")
 
@@ -91,7 +90,7 @@ def test_offline_the_run_stops_and_says_where_the_file_belongs(tiny_exp, files, 
     assert "http://127.0.0.1" in str(caught.value) and str(empty_cache / "yolox_nano.pth") in str(caught.value)
     monkeypatch.setitem(ARCHITECTURES, "yolox-nano", Architecture(0.33, 0.0625, False, 80))
     shutil.copy(files / "coco_same", empty_cache / "yolox_nano.pth")
-    assert str(planned(tiny_exp).start) == "from yolox-nano"
+    assert start_of(tiny_exp) == "from yolox-nano"
 
 
 @pytest.mark.parametrize(
@@ -145,13 +144,13 @@ def test_the_starters_name_a_release_and_the_sample_asks_for_none(tiny_data, tmp
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny_data, "datasets/sample")
     plan = planned(get_exp(STARTERS / "student.py"))
-    assert (plan.start.kind, plan.exp.basic_lr_per_img, empty_cache.exists()) == ("scratch", 0.04 / 8, False)
+    assert (plan.start.kind, plan.settings.basic_lr_per_img, empty_cache.exists()) == ("scratch", 0.04 / 8, False)
 
 
 @pytest.mark.slow
 def test_a_pruned_student_is_saved_as_a_standard_yolox_that_float16_can_hold(tiny_exp, files):
     tiny_exp.merge(["optimizer_name", "adamw", "max_epoch", "1"])
-    result = train(tiny_exp, TrainOptions(checkpoint=files / "coco_wide"))
+    result = yd.train(tiny_exp, checkpoint=files / "coco_wide")
     weights = torch.load(result.best_checkpoint)["model"]
     Architecture(0.33, 0.0625, False, 4).build().load_state_dict(weights, strict=True)
     assert result.start == f"pruned from {files / 'coco_wide'}"
@@ -160,7 +159,7 @@ def test_a_pruned_student_is_saved_as_a_standard_yolox_that_float16_can_hold(tin
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 def test_only_adamw_gets_filters_of_one_norm_and_even_odds_on_new_classes(tiny_exp, files, optimizer):
-    head = assembled(tiny_exp, "optimizer_name", optimizer, checkpoint=files / "coco_same").model.student.head
+    head = built(tiny_exp, "optimizer_name", optimizer, checkpoint=files / "coco_same").student.head
     saved = torch.load(files / "coco_same")["model"]["head.stems.0.conv.weight"]
     assert torch.equal(head.stems[0].conv.weight, saved) == (optimizer == "sgd")
     assert head.cls_preds[0].bias.sigmoid().tolist() == pytest.approx([0.01 if optimizer == "sgd" else 0.7 / 4] * 4)
@@ -192,8 +191,8 @@ class Plain(Exp):
 def test_sizes_that_the_user_did_not_set_follow_input_size(tiny_data, logged, exp, overrides, heights, test_size):
     exp = exp()
     exp.merge([*overrides.split(), "data_dir", str(tiny_data), "depth", "0.33", "width", "0.0625"])
-    plan = planned(exp)
-    sizes = training_sizes(plan.exp)
+    plan = built(exp)
+    sizes = plan.training_sizes
     assert ((sizes[0][0], sizes[-1][0]), plan.info.test_size, plan.evaluator.size) == (heights, test_size, test_size)
     (line,) = (line for line in logged if "Sizes in px" in line)
     assert f"training at {heights[0]}x" in line and "exporting at {}x{}".format(*test_size) in line
@@ -211,24 +210,26 @@ def test_training_from_scratch_learns(tiny_overrides, tiny_data, tmp_path):
     exp = get_exp(exp_file(tmp_path / "exp.py", body, "from yolox_distill.data.dataset import Dataset\n"))
     settings = "optimizer_name adamw mosaic_prob 0 flip_prob 0 hsv_prob 0 ema False no_aug_epochs 0 warmup_epochs 1"
     exp.merge([*tiny_overrides, *settings.split(), "max_epoch", "1", "basic_lr_per_img", "0.0025"])
-    plan = assembled(exp)
-    on_train = replace(plan.evaluator, annotations=plan.data.dataset.split("train"))
-    before = on_train.evaluate(plan.model.student.eval(), plan.precision).ap
-    trainer, batch = build_trainer(plan, 1.0), plan.loader.trial_batch()
+    plan = built(exp)
+    on_train = replace(plan.evaluator, annotations=plan.dataset.split("train"))
+    before = on_train.evaluate(plan.student.eval(), CPU).ap
+    trainer, batch = plan.make_trainer(), plan.loader.trial_batch()
     plan.model.train()
     for _ in range(120):
         trainer.step(batch, StepPlan(0.01))
-    assert before < 0.01 and on_train.evaluate(trainer.deployable(), plan.precision).ap > 0.3
+    assert before < 0.01 and on_train.evaluate(trainer.deployable(), CPU).ap > 0.3
 
 
-def test_other_ranks_take_the_start_of_rank_0_and_look_for_none(tiny_exp, empty_cache):
-    class SecondRank(World):
-        def gather(self, value):
-            return [{"kind": "trained", "name": "yolox-nano", "sha256": "0"} if isinstance(value, dict) else value] * 2
+def test_other_ranks_take_the_start_of_rank_0_and_look_for_none(tiny_exp, files, tmp_path, monkeypatch):
+    def start_on(world):
+        monkeypatch.setenv("TORCH_HOME", str(tmp_path / f"machine{world.rank}"))
+        return start_of(tiny_exp, world=world)
 
+    monkeypatch.setitem(ARCHITECTURES, "yolox-nano", Architecture(0.33, 0.0625, False, 80))
+    (tmp_path / "machine0/hub/checkpoints").mkdir(parents=True)
+    shutil.copy(files / "coco_same", tmp_path / "machine0/hub/checkpoints/yolox_nano.pth")
     tiny_exp.pretrained = "yolox-nano"
-    plan = resolve(tiny_exp, TrainOptions(), SecondRank(1, 2))
-    assert str(plan.start) == "from yolox-nano" and not empty_cache.exists()
+    assert on_two_ranks(start_on) == ("from yolox-nano",) * 2 and not (tmp_path / "machine1").exists()
 
 
 def test_a_teacher_is_pruned_as_its_exp_builds_it(tiny_exp, tiny_teacher, files, tmp_path):
@@ -253,27 +254,24 @@ def test_an_exp_with_its_own_loader_is_pruned_and_compared(tiny_overrides, tiny_
 
     exp = OwnLoader()
     exp.merge(tiny_overrides)
-    plan = assembled(exp, checkpoint=tiny_teacher)
-    stems = (plan.model.student.state_dict(), torch.load(tiny_teacher)["model"])
+    plan = built(exp, checkpoint=tiny_teacher)
+    stems = (plan.student.state_dict(), torch.load(tiny_teacher)["model"])
     own, given = (one["backbone.backbone.stem.conv.conv.weight"].flatten(1) for one in stems)
     assert torch.cosine_similarity(own[:, None], given[None], dim=2).amax(1).min() > 0.999
-    assert inputs_digest(plan) == inputs_digest(planned(exp))
+    with watched_loops() as loops:
+        for _ in range(2):
+            yd.compare(exp, teacher=tiny_teacher, recipes="objectness", seeds=1, max_epoch=1)
+    assert len({loop.folder.path for loop in loops}) == 2
 
 
 def test_an_exps_own_attributes_may_have_the_names_of_newer_settings(tiny_exp, logged):
     tiny_exp.pretrained, tiny_exp.class_map = True, {"crate": 0}
     tiny_exp.merge(["pretrained", "False"])
     plan = planned(tiny_exp)
-    assert (plan.start.kind, len(plan.data.classes), plan.exp.pretrained, plan.exp.class_map) == (
+    assert (plan.start.kind, len(plan.classes), plan.settings.pretrained, plan.settings.class_map) == (
         "scratch",
         4,
         False,
         {"crate": 0},
     )
     assert sum("is left to its own code" in line for line in logged) == 2
-
-
-def test_a_file_that_records_no_size_is_scored_at_input_size(tiny_teacher):
-    for exp in (Exp(), YoloxNano()):
-        exp.merge(["input_size", "128", "width", "0.125", "depthwise", "False"])
-        assert open_model(tiny_teacher, exp).size == (128, 128)

@@ -1,26 +1,23 @@
 import ast
 import json
 import re
-from dataclasses import replace
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support.builders import numbered_teacher, tiny_network
-from tests.support.commands import CPU, assembled, exp_file
-from yolox_distill.assembly.class_order import ClassProbe
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.resolve import resolve
-from yolox_distill.assembly.teachers import build_teacher, open_teachers
+import yolox_distill as yd
+from tests.support.builders import numbered_teacher
+from tests.support.commands import exp_file
+from tests.support.photos import photos
+from tests.support.plans import built, planned
+from tests.support.runs import on_two_ranks, watched_scoring
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
-from yolox_distill.commands.train import train
-from yolox_distill.data.dataset import open_dataset
-from yolox_distill.data.images import read_image
+from yolox_distill.data.dataset import Dataset, open_dataset
 from yolox_distill.distill.methods.objectness import divergence
-from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
-from yolox_distill.evaluators.evaluator import Evaluator
-from yolox_distill.exp import Exp
+from yolox_distill.exp import Exp, get_exp
 from yolox_distill.models.network import Architecture
 
 IMAGES = 6
@@ -29,9 +26,20 @@ SHAPES = ("circle", "square", "star", "triangle")
 
 
 def loaded(path, classes, teacher_classes=None, **options):
-    exp = Exp()
-    exp.input_size, exp.teacher_classes = (64, 64), teacher_classes
-    return build_teacher(open_teachers(exp, TrainOptions(teacher=path, **options)), exp, classes, CPU.device)
+    """The teacher of a run on data with these classes."""
+
+    class Student(Exp):
+        depth, width, input_size, multiscale_range, batch_size, teacher_check_images = 0.33, 1 / 64, (64, 64), 0, 2, 0
+
+        def get_data(self):
+            boxes = [[4, 4, 40, 30]] * len(classes)
+            train, val = ([(file, boxes, classes)] for file in photos(Path(folder), ["a.png", "b.png"]))
+            return Dataset.from_records({"train": train, "val": val}, classes=classes)
+
+    exp = Student()
+    exp.teacher_classes = teacher_classes
+    with tempfile.TemporaryDirectory() as folder:
+        return built(exp, teacher=path, **options).teacher
 
 
 def rows_taught(teacher):
@@ -57,8 +65,8 @@ def test_nameless_classes_are_named_by_the_setting_or_the_teachers_exp(tmp_path)
 
 @pytest.mark.parametrize(("classes", "named"), [(("circle", "moon"), True), ("abcde", False)])
 def test_with_other_classes_only_features_are_distilled(classes, named, tmp_path, tiny_exp, logged):
-    run = assembled(tiny_exp, teacher=numbered_teacher(tmp_path / "t.pth", classes, named))
-    assert list(run.model.losses) == ["backbone"]
+    run = built(tiny_exp, teacher=numbered_teacher(tmp_path / "t.pth", classes, named))
+    assert list(run.losses) == ["backbone"]
     assert "Only features can be distilled" in "".join(logged)
 
 
@@ -66,8 +74,8 @@ def test_with_other_classes_only_features_are_distilled(classes, named, tmp_path
 @pytest.mark.parametrize("teachers", [1, 2])
 def test_a_class_without_boxes_needs_no_teacher_and_is_taught_as_absent(named, teachers, tiny_exp, tmp_path):
     teacher = numbered_teacher(tmp_path / "t.pth", SHAPES, named)
-    run = assembled(tiny_exp, "class_names", ",".join(["shapes", *SHAPES]), teacher=[teacher] * teachers)
-    assert "objectness" in run.model.losses and run.model.teacher_assigns
+    run = built(tiny_exp, "class_names", ",".join(["shapes", *SHAPES]), teacher=[teacher] * teachers)
+    assert "objectness" in run.losses and run.model.teacher_assigns
     absent, *known = rows_taught(run.teacher)
     assert known == pytest.approx([0, 1, 2, 3], abs=1e-4) and -30 < absent < -12
     # As the labels would: the cross-entropy of even odds with a target of 0.
@@ -77,21 +85,30 @@ def test_a_class_without_boxes_needs_no_teacher_and_is_taught_as_absent(named, t
 def test_knowing_only_a_class_without_boxes_teaches_nothing(tiny_exp, tmp_path):
     teachers = [numbered_teacher(tmp_path / "t.pth", SHAPES), numbered_teacher(tmp_path / "idle.pth", ["shapes"])]
     with pytest.raises(UserError, match=r"No method would learn from .*idle"):
-        assembled(tiny_exp, "class_names", ",".join(["shapes", *SHAPES]), "distill", "objectness", teacher=teachers)
+        built(tiny_exp, "class_names", ",".join(["shapes", *SHAPES]), "distill", "objectness", teacher=teachers)
 
 
 def test_eighty_nameless_classes_are_cocos_where_the_data_has_cocos_names(tiny_exp, tmp_path):
-    tiny_exp.override("class_map", dict(zip(SHAPES, ("dog", "car", "person", "bus"), strict=True)))
-    run = assembled(tiny_exp, teacher=numbered_teacher(tmp_path / "80.pth", range(80), named=False))
+    tiny_exp.merge(["class_map", str(dict(zip(SHAPES, ("dog", "car", "person", "bus"), strict=True)))])
+    run = built(tiny_exp, teacher=numbered_teacher(tmp_path / "80.pth", range(80), named=False))
     assert rows_taught(run.teacher) == [16, 2, 0, 5]
 
 
-def test_the_reader_of_an_own_validation_set_is_not_given_training_images(tiny_data):
-    dataset, seen = open_dataset(tiny_data), set()
-    val = dataset.split("val")
-    evaluator = Evaluator(val, (64, 64), read=lambda path, size: seen.add(path) or read_image(path, size))
-    ClassProbe(dataset, evaluator, CPU, [True] * 4).read(tiny_network(0.0625, 4).eval(), 4, [[0, 1, 2, 3]])
-    assert seen and seen <= set(val.paths)
+def test_the_reader_of_an_own_validation_set_is_not_given_training_images(tiny_overrides, tiny_teacher, tmp_path):
+    head = """import numpy as np
+from tests.support.photos import photo
+from yolox.data import Dataset
+class Own(Dataset):
+    class_names = ("circle", "square", "star", "triangle")
+    def __len__(self):
+        return 2
+    def pull_item(self, index):
+        return np.array(photo(index)), np.array([[4.0, 4, 40, 30, index]]), (96, 128), index
+"""
+    exp = get_exp(exp_file(tmp_path / "exp.py", "def get_eval_dataset(self):\n    return Own((64, 64))", head))
+    with watched_scoring() as passes:
+        val = planned(exp, *tiny_overrides, teacher=tiny_teacher).val
+    assert passes and all(set(one.truth.paths) <= set(val.paths) for one in passes)
 
 
 @pytest.fixture(scope="module")
@@ -154,58 +171,47 @@ def rearranged(assets, tmp_path):
 )
 def test_a_nameless_teacher_teaches_in_the_order_that_the_data_shows(exp, rearranged, rows, labels):
     exp.merge(["teacher_check_images", str(IMAGES)])
-    plan = resolve(exp, TrainOptions(teacher=rearranged(*rows)))
-    assert plan.teacher.labels == labels and plan.teacher_ap > 0.45 and "objectness" in plan.model.losses
+    plan = planned(exp, teacher=rearranged(*rows))
+    assert plan.teacher_labels == [labels] and plan.teacher_ap > 0.45 and "objectness" in plan.methods
 
 
 @pytest.mark.parametrize("flag", ["checkpoint", "pretrained"])
 def test_a_nameless_start_is_loaded_in_that_order(exp, rearranged, assets, flag):
     path = rearranged(2, 0, 1)
     given = ("pretrained", path) * (flag == "pretrained")
-    run = assembled(exp, "width", 0.25, "depthwise", True, *given, checkpoint=None if given else path)
+    run = built(exp, "width", 0.25, "depthwise", True, *given, checkpoint=None if given else path)
     original = load_checkpoint(assets / "weights/bccd_nano_best_ckpt.pth").weights["head.cls_preds.0.weight"]
-    assert torch.equal(run.model.student.head.cls_preds[0].weight[1:], original)
+    assert torch.equal(run.student.head.cls_preds[0].weight[1:], original)
 
 
 @pytest.mark.slow
 def test_the_order_holds_unscored_for_a_pruned_start_on_resuming_and_on_other_ranks(exp, rearranged, assets):
     exp.merge(["max_epoch", "1", "pretrained", str(assets / "weights/yolox_nano_coco.pth"), "depthwise", "True"])
-    options = TrainOptions(teacher=rearranged(2, 0, 1))
-    sent = []
-
-    class FirstRank(World):
-        def gather(self, value):
-            sent.append(value)
-            return [value] * 2
-
-    class SecondRank(World):
-        def gather(self, _):
-            return [sent.pop(0)] * 2
-
-    start = resolve(exp, options, FirstRank(0, 2)).start
-    assert (start.name, start.weights.info.classes) == (str(options.teacher), ("WBC", "Platelets", "RBC"))
-    assert resolve(exp, options, SecondRank(1, 2)).teacher.labels == [3, 1, 2]
-    exp.override("pretrained", None)
-    train(exp, options)
-    assert resolve(exp, replace(options, resume=True)).teacher.labels == [3, 1, 2]
+    options = {"teacher": rearranged(2, 0, 1)}
+    first, second = on_two_ranks(lambda world: planned(exp, **options, world=world))
+    assert (first.start.name, first.start.classes) == (str(options["teacher"]), ("WBC", "Platelets", "RBC"))
+    assert second.teacher_labels == [[3, 1, 2]]
+    exp.merge(["pretrained", "None"])
+    yd.train(exp, **options)
+    assert planned(exp, **options, resume=True).teacher_labels == [[3, 1, 2]]
 
 
 def test_names_that_contradict_the_data_stop_the_run_and_the_remedy_works(exp, rearranged):
-    options = TrainOptions(teacher=rearranged(2, 1, 0, names=BCCD))
+    options = {"teacher": rearranged(2, 1, 0, names=BCCD)}
     with pytest.raises(UserError, match="its 'Platelets' finds the data's 'WBC'") as caught:
-        resolve(exp, options)
+        built(exp, **options)
     exp.teacher_classes = ast.literal_eval(re.search(r"teacher_classes = (.*)", str(caught.value))[1])
-    assert exp.teacher_classes == BCCD[::-1] and resolve(exp, options).teacher.labels == [3, 2, 1]
+    assert exp.teacher_classes == BCCD[::-1] and planned(exp, **options).teacher_labels == [[3, 2, 1]]
 
 
 def test_an_order_that_the_data_shows_only_in_part_stops_the_run(exp, rearranged):
     with pytest.raises(UserError, match="does not show which output is Platelets"):
-        resolve(exp, TrainOptions(teacher=rearranged(2, None, None, 1)))
+        built(exp, teacher=rearranged(2, None, None, 1))
 
 
 def test_a_teacher_that_finds_nothing_stops_the_run_even_beside_a_good_one(exp, rearranged, tmp_path):
     exp.merge(["teacher_check_images", str(IMAGES)])
     with pytest.raises(UserError, match=r"scores only.*--legacy"):
-        resolve(exp, TrainOptions(teacher=rearranged(0, 1, 2), legacy=True))
+        built(exp, teacher=rearranged(0, 1, 2), legacy=True)
     with pytest.raises(UserError, match=r"blind\.pth scores only"):
-        resolve(exp, TrainOptions(teacher=[rearranged(0, 1, 2), numbered_teacher(tmp_path / "blind.pth", BCCD)]))
+        built(exp, teacher=[rearranged(0, 1, 2), numbered_teacher(tmp_path / "blind.pth", BCCD)])

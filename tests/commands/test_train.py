@@ -6,10 +6,11 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import yolox_distill as yd
 from tests.support.builders import DTYPES, differences, leaves, tiny_network
-from yolox_distill.assembly.options import TrainOptions
+from tests.support.commands import command, exp_file
+from tests.support.plans import built
 from yolox_distill.checkpoint.contents import load_checkpoint
-from yolox_distill.commands.train import doctor, train
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.training.folder import RunFolder
@@ -26,9 +27,9 @@ def metrics(folder):
 
 @pytest.mark.slow
 def test_a_distilled_run_leaves_a_whole_folder(tiny_exp, tiny_teacher):
-    tiny_exp.seed = None
+    tiny_exp.merge(["seed", "None"])
     random_state = torch.get_rng_state()
-    result = train(tiny_exp, TrainOptions(teacher=tiny_teacher, fp16=True, cache="disk"))
+    result = yd.train(tiny_exp, teacher=tiny_teacher, fp16=True, cache="disk")
     assert (tiny_exp.seed, tiny_exp.num_classes) == (None, None)
     assert torch.equal(random_state, torch.get_rng_state())
     names = {"latest_ckpt.pth", "best_ckpt.pth", "train_log.txt", "metrics.jsonl", "tensorboard", "pictures"}
@@ -65,20 +66,20 @@ def test_a_teacher_changes_neither_the_initial_weights_nor_the_batches(tiny_exp,
     monkeypatch.setattr(Trainer, "step", recorded)
     for teacher in (None, tiny_teacher):
         seen.append([])
-        train(tiny_exp, TrainOptions(teacher=teacher))
+        yd.train(tiny_exp, teacher=teacher)
     assert len(seen[0]) == 6
     assert not differences(*map(leaves, seen))
 
 
 def test_a_new_run_moves_the_old_one_aside_and_a_refused_one_moves_nothing(tiny_exp, tmp_path):
-    tiny_exp.max_epoch = 1
-    old = train(tiny_exp, TrainOptions())
+    tiny_exp.merge(["max_epoch", "1"])
+    old = yd.train(tiny_exp)
     saved = old.best_checkpoint.read_bytes()
     (tmp_path / "bad.pth").write_text("no checkpoint")
     with pytest.raises(UserError, match=r"bad\.pth"):
-        train(tiny_exp, TrainOptions(teacher=tmp_path / "bad.pth"))
+        yd.train(tiny_exp, teacher=tmp_path / "bad.pth")
     assert old.best_checkpoint.read_bytes() == saved
-    train(tiny_exp, TrainOptions(teacher=old.best_checkpoint))
+    yd.train(tiny_exp, teacher=old.best_checkpoint)
     assert (old.folder.with_name("run.old1") / "best_ckpt.pth").read_bytes() == saved
 
 
@@ -86,7 +87,7 @@ def test_a_folder_that_is_not_a_run_is_never_moved(tiny_exp, tmp_path):
     (tmp_path / "runs/run").mkdir(parents=True)
     (tmp_path / "runs/run/thesis.tex").touch()
     with pytest.raises(UserError, match="not a run folder"):
-        train(tiny_exp, TrainOptions())
+        yd.train(tiny_exp)
 
 
 @pytest.mark.slow
@@ -94,13 +95,10 @@ def test_a_folder_that_is_not_a_run_is_never_moved(tiny_exp, tmp_path):
 @pytest.mark.parametrize("stored", DTYPES)
 def test_any_stored_precision_runs_in_any_other(tiny_exp, tmp_path, stored, running):
     torch.save(tiny_network(0.0625, num_classes=4).to(stored).state_dict(), tmp_path / "stored.pth")
-    checked = doctor(
-        tiny_exp,
-        TrainOptions(teacher=tmp_path / "stored.pth", checkpoint=tmp_path / "stored.pth", **half_flags(running)),
-    )
+    weights = tmp_path / "stored.pth"
+    checked = built(tiny_exp, teacher=weights, checkpoint=weights, **half_flags(running)).preflight()
     assert all(map(math.isfinite, checked.half_terms.values()))
     assert checked.half_terms["total"] == pytest.approx(checked.float32_terms["total"], rel=0.2)
-    assert not (tmp_path / "runs").exists()
 
 
 @pytest.mark.slow
@@ -119,7 +117,7 @@ def test_steps_that_keep_failing_stop_the_run_with_a_diagnosis(tiny_exp, monkeyp
     monkeypatch.setattr(Trainer, "step", failing_after_an_epoch)
     tiny_exp.merge(["max_epoch", "20", "max_bad_steps", "6", "eval_interval", "20"])
     with pytest.raises(UserError, match=rf"step 10.*not finite: obj\. .*student\.head\.obj_preds\.1\..*{remedy}"):
-        train(tiny_exp, TrainOptions(**half_flags(dtype)))
+        yd.train(tiny_exp, **half_flags(dtype))
     folder = RunFolder(tmp_path / "runs/run")
     assert load_checkpoint(folder.latest).contents["training"]["trainer"]["ema_updates"] == 3
     assert "Training is done" not in folder.log.read_text()
@@ -134,7 +132,7 @@ def test_a_weight_that_is_not_finite_is_never_saved(tiny_exp, monkeypatch, tmp_p
 
     monkeypatch.setattr(Trainer, "step", corrupting)
     with pytest.raises(UserError, match=r"obj_preds\.0\.bias holds NaN"):
-        train(tiny_exp, TrainOptions())
+        yd.train(tiny_exp)
     assert load_checkpoint(tmp_path / "runs/run/latest_ckpt.pth").contents["training"]["progress"]["step"] == 0
 
 
@@ -146,35 +144,45 @@ def test_patience_stops_early_and_history_is_bounded(tiny_exp, monkeypatch):
         lambda *_, **__: Scores({"AP": next(aps), "AP50": 0}, {"circle": {"AP": 0}}),
     )
     tiny_exp.merge(["max_epoch", "9", "patience", "2", "save_history_ckpt", "True", "max_history_ckpts", "2"])
-    result = train(tiny_exp, TrainOptions())
+    result = yd.train(tiny_exp)
     assert (result.best_ap, result.best_epoch, metrics(result.folder)[-1]["epoch"]) == (0.3, 2, 4)
     assert sorted(file.name for file in result.folder.glob("epoch_*")) == ["epoch_3_ckpt.pth", "epoch_4_ckpt.pth"]
-    assert train(tiny_exp, TrainOptions(resume=True)).best_ap == 0.3
+    assert yd.train(tiny_exp, resume=True).best_ap == 0.3
+
+
+@pytest.fixture
+def doctor(tiny_overrides, capsys):
+    """Runs the command, and returns its exit status and what it printed."""
+
+    def run(*words, exp=("-n", "yolox-s")):
+        return command("doctor", *exp, *tiny_overrides, *words), capsys.readouterr().err
+
+    return run
+
+
+def test_doctor_reports_the_check_and_writes_nothing(doctor, tiny_teacher, tmp_path):
+    status, printed = doctor("--teacher", tiny_teacher, "-c", tiny_teacher, "width", 0.125, "--bf16")
+    assert status == 0 and "kd_obj" in printed and "Ready to train" in printed
+    assert not (tmp_path / "runs").exists()
 
 
 @pytest.mark.parametrize("overrides", [["distill", "cwd=0"], ["distill_stop", "0"], ["distill", "[]"]])
-def test_distillation_that_would_never_run_is_refused(tiny_exp, tiny_teacher, overrides):
-    tiny_exp.merge(overrides)
-    with pytest.raises(UserError, match="would never run"):
-        doctor(tiny_exp, TrainOptions(teacher=tiny_teacher))
+def test_distillation_that_would_never_run_is_refused(doctor, tiny_teacher, overrides):
+    status, printed = doctor("--teacher", tiny_teacher, *overrides)
+    assert status == 1 and "would never run" in printed
 
 
-def test_a_batch_that_does_not_divide_is_refused(tiny_exp):
-    with pytest.raises(UserError, match="does not divide"):
-        doctor(tiny_exp, TrainOptions(accumulate=3))
+def test_doctor_refuses_what_train_refuses(doctor, tmp_path, monkeypatch):
+    def refusal(*words, **exp):
+        status, printed = doctor(*words, **exp)
+        assert status == 1
+        return printed
 
-
-def test_doctor_refuses_what_train_refuses(tiny_exp, tmp_path, monkeypatch):
-    broken = type("Broken", (type(tiny_exp),), {"get_optimizer": lambda self, batch_size: None})()
-    vars(broken).update(vars(tiny_exp))
-    with pytest.raises(UserError, match="Return the optimizer"):
-        doctor(broken, TrainOptions())
+    broken = exp_file(tmp_path / "exp.py", "def get_optimizer(self, batch_size): pass")
+    assert "Return the optimizer" in refusal(exp=("-f", broken))
+    assert "does not divide" in refusal("--accumulate", 3)
     monkeypatch.setitem(sys.modules, "mlflow", None)
-    with pytest.raises(UserError, match="mlflow"):
-        doctor(tiny_exp, TrainOptions(tracker="mlflow"))
+    assert "mlflow" in refusal("--logger", "mlflow")
     (tmp_path / "runs/run/thesis").mkdir(parents=True)
-    with pytest.raises(UserError, match="not a run folder"):
-        doctor(tiny_exp, TrainOptions())
-    tiny_exp.merge(["distill", "cwd"])
-    with pytest.raises(UserError, match="without a teacher"):
-        doctor(tiny_exp, TrainOptions())
+    assert "not a run folder" in refusal()
+    assert "without a teacher" in refusal("distill", "cwd")

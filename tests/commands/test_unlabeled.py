@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 import torch
 
+import yolox_distill as yd
 from tests.distill.test_methods import IMAGES, anchors, bce, lively, sigmoid
 from tests.support.builders import differences, leaves, numbered_teacher, random_batch, run_outcome, tiny_network
-from tests.support.commands import assembled, command
+from tests.support.commands import CPU, command
+from tests.support.plans import built
 from tests.support.runs import stop_after
-from yolox_distill.assembly.options import TrainOptions
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
-from yolox_distill.commands.compare import compare
-from yolox_distill.commands.train import train
 from yolox_distill.distill.pseudo_labels import with_pseudo_labels
 from yolox_distill.errors import UserError
 from yolox_distill.losses import detection_loss, simota
@@ -72,10 +71,10 @@ def test_the_teacher_stands_in_as_a_float64_loop_says():
 
 @pytest.mark.parametrize("recipe", ["crosskd", "lad"])
 def test_without_labels_every_output_is_trained_whatever_the_recipe(exp, tiny_teacher, recipe):
-    run = assembled(exp, "data_dir", "None", "distill", recipe, teacher=tiny_teacher)
-    losses = compute_losses(run.model, run.teacher, run.loader.trial_batch(), StepPlan(0), run.precision)
+    run = built(exp, "data_dir", "None", "distill", recipe, teacher=tiny_teacher)
+    losses = compute_losses(run.model, run.teacher, run.loader.trial_batch(), StepPlan(0), CPU)
     all_terms(losses.terms)["total"].backward()
-    head = run.model.student.head
+    head = run.student.head
     assert all(layers[0].weight.grad.any() for layers in (head.obj_preds, head.cls_preds, head.reg_preds))
 
 
@@ -83,9 +82,9 @@ def test_mosaic_and_mixup_never_put_an_unlabelled_pixel_into_a_labelled_sample(e
     plain = copy.deepcopy(exp)
     plain.unlabeled_dir = None
     settings = ("max_epoch", 4, "no_aug_epochs", 0, "hsv_prob", 0)
-    mixed = assembled(exp, *settings, "unlabeled_share", 0.3, teacher=tiny_teacher).loader.load(range(10))
+    mixed = built(exp, *settings, "unlabeled_share", 0.3, teacher=tiny_teacher).loader.load(range(10))
     unlabelled = 0
-    for batch, expected in zip(mixed, assembled(plain, *settings).loader.load(range(10)), strict=True):
+    for batch, expected in zip(mixed, built(plain, *settings).loader.load(range(10)), strict=True):
         labelled = batch.targets.labelled
         assert torch.equal(batch.images[labelled], expected.images[labelled])
         assert not batch.targets.valid[~labelled].any()
@@ -97,7 +96,7 @@ def test_mosaic_and_mixup_never_put_an_unlabelled_pixel_into_a_labelled_sample(e
 
 def test_each_image_is_shown_in_turn_whatever_the_ranks_and_none_once_the_teacher_stops(exp, tiny_teacher):
     settings = ("max_epoch", 4, "mosaic_prob", 0, "hsv_prob", 0, "distill_stop", 0.55)
-    batches = assembled(exp, *settings, teacher=tiny_teacher).loader.batches
+    batches = built(exp, *settings, teacher=tiny_teacher).loader.batches
     whole = [batches[step][0] for step in range(12)]
     shades = [int(image[0, 0, 0]) for batch in whole for image in batch.images[~batch.targets.labelled]]
     assert sorted(shades) == sorted([*range(200, 207)] * 2)
@@ -108,27 +107,27 @@ def test_each_image_is_shown_in_turn_whatever_the_ranks_and_none_once_the_teache
 
 
 @pytest.mark.slow
-def test_a_mixed_run_in_float16_resumes_exactly_with_a_cache(exp, tiny_teacher, monkeypatch):
+def test_a_mixed_run_in_float16_resumes_exactly_with_a_cache(exp, tiny_teacher):
     exp.distill = ("objectness", "bckd", "cwd")
-    options = TrainOptions(teacher=tiny_teacher, fp16=True, accumulate=2)
-    unbroken = run_outcome(train(exp, options).folder)
-    stop_after(2, exp, options, monkeypatch)
-    folder = train(exp, replace(options, resume=True, cache="disk")).folder
+    options = {"teacher": tiny_teacher, "fp16": True, "accumulate": 2}
+    unbroken = run_outcome(yd.train(exp, **options).folder)
+    stop_after(2, exp, **options)
+    folder = yd.train(exp, **options, resume=True, cache="disk").folder
     assert not differences(unbroken, run_outcome(folder))
     assert not list(folder.glob(".image_cache*"))
     exp.unlabeled_dir = None
     with pytest.raises(UserError, match="train_data was"):
-        train(exp, replace(options, resume=True))
+        yd.train(exp, **options, resume=True)
 
 
 def test_validation_images_and_broken_files_are_left_out(tiny_exp, tiny_data, tiny_teacher, tmp_path, logged):
     tiny_exp.unlabeled_dir = str(tiny_data)
-    assert len(assembled(tiny_exp, teacher=tiny_teacher).data.unlabeled) == 12
+    assert len(built(tiny_exp, teacher=tiny_teacher).loader.batches.sources[1]) == 12
     assert any(line.startswith("WARNING 5 of") and "unlabelled images are left out" in line for line in logged)
     shutil.copytree(tiny_data, tmp_path / "copy")
     (tmp_path / "copy" / "empty.jpg").touch()
     tiny_exp.unlabeled_dir = str(tmp_path / "copy")
-    assembled(tiny_exp, teacher=tiny_teacher)
+    built(tiny_exp, teacher=tiny_teacher)
     assert any("1 unreadable" in line and "empty.jpg" in line for line in logged)
 
 
@@ -160,15 +159,15 @@ def test_without_labels_the_student_takes_the_teachers_names_and_is_scored_by_ag
 def test_a_dataset_with_only_a_val_split_gives_real_ap(exp, tiny_data, tiny_teacher, tmp_path):
     shutil.copytree(tiny_data, tmp_path / "val_only", ignore=shutil.ignore_patterns("*train*"))
     exp.merge(["data_dir", str(tmp_path / "val_only"), "max_epoch", "1"])
-    result = train(exp, TrainOptions(teacher=tiny_teacher))
+    result = yd.train(exp, teacher=tiny_teacher)
     assert result.best_ap is not None and result.best_agreement is None
     with pytest.raises(UserError, match="labelled training images"):
-        compare(exp, TrainOptions(teacher=tiny_teacher))
+        yd.compare(exp, teacher=tiny_teacher)
 
 
 def test_without_labels_a_teacher_that_finds_nothing_stops_the_run(exp, tiny_teacher):
     with pytest.raises(UserError, match="finds nothing on the held-out images"):
-        assembled(exp, "data_dir", None, "teacher_check_images", 200, teacher=tiny_teacher)
+        built(exp, "data_dir", None, "teacher_check_images", 200, teacher=tiny_teacher)
 
 
 def test_without_labels_no_names_are_guessed(exp, tiny_teacher, tmp_path):
@@ -176,13 +175,13 @@ def test_without_labels_no_names_are_guessed(exp, tiny_teacher, tmp_path):
     eighty = numbered_teacher(tmp_path / "80.pth", range(80), named=False)
     for teachers in ([named, tiny_teacher], [eighty]):
         with pytest.raises(UserError, match=r"does not name its .* teacher_classes"):
-            assembled(exp, "data_dir", None, teacher=teachers)
-    assert assembled(exp, "teacher_classes", "coco", teacher=eighty).data.classes[:2] == ("person", "bicycle")
+            built(exp, "data_dir", None, teacher=teachers)
+    assert built(exp, "teacher_classes", "coco", teacher=eighty).classes[:2] == ("person", "bicycle")
 
 
 def test_an_unchecked_teacher_that_finds_nothing_is_reported_and_the_last_epoch_is_kept(exp, tiny_teacher, logged):
-    exp.data_dir = None
-    result = train(exp, TrainOptions(teacher=tiny_teacher))
+    exp.merge(["data_dir", "None"])
+    result = yd.train(exp, teacher=tiny_teacher)
     assert (result.best_ap, result.best_agreement, result.best_epoch) == (None, None, 2)
     assert any("finds nothing" in line for line in logged)
 
@@ -200,19 +199,18 @@ def test_an_unchecked_teacher_that_finds_nothing_is_reported_and_the_last_epoch_
 )
 def test_settings_under_which_nothing_would_be_learnt_are_refused(exp, tiny_teacher, overrides, message):
     with pytest.raises(UserError, match=message):
-        assembled(exp, *overrides.split(), teacher=tiny_teacher)
+        built(exp, *overrides.split(), teacher=tiny_teacher)
 
 
-def test_it_takes_a_teacher_unless_the_student_is_meant_to_be_alone(exp):
+def test_it_takes_a_teacher(exp):
     with pytest.raises(UserError, match="--teacher FILE"):
-        assembled(exp)
-    assert assembled(exp, alone=True).loader.trial_batch().targets.labelled is None
+        built(exp)
 
 
 def test_a_dataset_in_the_default_place_keeps_its_labels(exp, tiny_data, tiny_teacher, tmp_path, monkeypatch):
     (tmp_path / "COCO").symlink_to(tiny_data)
     monkeypatch.setenv("YOLOX_DATADIR", str(tmp_path))
-    assert assembled(exp, "data_dir", "None", teacher=tiny_teacher).data.labelled
+    assert built(exp, "data_dir", "None", teacher=tiny_teacher).loader.trial_batch().targets.valid.any()
 
 
 def test_a_batch_without_labels_does_not_move_a_held_share():

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.commands import CPU, assembled, command, exp_file, scored, write_devkit
+from tests.support.commands import CPU, command, exp_file, scored, write_devkit
+from tests.support.plans import built
 from tests.support.scene import CLASSES, TRAIN, VAL, expected, observed
-from yolox_distill.assembly.datasets import find_data
-from yolox_distill.assembly.run import build_trainer
 from yolox_distill.checkpoint.contents import load_checkpoint
 from yolox_distill.compat.user_data import OwnLoader
 from yolox_distill.data.loading.loader import TrainLoader
@@ -53,8 +52,8 @@ def test_each_style_trains_and_evaluates_unchanged(name, images, metric, tmp_pat
 
 
 def test_a_frozen_part_keeps_its_weights_and_statistics_and_the_adapters_join_the_optimizer(tiny_teacher):
-    run = assembled(get_exp(EXPS / "own_model.py"), *SMALL, "teacher_check_images", 0, teacher=tiny_teacher)
-    student, trainer = run.model.student, build_trainer(run, 1.0)
+    run = built(get_exp(EXPS / "own_model.py"), *SMALL, "teacher_check_images", 0, teacher=tiny_teacher)
+    student, trainer = run.student, run.make_trainer()
     before = {name: tensor.clone() for name, tensor in run.model.state_dict().items()}
     run.model.train()
     trainer.step(run.loader.trial_batch(), run.schedule.at(0))
@@ -67,7 +66,7 @@ def test_a_frozen_part_keeps_its_weights_and_statistics_and_the_adapters_join_th
 
 
 def test_the_usual_loader_becomes_our_own_with_the_settings_written_in_the_hooks():
-    run = assembled(get_exp(EXPS / "voc_hooks.py"), *SMALL, "flip_prob", 0.75)
+    run = built(get_exp(EXPS / "voc_hooks.py"), *SMALL, "flip_prob", 0.75)
     assert type(run.loader) is TrainLoader
     augmenter = run.loader.batches.augmenter
     assert (augmenter.recipe.degrees, augmenter.recipe.mixup_prob, augmenter.recipe.flip_prob) == ((-3, 3), 0, 0.75)
@@ -79,9 +78,9 @@ def test_the_usual_loader_becomes_our_own_with_the_settings_written_in_the_hooks
 def test_the_command_lines_data_and_class_order_reach_a_hooks_dataset(tmp_path, monkeypatch):
     monkeypatch.setenv("YOLOX_DATADIR", str(tmp_path / "nowhere"))
     with pytest.raises(UserError, match=r"voc_hooks.py, line \d+: There is no folder .*nowhere"):
-        assembled(get_exp(EXPS / "voc_hooks.py"), *SMALL)
+        built(get_exp(EXPS / "voc_hooks.py"), *SMALL)
     order = ",".join(CLASSES[::-1])
-    run = assembled(get_exp(EXPS / "voc_hooks.py"), *SMALL, "data_dir", tmp_path / "VOCdevkit", "class_names", order)
+    run = built(get_exp(EXPS / "voc_hooks.py"), *SMALL, "data_dir", tmp_path / "VOCdevkit", "class_names", order)
     assert run.info.classes == CLASSES[::-1]
     assert observed(run.evaluator.annotations) == expected(VAL)
 
@@ -94,9 +93,9 @@ def test_a_coco_dataset_hook_gives_the_batches_of_the_plain_run(reads_itself, tm
     def get_dataset(self, cache, cache_type="ram"):
         return Mine(self.data_dir, self.train_ann, img_size=self.input_size, cache=True)
     """
-    hooked = assembled(get_exp(exp_file(tmp_path / "exp.py", body, head)), *tiny_overrides).loader
+    hooked = built(get_exp(exp_file(tmp_path / "exp.py", body, head)), *tiny_overrides).loader
     for ours, theirs in zip(
-        assembled(tiny_exp).loader.trial_batch().tensors(), hooked.trial_batch().tensors(), strict=True
+        built(tiny_exp).loader.trial_batch().tensors(), hooked.trial_batch().tensors(), strict=True
     ):
         torch.testing.assert_close(ours, theirs)
     assert (hooked.batches.augmenter.source._cache is None) == reads_itself
@@ -121,7 +120,7 @@ def roboflow_export(tiny_data, tmp_path):
 def test_coco_file_names_on_a_roboflow_export_get_its_paths_and_a_remedy(roboflow_export, tmp_path, tiny_overrides):
     body = 'train_ann, val_ann = "instances_train2017.json", "instances_val2017.json"'
     with pytest.raises(UserError, match=r"train/_annotations.coco.json") as refusal:
-        assembled(get_exp(exp_file(tmp_path / "exp.py", body)), *tiny_overrides, "data_dir", roboflow_export)
+        built(get_exp(exp_file(tmp_path / "exp.py", body)), *tiny_overrides, "data_dir", roboflow_export)
     assert "train_ann" in str(refusal.value)
 
 
@@ -131,9 +130,9 @@ def test_coco_hooks_on_a_roboflow_export_read_it_or_name_its_files(train, robofl
     overrides = [*tiny_overrides, "data_dir", roboflow_export]
     if train == "night.json":
         with pytest.raises(UserError, match=r"json_file: train/_annotations.coco.json, valid/_annotations.coco.json"):
-            assembled(exp, *overrides)
+            built(exp, *overrides)
         return
-    run = assembled(exp, *overrides)
+    run = built(exp, *overrides)
     tables = (run.loader.batches.augmenter.source.annotations, run.evaluator.annotations)
     assert [(len(table), Path(table.paths[0]).parent.name) for table in tables] == [(12, "train"), (5, "valid")]
 
@@ -141,9 +140,8 @@ def test_coco_hooks_on_a_roboflow_export_read_it_or_name_its_files(train, robofl
 def test_class_map_changes_the_labels_that_a_stock_dataset_trains_and_is_scored_on(tmp_path, tiny_overrides):
     body = COCO_HOOKS.format(train="instances_train2017.json")
     exp = get_exp(exp_file(tmp_path / "exp.py", body, "from yolox.data import COCODataset\n"))
-    exp.merge(tiny_overrides)
-    plain = find_data(exp, training=True)
-    mapped = plain.relabelled({"circle": None, "square": "angular", "triangle": "angular"})
+    plain = built(exp, *tiny_overrides).dataset
+    mapped = built(exp, "class_map", {"circle": None, "square": "angular", "triangle": "angular"}).dataset
     assert (plain.classes, mapped.classes) == (("circle", "square", "star", "triangle"), ("angular", "star"))
     for before, after in zip(plain.for_training(), mapped.for_training(), strict=True):
         source = mapped.images(after, exp.input_size)
@@ -154,13 +152,12 @@ def test_class_map_changes_the_labels_that_a_stock_dataset_trains_and_is_scored_
 @pytest.mark.parametrize(("name", "source"), [("own_dataset", "pull_item"), ("own_loader", "own loader")])
 def test_class_map_is_refused_where_the_users_code_gives_the_labels(name, source):
     exp = get_exp(EXPS / f"{name}.py")
-    exp.merge(["batch_size", "2"])
     with pytest.raises(UserError, match=f"class_map cannot change the labels that .*{source} gives"):
-        find_data(exp, training=True).relabelled({"0": None})
+        built(exp, "batch_size", 2, "class_map", {"0": None})
 
 
 def test_a_dataset_class_of_ones_own_is_augmented_and_scored():
-    run = assembled(get_exp(EXPS / "own_dataset.py"), *SMALL, *PLAIN)
+    run = built(get_exp(EXPS / "own_dataset.py"), *SMALL, *PLAIN)
     assert_boxes_are_on_the_squares(run.loader.trial_batch())
     truth = run.evaluator.annotations
     assert truth.areas.tolist() == [32 * 32] * 3
@@ -173,7 +170,7 @@ def test_a_dataset_class_of_ones_own_is_augmented_and_scored():
 def test_a_dataset_class_from_a_sibling_file_works_in_a_spawned_worker(tmp_path):
     file = tmp_path / "child.py"
     file.write_text(f"import sys\nsys.path.append({str(EXPS)!r})\nfrom own_dataset import Exp\nsys.path.pop()\n")
-    loader = assembled(get_exp(file), *SMALL, *PLAIN, "data_num_workers", 1).loader
+    loader = built(get_exp(file), *SMALL, *PLAIN, "data_num_workers", 1).loader
     before = multiprocessing.get_start_method()
     multiprocessing.set_start_method("spawn", force=True)
     try:
@@ -184,7 +181,7 @@ def test_a_dataset_class_from_a_sibling_file_works_in_a_spawned_worker(tmp_path)
 
 
 def test_a_loader_of_ones_own_is_run_resized_and_warns_on_resuming(logged):
-    run = assembled(get_exp(EXPS / "own_loader.py"), "batch_size", 2, "random_size", "4,4")
+    run = built(get_exp(EXPS / "own_loader.py"), "batch_size", 2, "random_size", "4,4")
     assert (type(run.loader), run.schedule.steps) == (OwnLoader, 4)
     batches = list(run.loader.load(range(4)))
     assert [batch.images.shape for batch in batches] == [(2, 128, 128, 3)] * 4
@@ -195,7 +192,7 @@ def test_a_loader_of_ones_own_is_run_resized_and_warns_on_resuming(logged):
 
 
 def test_mosaic_in_a_loader_of_ones_own_closes_on_time():
-    run = assembled(get_exp(EXPS / "own_loader.py"), *SMALL, "with_mosaic", True)
+    run = built(get_exp(EXPS / "own_loader.py"), *SMALL, "with_mosaic", True)
     with_mosaic, closing = run.loader.load(range(2))
     assert with_mosaic.targets.valid.sum() > 4
     assert_boxes_are_on_the_squares(closing)
@@ -245,7 +242,7 @@ def get_model(self):
 )
 def test_what_cannot_be_honoured_is_refused_by_name(body, named, tmp_path, tiny_overrides):
     with pytest.raises(UserError, match=named):
-        assembled(get_exp(exp_file(tmp_path / "exp.py", body)), *tiny_overrides)
+        built(get_exp(exp_file(tmp_path / "exp.py", body)), *tiny_overrides)
 
 
 def test_a_loader_of_ones_own_may_pad_a_batch_of_backgrounds_to_no_rows():

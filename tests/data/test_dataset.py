@@ -7,6 +7,7 @@ from PIL import Image
 
 from tests.data.formats.forms import coco_standard, voc_roboflow
 from tests.support.photos import photo
+from tests.support.plans import check_dataset
 from tests.support.scene import (
     SCENE,
     TRAIN,
@@ -19,7 +20,6 @@ from tests.support.scene import (
     voc_text,
     write,
 )
-from yolox_distill.commands.check_data import check_dataset
 from yolox_distill.data import repair
 from yolox_distill.data.dataset import Dataset, open_dataset
 from yolox_distill.errors import UserError

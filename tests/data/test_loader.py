@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import os
 import shutil
 from collections import namedtuple
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.builders import CPU, differences, leaves
-from yolox_distill.assembly.parts import loader_workers
+from tests.support.plans import built
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.data.loading import loader as loader_module
 from yolox_distill.data.loading.augment import Augmentation, Augmenter
@@ -135,10 +136,11 @@ def test_a_number_of_workers_that_the_user_gives_wins(tiny_data, monkeypatch):
 
     overridden = Exp()
     overridden.merge(["data_num_workers", "4"])
-    for module in ("assembly.parts", "data.loading.loader"):
-        monkeypatch.setattr(f"yolox_distill.{module}.usable_cores", lambda: 9)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(9), raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 9)
+    small = ("depth", 0.33, "width", 1 / 64, "input_size", 64, "batch_size", 4, "data_dir", tiny_data)
     exps = Exp(), get_exp(None, "yolox-nano"), Halving(), overridden
-    assert [loader_of(tiny_data, loader_workers(exp)).workers for exp in exps] == [9, 9, 2, 4]
+    assert [built(exp, *small).loader.workers for exp in exps] == [9, 9, 2, 4]
 
 
 class FrozenObjects:

@@ -3,14 +3,11 @@
 import pytest
 import torch
 
+import yolox_distill as yd
 from tests.support.builders import differences, predictions_from_raw, random_batch, run_outcome, tiny_network
-from tests.support.commands import assembled
-from tests.support.runs import stop_after
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.resolve import resolve
-from yolox_distill.assembly.trials import Trials
-from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
-from yolox_distill.commands.train import train
+from tests.support.plans import built
+from tests.support.runs import stop_after, watched_loops, watched_scoring
+from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.distill.downscaling import Downscaling
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.distill.teachers.frozen import TeacherOutput
@@ -52,38 +49,37 @@ def test_the_teachers_surest_box_lands_in_the_students_cell_in_the_students_pixe
 
 @pytest.mark.slow
 def test_the_input_size_as_teacher_size_changes_no_bit(tiny_exp, tiny_teacher):
-    tiny_exp.max_epoch, options = 1, TrainOptions(teacher=tiny_teacher)
-    without = run_outcome(train(tiny_exp, options).folder)
-    tiny_exp.override("teacher_size", "64")
-    assert not differences(without, run_outcome(train(tiny_exp, options).folder))
+    tiny_exp.merge(["max_epoch", "1"])
+    options = {"teacher": tiny_teacher}
+    without = run_outcome(yd.train(tiny_exp, **options).folder)
+    tiny_exp.merge(["teacher_size", "64"])
+    assert not differences(without, run_outcome(yd.train(tiny_exp, **options).folder))
 
 
 @pytest.mark.slow
-def test_it_works_with_every_method_size_and_teacher_and_resumes(
-    tiny_exp, tiny_teacher, large_teacher, tiny_data, monkeypatch
-):
+def test_it_works_with_every_method_size_and_teacher_and_resumes(tiny_exp, tiny_teacher, large_teacher, tiny_data):
     raw = str(tiny_data / "train2017")
     tiny_exp.merge(["teacher_size", "96", "random_size", "2,3", "unlabeled_dir", raw, "max_epoch", "1"])
     options = {"teacher": [tiny_teacher, large_teacher], "fp16": True}
     with pytest.raises(UserError, match=r"crosskd needs .* both at one input size"):
-        assembled(tiny_exp, "distill", "cwd,crosskd", **options)
+        built(tiny_exp, "distill", "cwd,crosskd", **options)
     tiny_exp.merge(["distill", ",".join(name for name in [*METHODS, "lad"] if name != "crosskd")])
-    result = train(tiny_exp, TrainOptions(**options))
+    result = yd.train(tiny_exp, **options)
     assert set(result.methods) == {*METHODS, "lad"} - {"crosskd"}
     unbroken = run_outcome(result.folder)
     assert unbroken["/latest_ckpt.pth/training/meter/skipped"] == 0
-    stop_after(1, tiny_exp, TrainOptions(**options), monkeypatch)
-    assert not differences(unbroken, run_outcome(train(tiny_exp, TrainOptions(**options, resume=True)).folder))
+    stop_after(1, tiny_exp, **options)
+    assert not differences(unbroken, run_outcome(yd.train(tiny_exp, **options, resume=True).folder))
 
 
-def test_a_much_larger_teacher_runs_at_its_own_size_and_the_baseline_gets_the_same_batches(
-    tiny_exp, large_teacher, tmp_path
-):
-    trials = Trials(tiny_exp, TrainOptions(teacher=large_teacher), tmp_path)
-    plan, alone = trials.begin(None, 0), resolve(*trials.alone(0))
-    assert (plan.teacher_test_size, plan.evaluator.size, plan.info.input_size) == ((128, 128), (64, 64), (64, 64))
-    assert plan.loader.trial_batch().images.shape[1:3] == (128, 128)
-    assert torch.equal(alone.loader.trial_batch().images, plan.loader.trial_batch().images) and alone.model.downscaling
+def test_a_much_larger_teacher_runs_at_its_own_size_and_the_baseline_gets_the_same_batches(tiny_exp, large_teacher):
+    with watched_loops() as loops, watched_scoring() as passes:
+        yd.compare(tiny_exp, teacher=large_teacher, seeds=1, max_epoch=1, batch_size=12)
+    sizes = {(isinstance(one.network, torch.nn.Module), one.evaluator.size) for one in passes}
+    assert {(False, (128, 128)), (True, (64, 64))} <= sizes and (False, (64, 64)) not in sizes
+    assert load_checkpoint(loops[0].folder.best).info.input_size == (64, 64)
+    distilled, alone = (loop.loader.trial_batch().images for loop in loops)
+    assert distilled.shape[1:3] == (128, 128) and torch.equal(alone, distilled) and loops[1].trainer.model.downscaling
 
 
 @pytest.mark.parametrize(
@@ -94,18 +90,20 @@ def test_the_size_chosen_for_an_oblong_input_has_its_shape(size, chosen, tiny_ex
     info = ModelInfo(Architecture(0.33, 0.0625, False, 4), None, (640, 640), (640, 640))
     save_checkpoint(teacher := tmp_path / "teacher.pth", tiny_network(0.0625, 4), info)
     tiny_exp.merge(["input_size", size])
-    plan = resolve(tiny_exp, TrainOptions(teacher=teacher))
-    assert plan.teacher_test_size == chosen and plan.model.downscaling.student_sizes == {chosen: plan.exp.input_size}
+    plan = built(tiny_exp, teacher=teacher)
+    assert plan.settings.teacher_size == chosen and plan.model.downscaling.student_sizes == {
+        chosen: plan.settings.input_size
+    }
 
 
 def test_the_users_size_wins_and_a_named_recipe_only_gets_a_suggestion(tiny_exp, large_teacher, logged):
-    assert not assembled(tiny_exp, "distill", "cwd", teacher=large_teacher).model.downscaling
+    assert not built(tiny_exp, "distill", "cwd", teacher=large_teacher).model.downscaling
     assert any("Try teacher_size 128" in line for line in logged)
-    plan = assembled(tiny_exp, "teacher_size", 128, "random_size", "2,3", teacher=large_teacher)
+    plan = built(tiny_exp, "teacher_size", 128, "random_size", "2,3", teacher=large_teacher)
     assert plan.model.downscaling.student_sizes == {(128, 128): (64, 64), (192, 192): (96, 96)}
 
 
 @pytest.mark.parametrize(("size", "message"), [("32", "must be larger"), ("128,64", "Set it to 128")])
 def test_a_size_that_does_not_fit_is_refused(size, message, tiny_exp, tiny_teacher):
     with pytest.raises(UserError, match=message):
-        assembled(tiny_exp, "teacher_size", size, teacher=tiny_teacher)
+        built(tiny_exp, "teacher_size", size, teacher=tiny_teacher)

@@ -3,14 +3,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+import yolox_distill as yd
 from tests.commands.test_teachers import loaded
 from tests.distill.test_foreign import with_teacher
 from tests.precision.test_cuda_path import fake_cuda, move
 from tests.support.builders import differences, numbered_teacher, predictions_from_raw, run_outcome, tiny_network
-from tests.support.commands import CPU, assembled
+from tests.support.commands import CPU
+from tests.support.plans import built
 from tests.support.runs import stop_after
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.commands.train import train
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.distill.teachers.ensemble import average_predictions
 from yolox_distill.errors import UserError
@@ -53,7 +53,7 @@ def test_the_same_teacher_twice_gives_the_prediction_losses_of_giving_it_once(ti
     tiny_exp.merge(["data_dir", str(assets / "data/bccd"), "input_size", "256", "batch_size", "2"])
     terms, teacher = [], assets / "weights/bccd_nano_best_ckpt.pth"
     for teachers in ([teacher], [teacher, teacher]):
-        run = assembled(tiny_exp, "distill", "objectness,bckd,lad", teacher=teachers)
+        run = built(tiny_exp, "distill", "objectness,bckd,lad", teacher=teachers)
         terms.append(
             all_terms(compute_losses(run.model, run.teacher, run.loader.trial_batch(), StepPlan(0), CPU).terms)
         )
@@ -65,28 +65,26 @@ def test_each_teacher_has_adapters_of_its_own_and_a_stranger_gives_only_features
     tiny_exp, tiny_teacher, other_teacher, tmp_path
 ):
     teachers = [numbered_teacher(tmp_path / "stranger.pth", "xy"), tiny_teacher, other_teacher]
-    losses = assembled(tiny_exp, "distill", "objectness,cwd,crosskd", teacher=teachers).model.losses
+    losses = built(tiny_exp, "distill", "objectness,cwd,crosskd", teacher=teachers).losses
     assert [copy.adapters.levels[0].out_channels for copy in losses["cwd"].copies] == [16, 32, 48]
     assert list(losses["crosskd"].by_index) == [1, 2]
     assert type(losses["objectness"]) is METHODS["objectness"]
 
 
 @pytest.mark.slow
-def test_two_teachers_resume_exactly_in_float16_and_in_their_order_only(
-    tiny_exp, tiny_teacher, other_teacher, monkeypatch
-):
-    options = TrainOptions(teacher=[tiny_teacher, other_teacher], fp16=True)
-    unbroken = run_outcome(train(tiny_exp, options).folder)
-    stop_after(2, tiny_exp, options, monkeypatch)
+def test_two_teachers_resume_exactly_in_float16_and_in_their_order_only(tiny_exp, tiny_teacher, other_teacher):
+    options = {"teacher": [tiny_teacher, other_teacher], "fp16": True}
+    unbroken = run_outcome(yd.train(tiny_exp, **options).folder)
+    stop_after(2, tiny_exp, **options)
     with pytest.raises(UserError, match="the teacher was"):
-        train(tiny_exp, replace(options, teacher=[other_teacher, tiny_teacher], resume=True))
-    assert not differences(unbroken, run_outcome(train(tiny_exp, replace(options, resume=True)).folder))
+        yd.train(tiny_exp, **options | {"teacher": [other_teacher, tiny_teacher], "resume": True})
+    assert not differences(unbroken, run_outcome(yd.train(tiny_exp, **options, resume=True).folder))
 
 
 @pytest.mark.slow
 def test_every_kind_of_teacher_and_unlabelled_images_take_the_cuda_path(tiny_exp, tiny_teacher, tmp_path):
     partial = numbered_teacher(tmp_path / "t.pth", ("moon", "circle"))
-    run = assembled(with_teacher(tiny_exp), "distill", ",".join([*METHODS, "lad"]), teacher=[tiny_teacher, partial])
+    run = built(with_teacher(tiny_exp), "distill", ",".join([*METHODS, "lad"]), teacher=[tiny_teacher, partial])
     assert run.teacher.predictors == [0, 1]
     run.model.uses_pseudo_labels = True
     with fake_cuda() as precision:
@@ -103,4 +101,4 @@ def test_every_kind_of_teacher_and_unlabelled_images_take_the_cuda_path(tiny_exp
 
 def test_a_teacher_that_no_method_would_use_is_refused(tiny_exp, tiny_teacher):
     with pytest.raises(UserError, match="No method would learn from the Exp's FeatureTeacher"):
-        assembled(with_teacher(tiny_exp), "distill", "objectness", teacher=tiny_teacher)
+        built(with_teacher(tiny_exp), "distill", "objectness", teacher=tiny_teacher)

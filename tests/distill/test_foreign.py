@@ -4,12 +4,10 @@ import pytest
 import torch
 from torch import nn
 
+import yolox_distill as yd
 from tests.support.builders import CPU, differences, run_outcome
-from tests.support.commands import assembled
-from tests.support.runs import stop_after
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.run import assemble
-from yolox_distill.commands.train import train
+from tests.support.plans import built
+from tests.support.runs import stop_after, watched_loops
 from yolox_distill.distill import FeatureTeacher
 from yolox_distill.distill.teachers.foreign import load_hub_teacher, maps_at_strides
 from yolox_distill.distill.teachers.frozen import Teacher
@@ -50,16 +48,23 @@ def test_maps_are_matched_by_stride_and_not_by_order():
 
 
 @pytest.mark.slow
-def test_the_exps_own_module_teaches_and_resumes_exactly(tiny_exp, monkeypatch):
-    exp, options = with_teacher(tiny_exp), TrainOptions(bf16=True)
+def test_the_exps_own_module_teaches_and_resumes_exactly(tiny_exp):
+    exp, options = with_teacher(tiny_exp), {"bf16": True}
     exp.merge(["random_size", "2,3"])
-    unbroken = run_outcome(train(exp, options).folder)
+    unbroken = run_outcome(yd.train(exp, **options).folder)
     assert unbroken["/metrics/0/loss/total"] > sum(
         unbroken[f"/metrics/0/loss/{term}"] for term in ("iou", "obj", "cls")
     )
-    stop_after(2, exp, options, monkeypatch)
-    assert not differences(unbroken, run_outcome(train(exp, TrainOptions(bf16=True, resume=True)).folder))
-    assert assembled(exp, alone=True).teacher is None
+    stop_after(2, exp, **options)
+    assert not differences(unbroken, run_outcome(yd.train(exp, bf16=True, resume=True).folder))
+
+
+@pytest.mark.slow
+def test_the_baseline_of_a_comparison_has_neither_the_exps_teacher_nor_unlabelled_images(tiny_exp, tiny_data):
+    with watched_loops() as loops:
+        yd.compare(with_teacher(tiny_exp), unlabeled=tiny_data / "train2017", seeds=1, max_epoch=1, batch_size=12)
+    had = [(one.trainer.teacher is not None, one.loader.trial_batch().targets.labelled is not None) for one in loops]
+    assert had == [(True, True), (False, False)]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +77,7 @@ def test_the_exps_own_module_teaches_and_resumes_exactly(tiny_exp, monkeypatch):
 )
 def test_a_module_that_cannot_teach_is_refused(tiny_exp, build, message):
     with pytest.raises(UserError, match=message):
-        assembled(with_teacher(tiny_exp, build))
+        built(with_teacher(tiny_exp, build))
 
 
 @pytest.mark.parametrize(("name", "module", "extra"), [(RESNET, "timm", "timm"), (DINO, "transformers", "hf")])
@@ -116,9 +121,9 @@ def test_dinov2_gives_its_own_patch_tokens_on_the_students_grid(hub):
 def test_both_real_models_teach_together_under_autocast_as_in_float32(hub, tiny_exp, half):
     pytest.importorskip("transformers")
     tiny_exp.merge(["batch_size", "1"])
-    run = assembled(tiny_exp, teacher=[RESNET, DINO], **{half: True})
-    checked = assemble(run)[1]
-    (name,) = run.model.losses
+    run = built(tiny_exp, teacher=[RESNET, DINO], **{half: True})
+    checked = run.preflight()
+    (name,) = run.losses
     assert not checked.islands
     assert checked.half_terms[name] == pytest.approx(checked.float32_terms[name], rel=0.1)
 

@@ -10,15 +10,13 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from tests.data.formats.forms import FORMS
-from yolox_distill.assembly import parts
-from yolox_distill.assembly.resume import recorded_settings
+from tests.support.plans import built
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.data.table import Annotations, TextColumn
 from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.thresholds import study_thresholds
 from yolox_distill.evaluators.voc import voc_scores
-from yolox_distill.exp import Exp
 from yolox_distill.inference.detections import DetectionTable
 
 METRICS = ("coco", "voc07", "voc")
@@ -120,14 +118,13 @@ def test_the_cap_follows_the_fullest_image_and_class_and_is_named(boxes, classes
     assert (f"Up to {cap} detections" in scores.report()) == (cap != 100)
 
 
-def test_a_cap_that_the_user_sets_holds_even_at_its_default_value():
-    truth, exp = tray(144), Exp()
-    found = detected(given_back(truth))
-    assert parts.evaluator(exp, truth, 1).score(found).ap == pytest.approx(1)
-    assert recorded_settings(exp)["settings"]["max_dets"] == 100  # as in earlier runs, which so resume
-    exp.merge(["max_dets", "100"])
+def test_a_cap_that_the_user_sets_holds_even_at_its_default_value(tiny_exp):
+    truth = tray(144)
+    unset, given = built(tiny_exp), built(tiny_exp, "max_dets", 100)
+    aps = [replace(run.evaluator, annotations=truth).score(detected(given_back(truth))).ap for run in (unset, given)]
     # A recall of 100 in 144 reaches 70 of the 101 points.
-    assert parts.evaluator(exp, truth, 1).score(found).ap == pytest.approx(70 / 101)
+    assert aps == pytest.approx([1, 70 / 101])
+    assert unset.settings.max_dets == 100  # as in earlier runs, which so resume
 
 
 @pytest.mark.parametrize(("images", "classes"), [(6, 2), (12, 150)])

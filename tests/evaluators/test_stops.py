@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+import yolox_distill as yd
 from tests.support.builders import differences, run_outcome
 from tests.support.commands import CPU, command
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.commands.train import train
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators import evaluator as evaluating
@@ -86,7 +85,7 @@ def test_a_young_network_that_overflows_in_validation_trains_on(tiny_exp, monkey
     candidates = evaluating.candidates
     monkeypatch.setattr(evaluating, "candidates", lambda output: candidates(output) * torch.nan)
     tiny_exp.merge(["max_epoch", "1", "batch_size", "12"])
-    assert (train(tiny_exp, TrainOptions()).folder / "pictures/validation.jpg").is_file()
+    assert (yd.train(tiny_exp).folder / "pictures/validation.jpg").is_file()
     assert any("not finite on 5 of 5 images" in line for line in logged)
 
 

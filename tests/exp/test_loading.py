@@ -6,14 +6,12 @@ from types import ModuleType
 import pytest
 import torch
 
-from tests.support.commands import assembled, command, exp_file
+from tests.support.commands import command, exp_file
+from tests.support.plans import SETTING_NAMES, built
 from tests.support.scene import write
 from yolox_distill import models
-from yolox_distill.assembly.run import build_trainer
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, get_exp
-from yolox_distill.exp.presets import PRESETS
-from yolox_distill.exp.settings import setting_types
 
 ROOT = Path(__file__).parents[2]
 
@@ -69,7 +67,7 @@ def test_a_parent_may_come_from_the_working_folder_or_from_yolox(source, tmp_pat
 def test_an_error_shows_the_users_own_line(body, message, tmp_path, tiny_overrides):
     write(tmp_path / "sibling.py", "\nundefined")
     with pytest.raises(UserError, match=message):
-        build_trainer(assembled(get_exp(exp_file(tmp_path / "exp.py", body)), *tiny_overrides), 1.0)
+        built(get_exp(exp_file(tmp_path / "exp.py", body)), *tiny_overrides).make_trainer()
 
 
 def test_an_error_in_the_middle_of_a_run_shows_the_line_too(tmp_path, tiny_overrides, capsys):
@@ -83,7 +81,7 @@ def test_a_file_without_an_exp_is_refused(tmp_path):
         get_exp(write(tmp_path / "exp.py", "from yolox.exp import Exp"))
 
 
-def test_near_misses_get_one_warning_and_other_attributes_none(tmp_path, logged):
+def test_near_misses_get_one_warning_and_other_attributes_none(tiny_overrides, tmp_path, logged):
     body = """
     max_epochs, nms_thre, scale = 3, 0.5, (1, 2)
     train_dir, val_name, dataset_name, test_images, cls_names_file = "a", "b", "c", "d", "e"
@@ -91,9 +89,8 @@ def test_near_misses_get_one_warning_and_other_attributes_none(tmp_path, logged)
     def get_labels(self): pass
     """
     exp = get_exp(exp_file(tmp_path / "exp.py", body))
-    exp.check()
-    exp.check()
-    meant = [line.rpartition("Did you mean ")[2].strip("?\n") for line in logged]
+    built(exp, *tiny_overrides)
+    meant = [line.rpartition("Did you mean ")[2].strip("?\n") for line in logged if line.startswith("WARNING")]
     assert meant == ["max_epoch", "nmsthre", "mosaic_scale", "get_data_loader"]
 
 
@@ -108,10 +105,10 @@ def test_presets_have_the_published_sizes(size, parameters, side):
     assert exp.test_size == (side, side)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", [*(f"yolox-{size}" for size in ("nano", "tiny", "s", "m", "l", "x")), "yolov3"])
 def test_the_default_files_are_the_presets(name):
     by_file, by_name = get_exp(ROOT / "exps" / "default" / f"{name.replace('-', '_')}.py"), get_exp(exp_name=name)
-    assert [getattr(by_file, key) for key in setting_types()] == [getattr(by_name, key) for key in setting_types()]
+    assert [getattr(by_file, key) for key in SETTING_NAMES] == [getattr(by_name, key) for key in SETTING_NAMES]
 
 
 def test_an_unknown_preset_gets_a_suggestion():

@@ -4,17 +4,26 @@ from pathlib import Path
 
 import pytest
 
-from yolox_distill.assembly import parts
+import yolox_distill as yd
+from tests.support.plans import SETTING_NAMES, built, planned, requested
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
-from yolox_distill.exp.settings import setting_types
 
 
 def merged(*overrides, exp_class=Exp):
     exp = exp_class()
     exp.merge(overrides)
-    exp.check()
-    return exp
+    return requested(yd.train, exp).settings
+
+
+def schedule_of(steps_per_epoch, data, *overrides):
+    class OwnLoader(Exp):
+        depth, width = 0.33, 1 / 64
+
+        def get_data_loader(self, batch_size, is_distributed):
+            return [None] * steps_per_epoch
+
+    return built(OwnLoader(), "data_dir", data, "input_size", 64, *overrides).schedule
 
 
 @pytest.mark.parametrize(
@@ -63,29 +72,33 @@ def test_a_users_own_attributes_can_be_overridden():
         augment_more, sides = True, (1, 2)
 
     exp = merged("augment_more", "False", "sides", "3,4", exp_class=Mine)
-    assert (exp.own_settings(), exp.augment_more, exp.sides) == (["augment_more", "sides"], False, (3, 4))
+    assert ([key for key in vars(exp) if key not in SETTING_NAMES], exp.augment_more, exp.sides) == (
+        ["augment_more", "sides"],
+        False,
+        (3, 4),
+    )
 
 
 def test_a_new_exp_has_neither_model_nor_optimizer():
     assert not hasattr(Exp(), "model") and not hasattr(Exp(), "optimizer")
 
 
-def test_the_default_schedule_is_yoloxs():
-    schedule = parts.schedule(merged(), 100)
+def test_the_default_schedule_is_yoloxs(tiny_data):
+    schedule = schedule_of(100, tiny_data)
     rates = [schedule.rates.update_lr(step) for step in (1, 250, 500, 14_500, 28_500)]
     assert rates == pytest.approx([4e-8, 0.0025, 0.01, 0.00525, 0.0005])
     assert schedule.mosaic_steps == 28_500
 
 
 @pytest.mark.parametrize("epochs", [1, 2, 3, 10, 15, 20])
-def test_a_short_run_has_mosaic_and_reaches_its_peak_rate_early(epochs, logged):
-    schedule = parts.schedule(merged("max_epoch", str(epochs)), 40)
+def test_a_short_run_has_mosaic_and_reaches_its_peak_rate_early(epochs, tiny_data, logged):
+    schedule = schedule_of(40, tiny_data, "max_epoch", epochs)
     rates = [schedule.at(step).rate for step in range(schedule.steps)]
     assert schedule.mosaic_steps >= schedule.steps / 2
     assert (schedule.closing_epochs > 0) == (epochs > 1)
     assert max(rates) == pytest.approx(0.01) and rates.index(max(rates)) < schedule.steps / 4
     assert rates[-1] == pytest.approx(0.0005)
-    assert "shrinks" in logged[0]
+    assert "shrinks" in "".join(logged)
 
 
 @pytest.mark.parametrize(
@@ -97,12 +110,12 @@ def test_a_short_run_has_mosaic_and_reaches_its_peak_rate_early(epochs, logged):
         (["input_size", "96"], (64, 64), (128, 128)),
     ],
 )
-def test_training_sizes(overrides, smallest, largest):
-    sizes = parts.training_sizes(merged(*overrides))
+def test_training_sizes(overrides, smallest, largest, tiny_data):
+    sizes = planned(Exp(), "data_dir", tiny_data, "depth", 0.33, "width", 1 / 64, *overrides).training_sizes
     assert (sizes[0], sizes[-1]) == (smallest, largest)
 
 
 def test_the_manual_lists_every_setting_with_its_default():
     manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text("utf-8")
     listed = {key: ast.literal_eval(text) for key, text in re.findall(r"^\| `(\w+)` \| `(.+?)` \|", manual, re.M)}
-    assert listed == {key: getattr(Exp, key) for key in setting_types()}
+    assert listed == {key: getattr(Exp, key) for key in SETTING_NAMES}

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from tests.models.stock import assert_is_the_peers, filled, image
-from tests.support.commands import assembled, command, exp_file, scored
+from tests.support.commands import command, exp_file, scored
+from tests.support.plans import built
+from tests.support.runs import evaluated
 from yolox_distill import models
-from yolox_distill.assembly.networks import open_model
-from yolox_distill.assembly.run import build_trainer
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.checkpoint.weights import for_plain_input, read_architecture
 from yolox_distill.exp import get_exp
@@ -53,23 +53,23 @@ def test_a_checkpoint_of_ours_describes_it(tmp_path):
 
 def test_yoloxs_exp_file_fine_tunes_its_weights(weights, network, tmp_path, tiny_overrides):
     exp = get_exp(exp_file(tmp_path / "yolov3.py", DARKNET_EXP))
-    run = assembled(exp, *tiny_overrides, "batch_size", 2, "ema", False, checkpoint=weights)
+    run = built(exp, *tiny_overrides, "batch_size", 2, "ema", False, checkpoint=weights)
     assert run.info.architecture == Architecture.darknet53(4)
-    first, loaded = (one.backbone.backbone.stem[0].conv.weight for one in (run.model.student, network))
+    first, loaded = (one.backbone.backbone.stem[0].conv.weight for one in (run.student, network))
     assert torch.equal(first, loaded)
-    assert build_trainer(run, 1.0).step(run.loader.trial_batch(), run.schedule.at(1)).good
+    assert run.make_trainer().step(run.loader.trial_batch(), run.schedule.at(1)).good
     assert not torch.equal(first, loaded)
 
 
 def test_its_weights_teach_without_an_exp(weights, tiny_exp):
-    run = assembled(tiny_exp, teacher=weights)
+    run = built(tiny_exp, teacher=weights)
     assert run.teacher.spec.stage_widths == {4: 128, 8: 256, 16: 512, 32: 512}
-    assert build_trainer(run, 1.0).step(run.loader.trial_batch(), run.schedule.at(1)).good
+    assert run.make_trainer().step(run.loader.trial_batch(), run.schedule.at(1)).good
 
 
 @pytest.mark.parametrize("preset", [None, "yolov3"])
-def test_its_weights_open_as_the_peers_network(weights, preset):
-    opened = open_model(weights, preset and get_exp(exp_name=preset)).network
+def test_its_weights_open_as_the_peers_network(weights, preset, tiny_data):
+    opened = evaluated(weights, exp=preset, data=tiny_data, test_size=32).network
     assert_is_the_peers("Darknet53", opened, 1e3 * opened(image()).raw_boxes.detach(), opened.backbone)
 
 

@@ -1,13 +1,13 @@
 """The same promises on a real GPU."""
 
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed as dist
 from torchvision.ops import box_iou
 
+import yolox_distill as yd
 from tests.support.builders import (
     CPU,
     DTYPES,
@@ -21,12 +21,9 @@ from tests.support.builders import (
     tiny_parts,
     trainer_for,
 )
+from tests.support.plans import explain, joined
 from tests.support.processes import Run, end_all
 from tests.support.runs import stop_after
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.cli.ranks import joined
-from yolox_distill.cli.reporting import explain
-from yolox_distill.commands.train import train
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.inference.detector import Detector
 from yolox_distill.losses import simota
@@ -103,7 +100,7 @@ def test_the_assignment_is_yoloxs(gpu, assets, name):
 
 def test_a_whole_run_with_workers_pinned_memory_and_multi_scale(gpu, tiny_exp, tiny_teacher, dtype):
     tiny_exp.merge(["data_num_workers", "2", "random_size", "2,4"])
-    result = train(tiny_exp, TrainOptions(teacher=tiny_teacher, device=str(gpu), **half_flags(dtype)))
+    result = yd.train(tiny_exp, teacher=tiny_teacher, device=str(gpu), **half_flags(dtype))
     assert torch.load(result.folder / "latest_ckpt.pth")["training"]["trainer"]["ema_updates"] >= 4
 
 
@@ -123,12 +120,12 @@ def test_the_losses_are_the_cpus(gpu, dtype, depthwise):
     assert cwd == pytest.approx(cpu_cwd, rel=0.1)
 
 
-def test_a_run_resumes_on_the_gpu_and_then_on_the_cpu(gpu, tiny_exp, tiny_teacher, monkeypatch):
+def test_a_run_resumes_on_the_gpu_and_then_on_the_cpu(gpu, tiny_exp, tiny_teacher):
     tiny_exp.merge(["optimizer_name", "adamw"])
-    options = TrainOptions(teacher=tiny_teacher, device=str(gpu), fp16=True)
-    stop_after(2, tiny_exp, options, monkeypatch)
-    stop_after(2, tiny_exp, replace(options, resume=True), monkeypatch)
-    outcome = run_outcome(train(tiny_exp, TrainOptions(teacher=tiny_teacher, device="cpu", resume=True)).folder)
+    options = {"teacher": tiny_teacher, "device": str(gpu), "fp16": True}
+    stop_after(2, tiny_exp, **options)
+    stop_after(2, tiny_exp, **options, resume=True)
+    outcome = run_outcome(yd.train(tiny_exp, teacher=tiny_teacher, device="cpu", resume=True).folder)
     state = {path.removeprefix("/latest_ckpt.pth/training/"): value for path, value in outcome.items()}
     assert state["trainer/optimizer/state/0/step"] == state["trainer/ema_updates"] == 6 - state["meter/skipped"] >= 5
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from tests.precision import layers
 from tests.support.builders import CPU, random_batch, tiny_network, tiny_parts, trainer_for
-from yolox_distill.cli.reporting import explain
+from tests.support.plans import explain
 from yolox_distill.errors import UserError
 from yolox_distill.precision import Precision, float32_function
 from yolox_distill.precision.islands import make_islands

@@ -1,14 +1,13 @@
 """Running commands in this process, and writing Exp files."""
 
+import argparse
 import json
 import textwrap
+from unittest import mock
 
 import pytest
 
 from tests.support.scene import SCENE, TRAIN, VAL, draw_all, voc_text, write
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.resolve import resolve
-from yolox_distill.assembly.run import load_weights
 from yolox_distill.cli import main
 from yolox_distill.precision import Precision
 
@@ -28,12 +27,20 @@ def scored(folder, *words):
     return json.loads((folder / "scores.json").read_text())
 
 
-def assembled(exp, *overrides, **options):
-    """The plan of a run, with its student's weights loaded."""
-    exp.merge([str(word) for word in overrides])
-    plan = resolve(exp, TrainOptions(device="cpu", **options))
-    load_weights(plan)
-    return plan
+def parser_of(*name):
+    """The parser whose help the command prints, or without a name the program's own."""
+    with mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as print_help:
+        assert command(*name, "--help") == 0
+    return print_help.call_args.args[0]
+
+
+def command_names():
+    return next(list(action.choices) for action in parser_of()._actions if action.choices)
+
+
+def flags():
+    """The flags of each command, with those that its help hides."""
+    return {name: set(parser_of(name)._option_string_actions) for name in command_names()}
 
 
 def exp_file(path, body, head=""):

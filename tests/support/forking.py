@@ -9,7 +9,7 @@ import sys
 import torch
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload([__name__, "yolox_distill.api", "yolox_distill.cli.entry", "torch.distributed.run"])
+_SERVER.set_forkserver_preload([__name__, "tests.support.runs", "tests.support.plans", "torch.distributed.run"])
 
 
 class ForkedProgram:

@@ -7,9 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import yolox_distill as yd
 from tests.support.builders import differences, leaves, random_batch, tiny_parts, trainer_for
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.commands.train import train
 from yolox_distill.distill import DistillLoss
 from yolox_distill.distill.downscaling import Downscaling
 from yolox_distill.distill.methods import METHODS
@@ -163,8 +162,8 @@ def test_an_optimizer_that_is_not_fused_runs_eagerly(logged):
 
 
 def test_the_flag_warns_on_a_cpu_and_trains(tiny_exp, logged):
-    tiny_exp.max_epoch = 1
-    assert train(tiny_exp, TrainOptions(cuda_graph=True)).best_checkpoint.is_file()
+    tiny_exp.merge(["max_epoch", "1"])
+    assert yd.train(tiny_exp, cuda_graph=True).best_checkpoint.is_file()
     assert any("not as a CUDA graph, because the run is not on a GPU" in line for line in logged)
 
 

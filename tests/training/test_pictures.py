@@ -8,14 +8,12 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import yolox_distill as yd
 from tests.support.builders import CPU, differences, predictions_from_raw, random_batch, run_outcome, tiny_network
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.commands import train as workflow
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.data.table import TextColumn
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.precision import Precision
-from yolox_distill.training.loop import LoopSettings
 from yolox_distill.training.monitor import Monitor
 from yolox_distill.training.pictures import Pictures
 
@@ -109,34 +107,27 @@ def test_a_picture_that_cannot_be_saved_warns_once_and_stops_nothing(evaluator, 
     assert sum("goes on without pictures" in line for line in logged) == 1
 
 
-def trained(exp, monkeypatch, name, pictures=None, figure_name="AP"):
-    """A run whose monitor and loop have these arguments, whatever the workflow would give them."""
-
-    def monitor(schedule, batch_size, trackers, *_, **__):
-        return Monitor(schedule, batch_size, trackers, False, figure_name, pictures)
-
-    monkeypatch.setattr(workflow, "Monitor", monitor)
-    monkeypatch.setattr(workflow, "LoopSettings", lambda **given: LoopSettings(**given | {"figure_name": figure_name}))
-    exp.exp_name = name
-    return workflow.train(exp, TrainOptions()).folder
-
-
 @pytest.mark.slow
-def test_pictures_reach_tensorboard_and_change_no_result(tiny_exp, evaluator, tmp_path, monkeypatch):
-    pictures = Pictures(tmp_path / "pictures", evaluator, Precision(CPU), tiny_network(num_classes=4).eval())
-    drawn, plain = trained(tiny_exp, monkeypatch, "drawn", pictures), trained(tiny_exp, monkeypatch, "plain")
+def test_pictures_reach_tensorboard_and_change_no_result(tiny_exp, tiny_teacher, monkeypatch):
+    drawn = yd.train(tiny_exp, teacher=tiny_teacher, distill="objectness").folder
+    for name in ("first_batch", "validation"):
+        monkeypatch.setattr(Pictures, name, lambda *_: None)
+    plain = yd.train(tiny_exp, teacher=tiny_teacher, distill="objectness", exp_name="plain").folder
     assert not differences(run_outcome(drawn), run_outcome(plain))
 
     events = EventAccumulator(str(drawn / "tensorboard")).Reload()
     assert [event.step for event in events.Images("pictures/first_batch")] == [0]
     assert [event.step for event in events.Images("pictures/validation")] == [3, 6]
     last = events.Images("pictures/validation")[-1]
-    assert last.encoded_image_string == (tmp_path / "pictures/validation.jpg").read_bytes()
+    assert last.encoded_image_string == (drawn / "pictures/validation.jpg").read_bytes()
 
 
-def test_agreement_is_never_called_ap(tiny_exp, monkeypatch, logged):
-    tiny_exp.max_epoch = 1
-    folder = trained(tiny_exp, monkeypatch, "run", figure_name="agreement")
+def test_agreement_is_never_called_ap(tiny_exp, tiny_data, tmp_path, logged):
+    teacher = tiny_network(0.0625, num_classes=4)
+    teacher.head.initialize_biases(0.9)  # It finds something everywhere.
+    torch.save(teacher.state_dict(), tmp_path / "teacher.pth")
+    images = {"data_dir": None, "unlabeled": tiny_data / "train2017"}
+    folder = yd.train(tiny_exp, teacher=tmp_path / "teacher.pth", **images, max_epoch=1).folder
     line, tables = next(logged[at : at + 2] for at, line in enumerate(logged) if "validation: " in line)
     assert "validation: agreement 0.00 (best 0.00)" in line and "agreement50" in tables.partition("class")[2]
     assert "AP" not in line + tables and "AR" not in tables

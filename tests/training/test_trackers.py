@@ -12,8 +12,7 @@ from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import RecordWriter, SummaryWriter
 
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.commands.train import train
+import yolox_distill as yd
 from yolox_distill.errors import UserError
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.trackers import (
@@ -114,7 +113,7 @@ def test_no_failure_of_a_tracker_ends_the_run(method, tiny_exp, monkeypatch, log
     close = TensorBoardTracker.close
     monkeypatch.setattr(TensorBoardTracker, method, (lambda *both: fail(close(*both))) if method == "close" else fail)
     tiny_exp.merge(["max_epoch", "1", "batch_size", "12"])
-    result = train(tiny_exp, TrainOptions())
+    result = yd.train(tiny_exp)
     assert "val/AP" in read_metrics(result.folder / "metrics.jsonl")[-1]
     assert sum("the server is down" in line for line in logged) == 1
 
@@ -125,8 +124,8 @@ def test_mlflow_gets_one_run_across_a_resume(tiny_exp, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     mlflow = pytest.importorskip("mlflow")
     for epochs in (1, 2):
-        tiny_exp.max_epoch = epochs
-        train(tiny_exp, TrainOptions(tracker="mlflow", resume=epochs == 2))
+        tiny_exp.merge(["max_epoch", str(epochs)])
+        yd.train(tiny_exp, tracker="mlflow", resume=epochs == 2)
     client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("yolox_distill").experiment_id])
     assert (run.info.status, run.data.params["width"]) == ("FINISHED", "0.0625")
@@ -195,10 +194,10 @@ def test_pictures_leave_the_machine_only_when_asked_for(name, store, asked, libr
 
 def test_upload_pictures_reaches_the_tracker(libraries, tiny_exp):
     tiny_exp.merge(["max_epoch", "1", "batch_size", "12"])
-    train(tiny_exp, TrainOptions(tracker="wandb", upload_pictures=True))
+    yd.train(tiny_exp, tracker="wandb", upload_pictures=True)
     assert libraries.Image.call_count == 2
     with pytest.raises(UserError, match="is for --logger mlflow or wandb"):
-        TrainOptions(upload_pictures=True)
+        yd.train(tiny_exp, upload_pictures=True)
 
 
 def test_wandb_gets_a_repeated_step_once(libraries, tmp_path):
@@ -212,4 +211,4 @@ def test_wandb_gets_a_repeated_step_once(libraries, tmp_path):
 def test_a_missing_extra_is_named_before_any_work(tiny_exp, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(UserError, match=r"--logger wandb needs wandb.*yolox_distill\[wandb\]"):
-        train(tiny_exp, TrainOptions(tracker="wandb"))
+        yd.train(tiny_exp, tracker="wandb")

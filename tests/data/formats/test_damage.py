@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tests.data.formats.forms import FORMS
+from tests.support.plans import check_dataset
 from tests.support.scene import SCENE, coco_document, draw_all, write
-from yolox_distill.commands.check_data import check_dataset
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
 
