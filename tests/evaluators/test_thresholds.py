@@ -7,11 +7,10 @@ from PIL import Image
 
 from tests.evaluators.test_scoring import HIT_REPEAT_HIT, THREE, detected, noisy_scene, table
 from tests.support.commands import CPU, scored
-from yolox_distill.evaluators.coco import coco_scores
-from yolox_distill.evaluators.matching import confusions
+from yolox_distill.evaluators.metrics import coco_scores
 from yolox_distill.evaluators.plots import draw_plots
-from yolox_distill.evaluators.thresholds import study_thresholds
-from yolox_distill.inference.latency import latency_ms
+from yolox_distill.evaluators.thresholds import confusions, study_thresholds
+from yolox_distill.exporting.costs import latency_ms
 
 
 def test_the_curves_give_pycocotools_ap50_with_crowds_and_difficult_boxes():

@@ -1,17 +1,25 @@
-"""Reading a network's class order from what it calls the labelled boxes that it finds.
+"""Lining a network's classes up with the data's: by name, or else by what it calls the labelled boxes that it finds.
 
-No order is chosen for its AP, which would flatter a weak network: each class needs a clear majority of its own.
+Each such box is a vote for one output. No order is chosen for its AP, which would flatter a weak network: each class
+needs a clear majority of its own.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from yolox_distill.data.classes import match_names
+from yolox_distill.data.table import Annotations
+from yolox_distill.evaluators.metrics import SAME_OBJECT, box_overlaps
+from yolox_distill.inference.detections import DetectionTable
+
 Votes = NDArray[np.float64]  # boxes, by the data's class and the network's output
 Labels = list[int]  # an order: the data's class for each of the network's outputs, or -1
 
+CONFIDENT = 0.1  # the lowest score that votes
 _MAJORITY = 0.6
 _DOUBT = 3  # votes that are counted against every output, so that a majority takes five boxes or more
 _FEWEST_VOTES = 5
@@ -19,8 +27,28 @@ _HARDLY_EVER, _SELDOM = 0.1, 0.2
 
 
 class Reading(NamedTuple):
+    """The class order that was read from the votes."""
+
     labels: Labels
     is_whole: bool  # else they are only the part that the votes show
+
+
+def in_classes(table: Annotations, classes: Sequence[str]) -> Annotations:
+    """Returns the table with its labels matched to `classes` by name, and without the boxes of any other class."""
+    labels = np.array(match_names(table.classes, classes), dtype=np.int32)[table.labels]
+    return replace(table, classes=tuple(classes), labels=labels).keeping(labels >= 0)
+
+
+def class_votes(truth: Annotations, detections: DetectionTable, network_classes: int) -> NDArray[np.float64]:
+    """Returns how many boxes of each class of the data a network finds under each of its own: [data's, network's]."""
+    votes = np.zeros((len(truth.classes), network_classes))
+    confident = detections[detections.scores >= CONFIDENT]
+    for image, found in confident.by_image():
+        rows = truth.rows(image)
+        close = box_overlaps(confident.boxes[found], truth.boxes[rows]) >= SAME_OBJECT
+        seen, surest = close.any(axis=0), found[close.argmax(axis=0)]
+        np.add.at(votes, (truth.labels[rows][seen], confident.labels[surest[seen]]), 1)
+    return votes
 
 
 def read_order(votes: Votes, orders: Sequence[Labels], needed: Sequence[bool]) -> Reading:

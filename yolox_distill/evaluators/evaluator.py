@@ -13,16 +13,14 @@ from torch import Tensor
 
 from yolox_distill.data.images import UnreadableImage, read_image
 from yolox_distill.data.loading.loader import load_in_order
-from yolox_distill.data.loading.source import PADDING, Image, Size, fit_scale, letterbox
+from yolox_distill.data.loading.source import PADDING, Image, Size, letterbox
 from yolox_distill.data.table import Annotations
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
-from yolox_distill.evaluators.coco import coco_scores, detection_cap
+from yolox_distill.evaluators.metrics import coco_scores, detection_cap, voc_scores
 from yolox_distill.evaluators.scores import Scores
-from yolox_distill.evaluators.voc import voc_scores
-from yolox_distill.inference.detections import DetectionTable, Predict, candidates, select_detections
+from yolox_distill.inference.detections import DetectionTable, Predict, detect_batch
 from yolox_distill.precision import Precision
-from yolox_distill.structures import network_input
 
 ReadImage = Callable[[str, Size], Image]
 REFERENCE_SCORE = 0.3
@@ -30,13 +28,17 @@ _THREADS = 4  # each holds one decoded image
 
 
 class EvalBatch(NamedTuple):
+    """Some images of a split, letterboxed. One that cannot be read is blank."""
+
     images: Tensor  # [images, height, width, 3] in uint8
-    scales: dict[int, float]  # from the original to the input, by the image's row; unreadable ones have none
+    sizes: list[Size]  # of the originals
     faults: list[str]
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """The images and labels of one split, with the settings by which a network is run and scored on them."""
+
     annotations: Annotations
     size: Size
     confidence: float = 0.01
@@ -51,18 +53,17 @@ class Evaluator:
     may_overflow: bool = False
 
     def __getitem__(self, first: int) -> EvalBatch:
-        """The batch that starts at image `first`."""
+        """Returns the batch that starts at image `first`."""
         table = self.annotations
         rows = range(first, min(first + self.batch_size, len(table)))
         images = np.full((len(rows), *self.size, 3), PADDING, dtype=np.uint8)
-        scales, faults = {}, []
+        faults = []
         for image, row in zip(images, rows, strict=True):
             try:
                 image[:] = letterbox(self.read(table.paths[row], table.size(row)), self.size)
-                scales[row] = fit_scale(table.size(row), self.size)
             except UnreadableImage as error:
                 faults.append(str(error))
-        return EvalBatch(torch.from_numpy(images), scales, faults)
+        return EvalBatch(torch.from_numpy(images), list(map(table.size, rows)), faults)
 
     def check_images(self, world: World = ALONE) -> None:
         """Decodes every image, so that a damaged one stops a run before its first step and not at a validation."""
@@ -80,7 +81,7 @@ class Evaluator:
         self._refuse_unreadable(world.gather(faults))
 
     def on_some_images(self, count: int) -> "Evaluator":
-        """An evaluator of at most so many of the images, spread evenly."""
+        """Returns an evaluator of at most so many of the images, spread evenly."""
         return replace(self, annotations=self.annotations.spread(count), workers=0)
 
     def evaluate(self, predict: Predict, precision: Precision, world: World = ALONE) -> Scores:
@@ -92,29 +93,23 @@ class Evaluator:
             return coco_scores(self.annotations, detections, self.max_dets or detection_cap(self.annotations))
         return voc_scores(self.annotations, detections, eleven_points=self.metric == "voc07")
 
-    @torch.no_grad()
     def detect(self, predict: Predict, precision: Precision, world: World = ALONE) -> DetectionTable:
-        """The detections on every image, each image's best first. A network must be in eval mode.
+        """Returns the detections on every image, each image's best first. A network must be in eval mode.
 
         Ranks take whole batches in turn, so each image is seen once, in the batch one process would put it in.
         An image that cannot be read, or on which the network overflows, is an error: it would count as missed.
         """
         firsts = range(0, len(self.annotations), self.batch_size)[world.rank :: world.size]
-        found, faults, broken = [np.zeros((0, 7))], [], 0
+        found, faults, overflows = [np.zeros((0, 7))], [], 0
         with closing(load_in_order(self, firsts, self.workers, precision.device.type == "cuda")) as batches:
             for first, batch in zip(firsts, batches, strict=True):
-                with precision.autocast():
-                    output = candidates(predict(network_input(batch.images.to(precision.device, non_blocking=True))))
+                detected = detect_batch(
+                    predict, batch.images, batch.sizes, precision, self.confidence, self.nms_iou, labels=self.labels
+                )
+                found += [np.insert(rows, 0, image, axis=1) for image, rows in enumerate(detected.rows, first)]
                 faults += batch.faults
-                broken += _images_with_overflow(output, self.confidence)
-                if self.labels is not None:
-                    output = _relabelled(output, self.labels)
-                for row, image in enumerate(select_detections(output, self.confidence, self.nms_iou), first):
-                    if row in batch.scales:
-                        kept = image.cpu().numpy().astype(np.float64)
-                        kept[:, :4] /= batch.scales[row]
-                        found.append(np.insert(kept, 0, row, axis=1))
-        shares = world.gather((np.concatenate(found), faults, broken))
+                overflows += detected.overflows
+        shares = world.gather((np.concatenate(found), faults, overflows))
         self._refuse_unreadable([share[1] for share in shares])
         self._report_overflow(sum(share[2] for share in shares), precision)
         rows = np.concatenate([share[0] for share in shares])
@@ -143,21 +138,8 @@ class Evaluator:
             )
 
 
-def _images_with_overflow(output: Tensor, confidence: float) -> int:
-    """Returns how many images have a score that is not finite, or such a box with a score that counts."""
-    scores = output[..., 4]
-    spoilt = ~scores.isfinite() | ((scores >= confidence) & ~output[..., :4].isfinite().all(dim=2))
-    return int(spoilt.any(dim=1).sum())
-
-
-def _relabelled(output: Tensor, labels: Sequence[int]) -> Tensor:
-    """Returns candidates in other classes. It comes before NMS, so that merged classes suppress each other."""
-    new = output.new_tensor(labels)[output[..., 5].long()]
-    return torch.cat([output[..., :4], torch.stack([output[..., 4].where(new >= 0, -1.0), new], dim=2)], dim=2)
-
-
 def against_teacher(evaluator: Evaluator, teacher: Predict, precision: Precision, world: World = ALONE) -> Evaluator:
-    """An evaluator of the same images, whose truth is what the teacher is fairly sure of."""
+    """Returns an evaluator of the same images, whose truth is what the teacher is fairly sure of."""
     found = replace(evaluator, confidence=REFERENCE_SCORE).detect(teacher, precision, world)
     if not len(found):
         logger.warning(

@@ -1,4 +1,4 @@
-"""The pictures of a `ThresholdStudy`."""
+"""Plotting an evaluation: precision against recall, F1 by score threshold, and the confusion matrix."""
 
 import io
 from collections import Counter
@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from yolox_distill.atomic import write_whole
-from yolox_distill.evaluators.matching import SAME_OBJECT
+from yolox_distill.evaluators.metrics import SAME_OBJECT
 from yolox_distill.evaluators.thresholds import RECALLS, ThresholdStudy, shown_threshold
 from yolox_distill.inference.drawing import Fonts, check_picture_output, picture_mark
 
@@ -117,6 +117,6 @@ def _confusion(study: ThresholdStudy, fonts: Fonts) -> Figure:
 
 
 def _name(study: ThresholdStudy, label: int, fonts: Fonts) -> tuple[str, Path]:
-    """A class's name as it can be drawn, and its font."""
+    """Returns a class's name as it can be drawn, and its font."""
     name = study.classes[label]
     return fonts.drawable(name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…", label)

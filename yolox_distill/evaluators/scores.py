@@ -42,13 +42,13 @@ class Scores:
         return {**self.figures, "per_class": per_class, "max_dets": self.max_dets}
 
     def class_table(self, named: Callable[[str], str] = str) -> str:
-        """A table with a row for each class that has a box in the split."""
+        """Returns a table with a row for each class that has a box in the split."""
         measured = {name: row for name, row in self.per_class.items() if row["AP"] is not None}
         columns = map(named, next(iter(self.per_class.values())))
         return table(["class", *columns], [[name, *map(percent, row.values())] for name, row in measured.items()])
 
     def report(self, named: Callable[[str], str] = str) -> str:
-        """The overall figures and each class's, as text. `named` gives the title of each figure's column."""
+        """Returns the overall figures and each class's, as text. `named` gives the title of each figure's column."""
         overall = table(list(map(named, self.figures)), [list(map(percent, self.figures.values()))])
         if self.max_dets not in (None, COCO_MAX_DETS):
             overall += f"\nUp to {self.max_dets} detections count for each image and class, not COCO's {COCO_MAX_DETS}."

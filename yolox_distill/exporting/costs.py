@@ -1,24 +1,30 @@
-"""What a network costs once it is exported: parameters, operations, bytes and time."""
+"""Measuring what a network costs: parameters, operations, the bytes of its export, and time."""
 
 import math
 import tempfile
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from yolox_distill.checkpoint.contents import ModelInfo
-from yolox_distill.data.loading.source import Size
+from yolox_distill.data.loading.source import PADDING, Size
 from yolox_distill.exporting.graph import Source
 from yolox_distill.exporting.onnx import add_nms, require_onnx, write_onnx
 from yolox_distill.exporting.verifying import drawn_images
-from yolox_distill.inference.latency import parameter_count
 from yolox_distill.inference.layouts import ExportInfo
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.models.network import describe
 from yolox_distill.precision import Precision
+from yolox_distill.structures import network_input
+
+_WARM_UP_PASSES, _TIMED_PASSES = 3, 11
+_LEAST_SECONDS = 0.25  # A few passes of a small network would be at the mercy of one interruption.
 
 
 @dataclass(frozen=True)
@@ -44,13 +50,13 @@ def network_costs(network: nn.Module, size: Size, device: torch.device, threads:
 
 
 def int8_latencies(source: Source, info: ExportInfo, file: Path) -> tuple[float, float]:
-    """Returns the milliseconds that an image takes on this CPU in a float twin of the int8 `file`, and in that file."""
+    """Returns an image's milliseconds on this CPU in a float export of `source`, and in its int8 `file`."""
     with tempfile.TemporaryDirectory() as folder:
-        twin = Path(folder, "float.onnx")
-        write_onnx(replace(source, scheme=None, info=replace(source.info, precision="float32", int8=None)), twin)
+        plain = Path(folder, "float.onnx")
+        write_onnx(replace(source, scheme=None, info=replace(source.info, precision="float32", int8=None)), plain)
         if info.nms:
-            add_nms(replace(info, precision="float32", int8=None), twin)
-        in_float, in_int8 = (OnnxModel(one, Precision(torch.device("cpu"))).latency_ms() for one in (twin, file))
+            add_nms(replace(info, precision="float32", int8=None), plain)
+        in_float, in_int8 = (file_latency_ms(OnnxModel(one, Precision(torch.device("cpu")))) for one in (plain, file))
     return in_float, in_int8
 
 
@@ -69,5 +75,39 @@ def file_costs(path: Path, size: Size | None, device: torch.device, threads: int
             weight = shapes[node.input[1 if node.op_type == "Conv" else 3]]
             parameters += math.prod(weight) + weight[0]
             multiply_adds += math.prod(weight) * math.prod(shapes[node.output[0]][2:])
-    latency = opened.latency_ms()
+    latency = file_latency_ms(opened)
     return Costs(opened.info.size, parameters, 2 * multiply_adds / 1e9, path.stat().st_size, latency, opened.runtime)
+
+
+def parameter_count(network: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in network.parameters())
+
+
+@torch.no_grad()
+def latency_ms(network: Callable[[Tensor], object], size: Size, precision: Precision) -> float:
+    """Returns the median time of one image through the network, without reading, resizing or our own NMS."""
+    image = network_input(torch.full((1, *size, 3), PADDING, dtype=torch.uint8, device=precision.device))
+
+    def run() -> None:
+        network(image)
+        if precision.device.type == "cuda":
+            torch.cuda.synchronize(precision.device)
+
+    with precision.autocast():
+        return _median_ms(run)
+
+
+def file_latency_ms(model: OnnxModel) -> float:
+    """Returns the median time that onnxruntime alone takes for an image."""
+    run, images = model.blank_pass()
+    return _median_ms(run) / images
+
+
+def _median_ms(run: Callable[[], object]) -> float:
+    """Returns the median time of a call, once it has warmed up."""
+    times = list[float]()
+    while len(times) < _WARM_UP_PASSES + _TIMED_PASSES or sum(times[_WARM_UP_PASSES:]) < _LEAST_SECONDS:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return 1000 * median(times[_WARM_UP_PASSES:])

@@ -11,11 +11,14 @@ from yolox_distill.errors import UserError
 from yolox_distill.exporting import onnx
 from yolox_distill.exporting.graph import Deployable, Run, Source, is_program, read_program, write_program
 from yolox_distill.inference.layouts import ExportInfo
-from yolox_distill.inference.preparing import with_weights
+from yolox_distill.inference.opening import open_model
+from yolox_distill.precision import Precision
 
 
 @dataclass(frozen=True)
 class Format:
+    """How one kind of file is written, read back and recognised."""
+
     write: Callable[[Source, Path], None]  # in the raw or the decoded layout
     read: Callable[[Source, Path], Run]  # to compare the file with PyTorch
     is_export: Callable[[Path], bool]  # whether `write` made this file, so that it may be replaced
@@ -29,11 +32,11 @@ def _write_weights(source: Source, path: Path) -> None:
 
 def _read_weights(source: Source, path: Path) -> Run:
     custom = None if source.description.architecture else copy.deepcopy(source.network)
-    return Deployable(with_weights(load_checkpoint(path), custom, "-f", legacy=False), source.info)
+    return Deployable(open_model(path, Precision.choose("cpu"), network=custom).network, source.info)
 
 
 def _is_slim(path: Path) -> bool:
-    """Every checkpoint of a run holds more, such as its epoch."""
+    """Returns whether the file holds only weights and their description, and no state of a run."""
     return load_checkpoint(path).contents.keys() == {"model", *description(ModelInfo())}
 
 
@@ -46,7 +49,7 @@ FORMATS = {
 
 
 def output_format(output: Path, *, decode: bool, with_nms: bool, onnx_flags: Sequence[str] = ()) -> Format:
-    """The format that the file's ending names, if it can hold what is asked for."""
+    """Returns the format that the file's ending names, if it can hold what is asked for."""
     chosen = FORMATS.get(output.suffix.lower())
     if chosen is None:
         raise UserError(f"The ending of {output} chooses the format, and must be one of {', '.join(FORMATS)}.")

@@ -22,7 +22,7 @@ from yolox_distill.errors import UserError, first_line
 from yolox_distill.exporting import NEWEST_OPSET
 from yolox_distill.exporting.int8 import mark_convolutions
 from yolox_distill.inference.layouts import VERSION_KEY, ExportInfo
-from yolox_distill.inference.preparing import fit_to_half
+from yolox_distill.inference.opening import fit_to_half
 from yolox_distill.models.blocks import fold_batch_norm
 from yolox_distill.precision import Precision
 from yolox_distill.precision.pins import float32_function, is_float32_island
@@ -35,7 +35,7 @@ _TRACED_BATCH = 2  # a size of 1 would be taken for a constant
 
 @dataclass(frozen=True)
 class Source:
-    """What a format's writer is handed."""
+    """A network and the description of the file to make of it, as a format's writer gets them."""
 
     network: nn.Module  # in eval mode and float32. Writers change only copies.
     info: ExportInfo  # what the file is to be
@@ -72,7 +72,7 @@ class Deployable(nn.Module):
 
 
 def simplified(source: Source) -> Deployable:
-    """A copy for export, with BatchNorm folded and in the file's precision."""
+    """Returns a copy of the network for export, with BatchNorm folded and in the file's precision."""
     network = copy.deepcopy(source.network).requires_grad_(False)
     fold_batch_norm(network)
     if source.info.precision == "float16":
@@ -103,7 +103,7 @@ def _own_weights(module: nn.Module) -> list[Tensor]:
 
 
 def trace(module: nn.Module, size: Size, batch_size: int | None = None) -> ExportedProgram:
-    """The module's graph, for `batch_size` images or else for any number."""
+    """Returns the module's graph, for `batch_size` images or else for any number."""
     with exporting("torch.export"), torch.no_grad():
         example = torch.zeros(batch_size or _TRACED_BATCH, 3, *size)
         shapes = None if batch_size else ({0: Dim.DYNAMIC},)
@@ -131,7 +131,7 @@ def read_program(_: Source, path: Path) -> Run:
 
 
 def is_program(path: Path) -> bool:
-    """Whether `write_program` made this file. It is not loaded, since that can run code."""
+    """Returns whether `write_program` made this file. It is not loaded, since that can run code."""
     with zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if name.endswith(f"/{METADATA_FILE}")]
         return any(VERSION_KEY in json.loads(archive.read(name)) for name in names)

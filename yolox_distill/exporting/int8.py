@@ -14,25 +14,25 @@ from torch import Tensor, nn
 from yolox_distill.errors import require
 from yolox_distill.exporting.opsets import bypass
 from yolox_distill.models.blocks import BaseConv, Focus
-from yolox_distill.quantisation.scheme import SYMMETRIC_ZERO, Grid, Layer, Scheme
-from yolox_distill.quantisation.simulation import RoundedConvolution, Rounding
+from yolox_distill.quantisation.scheme import SYMMETRIC_ZERO_POINT, LayerScheme, QuantisationParameters, Scheme
+from yolox_distill.quantisation.simulation import FakeQuantisedConvolution, FakeQuantiser
 
 _DOMAIN = "yolox_distill"
 
 
 class _MarkedConvolution(nn.Module):
-    """A convolution with rounded weights, between the channel scales of its input and output."""
+    """A convolution with fake-quantised weights, between the channel scales of its input and output."""
 
-    def __init__(self, conv: nn.Conv2d, path: str, layer: Layer, highest_weight: int) -> None:
+    def __init__(self, conv: nn.Conv2d, path: str, layer: LayerScheme, highest_weight: int) -> None:
         super().__init__()
-        rounded = RoundedConvolution(conv, layer, highest_weight)
-        weight, bias = rounded.parameters(conv.weight, conv.bias)
-        after = Rounding(layer.output, weight.device).scales if layer.output else None
+        quantised = FakeQuantisedConvolution(conv, layer, highest_weight)
+        weight, bias = quantised.parameters(conv.weight, conv.bias)
+        after = FakeQuantiser(layer.output, weight.device).channel_scales if layer.output else None
         if after is not None:
             weight, bias = weight / after[..., None], bias / after.flatten()
         conv.weight, conv.bias = nn.Parameter(weight, False), nn.Parameter(bias, False)
         self.conv, self.path = conv, path
-        for name, factors in (("before", rounded.rounding.inverse_scales), ("after", after)):
+        for name, factors in (("before", quantised.quantiser.inverse_channel_scales), ("after", after)):
             self.register_buffer(name, None if factors is None else factors[None])
 
     def forward(self, x: Any) -> Tensor:
@@ -71,16 +71,16 @@ def _take_over_focus(conv: Any) -> None:
 def quantise(model: Any, scheme: Scheme, example: Tensor) -> Any:
     """Returns the ONNX model of a marked network with its Q/DQ nodes. `example` is one batch that it takes."""
     onnx, quantization = (require(name, "onnx", "Exporting in int8") for name in ("onnx", "onnxruntime.quantization"))
-    graph, grids, names = model.graph, dict[str, Grid](), []
+    graph, by_tensor, names = model.graph, dict[str, QuantisationParameters](), []
     marks = {node.input[0]: node for node in graph.node if node.domain == _DOMAIN}
     for index in reversed(range(len(graph.node))):
         conv = graph.node[index]
         if mark := marks.get(conv.output[0]):
             layer = scheme.layers[mark.attribute[0].s.decode()]
-            # A tensor of its own, or a shortcut or a float layer that reads the same one would get it rounded too.
+            # A tensor of its own, or a shortcut or a float layer that reads the same one would get it quantised too.
             own = onnx.helper.make_node("Identity", [conv.input[0]], [f"{conv.output[0]}_in"])
             conv.input[0] = own.output[0]
-            grids |= {conv.input[0]: layer.input, **({conv.output[0]: layer.output} if layer.output else {})}
+            by_tensor |= {conv.input[0]: layer.input, **({conv.output[0]: layer.output} if layer.output else {})}
             names.append(conv.name)
             graph.node.insert(index, own)
     bypass(graph, {mark.output[0]: name for name, mark in marks.items()})
@@ -109,18 +109,22 @@ def quantise(model: Any, scheme: Scheme, example: Tensor) -> Any:
             activation_type=types.QInt8 if scheme.symmetric else types.QUInt8,
             weight_type=types.QInt8,
             extra_options={
-                "TensorQuantOverrides": {name: [_parameters(grid, scheme)] for name, grid in grids.items()},
+                "TensorQuantOverrides": {name: [_override(one, scheme)] for name, one in by_tensor.items()},
                 "QuantizeBias": not scheme.symmetric,
                 "OpTypesToExcludeOutputQuantization": ["Conv"] * scheme.symmetric,
             },
         )
         model = onnx.load(file)
-    own_inputs = (node for node in model.graph.node if node.op_type == "Identity" and node.output[0] in grids)
+    own_inputs = (node for node in model.graph.node if node.op_type == "Identity" and node.output[0] in by_tensor)
     bypass(model.graph, {node.output[0]: node.input[0] for node in own_inputs})
     del model.graph.value_info[:]
     return model
 
 
-def _parameters(grid: Grid, scheme: Scheme) -> dict[str, Any]:
-    zero = np.array(grid.zero - SYMMETRIC_ZERO, np.int8) if scheme.symmetric else np.array(grid.zero, np.uint8)
-    return {"scale": np.array(grid.step, np.float32), "zero_point": zero}
+def _override(parameters: QuantisationParameters, scheme: Scheme) -> dict[str, Any]:
+    """Returns a tensor's parameters in the form that onnxruntime's quantiser takes."""
+    shift, kind = (SYMMETRIC_ZERO_POINT, np.int8) if scheme.symmetric else (0, np.uint8)
+    return {
+        "scale": np.array(parameters.scale, np.float32),
+        "zero_point": np.array(parameters.zero_point - shift, kind),
+    }

@@ -62,7 +62,7 @@ _ACROSS_CLASSES = "by_class = Identity(score_row)"
 
 
 def require_onnx() -> Any:
-    """The onnx package, once all three that an export needs are known to be there."""
+    """Returns the onnx package, or stops if it or another package that an export needs is missing."""
     return [require(name, "onnx", "Exporting to ONNX") for name in ("onnxruntime", "onnxscript", "onnx")][-1]
 
 

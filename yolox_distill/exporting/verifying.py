@@ -25,7 +25,7 @@ _UNMATCHED_SHARE = 0.02  # an overlap or a score on the very threshold may fall 
 
 
 def drawn_images(size: Size) -> Tensor:
-    """Shapes on soft colours, padded as photographs are. Noise would drive a trained network far off its range."""
+    """Returns a batch of shapes on soft colours. Noise would drive a trained network far off its range."""
     random, images = np.random.default_rng(0), []
     for _ in range(max(BATCH_SIZES)):
         height, width = (int(side * random.uniform(0.7, 1)) for side in size)
@@ -42,9 +42,10 @@ def drawn_images(size: Size) -> Tensor:
 def check_outputs(
     run: Run, expected: Tensor, images: Tensor, info: ExportInfo, unrounded: Tensor | None = None
 ) -> float:
-    """The difference in the raw or decoded layout: in probability, or as a share of a box or its stride.
+    """Returns how far the file's raw or decoded output is from `expected`, and stops if that is too far.
 
-    For int8, `expected` comes from the simulation, and `unrounded` from the float network.
+    The difference is in probability, or a share of a box or its stride. For int8, `expected` comes from the
+    simulation, and `unrounded` from the float network.
     """
     if not expected.isfinite().all():
         raise UserError("The network's own output is not finite: it has diverged. Export an earlier checkpoint.")

@@ -1,12 +1,11 @@
-"""Detections, and how they are chosen: thresholding and NMS, in float32 under every precision."""
+"""The one path from letterboxed images, through the network and NMS, to boxes in the images' own pixels.
 
-import json
-import os
+Thresholding and NMS run in float32 or better under every precision.
+"""
+
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Integral
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,105 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.ops import batched_nms
 
-from yolox_distill.atomic import write_whole
-from yolox_distill.data.images import DECODED_SUFFIXES
-from yolox_distill.errors import UserError
-from yolox_distill.precision import float32_region
-from yolox_distill.structures import Predictions
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-    from yolox_distill.inference.detector import ImageLike
+from yolox_distill.data.loading.source import Size, fit_scale
+from yolox_distill.precision import Precision, float32_region
+from yolox_distill.structures import Predictions, network_input
 
 # Maps what `network_input` makes to a network's predictions, or straight to candidates.
 Predict = Callable[[Tensor], Predictions | Tensor]
 NO_ROWS = np.zeros(0, dtype=np.int64)
-
-
-class Detection(NamedTuple):
-    """One object, in plain Python values."""
-
-    box: tuple[float, float, float, float]
-    score: float
-    label: int
-    name: str
-
-
-@dataclass(frozen=True, eq=False)
-class Detections:
-    """The objects in one image, best first. An index gives one `Detection`; a slice, a mask or indices give several."""
-
-    boxes: NDArray[np.float32]  # [n, 4]: x1, y1, x2, y2 in the upright image's own pixels, clipped to it
-    scores: NDArray[np.float32]  # [n]
-    labels: NDArray[np.int64]  # [n]: indices into `Detector.classes`
-    names: tuple[str, ...]  # [n]: each object's class
-
-    def __len__(self) -> int:
-        return len(self.scores)
-
-    def __iter__(self) -> Iterator[Detection]:
-        return (self[row] for row in range(len(self)))
-
-    @overload
-    def __getitem__(self, rows: int | np.integer[Any]) -> Detection: ...
-
-    @overload
-    def __getitem__(self, rows: slice | Sequence[int] | NDArray[Any]) -> "Detections": ...
-
-    def __getitem__(self, rows: Any) -> "Detection | Detections":
-        if isinstance(rows, Integral):
-            row = int(rows)
-            return Detection(
-                tuple(self.boxes[row].tolist()), float(self.scores[row]), int(self.labels[row]), self.names[row]
-            )
-        kept = np.arange(len(self))[rows]
-        return Detections(
-            self.boxes[kept], self.scores[kept], self.labels[kept], tuple(self.names[row] for row in kept)
-        )
-
-    def draw(self, image: "ImageLike", *, rgb: bool = False) -> "Image":
-        """Returns a PIL picture of the boxes on the `image` that they were found in, which a notebook shows.
-
-        Args:
-            image, rgb: As they were passed to the detector.
-        """
-        # Both import this module.
-        from yolox_distill.inference.detector import to_bgr
-        from yolox_distill.inference.drawing import draw_detections
-
-        return draw_detections(to_bgr(image, rgb=rgb), self, {one.label: one.name for one in self})
-
-    def save(self, path: str | os.PathLike[str], image: "ImageLike | None" = None, *, rgb: bool = False) -> None:
-        """Writes a .json file with each `Detection`, or a picture as from `draw`. An existing file is replaced.
-
-        Args:
-            path: The file. Its ending chooses the format.
-            image, rgb: For a picture, as they were passed to the detector.
-        """
-        from yolox_distill.inference.drawing import save_picture
-
-        file = Path(path).expanduser()
-        if file.suffix.lower() == ".json":
-            write_whole(file, json.dumps([one._asdict() for one in self], ensure_ascii=False).encode())
-        elif file.suffix.lower() not in DECODED_SUFFIXES:
-            raise UserError(f"The ending of {file} chooses the format. Use .json, or a picture's such as .jpg or .png.")
-        elif image is None:
-            raise UserError(f"A picture needs the image that the boxes were found in: save({file.name!r}, image).")
-        elif isinstance(image, str | os.PathLike) and file.resolve() == Path(image).expanduser().resolve():
-            raise UserError(f"{file} is the image itself. Give the picture another name.")
-        else:
-            save_picture(self.draw(image, rgb=rgb), file)
-
-
-def inside_image(
-    boxes: NDArray[Any], scores: NDArray[Any], labels: NDArray[Any], size: Sequence[int], classes: Sequence[str]
-) -> Detections:
-    """The detections clipped to an image of this height and width, without those of which nothing is left."""
-    boxes = boxes.clip(0, [size[1], size[0]] * 2).astype(np.float32)
-    kept = (labels >= 0) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    labels = labels[kept].astype(np.int64)
-    return Detections(boxes[kept], scores[kept], labels, tuple(classes[label] for label in labels))
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,19 +38,57 @@ class DetectionTable:
         return DetectionTable(self.images[rows], self.boxes[rows], self.scores[rows], self.labels[rows])
 
     def by_image(self) -> Iterator[tuple[int, NDArray[np.int64]]]:
-        """Each image that has detections, and their rows, best first."""
+        """Returns each image that has detections, with their rows, best first."""
         return grouped(self.images, self.scores)
 
 
 def grouped(keys: NDArray[Any], scores: NDArray[Any]) -> Iterator[tuple[int, NDArray[np.int64]]]:
-    """Each key that occurs, and its rows from the highest score down. Equal scores keep their order."""
+    """Returns each key that occurs, with its rows from the highest score down. Equal scores keep their order."""
     order = np.lexsort((-scores, keys))
     present, starts = np.unique(keys[order], return_index=True)
     return zip(present.tolist(), np.split(order, starts[1:]), strict=False)
 
 
+class BatchDetections(NamedTuple):
+    """What was detected in one batch."""
+
+    rows: list[NDArray[np.float64]]  # for each image, [n, 6], best first: corners in its own pixels, score and class
+    overflows: int  # the images with a score that is not finite, or with such a box whose score counts
+
+
+@torch.no_grad()
+def detect_batch(
+    predict: Predict,
+    images: Tensor,
+    sizes: Sequence[Size],
+    precision: Precision,
+    confidence: float,
+    nms_iou: float,
+    class_agnostic: bool = False,
+    labels: Sequence[int] | None = None,
+) -> BatchDetections:
+    """Runs the network and NMS on a batch, and scales the boxes back to each image's own pixels.
+
+    Args:
+        images: What `letterbox` makes, stacked to [images, height, width, 3].
+        sizes: Each image's height and width before that.
+        labels: The class to report for each of the network's, or -1 to drop it.
+    """
+    with precision.autocast():
+        output = candidates(predict(network_input(images.to(precision.device, non_blocking=True))))
+    scores, own_labels = output[..., 4], output[..., 5]
+    overflowed = ~scores.isfinite() | ((scores >= confidence) & ~output[..., :4].isfinite().all(dim=2))
+    if labels is not None:  # Before NMS, so that merged classes suppress each other.
+        new = output.new_tensor(labels)[own_labels.long()]
+        output = torch.cat([output[..., :4], torch.stack([scores.where(new >= 0, -1.0), new], dim=2)], dim=2)
+    found = [rows.cpu().double().numpy() for rows in select_detections(output, confidence, nms_iou, class_agnostic)]
+    for rows, size in zip(found, sizes, strict=True):
+        rows[:, :4] /= fit_scale(size, (images.shape[1], images.shape[2]))
+    return BatchDetections(found, int(overflowed.any(dim=1).sum()))
+
+
 def candidates(output: Predictions | Tensor) -> Tensor:
-    """Each anchor's best class as [images, anchors, 6]: corners in input pixels, score and class."""
+    """Returns each anchor with its best class, as [images, anchors, 6]: corners in input pixels, score and class."""
     if isinstance(output, Tensor):
         return output
     with float32_region():
@@ -154,12 +99,10 @@ def candidates(output: Predictions | Tensor) -> Tensor:
         return torch.cat([output.boxes(), scores[..., None], labels[..., None].float()], dim=2)
 
 
-def select_detections(
-    output: Predictions | Tensor, confidence: float, nms_iou: float, class_agnostic: bool = False
-) -> list[Tensor]:
-    """Each image's detections, best first, as [n, 6] like its candidates."""
+def select_detections(output: Tensor, confidence: float, nms_iou: float, class_agnostic: bool) -> list[Tensor]:
+    """Returns each image's candidates that pass the score threshold and NMS, best first."""
     detections = []
-    for image in candidates(output):
+    for image in output:
         rows = image[(image[:, 4] >= confidence) & image.isfinite().all(dim=1)]
         groups = torch.zeros_like(rows[:, 5]) if class_agnostic else rows[:, 5]
         # batched_nms parts the classes by shifting their boxes, which one huge box would round away.

@@ -1,12 +1,15 @@
-"""Detecting objects from Python."""
+"""Detecting objects from Python: the `Detector`, the images that it takes and the `Detections` that it returns."""
 
 import copy
+import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -14,53 +17,123 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
-from yolox_distill.checkpoint.weights import release_size
-from yolox_distill.data.images import UNSCALED_REMEDY, is_unscaled, read_image
-from yolox_distill.data.loading.source import Size, fit_scale, letterbox
+from yolox_distill.atomic import write_whole
+from yolox_distill.checkpoint.contents import Checkpoint
+from yolox_distill.data.images import DECODED_SUFFIXES, UNSCALED_REMEDY, is_unscaled, read_image
+from yolox_distill.data.loading.source import Size, letterbox
 from yolox_distill.errors import UserError
 from yolox_distill.inference import BATCH_SIZE, CONFIDENCE, NMS_IOU
-from yolox_distill.inference.detections import Detections, Predict, candidates, inside_image, select_detections
-from yolox_distill.inference.onnx_model import OnnxModel, is_onnx
-from yolox_distill.inference.preparing import Model, fit_to_half, with_weights
+from yolox_distill.inference.detections import Predict, detect_batch
+from yolox_distill.inference.drawing import draw_detections, save_picture
+from yolox_distill.inference.onnx_model import OnnxModel
+from yolox_distill.inference.opening import Model, fit_to_half, open_model
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.structures import LARGEST_STRIDE, network_input
 
-__all__ = ["Detections", "Detector"]
-
 ImageLike = str | os.PathLike[str] | NDArray[Any] | Image.Image
-_CUSTOM_NETWORK = "-f (in Python, pass the network to Detector.load as network=)"
+_EXP_FLAG = "-f (in Python, pass the network to Detector.load as network=)"
 
 
+class Detection(NamedTuple):
+    """One object, in plain Python values."""
+
+    box: tuple[float, float, float, float]
+    score: float
+    label: int
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """The objects in one image, best first. An index gives one `Detection`; a slice, a mask or indices give several."""
+
+    boxes: NDArray[np.float32]  # [n, 4]: x1, y1, x2, y2 in the upright image's own pixels, clipped to it
+    scores: NDArray[np.float32]  # [n]
+    labels: NDArray[np.int64]  # [n]: indices into `Detector.classes`
+    names: tuple[str, ...]  # [n]: each object's class
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __iter__(self) -> Iterator[Detection]:
+        return (self[row] for row in range(len(self)))
+
+    @overload
+    def __getitem__(self, rows: int | np.integer[Any]) -> Detection: ...
+
+    @overload
+    def __getitem__(self, rows: slice | Sequence[int] | NDArray[Any]) -> "Detections": ...
+
+    def __getitem__(self, rows: Any) -> "Detection | Detections":
+        if isinstance(rows, Integral):
+            row = int(rows)
+            return Detection(
+                tuple(self.boxes[row].tolist()), float(self.scores[row]), int(self.labels[row]), self.names[row]
+            )
+        kept = np.arange(len(self))[rows]
+        return Detections(
+            self.boxes[kept], self.scores[kept], self.labels[kept], tuple(self.names[row] for row in kept)
+        )
+
+    def draw(self, image: ImageLike, *, rgb: bool = False) -> Image.Image:
+        """Returns a PIL picture of the boxes on the `image` that they were found in, which a notebook shows.
+
+        Args:
+            image, rgb: As they were passed to the detector.
+        """
+        return draw_detections(to_bgr(image, rgb=rgb), self, {one.label: one.name for one in self})
+
+    def save(self, path: str | os.PathLike[str], image: ImageLike | None = None, *, rgb: bool = False) -> None:
+        """Writes a .json file with each `Detection`, or a picture as from `draw`. An existing file is replaced.
+
+        Args:
+            path: The file. Its ending chooses the format.
+            image, rgb: For a picture, as they were passed to the detector.
+        """
+        file = Path(path).expanduser()
+        if file.suffix.lower() == ".json":
+            write_whole(file, json.dumps([one._asdict() for one in self], ensure_ascii=False).encode())
+        elif file.suffix.lower() not in DECODED_SUFFIXES:
+            raise UserError(f"The ending of {file} chooses the format. Use .json, or a picture's such as .jpg or .png.")
+        elif image is None:
+            raise UserError(f"A picture needs the image that the boxes were found in: save({file.name!r}, image).")
+        elif isinstance(image, str | os.PathLike) and file.resolve() == Path(image).expanduser().resolve():
+            raise UserError(f"{file} is the image itself. Give the picture another name.")
+        else:
+            save_picture(self.draw(image, rgb=rgb), file)
+
+
+def inside_image(
+    boxes: NDArray[Any], scores: NDArray[Any], labels: NDArray[Any], size: Sequence[int], classes: Sequence[str]
+) -> Detections:
+    """Returns the detections clipped to an image of this height and width, without those of which nothing is left."""
+    boxes = boxes.clip(0, [size[1], size[0]] * 2).astype(np.float32)
+    kept = (labels >= 0) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    labels = labels[kept].astype(np.int64)
+    return Detections(boxes[kept], scores[kept].astype(np.float32), labels, tuple(classes[label] for label in labels))
+
+
+@dataclass(eq=False)
 class Detector:
     """A trained network with its preprocessing and NMS. Make one with `Detector.load`, and call it on images."""
 
-    def __init__(
-        self,
-        model: Predict,
-        classes: Sequence[str],
-        size: Size,
-        precision: Precision,
-        confidence: float = CONFIDENCE,
-        nms_iou: float = NMS_IOU,
-        batch_size: int = BATCH_SIZE,
-        class_agnostic: bool = False,
-    ) -> None:
-        for name, share in (("confidence", confidence), ("nms_iou", nms_iou)):
+    network: Predict
+    classes: tuple[str, ...]
+    size: Size  # height and width of the network's input
+    precision: Precision
+    confidence: float = CONFIDENCE
+    nms_iou: float = NMS_IOU
+    batch_size: int = BATCH_SIZE
+    class_agnostic: bool = False
+
+    def __post_init__(self) -> None:
+        for name, share in (("confidence", self.confidence), ("nms_iou", self.nms_iou)):
             if not 0 <= share <= 1:
                 raise UserError(f"{name} must be from 0 to 1, not {share!r}.")
-        if batch_size < 1:
-            raise UserError(f"batch_size must be at least 1, not {batch_size!r}.")
-        self.classes = tuple(classes)
-        self.size = size  # height and width of the network's input
-        self.precision = precision
-        self.confidence = confidence
-        self.nms_iou = nms_iou
-        self.batch_size = batch_size
-        self.class_agnostic = class_agnostic
-        self._model = model
-        self._fits_precision = not precision.is_half
+        if self.batch_size < 1:
+            raise UserError(f"batch_size must be at least 1, not {self.batch_size!r}.")
+        self._has_run = False
 
     @classmethod
     def load(
@@ -98,20 +171,12 @@ class Detector:
         given_size = None if size is None else _checked_size(size)
         if isinstance(classes, str):
             raise UserError(f"The class names must be a list, not the text {classes!r}.")
-        file = path.path if isinstance(path, Checkpoint) else Path(path).expanduser()
-        if is_onnx(file):
-            if network is not None:
-                raise UserError(f"{file} holds its own network. Leave network= out.")
-            model = Model.from_onnx(OnnxModel(file, precision, given_size, legacy=legacy), classes)
-        else:
-            checkpoint = path if isinstance(path, Checkpoint) else load_checkpoint(file)
-            # Building draws first weights, which must not move the caller's random numbers.
-            with random_state_kept(torch.device("cpu")):
-                network = with_weights(checkpoint, copy.deepcopy(network), _CUSTOM_NETWORK, legacy=legacy)
-            info = checkpoint.info
-            classes = info.classes if classes is None else classes
-            model = Model(
-                file, network, info, checkpoint, classes, given_size or info.test_size or release_size(checkpoint)
+        source = path if isinstance(path, Checkpoint) else Path(path).expanduser()
+        # Building draws first weights, which must not move the caller's random numbers.
+        with random_state_kept(torch.device("cpu")):
+            own = copy.deepcopy(network)
+            model = open_model(
+                source, precision, size=given_size, classes=classes, network=own, legacy=legacy, exp_flag=_EXP_FLAG
             )
         return cls.from_model(model, precision, confidence, nms_iou, batch_size, class_agnostic)
 
@@ -125,7 +190,7 @@ class Detector:
         batch_size: int,
         class_agnostic: bool = False,
     ) -> "Detector":
-        """A detector that takes over the model's network."""
+        """Returns a detector of an opened model, whose network it changes in place."""
         if isinstance(model.network, OnnxModel):
             model.network.warn_of_thresholds(confidence, nms_iou)
         size, precision = model.size, model.prepare(precision)
@@ -150,33 +215,34 @@ class Detector:
     def __repr__(self) -> str:
         return f"Detector({len(self.classes)} classes, {self.size[0]}x{self.size[1]} px, {self.precision})"
 
-    @torch.no_grad()
     def _detect(self, images: Sequence[Any], rgb: bool) -> list[Detections]:
         # One at a time, so that a batch of large files is never in memory at full size.
         originals = (to_bgr(image, rgb=rgb) for image in images)
         sizes, fitted = zip(*((image.shape[:2], letterbox(image, self.size)) for image in originals), strict=True)
-        batch = network_input(torch.from_numpy(np.stack(fitted)).to(self.precision.device))
-        found = self._candidates(batch)
-        if self.precision.is_half and isinstance(self._model, nn.Module) and not found.isfinite().all():
-            fit_to_half(self._model, batch, self.precision)
-            found = self._candidates(batch)
-        if not found[..., 4].isfinite().all():
+        batch = torch.from_numpy(np.stack(fitted))
+        run = partial(
+            detect_batch, self.network, batch, sizes, self.precision, self.confidence, self.nms_iou, self.class_agnostic
+        )
+        if not self._has_run:
+            self._fit_to_half(batch)
+            self._has_run = True
+        found = run()
+        if found.overflows:
+            self._fit_to_half(batch)
+            found = run()
+        if found.overflows:
             raise UserError(
                 "The network's output is not finite. Run or export it in float32; "
                 "if it is so there too, its weights have diverged."
             )
-        selected = select_detections(found, self.confidence, self.nms_iou, self.class_agnostic)
-        return [self._in_original(rows.cpu().numpy(), size) for rows, size in zip(selected, sizes, strict=True)]
+        return [
+            inside_image(rows[:, :4], rows[:, 4], rows[:, 5], size, self.classes)
+            for rows, size in zip(found.rows, sizes, strict=True)
+        ]
 
-    def _candidates(self, batch: Tensor) -> Tensor:
-        if not self._fits_precision and isinstance(self._model, nn.Module):
-            fit_to_half(self._model, batch, self.precision)
-            self._fits_precision = True
-        with self.precision.autocast():
-            return candidates(self._model(batch))
-
-    def _in_original(self, rows: NDArray[Any], size: Size) -> Detections:
-        return inside_image(rows[:, :4] / fit_scale(size, self.size), rows[:, 4], rows[:, 5], size, self.classes)
+    def _fit_to_half(self, batch: Tensor) -> None:
+        if self.precision.is_half and isinstance(self.network, nn.Module):
+            fit_to_half(self.network, network_input(batch.to(self.precision.device)), self.precision)
 
 
 def _checked_size(size: int | Sequence[int]) -> Size:
@@ -187,7 +253,7 @@ def _checked_size(size: int | Sequence[int]) -> Size:
 
 
 def to_bgr(image: ImageLike, *, rgb: bool = False) -> NDArray[np.uint8]:
-    """The image as upright BGR pixels, [height, width, 3]. `rgb` states an array's order of channels."""
+    """Returns the image as upright BGR pixels, [height, width, 3]. `rgb` states an array's order of channels."""
     if isinstance(image, str | os.PathLike):
         return read_image(str(Path(image).expanduser()))
     if isinstance(image, Image.Image):

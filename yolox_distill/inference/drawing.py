@@ -1,4 +1,4 @@
-"""Pictures of boxes."""
+"""Drawing named boxes on images, laying such pictures out on a sheet, and saving them."""
 
 import colorsys
 import io
@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import matplotlib
 import numpy as np
@@ -17,7 +17,6 @@ from PIL import ExifTags, Image, ImageDraw, ImageFont, features
 
 from yolox_distill.atomic import check_output, mark_of, write_whole
 from yolox_distill.errors import UserError
-from yolox_distill.inference.detections import Detections, DetectionTable
 from yolox_distill.structures import Batch
 from yolox_distill.text import printable
 
@@ -33,6 +32,17 @@ _TITLE_HEIGHT, _TITLE_SIZE = 24, 15
 _sized_font = cache(ImageFont.truetype)
 
 
+class ScoredBoxes(Protocol):
+    """Detections as arrays, such as `Detections` or a `DetectionTable`."""
+
+    @property
+    def boxes(self) -> NDArray[Any]: ...
+    @property
+    def scores(self) -> NDArray[Any]: ...
+    @property
+    def labels(self) -> NDArray[Any]: ...
+
+
 class Fonts:
     """The fonts for class names: the user's and DejaVu Sans, or else DejaVu Sans and one of the system's."""
 
@@ -42,7 +52,7 @@ class Fonts:
         self._preferred, self._warned = preferred, False
 
     def drawable(self, name: str, index: int) -> tuple[str, Path]:
-        """The text to draw for a name, and its font. One that cannot be drawn becomes its number, with a warning."""
+        """Returns the text and the font for a name. One that cannot be drawn becomes its number, with a warning."""
         text = printable(" ".join(unicodedata.normalize("NFC", name).split()))
         # Joiners and direction marks need no glyph.
         needed = {ord(letter) for letter in text if unicodedata.category(letter) != "Cf"}
@@ -63,7 +73,7 @@ class Fonts:
 
 
 def _needs_shaping(letter: str) -> bool:
-    """Whether it is written from right to left, or is a vowel sign that may have to move, as in Devanagari."""
+    """Returns whether the letter runs from right to left, or is a vowel sign that may move, as in Devanagari."""
     return unicodedata.bidirectional(letter) in ("R", "AL") or unicodedata.category(letter) == "Mc"
 
 
@@ -88,7 +98,7 @@ def draw_boxes(
     fonts: Fonts = _FONTS,
     scores: Sequence[float] | None = None,
 ) -> Image.Image:
-    """The image with named boxes, coloured by label; scaled first so that its longer side is `side`."""
+    """Returns the image with named boxes, coloured by label; scaled first so that its longer side is `side`."""
     # Pillow reorders the colours as it copies, which spares a large photograph a second copy.
     picture = Image.frombytes("RGB", bgr.shape[1::-1], np.ascontiguousarray(bgr).data, "raw", "BGR")
     scale = side / max(picture.size) if side else 1.0
@@ -112,18 +122,18 @@ def draw_boxes(
 
 def draw_detections(
     bgr: NDArray[Any],
-    found: Detections | DetectionTable,
+    found: ScoredBoxes,
     classes: ClassNames,
     side: int | None = None,
     fonts: Fonts = _FONTS,
 ) -> Image.Image:
-    """The image as from `draw_boxes`, with each detection's class and score. The surest lie on top."""
+    """Returns the image as from `draw_boxes`, with each detection's class and score. The surest lie on top."""
     order = found.scores.argsort()
     return draw_boxes(bgr, found.boxes[order], found.labels[order], classes, side, fonts, found.scores[order].tolist())
 
 
 def draw_batch(batch: Batch, classes: ClassNames, side: int, most: int | None = None) -> list[Image.Image]:
-    """The first images of a training batch, each with its boxes."""
+    """Returns the first images of a training batch, each with its boxes."""
     samples = zip(*(tensor[:most].cpu().numpy() for tensor in batch.tensors()[:4]), strict=True)
     return [draw_boxes(image, boxes[valid], labels[valid], classes, side) for image, boxes, labels, valid in samples]
 
@@ -133,7 +143,7 @@ def in_rows(pictures: list[Image.Image], columns: int) -> list[list[Image.Image]
 
 
 def sheet(rows: Sequence[Sequence[Image.Image]], titles: Sequence[str] = ()) -> Image.Image:
-    """Pictures in a grid, under a title for each column."""
+    """Returns one picture of all these in a grid, under a title for each column."""
     width = max(picture.width for row in rows for picture in row) + _GAP
     height = max(picture.height for row in rows for picture in row) + _GAP
     top = _TITLE_HEIGHT if titles else 0

@@ -10,9 +10,8 @@ from PIL import Image
 from yolox_distill.data.classes import COCO_CLASSES, class_name, distinct_names
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError, require
-from yolox_distill.inference.detections import Detections, inside_image
-from yolox_distill.inference.detector import ImageLike, to_bgr
-from yolox_distill.inference.preparing import fit_to_half
+from yolox_distill.inference.detector import Detections, ImageLike, inside_image, to_bgr
+from yolox_distill.inference.opening import fit_to_half
 from yolox_distill.models.hub import fetching
 from yolox_distill.precision import Precision
 from yolox_distill.precision.pins import float32_function
@@ -72,7 +71,7 @@ class HubDetector:
 
 
 def real_classes(names: Mapping[int, str]) -> dict[int, str]:
-    """The class names by id, without the gaps in COCO's numbering: "N/A", or names that label no image."""
+    """Returns the class names by id, without the gaps in COCO's numbering: "N/A", or names that label no image."""
     named = {int(label): class_name(names[label]) for label in sorted(names, key=int)}
     if len(named) == _COCO_ID_COUNT and set(COCO_CLASSES) <= set(named.values()):
         return {label: name for label, name in named.items() if name in COCO_CLASSES}
@@ -99,7 +98,7 @@ def _load(name: str) -> tuple[Any, Any]:
 
 
 def _scaling(processor: Any, size: Size) -> dict[str, int]:
-    """A model that was trained on stretched images gets them stretched."""
+    """Returns the processor's `size` argument, which stretches images only for a model that was trained so."""
     keys = ("height", "width") if processor.size.get("height") else ("max_height", "max_width")
     return dict(zip(keys, size, strict=True))
 

@@ -37,6 +37,8 @@ class Suppression:
 
 @dataclass(frozen=True)
 class ExportInfo:
+    """What an exported file takes and gives, as its metadata records it."""
+
     layout: Layout
     size: Size
     strides: tuple[int, ...]
@@ -64,7 +66,7 @@ class ExportInfo:
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> "ExportInfo":
-        """Raises KeyError, TypeError or ValueError for anything but what `as_metadata` writes."""
+        """Reads what `as_metadata` writes. Anything else raises KeyError, TypeError or ValueError."""
         if metadata[VERSION_KEY] != _VERSION:
             raise ValueError(f"its format is {metadata[VERSION_KEY]}, and this release reads {_VERSION}")
         names, count, (height, width), strides, nms = (
@@ -91,13 +93,13 @@ class ExportInfo:
 
     @property
     def output_shape(self) -> tuple[int, int]:
-        """For one image."""
+        """The rows and columns of the output for one image."""
         if self.nms:
             return self.nms.max_detections, 6
         return sum((self.size[0] // stride) * (self.size[1] // stride) for stride in self.strides), 5 + self.class_count
 
     def grid(self) -> tuple[Tensor, Tensor]:
-        """Each anchor's column and row, [anchors, 2], and its stride, [anchors, 1]."""
+        """Returns each anchor's column and row, [anchors, 2], and its stride, [anchors, 1]."""
         anchors = [
             (column, row, stride)
             for stride in self.strides
@@ -109,7 +111,7 @@ class ExportInfo:
 
 
 def read_output(output: Tensor, layout: Layout, grid: tuple[Tensor, Tensor]) -> Tensor:
-    """A file's output as candidates: [images, n, 6]."""
+    """Returns a file's output as candidates, [images, n, 6]: corners in input pixels, score and class."""
     if layout == "nms":
         # A score below every threshold drops the rows that only fill the output.
         return output.where(output[..., 5:] >= 0, -1.0)

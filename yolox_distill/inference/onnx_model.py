@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,7 @@ from torch import Tensor, nn
 
 from yolox_distill.data.loading.source import PADDING, Size
 from yolox_distill.errors import UserError, first_line, require
-from yolox_distill.inference.latency import median_ms
 from yolox_distill.inference.layouts import VERSION_KEY, ExportInfo, read_output
-from yolox_distill.inference.score_rounding import score_step
 from yolox_distill.precision import Precision
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -24,6 +23,12 @@ _INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 _QUANTISED_OPERATOR = re.compile(rb"\x22(\x10DequantizeLinear|\x0bQLinearConv|\x0bConvInteger)")
 # Beside raw boxes, 8 bits leave scores a step of about 0.03; beside boxes in pixels, one of 0.25 at 64 px, or more.
 _COARSEST_SCORE_STEP = 0.2
+_QDQ = ("QuantizeLinear", "DequantizeLinear")
+# Operators that pass values on as they are, and which of their inputs holds the scores: the last columns of a row.
+_SCORES_INPUT = {
+    **dict.fromkeys((*_QDQ, "Identity", "Cast", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), 0),
+    **{"Slice": 0, "Split": 0, "ScatterND": 0, "Concat": -1},
+}
 _YOLOX_STRIDES = ((8, 16, 32), (8, 16, 32, 64))
 _NEAR_ITS_CELL = 1.5  # strides between the typical box's centre and its anchor
 _ONLY_FATAL_MESSAGES = 4  # the others reach us as exceptions
@@ -35,7 +40,7 @@ def is_onnx(path: Path) -> bool:
 
 
 class OnnxModel(nn.Module):
-    """Maps what `network_input` makes to candidates. `size`, where given, must be the file's."""
+    """An ONNX file as a module that maps a batch of images to candidates. `size`, where given, must be the file's."""
 
     def __init__(
         self,
@@ -79,7 +84,7 @@ class OnnxModel(nn.Module):
                 f"{path} takes only {own_size[0]}x{own_size[1]} px. Leave --tsize off, or export at the other size."
             )
         is_quantised = _QUANTISED_OPERATOR.search(path.read_bytes())
-        if is_quantised and (step := score_step(path)) > _COARSEST_SCORE_STEP:
+        if is_quantised and (step := _score_step(path)) > _COARSEST_SCORE_STEP:
             raise UserError(
                 f"Quantisation has flattened the scores of {path}: they run from 0 to 1 and are rounded to steps of "
                 f"{step:.2g}, as when they share one scale with the boxes. Keep the output in float when quantising, "
@@ -95,7 +100,7 @@ class OnnxModel(nn.Module):
         return read_output(self.run(images), self.info.layout, self._grid)
 
     def run(self, images: Tensor) -> Tensor:
-        """The file's own output."""
+        """Returns the file's output in its own layout, for any number of images."""
         array = np.ascontiguousarray(images.cpu().numpy(), dtype=_INPUT_TYPES[self._input.type])
         step = self._fixed_batch or len(array)
         # np.resize fills a last, short batch by repeating its images.
@@ -110,19 +115,19 @@ class OnnxModel(nn.Module):
     def runtime(self) -> str:
         return f"onnxruntime, {self._session.get_providers()[0]}, {self._threads} thread{'s' * (self._threads > 1)}"
 
-    def latency_ms(self) -> float:
-        """Returns the median time that onnxruntime alone takes for an image."""
+    def blank_pass(self) -> tuple[Callable[[], object], int]:
+        """Returns a call that runs onnxruntime alone on blank images, to be timed, and the number of those images."""
         batch = self._fixed_batch or 1
         images = np.full((batch, 3, *self.info.size), PADDING, _INPUT_TYPES[self._input.type])
-        return median_ms(lambda: self._session.run(None, {self._input.name: images})) / batch
+        return lambda: self._session.run(None, {self._input.name: images}), batch
 
     def warn_of_thresholds(self, confidence: float, nms_iou: float) -> None:
-        """Says so if the file's own thresholds take the place of these defaults."""
+        """Warns if the NMS inside the file is stricter than these default thresholds."""
         if message := self._stricter_than(confidence, nms_iou):
             logger.warning(message)
 
     def refuse_looser_thresholds(self, confidence: float, nms_iou: float) -> None:
-        """Stops if the file's own thresholds would take the place of these, which the user asked for."""
+        """Stops if the NMS inside the file is stricter than these thresholds, which the user asked for."""
         if message := self._stricter_than(confidence, nms_iou):
             raise UserError(message)
 
@@ -150,7 +155,7 @@ class OnnxModel(nn.Module):
         return info
 
     def _recognise(self, output: Tensor, size: Size) -> ExportInfo:
-        """YOLOX's export says nothing about itself, but its answer to a blank image gives the layout away."""
+        """Returns the layout of YOLOX's export, which has no metadata, as its output for a blank image shows it."""
         columns = output.shape[-1]
         options = (ExportInfo("raw", size, strides, columns - 5, held_out="") for strides in _YOLOX_STRIDES)
         info = next((option for option in options if option.output_shape == output.shape[1:]), None)
@@ -195,3 +200,19 @@ def _open_session(path: Path, device: torch.device, threads: int) -> Any:
         raise UserError(
             f"onnxruntime cannot load {path}: {first_line(error)}. If it is cut short or damaged, copy it again."
         ) from error
+
+
+def _score_step(path: Path) -> float:
+    """Returns the largest step to which scores are rounded between their sigmoid and the output, or 0 if none."""
+    onnx = require("onnx", "onnx", "Running a quantised ONNX file")
+    graph = onnx.load(str(path)).graph
+    producers = {name: node for node in graph.node for name in node.output}
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    step, node = 0.0, producers.get(graph.output[0].name)
+    while node is not None and node.op_type in _SCORES_INPUT:
+        scale = constants.get(node.input[1]) if node.op_type in _QDQ else None
+        if scale is not None and scale.data_type:
+            step = max(step, float(onnx.numpy_helper.to_array(scale).flat[-1]))
+        node = producers.get(node.input[_SCORES_INPUT[node.op_type]])
+    return step

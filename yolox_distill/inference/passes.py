@@ -140,7 +140,7 @@ class DetectionPass:
             write_coco(file, findings, self.detector.classes, info)
 
     def summary(self, findings: Sequence[Finding]) -> str:
-        """The count of objects in each of the most frequent classes, and the totals."""
+        """Returns a table of the objects in the most frequent classes, and the totals."""
         counts = Counter(name for finding in findings for name in finding.detections.names)
         rows = [[name, str(number)] for name, number in counts.most_common(_LISTED_CLASSES)]
         if rest := counts.most_common()[_LISTED_CLASSES:]:
@@ -165,7 +165,7 @@ class DetectionPass:
 
 
 def _batches(images: Iterable[tuple[Key, Pixels]], most: int) -> Iterator[list[tuple[Key, Pixels]]]:
-    """Batches of at most so many images. One ends early once its decoded images take much memory."""
+    """Yields batches of at most so many images. One ends early once its decoded images take much memory."""
     batch = []
     for image in images:
         batch.append(image)
@@ -178,7 +178,7 @@ def _batches(images: Iterable[tuple[Key, Pixels]], most: int) -> Iterator[list[t
 
 @contextmanager
 def result_file(path: Path) -> Iterator[Path]:
-    """A draft that becomes `path` once it is whole, for a file that is too large to build in memory."""
+    """Gives a draft that becomes `path` once it is whole, for a file that is too large to build in memory."""
     with explaining_failure(path, "Make room, or name another --output."):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path, keep_suffix=True) as draft:

@@ -21,7 +21,7 @@ _COUNT_TOLERANCE = 0.02
 
 
 class VideoReader:
-    """A file's frames, upright and in BGR, once."""
+    """Reads a video's frames, upright and in BGR. It can be iterated once."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -53,7 +53,7 @@ class VideoReader:
 
 
 class VideoWriter:
-    """MPEG-4 video, the one codec for .mp4 files that every OpenCV wheel can write."""
+    """Writes MPEG-4 video, the one codec for .mp4 files that every OpenCV wheel can write."""
 
     def __init__(self, path: Path, rate: float) -> None:
         self._path, self._rate = _for_opencv(path), rate
@@ -79,7 +79,7 @@ class VideoWriter:
             self._writer.release()
 
     def check(self) -> None:
-        """After `close`. OpenCV raises nothing when a write fails."""
+        """Stops unless the closed file holds every frame, since OpenCV raises nothing when a write fails."""
         capture = cv2.VideoCapture(self._path)
         stored = capture.get(cv2.CAP_PROP_FRAME_COUNT)
         capture.release()
@@ -88,7 +88,7 @@ class VideoWriter:
 
 
 def _for_opencv(path: Path) -> str:
-    """Absolute, so that no name passes for an address."""
+    """Returns the path as absolute text, so that OpenCV cannot take a file's name for a URL."""
     text = str(path.absolute())
     try:
         text.encode()

@@ -4,46 +4,52 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-HIGHEST_CODE = 255
-SYMMETRIC_ZERO = 128  # the code of 0 in a signed grid, counted from its lowest code
+QUANT_MAX = 255  # Quantised values run from 0 to this. Signed ones are counted from their lowest.
+SYMMETRIC_ZERO_POINT = 128
 _NARROWEST_RANGE = 1e-6
+_KEYS_IN_RECORDS = {"scale": "step", "zero_point": "zero"}
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The 256 values that a tensor is rounded to: `step × (code − zero)`, times its channel's scale if it has one."""
+class QuantisationParameters:
+    """How a tensor is quantised: a value is `scale × (integer − zero_point)`, times its channel's scale if any."""
 
-    step: float
-    zero: int
-    channel_scales: list[float] | None = None
+    scale: float
+    zero_point: int
+    channel_scales: list[float] | None = None  # of an equalised tensor
 
     @classmethod
-    def covering(cls, low: float, high: float, symmetric: bool, channel_scales: list[float] | None = None) -> "Grid":
+    def of_range(
+        cls, low: float, high: float, symmetric: bool, channel_scales: list[float] | None = None
+    ) -> "QuantisationParameters":
+        """Returns the parameters that cover these values, and 0."""
         low, high = min(low, 0.0), max(high, _NARROWEST_RANGE)
         if symmetric:
-            return cls(max(-low, high) / (HIGHEST_CODE - SYMMETRIC_ZERO), SYMMETRIC_ZERO, channel_scales)
-        step = (high - low) / HIGHEST_CODE
-        return cls(step, round(-low / step), channel_scales)
+            return cls(max(-low, high) / (QUANT_MAX - SYMMETRIC_ZERO_POINT), SYMMETRIC_ZERO_POINT, channel_scales)
+        scale = (high - low) / QUANT_MAX
+        return cls(scale, round(-low / scale), channel_scales)
 
 
 @dataclass(frozen=True)
-class Layer:
-    """One convolution in int8."""
+class LayerScheme:
+    """How one convolution is quantised."""
 
-    input: Grid
-    output: Grid | None  # after its BatchNorm. TensorRT wants none, since it fuses the activation that follows.
+    input: QuantisationParameters
+    output: (
+        QuantisationParameters | None
+    )  # after its BatchNorm. TensorRT wants none, since it fuses the activation that follows.
     input_means: list[float]  # by channel, from which the bias makes up for the weights' rounding
 
     @property
     def is_equalised(self) -> bool:
-        return any(grid and grid.channel_scales for grid in (self.input, self.output))
+        return any(side and side.channel_scales for side in (self.input, self.output))
 
 
 @dataclass(frozen=True)
 class Scheme:
     """The int8 convolutions of a network by their paths, and how they were chosen."""
 
-    layers: dict[str, Layer]
+    layers: dict[str, LayerScheme]
     float_layers: list[str]
     symmetric: bool
     int8_share: float  # of the convolutions' multiply-adds
@@ -51,7 +57,7 @@ class Scheme:
 
     @property
     def highest_weight(self) -> int:
-        """The largest code of a weight. Past 64, x86 CPUs without VNNI overflow as they add two products."""
+        """The largest quantised weight. Past 64, x86 CPUs without VNNI overflow as they add two products."""
         return 127 if self.symmetric else 64
 
     @property
@@ -70,12 +76,16 @@ class Scheme:
         }
 
     def as_record(self) -> dict[str, Any]:
-        return asdict(self)
+        """Returns the plain values that a checkpoint stores."""
+        return asdict(self, dict_factory=lambda items: {_KEYS_IN_RECORDS.get(key, key): value for key, value in items})
 
     @classmethod
     def of_record(cls, record: Mapping[str, Any]) -> "Scheme":
+        def parameters(stored: Any) -> Any:
+            return stored and QuantisationParameters(stored["step"], stored["zero"], stored["channel_scales"])
+
         layers = {
-            path: Layer(Grid(**one["input"]), one["output"] and Grid(**one["output"]), one["input_means"])
+            path: LayerScheme(parameters(one["input"]), parameters(one["output"]), one["input_means"])
             for path, one in record["layers"].items()
         }
         return cls(**{**record, "layers": layers})

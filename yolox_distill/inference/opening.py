@@ -1,4 +1,4 @@
-"""A network as its file gives it, with its size and class names, and making it ready to detect."""
+"""Opening a trained model from its file, with its input size and class names, and making it ready to detect."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ import torch
 from loguru import logger
 from torch import Tensor, nn
 
-from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
-from yolox_distill.checkpoint.weights import load_for_inference, read_architecture
+from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo, load_checkpoint
+from yolox_distill.checkpoint.weights import load_for_inference, read_architecture, release_size
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
-from yolox_distill.inference.onnx_model import OnnxModel
+from yolox_distill.inference.onnx_model import OnnxModel, is_onnx
 from yolox_distill.models.blocks import fold_batch_norm
 from yolox_distill.models.network import describe, to_channels_last
 from yolox_distill.precision import Precision
@@ -32,13 +32,7 @@ class Model:
     recorded: ModelInfo  # what the file says about itself
     checkpoint: Checkpoint | None  # None for an ONNX file
     classes: Sequence[str] | None  # the names that the user or the file gave
-    given_size: Size | None
-
-    @classmethod
-    def from_onnx(cls, network: OnnxModel, classes: Sequence[str] | None) -> "Model":
-        recorded = ModelInfo(classes=network.info.classes, test_size=network.info.size)
-        classes = recorded.classes if classes is None else classes
-        return cls(network.path, network, recorded, None, classes, recorded.test_size)
+    given_size: Size | None  # the size that the user, the file or its release gave
 
     @property
     def size(self) -> Size:
@@ -54,7 +48,7 @@ class Model:
         return describe(self.network, self.given_size or _PROBE_SIZE).num_classes
 
     def class_names(self) -> tuple[str, ...] | None:
-        """The given names, else COCO's for 80 classes, else None."""
+        """Returns the given class names, else COCO's for 80 classes, else None."""
         names, count = self.classes, self.class_count
         if names is not None:
             if len(names) != count:
@@ -80,20 +74,47 @@ class Model:
         return precision
 
 
+def open_model(
+    source: Path | Checkpoint,
+    precision: Precision,
+    *,
+    size: Size | None = None,
+    classes: Sequence[str] | None = None,
+    network: nn.Module | None = None,
+    legacy: bool = False,
+    exp_flag: str = "-f",
+) -> Model:
+    """Opens an ONNX file, a checkpoint, slim weights or a release by name, and runs no code from it.
+
+    Args:
+        precision: Matters only to an ONNX file, which is bound to its device when it is opened.
+        size, classes: Replace what the file records.
+        network: A custom network, which receives the weights. By default the standard one that they imply is built.
+        legacy: The weights expect normalised RGB.
+        exp_flag: The flag that names a custom network's Exp, for messages.
+    """
+    if isinstance(source, Path) and is_onnx(source):
+        if network is not None:
+            raise UserError(f"{source} holds its own network. Leave network= out.")
+        opened = OnnxModel(source, precision, size, legacy=legacy)
+        info = ModelInfo(classes=opened.info.classes, test_size=opened.info.size)
+        return Model(source, opened, info, None, info.classes if classes is None else classes, info.test_size)
+    checkpoint = source if isinstance(source, Checkpoint) else load_checkpoint(source)
+    remedy = f"Give {exp_flag} the Exp that trained it, with the same overrides; a standard YOLOX needs none."
+    if network is None:
+        network = read_architecture(checkpoint, exp_flag).build()
+        remedy = f"If it is a custom network, name the Exp file that builds it with {exp_flag}."
+    load_for_inference(network, checkpoint, remedy, legacy=legacy)
+    info = checkpoint.info
+    size = size or info.test_size or release_size(checkpoint)
+    return Model(checkpoint.path, network, info, checkpoint, info.classes if classes is None else classes, size)
+
+
 def unknown_size(path: Path) -> UserError:
     return UserError(
         f"{path} does not record its input size. Give the one that it was trained at with --tsize N or H,W, or its Exp "
         "with -f or -n. In Python that is test_size=, or size= in Detector.load."
     )
-
-
-def with_weights(checkpoint: Checkpoint, custom: nn.Module | None, exp_flag: str, *, legacy: bool) -> nn.Module:
-    """`custom`, or else the standard network that the checkpoint implies, with all of its weights loaded."""
-    if custom is None:
-        remedy = f"If it is a custom network, name the Exp file that builds it with {exp_flag}."
-        return load_for_inference(read_architecture(checkpoint, exp_flag).build(), checkpoint, remedy, legacy=legacy)
-    remedy = f"Give {exp_flag} the Exp that trained it, with the same overrides; a standard YOLOX needs none."
-    return load_for_inference(custom, checkpoint, remedy, legacy=legacy)
 
 
 def fit_to_half(network: nn.Module, images: Tensor, precision: Precision) -> None:
@@ -110,7 +131,7 @@ def fit_to_half(network: nn.Module, images: Tensor, precision: Precision) -> Non
 
 
 def island_warning(islands: Mapping[str, str]) -> str:
-    """The message about layers that now run in float32. `islands` gives each one's reason, by path."""
+    """Returns the message about layers that now run in float32. `islands` gives each one's reason, by path."""
     (first, reason), *rest = islands.items()
     others = f", and so do {len(rest)} more layers" if rest else ""
     return f"{first} {reason}. It runs in float32 from now on{others}."
