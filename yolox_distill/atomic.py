@@ -22,6 +22,11 @@ def mark_of(command: str) -> str:
     return f"yolox-distill {command}"
 
 
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "yolox_distill")
+    return Path(os.environ.get("YOLOX_DISTILL_CACHE") or usual).expanduser().absolute()
+
+
 def unused_file(path: Path) -> Path:
     """Returns `path` if nothing is there, and else the first free one of name-2.png, name-3.png and so on."""
     return next(file for file in _numbered(path, path.stem, path.suffix) if not os.path.lexists(file))

@@ -2,7 +2,7 @@ import colorsys
 
 import numpy as np
 
-from yolox_distill.compat.transforms import TrainTransform
+from yolox_distill.compat.loaders import TrainTransform
 
 
 def test_a_called_train_transform_shifts_colours_within_yolox_limits():

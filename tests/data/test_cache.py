@@ -10,8 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from yolox_distill import distributed
 from yolox_distill.data.dataset import open_dataset
-from yolox_distill.data.loading import cache, machine, source
+from yolox_distill.data.loading import cache, source
 from yolox_distill.data.loading.source import ImageSource
 from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
@@ -139,8 +140,8 @@ def test_free_memory_stays_within_the_control_groups_limit(groups, files, gigaby
     for name, text in (files | {"own": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(machine, "_GROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: SimpleNamespace(available=100 * 10**9))
-    monkeypatch.setattr(machine.psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=10**9))
-    assert machine.free_memory() == gigabytes * 10**9
+    monkeypatch.setattr(distributed, "_GROUPS", tmp_path)
+    monkeypatch.setattr(distributed, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(distributed.psutil, "virtual_memory", lambda: SimpleNamespace(available=100 * 10**9))
+    monkeypatch.setattr(distributed.psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=10**9))
+    assert distributed.free_memory() == gigabytes * 10**9

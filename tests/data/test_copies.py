@@ -8,9 +8,8 @@ from PIL import Image
 from tests.support.photos import dataset_of, names, photo, photos, save
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.data.splitting import copies, signatures
-from yolox_distill.data.splitting.copies import find_copies
+from yolox_distill.data.splitting.copies import find_copies, nearest
 from yolox_distill.data.splitting.history import ImageHistory
-from yolox_distill.data.splitting.neighbours import nearest
 from yolox_distill.data.splitting.signatures import signatures_of
 from yolox_distill.errors import UserError
 

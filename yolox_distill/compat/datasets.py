@@ -17,17 +17,16 @@ from numpy.typing import NDArray
 from yolox_distill.data.classes import alphabetical, merged_names
 from yolox_distill.data.dataset import Dataset as OpenedDataset
 from yolox_distill.data.dataset import Parting, with_usual_parts
-from yolox_distill.data.draft import Draft, Note
-from yolox_distill.data.formats.coco import read_categories, read_coco
-from yolox_distill.data.formats.coco_layout import find_coco_files
-from yolox_distill.data.formats.finder import Finder, Tree
+from yolox_distill.data.draft import Draft, Note, split_mentioned
+from yolox_distill.data.formats.coco import find_coco_files, read_categories, read_coco
+from yolox_distill.data.formats.pairing import Finder
 from yolox_distill.data.formats.per_image import Unlabelled, read_entries
 from yolox_distill.data.formats.text import read_lines
+from yolox_distill.data.formats.tree import Tree
 from yolox_distill.data.formats.voc import VOC
 from yolox_distill.data.images import read_image
 from yolox_distill.data.loading.source import Image, ImageSource, Size, fitted_size, resized
 from yolox_distill.data.repair import validate
-from yolox_distill.data.splits import split_mentioned
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.matching import in_classes

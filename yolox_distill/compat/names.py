@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from yolox_distill import models
-from yolox_distill.compat import boxes, datasets, helpers, loaders, transforms
+from yolox_distill.compat import datasets, loaders, utils
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.errors import UserError
 from yolox_distill.training.schedule import rate_schedule
@@ -63,6 +63,8 @@ class _Package(ModuleType):
 
 
 def yolox_package(exp_names: Mapping[str, Any], presets: Mapping[str, type]) -> ModuleType:
+    """Returns the module that `import yolox` gives in an Exp file. `exp_names` are the contents of `yolox.exp`."""
+
     def taken(module: ModuleType, names: str) -> dict[str, Any]:
         return {name: getattr(module, name) for name in names.split()}
 
@@ -70,18 +72,15 @@ def yolox_package(exp_names: Mapping[str, Any], presets: Mapping[str, type]) -> 
     default = {name: _Package(f"yolox.exp.default.{name}", {"Exp": preset}) for name, preset in files.items()}
     data = {
         **taken(datasets, "Dataset CacheDataset cache_read_img COCODataset VOCDetection get_yolox_datadir"),
-        **taken(transforms, "TrainTransform ValTransform"),
+        **taken(loaders, "TrainTransform ValTransform"),
         **taken(loaders, "MosaicDetection InfiniteSampler YoloBatchSampler DataLoader worker_init_reset_seed"),
         "COCO_CLASSES": COCO_CLASSES,
     }
-    utils = taken(helpers, "freeze_module get_local_rank get_rank get_world_size is_main_process wait_for_the_master")
-    utils |= taken(boxes, "adjust_box_anns bboxes_iou cxcywh2xyxy filter_box matrix_iou postprocess")
-    utils |= taken(boxes, "xyxy2cxcywh xyxy2xywh")
+    helpers = taken(utils, "freeze_module get_local_rank get_rank get_world_size is_main_process wait_for_the_master")
+    helpers |= taken(utils, "adjust_box_anns bboxes_iou cxcywh2xyxy filter_box matrix_iou postprocess")
+    helpers |= taken(utils, "xyxy2cxcywh xyxy2xywh")
     packages = {
-        "exp": (
-            {**exp_names, "default": _Package("yolox.exp.default", default)},
-            "base_exp yolox_base build",
-        ),
+        "exp": ({**exp_names, "default": _Package("yolox.exp.default", default)}, "base_exp yolox_base build"),
         "models": (
             taken(models, " ".join(models.__all__)),
             "darknet network_blocks yolo_fpn yolo_head yolo_pafpn yolox",
@@ -91,6 +90,6 @@ def yolox_package(exp_names: Mapping[str, Any], presets: Mapping[str, type]) -> 
             "datasets datasets_wrapper coco coco_classes voc mosaicdetection data_augment dataloading samplers",
         ),
         "evaluators": (taken(loaders, "COCOEvaluator VOCEvaluator"), "coco_evaluator voc_evaluator"),
-        "utils": ({**utils, "LRScheduler": rate_schedule}, "boxes dist lr_scheduler model_utils"),
+        "utils": ({**helpers, "LRScheduler": rate_schedule}, "boxes dist lr_scheduler model_utils"),
     }
     return _Package("yolox", {name: _Package(f"yolox.{name}", *package) for name, package in packages.items()})

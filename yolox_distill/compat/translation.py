@@ -14,11 +14,12 @@ from yolox_distill.compat.loaders import (
     DataLoader,
     InfiniteSampler,
     MosaicDetection,
+    TrainTransform,
+    ValTransform,
     VOCEvaluator,
     YoloBatchSampler,
     worker_init_reset_seed,
 )
-from yolox_distill.compat.transforms import TrainTransform, ValTransform
 from yolox_distill.compat.user_data import OwnImageReader, OwnImages, read_own_item, scoring_table, training_table
 from yolox_distill.data.classes import distinct_names
 from yolox_distill.data.dataset import Dataset

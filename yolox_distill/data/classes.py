@@ -19,6 +19,7 @@ COCO_CLASSES = (
 _SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv", "people": "person"}
 # Shorter words that differ by a letter are mostly other words: car and cart, horse and house.
 _SHORTEST_TYPO, _SHORTEST_WITH_OTHER_LETTER = 4, 6
+MAX_CLASSES = 100_000
 
 
 def class_name(text: object) -> str:

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from yolox_distill import text
 from yolox_distill.data.classes import (
+    MAX_CLASSES,
     alphabetical,
     class_name,
     distinct_names,
@@ -20,14 +23,11 @@ from yolox_distill.data.classes import (
     merged_names,
     near_misses,
 )
-from yolox_distill.data.draft import Draft, Layout, Note, Notes
+from yolox_distill.data.draft import SPLITS, Draft, DraftBuilder, Layout, Note, Notes, split_called
 from yolox_distill.data.formats.pairing import refuse_shared_files
 from yolox_distill.data.formats.recognition import recognise
-from yolox_distill.data.formats.records import Record, read_records
-from yolox_distill.data.limits import MAX_CLASSES
 from yolox_distill.data.relabelling import ClassMap, Relabelling
 from yolox_distill.data.repair import CROWD_NOTE, NoBoxes, validate
-from yolox_distill.data.splits import SPLITS, split_called
 from yolox_distill.data.splitting.history import ImageHistory
 from yolox_distill.data.splitting.partition import Images, Partition, partition
 from yolox_distill.data.splitting.released import released_train_and_val
@@ -47,6 +47,7 @@ _NEW_CORRECTIONS = (
     "unreadable images",
 )
 _NEWLY_READ = re.compile(r"\.(jp2|j2k|mpo|dib|pbm|pnm)$")
+Record = tuple[str | PathLike[str], Any, Sequence[str]]  # an image's path, [n, 4] corners, and n class names
 
 
 def open_dataset(
@@ -286,6 +287,32 @@ Parting = Callable[[Dataset], Dataset]
 
 def with_usual_parts(dataset: Dataset) -> Dataset:
     return dataset
+
+
+def read_records(records: Iterable[Record], split: str, root: Path) -> Draft:
+    """The draft of a split's records. Several may name one image, as the rows of a CSV file do."""
+    origin = f"the {split} split"
+    by_image: dict[Path, list[tuple[list[float], str, int]]] = {}
+    for number, record in enumerate(records, start=1):
+        try:
+            path, boxes, names = record
+            corners = np.asarray(boxes, dtype=np.float64)
+            if isinstance(names, str) or (corners.size and corners.shape[1:] != (4,)):
+                raise ValueError("boxes and names have to be lists, even of one")
+            rows = [(box, class_name(name), number) for box, name in zip(corners.tolist(), names, strict=True)]
+            by_image.setdefault(root / path, []).extend(rows)
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"Record {number} of {origin} is not "
+                f"(image path, [[x1, y1, x2, y2], ...], [class name, ...]) with a name for each box: {error}."
+            ) from error
+
+    builder = DraftBuilder(origin)
+    for image, rows in by_image.items():
+        builder.add_image(str(image), found=image.is_file(), source=f"{image} in {origin}, record")
+        for row in rows:
+            builder.add_box(*row)
+    return builder.finish()
 
 
 def _counts(table: Annotations) -> list[int]:

@@ -1,6 +1,7 @@
 """What a reader hands over: a dataset's layout, and each split as it is written, before any check."""
 
 import math
+import re
 from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from yolox_distill.data.limits import MAX_BOXES
 from yolox_distill.errors import UserError
 
 # What the four numbers of a box are in its file: two corners, a corner and a size, or a centre and a size.
@@ -18,6 +18,31 @@ BoxOrder = Literal["corners", "size", "centre"]
 # The flags of a box, which every format that has them spells alike.
 MARKS = ("iscrowd", "difficult", "ignore")
 NO_BOX_NOTE = "objects with no box, skipped"
+ORPHAN_NOTE = "label files with no image, skipped"
+SPLITS = ("train", "val", "test")
+_ALIASES = {
+    **dict.fromkeys(["train", "training", "trainval"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "validate", "minival", "eval"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+MAX_BOXES = 100_000  # in one image
+
+
+def split_called(name: str) -> str | None:
+    """The split that this whole name stands for: `Valid` or `train2017`, but not `train_station`."""
+    return _ALIASES.get(name.lower().rstrip("0123456789"))
+
+
+def split_mentioned(name: str) -> str | None:
+    """The split that the last such word of a name stands for, as in `instances_val2017`."""
+    words = _WORD.findall(re.sub(r"(?i)trainval", "Train", name))
+    return next((split for word in reversed(words) if (split := split_called(word))), None)
+
+
+def without_split(name: str) -> str:
+    """What the names of one export's splits have in common."""
+    return _WORD.sub(lambda word: "" if split_called(word[0]) else word[0], name)
 
 
 @dataclass

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
-from yolox_distill.data.limits import MAX_PIXELS
 from yolox_distill.errors import UserError
 
 Size = tuple[int, int]  # height, width
@@ -49,6 +48,8 @@ UNSCALED_REMEDY = (
 _REDUCTIONS = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
 # By EXIF orientation: cv2.flip's code, applied after the transposition that 5 to 8 call for.
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
+MAX_PIXELS = 150_000_000  # in one image
+_FEW_LOST, _LOST_SHARE = 5, 0.1
 
 
 class UnreadableImage(UserError):
@@ -133,6 +134,11 @@ def read_image(path: str, size: Size | None = None, *, at_least: Size | None = N
     if size is not None and at_least is None and image.shape[:2] != tuple(size):
         image = cv2.resize(image, (int(size[1]), int(size[0])))
     return cast("NDArray[np.uint8]", image)
+
+
+def too_many_lost(lost: int, total: int) -> bool:
+    """Whether skipping so many images or objects would leave another dataset than the user believes to have."""
+    return 2 * lost > total or lost > max(_FEW_LOST, _LOST_SHARE * total)
 
 
 def refuse_unscaled(paths: Sequence[str]) -> None:

@@ -1,13 +1,16 @@
 """The checks and repairs that turn any format's draft into the annotation table."""
 
+import re
+from pathlib import PurePath
+
 import numpy as np
 from numpy.typing import NDArray
 
-from yolox_distill.data.backgrounds import require_labels
 from yolox_distill.data.box_order import check_box_order
 from yolox_distill.data.classes import match_names
-from yolox_distill.data.draft import NO_BOX_NOTE, Draft, require_few_boxes
+from yolox_distill.data.draft import NO_BOX_NOTE, ORPHAN_NOTE, Draft, require_few_boxes
 from yolox_distill.data.images import (
+    MAX_PIXELS,
     Header,
     InaccessibleImage,
     OversizedImage,
@@ -15,8 +18,8 @@ from yolox_distill.data.images import (
     UnreadableImage,
     read_header,
     refuse_unscaled,
+    too_many_lost,
 )
-from yolox_distill.data.limits import MAX_PIXELS, too_many_lost
 from yolox_distill.data.table import Annotations, TextColumn, repeated_rows
 from yolox_distill.errors import UserError, suggestion
 
@@ -27,6 +30,8 @@ CROWD_NOTE = "crowd regions, neither trained on nor scored unless use_crowds is 
 _NOMINAL_SIDE = 640
 _SIZEABLE = 100  # pixels in a box
 _ROUNDING = 0.05  # pixels by which a box can pass the edge just through the digits it was written with
+_BACKGROUND_WORD = re.compile(r"background|negative|(?<![a-z])(?:bg|neg|empty|null|no.?objects?)(?![a-z])")
+_FEW = 3
 
 
 class NoBoxes(UserError):
@@ -88,6 +93,34 @@ def _require_images(draft: Draft) -> None:
         )
     draft.notes.add("missing images, skipped", first, len(missing))
     _note_rows(draft, "boxes of missing images, skipped", orphaned)
+
+
+def require_labels(draft: Draft) -> None:
+    """Stops where the images without an annotation file are too many to be background.
+
+    Those whose folder or name calls them background do not count, unless images with boxes are called the same.
+    """
+    if not draft.unlabelled:
+        return
+    taken = {name for image in np.unique(draft.images) for name in _background_names(draft.paths[image])}
+    doubtful = [path for path in draft.unlabelled if not _background_names(path) - taken]
+    total = int(draft.found.sum()) - len(draft.unlabelled) + len(doubtful)
+    orphans = draft.notes.get(ORPHAN_NOTE)
+    # As many files left over on both sides are pairs whose names have come apart.
+    renamed = orphans and min(orphans.count, len(doubtful)) > max(_FEW, total / 4)
+    if 2 * len(doubtful) > total or renamed:
+        raise UserError(
+            f"{len(doubtful):,} of the {int(draft.found.sum()):,} images of {draft.origin} have no label file, the "
+            f"first being {doubtful[0]}, so their objects would count as background. Add the labels under the names "
+            "of the images, or remove the images. If they do show no objects, give each a label file without boxes, "
+            f"or move them into a folder called backgrounds within the split.{draft.notes.as_lines()}"
+        )
+
+
+def _background_names(path: str) -> set[str]:
+    """The folders along the path that speak of background, and such words in the file's name."""
+    *folders, name = PurePath(path.lower()).parts
+    return {*(f"{folder}/" for folder in folders if _BACKGROUND_WORD.search(folder)), *_BACKGROUND_WORD.findall(name)}
 
 
 def _match_labels(draft: Draft, classes: tuple[str, ...]) -> NDArray[np.int32]:

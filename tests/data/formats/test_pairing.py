@@ -23,7 +23,7 @@ from tests.support.scene import (
     write,
 )
 from yolox_distill.data.dataset import open_dataset
-from yolox_distill.data.formats.finder import Finder
+from yolox_distill.data.formats.pairing import Finder
 from yolox_distill.errors import UserError
 
 PLACES = {"a": "day1/0001", "b": "day1/0002", "e": "day2/0001", "d": "day2/0003"}
@@ -144,7 +144,7 @@ def test_two_copies_of_an_xml_file_make_one_image(tmp_path):
 def test_the_work_of_finding_frames_grows_with_their_number_and_not_its_square(tmp_path, monkeypatch):
     looks, split = [], Finder._split_into_folders
     monkeypatch.setattr(
-        "yolox_distill.data.formats.finder.folder_of", lambda p: looks.append(p) or p.rpartition("/")[0]
+        "yolox_distill.data.formats.pairing.folder_of", lambda p: looks.append(p) or p.rpartition("/")[0]
     )
     monkeypatch.setattr(Finder, "_split_into_folders", lambda *args: looks.append(args) or split(*args))
     frame, counts = draw(tmp_path / "frame.jpg", SCENE[0]), []

@@ -11,13 +11,13 @@ from pathlib import Path, PureWindowsPath
 
 from loguru import logger
 
-from yolox_distill.data.limits import MAX_ZIP_RATIO
-from yolox_distill.data.user_cache import cache_folder
+from yolox_distill.atomic import cache_folder
 from yolox_distill.errors import UserError
 
 _UTF8_FLAG = 0x800
 # RuntimeError covers passwords and unknown compression methods, and IndexError a member without a name.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, IndexError)
+MAX_ZIP_RATIO = 200  # unpacked bytes per packed byte, for archives that unpack to over a gigabyte
 
 
 def unpack(path: Path) -> Path:

@@ -10,11 +10,9 @@ from typing import NamedTuple
 from yolox_distill.data.draft import Layout, require_few_boxes
 from yolox_distill.data.formats.box_table import CORNERS, Row, layout_of_rows
 from yolox_distill.data.formats.class_files import Names, class_of, find_class_files, names_of_split, settle_classes
-from yolox_distill.data.formats.coco_layout import export_of, split_of_file
-from yolox_distill.data.formats.finder import Finder
-from yolox_distill.data.formats.lists import IMAGE_NAME
+from yolox_distill.data.formats.pairing import Finder
 from yolox_distill.data.formats.text import is_number, parse_number, read_lines, skim_lines
-from yolox_distill.data.formats.tree import Tree
+from yolox_distill.data.formats.tree import IMAGE_NAME, Tree, export_of, split_of_file
 from yolox_distill.errors import UserError
 
 _SUFFIXES = (".txt", ".csv", ".lst")

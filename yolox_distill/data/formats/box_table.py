@@ -11,13 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from yolox_distill.data.classes import class_name
-from yolox_distill.data.draft import MARKS, Draft, DraftBuilder, Layout, require_few_boxes, rotated_hull
-from yolox_distill.data.formats.coco_layout import export_of, image_folders, split_of_file
-from yolox_distill.data.formats.finder import Finder
-from yolox_distill.data.formats.pairing import pair_written, wanted_at
+from yolox_distill.data.draft import MARKS, Draft, DraftBuilder, Layout, require_few_boxes, rotated_hull, split_called
+from yolox_distill.data.formats.pairing import Finder, pair_written, wanted_at
 from yolox_distill.data.formats.text import parse_angle, parse_flag, parse_number, read_text, skim_text
-from yolox_distill.data.formats.tree import Tree, as_path
-from yolox_distill.data.splits import split_called
+from yolox_distill.data.formats.tree import Tree, as_path, export_of, image_folders, split_of_file
 from yolox_distill.errors import UserError
 
 COLUMNS = "filename, class, xmin, ymin, xmax, ymax"

@@ -1,17 +1,15 @@
 """The files that name the classes of labels which hold only numbers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from yolox_distill.data.classes import class_name, distinct_names, merged_names
-from yolox_distill.data.draft import Layout
+from yolox_distill.data.classes import MAX_CLASSES, class_name, distinct_names, merged_names
+from yolox_distill.data.draft import SPLITS, Layout
 from yolox_distill.data.formats.coco import names_by_id, parse_document
-from yolox_distill.data.formats.lists import class_lines, holds_yolo_rows
-from yolox_distill.data.formats.text import read_text, skim_text, split_lines
+from yolox_distill.data.formats.text import MAX_TEXT_BYTES, over_limit, read_lines, read_text, skim_text, split_lines
 from yolox_distill.data.formats.tree import Tree
-from yolox_distill.data.limits import MAX_CLASSES, MAX_TEXT_BYTES
-from yolox_distill.data.splits import SPLITS
 from yolox_distill.errors import UserError
 
 CLASS_FILES = ("classes.txt", "_classes.txt", "classes.names", "obj.names", "labels.txt", "_darknet.labels")
@@ -19,6 +17,8 @@ _LABEL_STUDIO_FILE = "notes.json"
 
 Names = dict[int, str]  # by the number that the labels give
 NamesBySplit = Mapping[str | None, Names]  # under None, those of every other split
+_NO_CLASSES = ("background", "_background_", "__background__", "__ignore__")
+_YOLO_ROW = re.compile(r"\s*\d[\d.]*([\s,;]+-?[\d.][\d.e+-]*){4}")
 
 
 class _UnclearList(UserError):
@@ -42,6 +42,31 @@ def find_class_files(tree: Tree, layout: Layout, others: Iterable[Path] = ()) ->
         if theirs != names:
             raise UserError(f"{other} and {file} list different classes. Remove the one that is wrong.")
     return {split: names for split, (_, names) in chosen.items()}
+
+
+def class_list(tree: Tree, layout: Layout, file_names: Collection[str]) -> tuple[str, ...] | None:
+    """The classes in the first of these files that the dataset's root has, without a background class."""
+    file = next(filter(None, (tree.locate(tree.root, name) for name in file_names)), None)
+    if file is None:
+        return None
+    layout.used_files.add(file)
+    names = [line for _, line in class_lines(file) if not line.startswith("#")]
+    if file.name.lower() == "labelmap.txt":  # CVAT's, whose rows are name:colour:parts:actions
+        names = [name.rsplit(":", 3)[0] for name in names]
+    return distinct_names(name for name in names if name.strip().lower() not in _NO_CLASSES)
+
+
+def class_lines(file: Path) -> list[tuple[int, str]]:
+    """The lines of a class file that are not blank, with their numbers."""
+    lines = list(read_lines(file))
+    if len(lines) > MAX_CLASSES:
+        raise over_limit(file, f"{MAX_CLASSES:,} classes")
+    return lines
+
+
+def holds_yolo_rows(file: Path) -> bool:
+    """Whether a text file starts with a YOLO label, whatever it is called."""
+    return bool(_YOLO_ROW.match(skim_text(file, 4096)))
 
 
 def names_of_split(names: NamesBySplit, split: str) -> Names | None:

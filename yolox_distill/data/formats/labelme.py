@@ -7,9 +7,10 @@ from typing import Any
 
 from yolox_distill.data.classes import class_name
 from yolox_distill.data.draft import MARKS, DraftBuilder, require_few_boxes
-from yolox_distill.data.formats.finder import Finder
+from yolox_distill.data.formats.pairing import Finder
 from yolox_distill.data.formats.per_image import FileFormat
 from yolox_distill.data.formats.text import (
+    MAX_POINTS,
     is_set,
     over_limit,
     parse_flag,
@@ -19,7 +20,6 @@ from yolox_distill.data.formats.text import (
     skim_text,
 )
 from yolox_distill.data.formats.tree import Tree
-from yolox_distill.data.limits import MAX_POINTS
 from yolox_distill.errors import UserError
 
 _BOXES = ("rectangle", "mask")  # a mask's points are the corners of its box

@@ -11,7 +11,7 @@ import numpy as np
 
 from yolox_distill.data.classes import class_name
 from yolox_distill.data.draft import Draft, DraftBuilder, Layout
-from yolox_distill.data.formats.finder import Finder
+from yolox_distill.data.formats.pairing import Finder
 from yolox_distill.data.formats.per_image import FileFormat, per_image_layout
 from yolox_distill.data.formats.text import is_number, parse_number, read_rows, skim_lines
 from yolox_distill.data.formats.tree import Tree

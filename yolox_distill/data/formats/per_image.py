@@ -8,13 +8,20 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from yolox_distill.data.draft import Draft, DraftBuilder, Layout, Notes
-from yolox_distill.data.formats.finder import Finder
-from yolox_distill.data.formats.lists import EVERYTHING, IMAGE_NAME, class_list, split_lists
-from yolox_distill.data.formats.pairing import Wanted, pair
+from yolox_distill.data.draft import Draft, DraftBuilder, Layout, Notes, split_mentioned
+from yolox_distill.data.formats.class_files import class_list
+from yolox_distill.data.formats.pairing import Finder, Wanted, pair
 from yolox_distill.data.formats.text import read_lines
-from yolox_distill.data.formats.tree import Tree, as_path, file_name, folder_of, stem_key
-from yolox_distill.data.splits import split_mentioned
+from yolox_distill.data.formats.tree import (
+    EVERYTHING,
+    IMAGE_NAME,
+    Tree,
+    as_path,
+    file_name,
+    folder_of,
+    split_lists,
+    stem_key,
+)
 
 _ANNOTATION_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls", "json", "jsons", "label_2")
 _IMAGE_FOLDERS = ("JPEGImages", "images", "image_2")

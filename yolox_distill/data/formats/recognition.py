@@ -5,21 +5,27 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from yolox_distill.data.draft import Layout
+from yolox_distill.data.classes import distinct_names
+from yolox_distill.data.draft import Layout, split_called, split_mentioned
 from yolox_distill.data.formats.archive import unpack
 from yolox_distill.data.formats.box_list import find_box_lists, is_box_list, list_file, list_folder
 from yolox_distill.data.formats.box_table import COLUMNS, is_box_table, table_file, table_folder
-from yolox_distill.data.formats.coco_layout import coco_file, coco_folder, find_coco_files
-from yolox_distill.data.formats.finder import Finder
+from yolox_distill.data.formats.class_files import holds_yolo_rows
+from yolox_distill.data.formats.coco import coco_file, coco_folder, find_coco_files
 from yolox_distill.data.formats.labelme import LABELME, find_labelme_files, is_labelme
-from yolox_distill.data.formats.lists import holds_yolo_rows, note_unused
 from yolox_distill.data.formats.named_rows import find_named_rows, named_rows_layout
+from yolox_distill.data.formats.pairing import Finder
 from yolox_distill.data.formats.per_image import per_image_layout
 from yolox_distill.data.formats.text import skim_text
-from yolox_distill.data.formats.tree import Tree
+from yolox_distill.data.formats.tree import IMAGE_NAME, Tree, file_name
 from yolox_distill.data.formats.voc import VOC
-from yolox_distill.data.formats.yolo_layout import find_description, has_yolo_labels, yolo_file, yolo_folder
-from yolox_distill.data.splits import split_called
+from yolox_distill.data.formats.yolo_layout import (
+    find_description,
+    has_yolo_labels,
+    is_description,
+    yolo_file,
+    yolo_folder,
+)
 from yolox_distill.errors import UserError
 
 _FORMATS = (
@@ -40,6 +46,15 @@ _FOREIGN = [
     (r'"asset"\s*:[\s\S]*"regions"', "VoTT's own JSON", "In VoTT, export as Pascal VOC"),
 ]
 _SKIMMED_FILES = 50
+_CLASS_FILE = re.compile(
+    r"(\w+_)?_?(class(es)?|categories|labels|names|(label|class)[_-]?(list|map|names))\.txt|.*\.(names|labels|pbtxt)"
+)
+_OTHER_LIST = re.compile(r"(class(es)?|categories|(label|class)[_-]?(list|map|names)|(\w+_)?splits?)\.(json|csv|ya?ml)")
+_SUFFIXES = (".txt", ".csv", ".json", ".lst", ".names", ".labels", ".pbtxt", ".yaml", ".yml", ".data")
+_DARKNET_PATH = re.compile(r"^\s*(?:train|valid|names)\s*=\s*(.*\S)", re.MULTILINE)
+_OTHER_VOC_TASKS = ("segmentation", "layout", "action")
+_CLASS_BYTES = 2**20
+_START = 4096  # bytes, which tell what a file is
 
 
 def recognise(path: Path, classes: Sequence[str] | None, annotation_files: Mapping[str, str]) -> Layout:
@@ -121,6 +136,36 @@ def _recognise_folder(tree: Tree, classes: Sequence[str] | None, annotation_file
     if yolo and layout.format != "yolo":
         layout.notes.add("sets of YOLO label files with no YAML file, not read", tree.root)
     return layout
+
+
+def note_unused(tree: Tree, layout: Layout, depth: int) -> None:
+    """Notes the files that name splits or classes and were not followed, since the user may rely on them."""
+    images = Finder(tree)
+    used_names = {file.name for file in layout.used_files}
+    for file in tree.files(_SUFFIXES, depth=depth):
+        name = file.name.lower()
+        if file in layout.used_files or file.parent.name.lower() in _OTHER_VOC_TASKS:
+            continue
+        if _OTHER_LIST.fullmatch(name):
+            unused = not images.exists(file.stem)
+        elif name.endswith(".json"):  # COCO files have their own note, and are no plain list
+            unused = bool(split_called(file.stem) and re.match(r'\s*\[\s*"', skim_text(file, _START)))
+        elif name.endswith((".yaml", ".yml")):
+            unused = is_description(file)
+        elif name.endswith(".data"):
+            unused = not used_names.issuperset(map(file_name, _DARKNET_PATH.findall(skim_text(file, _START))))
+        elif _CLASS_FILE.fullmatch(name):
+            names = distinct_names(line for line in skim_text(file, _CLASS_BYTES).splitlines() if line.strip())
+            unused = bool(names) and names != layout.classes and not holds_yolo_rows(file)
+        else:
+            unused = bool(split_mentioned(file.stem)) and not images.exists(name) and _lists_images(file, images)
+        if unused:
+            layout.notes.add("files that name splits or classes, not followed", file)
+
+
+def _lists_images(file: Path, images: Finder) -> bool:
+    lines = skim_text(file, _START).splitlines()
+    return any(IMAGE_NAME.match(line) or images.exists(file_name(line.strip())) for line in lines)
 
 
 def _no_annotations(tree: Tree) -> UserError:

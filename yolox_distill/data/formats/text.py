@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from yolox_distill.data.draft import require_few_boxes
-from yolox_distill.data.limits import MAX_LINES, MAX_POINTS, MAX_TEXT_BYTES
 from yolox_distill.errors import UserError
 
 _TRUE = ("1", "1.0", "true", "yes")
-_LONGEST_LINE = 20 * MAX_POINTS
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+MAX_POINTS = 100_000  # in one polygon
+MAX_LINES = 1_000_000  # in a label or class file, blank ones included
+MAX_TEXT_BYTES = 16 * 2**20  # a label or class file
+_LONGEST_LINE = 20 * MAX_POINTS
 
 
 def read_bytes(path: Path, *, at_most: float = math.inf, limit: int = -1) -> bytes:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from yolox_distill.data.draft import split_called, split_mentioned, without_split
 from yolox_distill.data.images import DECODED_SUFFIXES, IMAGE_SUFFIXES
-from yolox_distill.data.splits import split_called, split_mentioned
 from yolox_distill.errors import UserError
 
 LABEL_SUFFIXES = (".xml", ".txt", ".json")
@@ -23,6 +23,8 @@ _DERIVED_WORD = re.compile(
     r"mask|segment|panoptic|thumb|overlay|visuali[sz]|ground.?truth|(?<![a-z])(segs?|gt|depth|labels?)(?![a-z])"
 )
 _ADDRESS = re.compile(r".*\?d=(?P<local>.+)|[a-z][a-z0-9]+://(?P<remote>[^?]+).*")
+EVERYTHING = "trainval"  # in place of a split, for a list of train and val together
+IMAGE_NAME = re.compile(rf".+?({'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})(?=$|[\s,;])", re.IGNORECASE)
 
 
 def fold(name: str) -> str:
@@ -189,6 +191,55 @@ class Tree:
         if depth:
             for name in self.listing(folder).folders:
                 yield from self._descend(folder / name, depth - 1, (*above, real))
+
+
+def export_of(file: Path) -> tuple[Tree, dict[str, list[Path]]]:
+    """The dataset that a file lies in, and by split the file and, if it is train, those that are named like it."""
+    root = file.parent
+    while root.name.lower() == "annotations" or exported_split(root):
+        root = root.parent
+    tree = Tree(root)
+    split = split_of_file(tree, file)
+    files = {split or "train": [file]}
+    if split == "train":
+        place = file.relative_to(root)
+        for other in tree.files({file.suffix.lower()}, depth=len(place.parts) - 1):
+            if without_split(str(other.relative_to(root))) == without_split(str(place)):
+                files.setdefault(split_of_file(tree, other) or "train", [other])
+    return tree, files
+
+
+def image_folders(tree: Tree, file: Path, split: str) -> list[Path]:
+    """Where a `file_name` may start, from the most particular folder to the dataset's root."""
+    home = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent
+    parents = [*tree.locate_folders(home, "images", "data"), home]
+    subset = file.stem.removeprefix("instances_")
+    named = [folder for parent in parents for folder in tree.locate_folders(parent, subset)]
+    for wanted in (split_of_file(tree, file), split):
+        for parent in parents:
+            names = [name for name in tree.listing(parent).folders if wanted and split_called(name) == wanted]
+            for name in names if len(names) == 1 else []:
+                named += tree.locate_folders(parent / name, ".", "images")
+    # A file that names no split only counts as train, and the images beside it are likelier to be its own.
+    beside = [] if split_of_file(tree, file) else [file.parent]
+    return list(dict.fromkeys([*beside, *named, file.parent, *parents, tree.root]))
+
+
+def split_of_file(tree: Tree, file: Path) -> str | None:
+    """The split that an annotation file, or its folder, is named after."""
+    folder = split_called(file.parent.name) if file.parent != tree.root else None
+    return folder or split_mentioned(file.stem) or tree.split_of(file.parent)
+
+
+def split_lists(tree: Tree, top: Path, depth: int) -> dict[str, list[Path]]:
+    """The text files that are named as a split's list, by split or under `EVERYTHING`."""
+    lists = defaultdict(list)
+    for file in tree.files({".txt"}, top, depth):
+        # By whole name: train_val.txt is VOC's list for the class "train".
+        stem = re.sub(r"[_-]?(list|set|files|images)$", "", file.stem.lower())
+        if split := EVERYTHING if stem in ("trainval", "default") else split_called(stem):
+            lists[split].append(file)
+    return lists
 
 
 def _list_folder(folder: Path) -> Listing:

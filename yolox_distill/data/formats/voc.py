@@ -9,14 +9,15 @@ from lxml import etree
 from lxml.etree import _Element as Element
 
 from yolox_distill.data.classes import class_name
-from yolox_distill.data.draft import MARKS, NO_BOX_NOTE, DraftBuilder, require_few_boxes, rotated_hull
+from yolox_distill.data.draft import MARKS, MAX_BOXES, NO_BOX_NOTE, DraftBuilder, require_few_boxes, rotated_hull
 from yolox_distill.data.formats.per_image import FileFormat
 from yolox_distill.data.formats.text import is_set, over_limit, parse_angle, parse_flag, parse_number, read_bytes
-from yolox_distill.data.limits import MAX_XML_BYTES, MAX_XML_TAGS
 from yolox_distill.errors import UserError
 
 # Not one of an East Asian encoding, whose text can pass for UTF-8 by chance.
 _DECLARATION = re.compile(rb"<\?xml\s(?![^<>]*(gb|big5|euc|shift|sjis|cp9))[^<>]*>", re.IGNORECASE)
+MAX_XML_BYTES = 64 * 2**20
+MAX_XML_TAGS = 30 * MAX_BOXES  # opening and closing ones
 
 
 def read_xml(path: Path) -> Element:

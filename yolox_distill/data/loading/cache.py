@@ -16,8 +16,7 @@ from loguru import logger
 from numpy.typing import NDArray
 
 from yolox_distill.data.images import UnreadableImage
-from yolox_distill.data.loading.machine import free_memory, usable_cores
-from yolox_distill.distributed import World
+from yolox_distill.distributed import World, free_memory, usable_cores
 from yolox_distill.errors import UserError
 
 # The share of what is free that a cache may take when it was asked for, and when it was not.

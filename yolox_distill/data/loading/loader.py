@@ -17,11 +17,9 @@ from loguru import logger
 from torch.utils.data import DataLoader
 
 from yolox_distill.data.images import UnreadableImage
-from yolox_distill.data.loading.batches import TrainBatches
-from yolox_distill.data.loading.faults import DamagedImages
-from yolox_distill.data.loading.machine import free_memory, usable_cores
+from yolox_distill.data.loading.batches import DamagedImages, TrainBatches
 from yolox_distill.data.loading.source import fingerprint
-from yolox_distill.distributed import ALONE, World
+from yolox_distill.distributed import ALONE, World, free_memory, usable_cores
 from yolox_distill.errors import UserError
 from yolox_distill.structures import Batch
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from yolox_distill.data.splitting.neighbours import nearest
+from yolox_distill.data.splitting.copies import nearest
 from yolox_distill.data.splitting.signatures import Signatures
 
 _FREQUENCIES = 11

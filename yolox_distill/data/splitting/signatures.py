@@ -2,18 +2,21 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
+from loguru import logger
 from numpy.typing import NDArray
 
+from yolox_distill.atomic import cache_folder
 from yolox_distill.data.images import UnreadableImage, read_image
-from yolox_distill.data.user_cache import cached_results
 from yolox_distill.errors import UserError
 
 Pixels = NDArray[np.uint8]
@@ -22,6 +25,9 @@ SIDE = 16
 _DECODED_SIZE = (8 * SIDE, 8 * SIDE)
 _BLANK_RANGE = 2  # of 255 levels
 _ENTRY = np.dtype([("digest", "<u8"), ("thumbnail", "<f2", (SIDE, SIDE))])
+_AT_ONCE = 500  # Results are stored in such chunks, so that a stopped run, or another rank, need not repeat them.
+_THREADS = 8  # Each may hold a decoded image.
+_LOCK_SECONDS = 60
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,3 +115,33 @@ def _thumbnail(pixels: Pixels) -> Any:
     if np.ptp(grey) <= _BLANK_RANGE:
         return np.nan
     return cv2.resize(grey.astype(np.float32), (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+
+
+def cached_results(name: str, keys: Sequence[bytes], compute: Callable[[int], bytes]) -> Iterator[bytes]:
+    """Yields `compute(index)` for each key, from the cache file of this name where it has that key."""
+    with closing(_open(cache_folder() / f"{name}.sqlite")) as database, ThreadPoolExecutor(_threads()) as pool:
+        for first in range(0, len(keys), _AT_ONCE):
+            chunk, known = keys[first : first + _AT_ONCE], dict[bytes, bytes]()
+            with suppress(sqlite3.Error):  # A damaged or full cache costs time, and changes no result.
+                query = f"SELECT key, value FROM results WHERE key IN ({','.join('?' * len(chunk))})"
+                known |= database.execute(query, chunk)
+            missing = {key: index for index, key in enumerate(chunk, first) if key not in known}
+            new = dict(zip(missing, pool.map(compute, missing.values()), strict=True))
+            with suppress(sqlite3.Error), database:
+                database.executemany("INSERT OR REPLACE INTO results VALUES (?, ?)", new.items())
+            yield from map((known | new).__getitem__, chunk)
+
+
+def _threads() -> int:
+    return min(_THREADS, os.cpu_count() or 1)
+
+
+def _open(file: Path) -> sqlite3.Connection:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        database = sqlite3.connect(file, timeout=_LOCK_SECONDS)
+        database.execute("CREATE TABLE IF NOT EXISTS results (key BLOB PRIMARY KEY, value BLOB)")
+    except (OSError, sqlite3.Error) as error:
+        logger.info(f"{file} cannot be used ({error}), so nothing is cached. YOLOX_DISTILL_CACHE names another folder.")
+        return sqlite3.connect(":memory:")
+    return database
