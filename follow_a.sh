@@ -75,3 +75,8 @@ if changed:
     subprocess.run(["ruff", "check", "-q", "--select", "I", "--fix", *changed], check=True)
 PYTHON
 sed -i 's/"atomic | user_code | signals"/"atomic | signals"/; s/ | user_code\b//; s/\buser_code | //' pyproject.toml
+# An Augmenter's `recipe` is now its `settings`.
+grep -rlE --include='*.py' --exclude-dir=.venv 'augmenter\.recipe\b' . | while read -r file; do
+    sed -i -E 's/augmenter\.recipe\b/augmenter.settings/g' "$file"
+    ruff format -q "$file"
+done

@@ -114,6 +114,21 @@ def replacing(path: Path, *, keep_suffix: bool = False, sync: bool = True) -> It
 
 
 @contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Gives a folder to fill, which then becomes `path` in one step, unless another process has made that first."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        draft.mkdir()
+        yield draft
+        try:
+            draft.rename(path)
+        except OSError:
+            if not path.is_dir():
+                raise
+
+
+@contextmanager
 def explaining_failure(path: Path, remedy: str) -> Iterator[None]:
     """Turns an OSError into a message that names `path`, and not its draft."""
     try:

@@ -26,16 +26,16 @@ def source(tmp_path_factory):
     return ImageSource(Dataset.from_records({"train": records}).split("train"), INPUT)
 
 
-def samples(source, recipe, count, size=INPUT):
-    augmenter = Augmenter(source, recipe)
+def samples(source, settings, count, size=INPUT):
+    augmenter = Augmenter(source, settings)
     return [augmenter.sample(seed % 3, np.random.default_rng(seed), size, True) for seed in range(count)]
 
 
 @pytest.mark.parametrize("size", [INPUT, (64, 64), (160, 192)])
 @pytest.mark.parametrize("mosaic_prob", [0, 1])
 def test_boxes_sit_on_their_objects_and_every_object_has_a_box(source, size, mosaic_prob):
-    recipe = Augmentation(mosaic_prob, mixup_prob=0.5, degrees=(0, 0), shear=(0, 0), **NO_COLOUR)
-    for image, boxes, labels in samples(source, recipe, 60, size):
+    settings = Augmentation(mosaic_prob, mixup_prob=0.5, degrees=(0, 0), shear=(0, 0), **NO_COLOUR)
+    for image, boxes, labels in samples(source, settings, 60, size):
         assert image.shape == (*size, 3)
         for channel in range(3):
             # Grey padding raises all channels alike, and a blend of two rectangles leaves the third at zero.
@@ -74,7 +74,7 @@ def test_building_only_the_shown_tiles_equals_warping_the_whole_canvas(source, m
     assert decoded == [0]
 
 
-def boxes_by_the_recipe(source, rng):
+def boxes_the_plain_way(source, rng):
     """YOLOX's mosaic, affine and flip, one box and one corner at a time."""
     height, width = INPUT
     cx, cy = int(rng.uniform(width / 2, 3 * width / 2)), int(rng.uniform(height / 2, 3 * height / 2))
@@ -96,10 +96,10 @@ def boxes_by_the_recipe(source, rng):
 
 
 @pytest.mark.slow
-def test_box_statistics_are_those_of_the_plain_recipe(source):
+def test_box_statistics_are_those_of_the_plain_way(source):
     count, rng = 1500, np.random.default_rng(1)
     ours = np.concatenate([sample.boxes for sample in samples(source, Augmentation(mixup_prob=0, **NO_COLOUR), count)])
-    plain = np.array([box for _ in range(count) for box in boxes_by_the_recipe(source, rng)])
+    plain = np.array([box for _ in range(count) for box in boxes_the_plain_way(source, rng)])
     assert len(ours) == pytest.approx(len(plain), rel=0.08)
     for measure in (lambda b: b[:, :2] + b[:, 2:], lambda b: b[:, 2:] - b[:, :2]):
         deciles = [np.quantile(measure(boxes), [0.1, 0.3, 0.5, 0.7, 0.9], axis=0) for boxes in (ours, plain)]

@@ -125,10 +125,6 @@ class StockDataset(CacheDataset):
         self._opening = OPENING.get(Opening())
         self._opening.datasets.append(self)
 
-    @property
-    def reads_as_usual(self) -> bool:
-        return all(getattr(type(self), name) is getattr(StockDataset, name) for name in _READING)
-
     @cached_property
     def table(self) -> Annotations:
         return validate(self._draft, self._opening.settle_classes())
@@ -174,6 +170,12 @@ class StockDataset(CacheDataset):
         if not self.root.is_dir():
             raise UserError(f"There is no folder {self.root}. Pass --data PATH, or set YOLOX_DATADIR.")
         return Tree(self.root)
+
+
+def is_stock(dataset: Any) -> bool:
+    """Returns whether our readers give the dataset's images and boxes, with no method of the user's in between."""
+    unchanged = (getattr(type(dataset), name) is getattr(StockDataset, name) for name in _READING)
+    return isinstance(dataset, StockDataset) and all(unchanged)
 
 
 class COCODataset(StockDataset):

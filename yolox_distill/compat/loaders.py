@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from torch.nn.functional import interpolate
 
 from yolox_distill.boxes import corners
-from yolox_distill.compat.datasets import Dataset, StockDataset
-from yolox_distill.compat.user_data import OwnImages, training_table
+from yolox_distill.compat.datasets import Dataset, is_stock
+from yolox_distill.compat.user_data import OwnImages, own_table
 from yolox_distill.compat.utils import get_rank, get_world_size
 from yolox_distill.data.classes import MAX_CLASSES
 from yolox_distill.data.loading.augment import Augmentation, Augmenter, Range, recoloured
@@ -56,7 +56,7 @@ class TrainTransform:
 
     def __call__(self, image: Image, targets: NDArray[Any], input_dim: Size) -> tuple[NDArray[Any], NDArray[Any]]:
         """Recolours, flips and letterboxes `image`. `targets` is [n, 5]: corners and class."""
-        rng = fresh_generator()
+        rng = _fresh_generator()
         rows = np.array(targets, dtype=np.float32).reshape(-1, 5)
         image = recoloured(np.ascontiguousarray(image, dtype=np.uint8), self.hsv_prob, rng)
         if rng.random() < self.flip_prob:
@@ -88,7 +88,7 @@ def _as_item(sample: Sample, max_labels: int) -> tuple[NDArray[Any], NDArray[Any
     return np.ascontiguousarray(sample.image.transpose(2, 0, 1), dtype=np.float32), labels
 
 
-def fresh_generator() -> np.random.Generator:
+def _fresh_generator() -> np.random.Generator:
     """Returns a generator drawn from NumPy's global state, which is what YOLOX's loaders and their users seed."""
     return np.random.default_rng(np.random.randint(2**31))
 
@@ -140,17 +140,17 @@ class MosaicDetection(Dataset):
     @Dataset.mosaic_getitem
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         self._augmenter = self._augmenter or self._build_augmenter()
-        sample = self._augmenter.sample(index, fresh_generator(), self.input_dim, self.enable_mosaic)
+        sample = self._augmenter.sample(index, _fresh_generator(), self.input_dim, self.enable_mosaic)
         image, labels = self.preproc(sample.image, np.column_stack(sample[1:]), self.input_dim)
         return image, labels, self.input_dim, np.array([index])
 
     def _build_augmenter(self) -> Augmenter:
         """Returns the geometric augmentation. `preproc` does colour and flip, and `OwnLoader` checks the classes."""
         dataset = self._dataset
-        if isinstance(dataset, StockDataset) and dataset.reads_as_usual:
+        if is_stock(dataset):
             source = ImageSource(dataset.table, self.input_dim)
         else:
-            source = OwnImages(dataset, training_table(dataset, ("",) * MAX_CLASSES), self.input_dim)
+            source = OwnImages(dataset, own_table(dataset, "train", ("",) * MAX_CLASSES), self.input_dim)
         augmentation = Augmentation(
             mosaic_prob=self.mosaic_prob,
             mixup_prob=self.mixup_prob if self.enable_mixup else 0.0,

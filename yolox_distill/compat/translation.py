@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils import data as torch_data
 
-from yolox_distill.compat.datasets import Opening, StockDataset, VOCDetection
+from yolox_distill.compat.datasets import Opening, StockDataset, VOCDetection, is_stock
 from yolox_distill.compat.loaders import (
     COCOEvaluator,
     DataLoader,
@@ -20,7 +20,7 @@ from yolox_distill.compat.loaders import (
     YoloBatchSampler,
     worker_init_reset_seed,
 )
-from yolox_distill.compat.user_data import OwnImageReader, OwnImages, read_own_item, scoring_table, training_table
+from yolox_distill.compat.user_data import OwnImages, own_table, read_own_image
 from yolox_distill.data.classes import distinct_names
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.draft import Layout, Note
@@ -109,15 +109,13 @@ class HookedDataset(Dataset):
         super().__init__(Layout("the Exp's own", root, {}), classes)
         self.split_names = tuple(datasets)
         self._opened = opening.datasets
-        self._stock = {split: dataset for split, dataset in datasets.items() if _is_stock(dataset)}
+        self._stock = {split: dataset for split, dataset in datasets.items() if is_stock(dataset)}
         for split, dataset in datasets.items():
-            build = training_table if split == "train" else scoring_table
-            self._tables[split] = dataset.table if split in self._stock else build(dataset, classes)
-        self.read: ReadImage = read_image
-        if "val" not in self._stock:
-            self.read = OwnImageReader(val.dataset, len(classes))
-        if own := {split: dataset for split, dataset in datasets.items() if split not in self._stock}:
-            self._read_own = partial(read_own_item, own, len(classes))
+            self._tables[split] = dataset.table if split in self._stock else own_table(dataset, split, classes)
+        own = {split: dataset for split, dataset in datasets.items() if split not in self._stock}
+        read_own = partial(read_own_image, own, len(classes))
+        self.read: ReadImage = read_own if "val" in own else read_image
+        self._read_own = read_own if own else None
 
     def notes(self) -> list[tuple[str, Note]]:
         """Returns the notes of every stock dataset, also of those inside a wrapper or a loader of the user's own."""
@@ -155,10 +153,6 @@ def _classes(datasets: list[Any], opening: Opening, class_count: int | None) -> 
     if not classes:
         raise UserError(f"{type(datasets[0]).__name__} does not name its classes. Set class_names or num_classes.")
     return classes
-
-
-def _is_stock(dataset: Any) -> bool:
-    return isinstance(dataset, StockDataset) and dataset.reads_as_usual
 
 
 def _is_usual(loader: Any) -> bool:

@@ -1,7 +1,7 @@
 """A dataset class of the user's own, behind our annotation table and image source."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,60 +56,38 @@ class OwnImages(ImageSource):
         return self._last[index]
 
 
-@dataclass(frozen=True)
-class OwnImageReader:
-    """Stands in for `read_image`, on the paths of `scoring_table`."""
-
-    dataset: Any
-    class_count: int
-
-    def __call__(self, path: str, size: Size) -> Image:
-        return resized(_read_item(self.dataset, _index_of(path), self.class_count).image, size)
-
-
-def read_own_item(datasets: Mapping[str, Any], class_count: int, path: str) -> Image:
-    """Returns the pixels behind a path of `training_table` or `scoring_table`, given the user's datasets by split."""
+def read_own_image(datasets: Mapping[str, Any], class_count: int, path: str, size: Size | None = None) -> Image:
+    """Returns the pixels behind a path of `own_table`, as `read_image` does. `datasets` are the user's, by split."""
     split = path.partition(" item ")[0]
-    return _read_item(datasets[split], _index_of(path), class_count).image if split in datasets else read_image(path)
+    if split not in datasets:
+        return read_image(path, size)
+    image = _read_item(datasets[split], _index_of(path), class_count).image
+    return resized(image, size) if size else image
 
 
 def _index_of(path: str) -> int:
     return int(path.rpartition(" ")[2])
 
 
-def training_table(dataset: Any, classes: tuple[str, ...]) -> Annotations:
-    """Returns the boxes, for counting and for choosing mixup partners. Image sizes would need decoding, and are 0."""
-    if hasattr(dataset, "load_anno"):
-        where = f"{type(dataset).__name__}.load_anno"
-        rows = [_checked(dataset.load_anno(index), f"{where}({index})", len(classes)) for index in range(len(dataset))]
-    else:
-        rows = [_read_item(dataset, index, len(classes)).rows for index in range(len(dataset))]
-    return _table(dataset, "train", classes, rows, np.zeros((len(rows), 2)), np.ones(len(rows)))
+def own_table(dataset: Any, split: str, classes: tuple[str, ...]) -> Annotations:
+    """Returns the boxes of a user's dataset. Those of train come from `load_anno`, if it is there to spare decoding.
 
-
-def scoring_table(dataset: Any, classes: tuple[str, ...]) -> Annotations:
-    rows, sizes, zooms = [], [], []
-    for index in range(len(dataset)):
+    Train's are only for counting and for choosing mixup partners, so its image sizes are left at 0.
+    """
+    owner, count = type(dataset).__name__, len(dataset)
+    rows, sizes, zooms = [], np.zeros((count, 2)), np.ones(count)
+    for index in range(count):
+        if split == "train" and hasattr(dataset, "load_anno"):
+            rows.append(_checked(dataset.load_anno(index), f"{owner}.load_anno({index})", len(classes)))
+            continue
         item = _read_item(dataset, index, len(classes))
         rows.append(item.rows)
-        sizes.append(item.size)
-        zooms.append(item.original_height / item.size[0])
-    return _table(dataset, "val", classes, rows, np.array(sizes), np.array(zooms))
-
-
-def _table(
-    dataset: Any,
-    split: str,
-    classes: tuple[str, ...],
-    rows: Sequence[NDArray[Any]],
-    sizes: NDArray[Any],
-    zooms: NDArray[Any],
-) -> Annotations:
-    counts = [len(image) for image in rows]
-    if not sum(counts):
-        raise UserError(f"{type(dataset).__name__} gives no boxes for {split}. Check its paths.")
-    flat, images = np.concatenate(rows), np.repeat(np.arange(len(rows)), counts)
-    paths = TextColumn(f"{split} item {index}" for index in range(len(rows)))
+        if split != "train":
+            sizes[index], zooms[index] = item.size, item.original_height / item.size[0]
+    if not any(map(len, rows)):
+        raise UserError(f"{owner} gives no boxes for {split}. Check its paths.")
+    flat, images = np.concatenate(rows), np.repeat(np.arange(count), list(map(len, rows)))
+    paths = TextColumn(f"{split} item {index}" for index in range(count))
     table = Annotations.without_boxes(classes, paths, sizes).with_boxes(images, flat[:, :4], flat[:, 4])
     return replace(table, areas=(table.areas * zooms[images] ** 2).astype(np.float32))
 

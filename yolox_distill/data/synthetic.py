@@ -2,14 +2,14 @@
 
 import colorsys
 import json
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+
+from yolox_distill.atomic import new_folder
 
 SAMPLE_SIDE = 128
 
@@ -29,15 +29,10 @@ _OUTLINES = {
 
 def write_sample(folder: Path, train_images: int = 256, val_images: int = 96, side: int = SAMPLE_SIDE) -> None:
     """Writes the same COCO-style dataset every time. `folder` appears only once it is whole."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        draft = Path(scratch) / folder.name
-        (draft / "annotations").mkdir(parents=True)
+    with new_folder(folder) as draft:
+        (draft / "annotations").mkdir()
         for seed, (split, count) in enumerate((("train2017", train_images), ("val2017", val_images))):
             _write_split(draft, split, count, side, np.random.default_rng(seed))
-        # Another rank of the same run may have got there first.
-        if not folder.exists():
-            shutil.move(draft, folder)
 
 
 def _write_split(folder: Path, split: str, count: int, side: int, rng: np.random.Generator) -> None:

@@ -3,7 +3,6 @@
 import hashlib
 import lzma
 import shutil
-import tempfile
 import zipfile
 import zlib
 from contextlib import suppress
@@ -11,7 +10,7 @@ from pathlib import Path, PureWindowsPath
 
 from loguru import logger
 
-from yolox_distill.atomic import cache_folder
+from yolox_distill.atomic import cache_folder, new_folder
 from yolox_distill.errors import UserError
 
 _UTF8_FLAG = 0x800
@@ -55,16 +54,8 @@ def _extract(archive: zipfile.ZipFile, path: Path, target: Path) -> None:
         )
 
     logger.info("Unpacking {} into {}", path, target)
-    # By rename, so that neither an interrupted run nor a parallel one sees half a dataset.
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        staged = Path(scratch, "files")
-        staged.mkdir()
-        archive.extractall(staged, archive.infolist())
-        try:
-            staged.rename(target)
-        except OSError:
-            if not target.is_dir():
-                raise
+    with new_folder(target) as draft:
+        archive.extractall(draft, archive.infolist())
 
 
 def _portable_name(member: zipfile.ZipInfo, path: Path) -> str:

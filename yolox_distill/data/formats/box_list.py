@@ -5,30 +5,23 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
 
 from yolox_distill.data.draft import Layout, require_few_boxes
 from yolox_distill.data.formats.box_table import CORNERS, Row, layout_of_rows
 from yolox_distill.data.formats.class_files import Names, class_of, find_class_files, names_of_split, settle_classes
 from yolox_distill.data.formats.pairing import Finder
 from yolox_distill.data.formats.text import is_number, parse_number, read_lines, skim_lines
-from yolox_distill.data.formats.tree import IMAGE_NAME, Tree, export_of, split_of_file
+from yolox_distill.data.formats.tree import IMAGE_NAME, Tree, split_of_file
 from yolox_distill.errors import UserError
 
 _SUFFIXES = (".txt", ".csv", ".lst")
 _ROBOFLOW_FILE = "_annotations.txt"
 _SKIMMED_BYTES = 2**16
+_CELLS = (*CORNERS, "class")
 _FORM = "an image, then 'x1,y1,x2,y2,class' for each of its boxes"
 # The space before a box, and not that within a class's name.
 _NEXT_BOX = re.compile(r" (?=-?[\d.]+,)|(?<=\d) (?=[^,\d]{1,99},)")
 _STARTS_WITH_A_BOX = re.compile(r"([^\d,][^,]{0,99}[ ,])?(-?[\d.][\d.eE+-]*[ ,]){3}-?[\d.]")
-
-
-class _Box(NamedTuple):
-    line: int
-    image: str
-    corners: list[str]  # empty, as the label is, for a background image
-    label: str  # a number or a name
 
 
 def find_box_lists(images: Finder) -> list[Path]:
@@ -45,25 +38,16 @@ def is_box_list(file: Path) -> bool:
     return bool(lines and lines[0][0] and any(boxes))
 
 
-def list_file(file: Path, classes: Sequence[str] | None) -> Layout:
-    """The layout of one list. A train file brings the other splits of its export with it."""
-    tree, files = export_of(file)
-    return list_folder(tree, [path for paths in files.values() for path in paths], classes)
-
-
 def list_folder(tree: Tree, files: list[Path], classes: Sequence[str] | None) -> Layout:
-    """The layout of a dataset of these lists. `classes` names the numbers if no file does."""
-    layout, lists = Layout("list", tree.root, {}), {file: list(_boxes(file)) for file in files}
-    numbered = all(is_number(box.label) for boxes in lists.values() for box in boxes if box.label)
+    """Returns the layout of a dataset of these lists. `classes` names the numbers if no file does."""
+    layout, tables = Layout("list", tree.root, {}), {file: list(_rows(file)) for file in files}
+    boxes = {file: [row for row in rows if row.cells["class"]] for file, rows in tables.items()}
+    numbered = all(is_number(row.cells["class"]) for rows in boxes.values() for row in rows)
     names = find_class_files(tree, layout, tree.files({"_classes.txt"}))  # as in model_data/voc_classes.txt
-    if not names and classes and numbered:
-        names = {None: dict(enumerate(classes))}
-    tables = {}
-    for file, boxes in lists.items():
-        own = names_of_split(names, split_of_file(tree, file) or "train")
-        if numbered:
-            _refuse_leading_classes(boxes, own, file)
-        tables[file] = [_row(box, file, own, numbered) for box in boxes]
+    if numbered:
+        names = names or ({None: dict(enumerate(classes))} if classes else {})
+        for file, rows in boxes.items():
+            _name_classes(rows, names_of_split(names, split_of_file(tree, file) or "train"), file)
     layout_of_rows(layout, tree, tables)
     if names or numbered:
         settle_classes(layout, names)
@@ -78,7 +62,7 @@ def _parted(line: str) -> tuple[str | None, str]:
     return image, rest.replace(", ", ",").replace(" ,", ",").strip(", ")
 
 
-def _boxes(file: Path) -> Iterator[_Box]:
+def _rows(file: Path) -> Iterator[Row]:
     counts = Counter[str]()
     written = read_lines(file, any_size=True)
     lines = [(number, line) for number, line in written if line.strip(",; \t") and not line.startswith("#")]
@@ -89,15 +73,15 @@ def _boxes(file: Path) -> Iterator[_Box]:
         if image is None:
             raise UserError(f"{where}: a line holds {_FORM}, but this one names no image. Correct it.")
         if not rest:
-            yield _Box(number, image, [], "")
+            yield Row(number, dict.fromkeys(_CELLS, "") | {"filename": image})
         for cells in _cells_of_boxes(rest):
             cells.extend(["0"] if classless else [])
             if len(cells) != 5 or not all(cells):
                 raise UserError(f"{where}: a line holds {_FORM}, but {','.join(cells)[:60]!r} is no box. Correct it.")
             counts[image] += 1
             require_few_boxes(counts[image], f"{file}: by line {number}, one image")
-            *corners, label = cells if is_number(cells[0]) else [*cells[1:], cells[0]]  # a name may come first
-            yield _Box(number, image, corners, label)
+            ordered = cells if is_number(cells[0]) else [*cells[1:], cells[0]]  # a name may come first
+            yield Row(number, dict(zip(_CELLS, ordered, strict=True), filename=image))
 
 
 def _cells_of_boxes(text: str) -> Iterator[list[str]]:
@@ -111,22 +95,15 @@ def _cells_of_boxes(text: str) -> Iterator[list[str]]:
         yield from (cells[start : start + 5] for start in range(0, len(cells), 5))
 
 
-def _refuse_leading_classes(boxes: Sequence[_Box], names: Names | None, file: Path) -> None:
-    """Stops where the first number of each box looks like its class, and the last like a coordinate."""
-    if not (boxes := [box for box in boxes if box.corners]) or not all(box.corners[0].isdecimal() for box in boxes):
-        return
-    first = max(float(box.corners[0]) for box in boxes)
-    last = max(parse_number(box.label, f"{file}, line {box.line}") for box in boxes)
-    if first < last and last not in (names or ()) and (names is None or first in names):
-        raise UserError(
-            f"{file}, line {boxes[0].line}: the last number of a box reaches {last:g}, so the class seems to come "
-            f"first. Write {_FORM}, and name all classes in classes.txt."
-        )
-
-
-def _row(box: _Box, file: Path, names: Names | None, numbered: bool) -> Row:
-    name, where = box.label, f"{file}, line {box.line}"
-    if name and numbered:
-        name = class_of(parse_number(name, where), names, where)
-    corners = dict(zip(CORNERS, box.corners or [""] * 4, strict=True))
-    return Row(box.line, {"filename": box.image, "class": name, **corners})
+def _name_classes(rows: Sequence[Row], names: Names | None, file: Path) -> None:
+    """Replaces each row's class number by its name. It stops where that number looks like a coordinate."""
+    numbers = [parse_number(row.cells["class"], f"{file}, line {row.line}") for row in rows]
+    if rows and all(row.cells["xmin"].isdecimal() for row in rows):
+        first, last = max(float(row.cells["xmin"]) for row in rows), max(numbers)
+        if first < last and last not in (names or ()) and (names is None or first in names):
+            raise UserError(
+                f"{file}, line {rows[0].line}: the last number of a box reaches {last:g}, so the class seems to come "
+                f"first. Write {_FORM}, and name all classes in classes.txt."
+            )
+    for row, number in zip(rows, numbers, strict=True):
+        row.cells["class"] = class_of(number, names, f"{file}, line {row.line}")

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from yolox_distill.data.classes import class_name
 from yolox_distill.data.draft import MARKS, Draft, DraftBuilder, Layout, require_few_boxes, rotated_hull, split_called
 from yolox_distill.data.formats.pairing import Finder, pair_written, wanted_at
-from yolox_distill.data.formats.text import parse_angle, parse_flag, parse_number, read_text, skim_text
-from yolox_distill.data.formats.tree import Tree, as_path, export_of, image_folders, split_of_file
+from yolox_distill.data.formats.text import parse_angle, parse_marks, parse_number, read_text, skim_text
+from yolox_distill.data.formats.tree import Tree, as_path, image_folders, split_of_file
 from yolox_distill.errors import UserError
 
 COLUMNS = "filename, class, xmin, ymin, xmax, ymax"
@@ -45,12 +45,6 @@ class Row(NamedTuple):
 
 def is_box_table(file: Path) -> bool:
     return _header(skim_text(file, 2**16)) is not None
-
-
-def table_file(file: Path) -> Layout:
-    """The layout of one CSV file. A train file brings the other splits of its export with it."""
-    tree, files = export_of(file)
-    return table_folder(tree, [path for paths in files.values() for path in paths])
 
 
 def table_folder(tree: Tree, files: list[Path]) -> Layout:
@@ -108,9 +102,8 @@ def _add_box(row: Row, file: Path, builder: DraftBuilder) -> None:
     if not (name := class_name(cells["class"])):
         raise UserError(f"{where}: this box has no class. Add it.")
     corners = [parse_number(cells[corner], f"{where}, {corner}") for corner in CORNERS]
-    marks = [mark for mark in MARKS if parse_flag(cells.get(mark), f"{where}, {mark}")]
     hull = rotated_hull(corners, parse_angle(cells.get("rotation")), where, builder.notes)
-    builder.add_box(hull, name, row.line, marks)
+    builder.add_box(hull, name, row.line, parse_marks(cells, where))
 
 
 def _rows(file: Path) -> Iterator[Row]:

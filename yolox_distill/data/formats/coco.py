@@ -28,10 +28,9 @@ from yolox_distill.data.draft import (
 )
 from yolox_distill.data.formats.pairing import Finder, pair_written, wanted_at
 from yolox_distill.data.formats.text import (
-    is_set,
     parse_angle,
-    parse_flag,
     parse_json,
+    parse_marks,
     parse_number,
     read_text,
     skim_text,
@@ -75,8 +74,8 @@ def coco_folder(tree: Tree, files: list[Path], named: Mapping[str, str]) -> Layo
 def coco_file(file: Path, named: Mapping[str, str]) -> Layout:
     """The layout of one COCO file. A train file brings the other splits of its export with it."""
     tree, files = export_of(file)
-    files.update({split: [_named_file(tree, split, name)] for split, name in named.items()})
-    return _layout(tree, files)
+    files.update({split: _named_file(tree, split, name) for split, name in named.items()})
+    return _layout(tree, {split: [chosen] for split, chosen in files.items()})
 
 
 def _layout(tree: Tree, files: Mapping[str, list[Path]]) -> Layout:
@@ -245,8 +244,7 @@ def _apply_attributes(
     for row in sorted({at for key in (*MARKS, "attributes") for at, entry in enumerate(entries) if entry.get(key)}):
         entry = entries[row]
         attributes = entry["attributes"] if isinstance(entry.get("attributes"), dict) else {}
-        marks = [mark for mark in MARKS if parse_flag(entry.get(mark) or 0, where(row)) or is_set(attributes.get(mark))]
-        flags[row] = crowd_and_difficult(marks)
+        flags[row] = crowd_and_difficult(parse_marks(entry, where(row), attributes))
         if degrees := parse_angle(attributes.get("rotation", 0)):
             boxes[row] = rotated_hull(boxes[row].tolist(), degrees, where(row), notes)
     return flags

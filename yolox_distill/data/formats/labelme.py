@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from yolox_distill.data.classes import class_name
-from yolox_distill.data.draft import MARKS, DraftBuilder, require_few_boxes
+from yolox_distill.data.draft import DraftBuilder, require_few_boxes
 from yolox_distill.data.formats.pairing import Finder
 from yolox_distill.data.formats.per_image import FileFormat
 from yolox_distill.data.formats.text import (
     MAX_POINTS,
-    is_set,
     over_limit,
-    parse_flag,
     parse_json,
+    parse_marks,
     parse_number,
     read_text,
     skim_text,
@@ -73,7 +72,9 @@ def _parse(file: Path, builder: DraftBuilder) -> str | None:
         key = (name, str(shape["group_id"])) if grouped else number
         if key in objects:
             builder.notes.add("polygons joined to another of their label and group", where)
-        objects.setdefault(key, ([], name, number, _marks(shape, where)))[0].extend(_points(shape, kind, where))
+        attributes = [values for field in ("flags", "attributes") if isinstance(values := shape.get(field), dict)]
+        marks = parse_marks(shape, where, *attributes)
+        objects.setdefault(key, ([], name, number, marks))[0].extend(_points(shape, kind, where))
     for points, name, number, marks in objects.values():
         xs, ys = zip(*points, strict=True)
         builder.add_box([min(xs), min(ys), max(xs), max(ys)], name, number, marks)
@@ -94,11 +95,6 @@ def _points(shape: dict[str, Any], kind: str, where: str) -> list[Point]:
         (x, y), radius = points[0], math.dist(points[0], points[1])
         return [(x - radius, y - radius), (x + radius, y + radius)]
     return points
-
-
-def _marks(shape: dict[str, Any], where: str) -> list[str]:
-    own = [values for key in ("flags", "attributes") if isinstance(values := shape.get(key), dict)]
-    return [mark for mark in MARKS if parse_flag(shape.get(mark), where) or any(is_set(v.get(mark)) for v in own)]
 
 
 LABELME = FileFormat("labelme", ".json", ("labels.txt", "classes.txt", "label_list.txt"), _parse)

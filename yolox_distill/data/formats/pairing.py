@@ -65,12 +65,6 @@ class Finder:
                 return self.choose(written, matches)
         return None
 
-    def find_tail(self, written: str, bases: Sequence[Path]) -> str | None:
-        """The file at this path without a stale prefix, but still with its own folder."""
-        parts = as_path(written).split("/")
-        tails = ("/".join(parts[start:]) for start in range(1, len(parts) - 1))
-        return next(filter(None, (self.find(tail, bases) for tail in tails)), None)
-
     def closest(self, written: str, split: str | None) -> Namesakes:
         """The files of this name that share most of the written folders, but none in the folder of another split.
 
@@ -186,7 +180,11 @@ def wanted_at(finder: Finder, written: str, bases: Sequence[Path]) -> Wanted:
     """The file at a path that an annotation spells out, from the first of `bases` that has it."""
     found = finder.find(written, bases)
     exact = found is not None and found.endswith(file_name(written))
-    return Wanted(written, written, found or finder.find_tail(written, bases), exact)
+    if found is None:  # The path may have a stale prefix, but has to keep the file's own folder.
+        parts = as_path(written).split("/")
+        tails = ("/".join(parts[start:]) for start in range(1, len(parts) - 1))
+        found = next(filter(None, (finder.find(tail, bases) for tail in tails)), None)
+    return Wanted(written, written, found, exact)
 
 
 def pair_written(finder: Finder, wanted: Sequence[Wanted], split: str, notes: Notes) -> Pairing:
@@ -246,16 +244,14 @@ def _offer(finder: Finder, want: Wanted, split: str) -> _Offer | None:
     if want.found:
         return _Offer((_AS_WRITTEN if want.exact else _NEARLY_AS_WRITTEN,), [want.found], (math.inf,))
     kind, namesakes = _BY_NAME, finder.closest(want.written, split)
-    if want.any_split and _is_closer(anywhere := finder.closest(want.written, None), namesakes):
-        kind, namesakes = _IN_ANOTHER_SPLIT, anywhere
+    if want.any_split:
+        anywhere = finder.closest(want.written, None)
+        if not namesakes.paths or anywhere[1:] > namesakes[1:]:
+            kind, namesakes = _IN_ANOTHER_SPLIT, anywhere
     if not namesakes.paths:
         return None
     same_suffix = fold(file_name(namesakes.paths[0])) == fold(file_name(want.written))
     return _Offer((kind, *namesakes[1:], same_suffix), namesakes.paths, namesakes[1:])
-
-
-def _is_closer(one: Namesakes, other: Namesakes) -> bool:
-    return not other.paths or one[1:] > other[1:]
 
 
 def _strays(finder: Finder, wanted: Sequence[Wanted], offers: dict[int, _Offer]) -> set[int]:

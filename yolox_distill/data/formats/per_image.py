@@ -105,13 +105,12 @@ class _Images:
         self.finder = Finder(tree)
         self._annotations = Finder(tree, {suffix})
         self._twins = cache(partial(tree.twins, ours=_ANNOTATION_FOLDERS, theirs=_IMAGE_FOLDERS))
-        self._split_of = cache(tree.split_of)
 
     def of_file(self, file: Path, written: str) -> Wanted:
         folder, name = file.parent, file_name(written)
         bases = [folder, *self._twins(folder)]
         # A folder that is not named after a split may hold the annotations of them all.
-        want = partial(Wanted, str(file), any_split=self._split_of(folder) is None)
+        want = partial(Wanted, str(file), any_split=self.finder.tree.split_of(folder) is None)
         same_name = stem_key(name) == stem_key(file.name)
         own = name if same_name else file.name
         if found := self.finder.find(own, bases):

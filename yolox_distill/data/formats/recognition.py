@@ -8,8 +8,8 @@ from pathlib import Path
 from yolox_distill.data.classes import distinct_names
 from yolox_distill.data.draft import Layout, split_called, split_mentioned
 from yolox_distill.data.formats.archive import unpack
-from yolox_distill.data.formats.box_list import find_box_lists, is_box_list, list_file, list_folder
-from yolox_distill.data.formats.box_table import COLUMNS, is_box_table, table_file, table_folder
+from yolox_distill.data.formats.box_list import find_box_lists, is_box_list, list_folder
+from yolox_distill.data.formats.box_table import COLUMNS, is_box_table, table_folder
 from yolox_distill.data.formats.class_files import holds_yolo_rows
 from yolox_distill.data.formats.coco import coco_file, coco_folder, find_coco_files
 from yolox_distill.data.formats.labelme import LABELME, find_labelme_files, is_labelme
@@ -17,7 +17,7 @@ from yolox_distill.data.formats.named_rows import find_named_rows, named_rows_la
 from yolox_distill.data.formats.pairing import Finder
 from yolox_distill.data.formats.per_image import per_image_layout
 from yolox_distill.data.formats.text import skim_text
-from yolox_distill.data.formats.tree import IMAGE_NAME, Tree, file_name
+from yolox_distill.data.formats.tree import IMAGE_NAME, Tree, export_of, file_name
 from yolox_distill.data.formats.voc import VOC
 from yolox_distill.data.formats.yolo_layout import (
     find_description,
@@ -85,9 +85,10 @@ def _recognise_file(path: Path, classes: Sequence[str] | None, annotation_files:
         )
     if annotation_files:
         raise UserError(f"{next(iter(annotation_files))}_ann is for COCO data, which {path} is not. Leave it out.")
-    if listed:
-        return list_file(path, classes)
-    return table_file(path) if suffix == ".csv" else yolo_file(path, classes)
+    if suffix in (".yaml", ".yml"):
+        return yolo_file(path, classes)
+    tree, files = export_of(path)
+    return list_folder(tree, [*files.values()], classes) if listed else table_folder(tree, [*files.values()])
 
 
 def _recognise_folder(tree: Tree, classes: Sequence[str] | None, annotation_files: Mapping[str, str]) -> Layout:

@@ -3,14 +3,15 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from yolox_distill.data.draft import require_few_boxes
+from yolox_distill.data.draft import MARKS, require_few_boxes
 from yolox_distill.errors import UserError
 
-_TRUE = ("1", "1.0", "true", "yes")
+_TRUE = {"1", "1.0", "true", "yes"}
+_FALSE = {"0", "0.0", "false", "no", "", "none", "null", "unspecified"}
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 MAX_POINTS = 100_000  # in one polygon
@@ -100,19 +101,19 @@ def parse_number(text: str, where: str) -> float:
     return number
 
 
-def parse_flag(value: object, where: str) -> bool:
-    """A flag that the format defines, in any of its spellings."""
-    text = str(value).strip().lower()
-    if text in _TRUE:
-        return True
-    if text in ("0", "0.0", "false", "no", "", "none", "null", "unspecified"):
-        return False
-    raise UserError(f"{where}: {text[:40]!r} is neither 0 nor 1. Correct it.")
+def parse_marks(fields: Mapping[Any, Any], where: str, *attributes: Mapping[Any, Any]) -> list[str]:
+    """Returns those of `MARKS` that a box has set, in the format's own `fields` or in one of its `attributes`.
 
-
-def is_set(value: object) -> bool:
-    """Whether an attribute says yes. Users define attributes themselves, so no other value is an error."""
-    return str(value).strip().lower() in _TRUE
+    Users define attributes themselves, so only a field can have a wrong value.
+    """
+    marks = []
+    for mark in MARKS:
+        field, *others = (str(values.get(mark) or 0).strip().lower() for values in (fields, *attributes))
+        if field not in _TRUE | _FALSE:
+            raise UserError(f"{where}: {field[:40]!r} is neither 0 nor 1. Correct its {mark}.")
+        if _TRUE & {field, *others}:
+            marks.append(mark)
+    return marks
 
 
 def parse_json(text: str, path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:

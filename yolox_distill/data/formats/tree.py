@@ -74,15 +74,11 @@ class Tree:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._listings: dict[Path, Listing] = {}
-        self._walks: dict[tuple[Path, int], list[Path]] = {}
-        self._folded: dict[Path, dict[str, list[str]]] = {}
+        self.listing = cache(_list_folder)
+        self.split_of = cache(self._split_of)
+        self._walk = cache(lambda top, depth: list(self._descend(top, depth, ())))
+        self._by_folded_name = cache(self._fold_names)
         self._own_split = exported_split(root)
-
-    def listing(self, folder: Path) -> Listing:
-        if folder not in self._listings:
-            self._listings[folder] = _list_folder(folder)
-        return self._listings[folder]
 
     def file_names(self, folder: Path) -> dict[str, None]:
         """The files of a folder that data is read from, which therefore has to be listable."""
@@ -93,10 +89,7 @@ class Tree:
 
     def folders(self, top: Path | None = None, depth: int = _MAX_DEPTH) -> list[Path]:
         """`top`, which is the root unless given, and the folders below it."""
-        key = top or self.root, depth
-        if key not in self._walks:
-            self._walks[key] = list(self._descend(*key, ()))
-        return self._walks[key]
+        return self._walk(top or self.root, depth)
 
     def files(self, suffixes: Collection[str], top: Path | None = None, depth: int = _MAX_DEPTH) -> list[Path]:
         endings = tuple(suffixes)
@@ -152,7 +145,7 @@ class Tree:
         """Those of these folders that exist."""
         return [path for name in written if (path := self.locate(base, name)) and path.is_dir()]
 
-    def split_of(self, folder: Path) -> str | None:
+    def _split_of(self, folder: Path) -> str | None:
         """The split that a folder, or the nearest one above it in the dataset, is named after."""
         parts = folder.relative_to(self.root).parts if folder.is_relative_to(self.root) else ()
         for naming in (split_called, split_mentioned):
@@ -162,9 +155,9 @@ class Tree:
 
     def by_split(self, files: Iterable[Path]) -> dict[str | None, list[Path]]:
         """The files by the split of their folder. Those of no split are train, unless others are."""
-        groups, split_of = defaultdict(list), cache(self.split_of)
+        groups = defaultdict(list)
         for file in files:
-            groups[split_of(file.parent)].append(file)
+            groups[self.split_of(file.parent)].append(file)
         return {split or (None if "train" in groups else "train"): group for split, group in groups.items()}
 
     def twins(self, folder: Path, ours: tuple[str, ...], theirs: tuple[str, ...]) -> list[Path]:
@@ -176,12 +169,11 @@ class Tree:
     def _image_stems(self, folder: Path) -> list[str]:
         return [stem_key(name) for name in self.listing(folder).files if suffix_of(name) in IMAGE_SUFFIXES]
 
-    def _by_folded_name(self, folder: Path) -> dict[str, list[str]]:
-        if folder not in self._folded:
-            self._folded[folder] = defaultdict(list)
-            for name in (*self.listing(folder).folders, *self.listing(folder).files):
-                self._folded[folder][fold(name)].append(name)
-        return self._folded[folder]
+    def _fold_names(self, folder: Path) -> dict[str, list[str]]:
+        names = defaultdict(list)
+        for name in (*self.listing(folder).folders, *self.listing(folder).files):
+            names[fold(name)].append(name)
+        return names
 
     def _descend(self, folder: Path, depth: int, above: tuple[Path, ...]) -> Iterator[Path]:
         real = folder.resolve()
@@ -193,19 +185,19 @@ class Tree:
                 yield from self._descend(folder / name, depth - 1, (*above, real))
 
 
-def export_of(file: Path) -> tuple[Tree, dict[str, list[Path]]]:
+def export_of(file: Path) -> tuple[Tree, dict[str, Path]]:
     """The dataset that a file lies in, and by split the file and, if it is train, those that are named like it."""
     root = file.parent
     while root.name.lower() == "annotations" or exported_split(root):
         root = root.parent
     tree = Tree(root)
     split = split_of_file(tree, file)
-    files = {split or "train": [file]}
+    files = {split or "train": file}
     if split == "train":
         place = file.relative_to(root)
         for other in tree.files({file.suffix.lower()}, depth=len(place.parts) - 1):
             if without_split(str(other.relative_to(root))) == without_split(str(place)):
-                files.setdefault(split_of_file(tree, other) or "train", [other])
+                files.setdefault(split_of_file(tree, other) or "train", other)
     return tree, files
 
 

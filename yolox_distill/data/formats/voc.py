@@ -9,9 +9,9 @@ from lxml import etree
 from lxml.etree import _Element as Element
 
 from yolox_distill.data.classes import class_name
-from yolox_distill.data.draft import MARKS, MAX_BOXES, NO_BOX_NOTE, DraftBuilder, require_few_boxes, rotated_hull
+from yolox_distill.data.draft import MAX_BOXES, NO_BOX_NOTE, DraftBuilder, require_few_boxes, rotated_hull
 from yolox_distill.data.formats.per_image import FileFormat
-from yolox_distill.data.formats.text import is_set, over_limit, parse_angle, parse_flag, parse_number, read_bytes
+from yolox_distill.data.formats.text import over_limit, parse_angle, parse_marks, parse_number, read_bytes
 from yolox_distill.errors import UserError
 
 # Not one of an East Asian encoding, whose text can pass for UTF-8 by chance.
@@ -46,18 +46,15 @@ def _parse(file: Path, builder: DraftBuilder) -> str | None:
     if root.tag != "annotation":
         builder.notes.add(f"XML files that start with <{root.tag!s}>, not VOC's <annotation>, skipped", file)
         return None
-    size = _side(root, "height", file), _side(root, "width", file)
-    builder.add_image(f"the image of {file}", source=f"{file}, line", size=size)
+    sides = {tag: root.findtext(f"size/{tag}", "").strip() or "0" for tag in ("height", "width")}
+    height, width = (parse_number(text, f"{file}, <{tag}>") for tag, text in sides.items())
+    builder.add_image(f"the image of {file}", source=f"{file}, line", size=(height, width))
     # Direct children only: a <part> and an <attribute> have names and boxes of their own.
     objects = root.findall("object")
     require_few_boxes(len(objects), file)
     for element in objects:
         _add_object(element, file, builder)
     return root.findtext("filename", "").strip()
-
-
-def _side(root: Element, tag: str, file: Path) -> float:
-    return parse_number(root.findtext(f"size/{tag}", "").strip() or "0", f"{file}, <{tag}>")
 
 
 def _add_object(element: Element, file: Path, builder: DraftBuilder) -> None:
@@ -77,9 +74,7 @@ def _add_object(element: Element, file: Path, builder: DraftBuilder) -> None:
     else:
         builder.notes.add(NO_BOX_NOTE, where)
         return
-    marks = [
-        mark for mark in MARKS if parse_flag(values.get(mark), f"{where}, <{mark}>") or is_set(attributes.get(mark))
-    ]
+    marks = parse_marks(values, where, attributes)
     builder.add_box(rotated_hull(corners, degrees, where, builder.notes), name, element.sourceline or 0, marks)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yolox_distill.data.draft import ORPHAN_NOTE, Claim, Draft, DraftBuilder, Notes
-from yolox_distill.data.formats.class_files import CLASS_FILES, class_of, holds_yolo_rows
+from yolox_distill.data.formats.class_files import CLASS_FILES, Names, class_of, holds_yolo_rows
 from yolox_distill.data.formats.pairing import Finder, Pairing, Wanted, contested, pair, pair_written, wanted_at
 from yolox_distill.data.formats.text import parse_number, read_lines, read_rows
 from yolox_distill.data.formats.tree import Tree
@@ -20,36 +20,27 @@ from yolox_distill.errors import UserError
 _LIST_FILES = ("train.txt", "val.txt", "valid.txt", "test.txt")
 _LARGEST_FRACTION = 2  # a box may overhang its image, but past this the numbers are pixels
 _SAMPLED_ROWS = 200  # which tell keypoints from polygons
-_MARGIN = 0.1  # of a box's side, by which its keypoints may lie outside it
+_KEYPOINT_MARGIN = 0.1  # of a box's side, by which its keypoints may lie outside it
 
 
-@dataclass(frozen=True)
-class YoloSplit:
-    """What a dataset's YAML file or folders say about one split."""
+def read_yolo(tree: Tree, split: str, sources: Sequence[Path], names: Names | None, keypoints: bool | None) -> Draft:
+    """Returns the draft of a split, whose `sources` are images and text files that list further ones.
 
-    name: str
-    sources: Sequence[Path]  # images, and text files that list further ones
-    names: Mapping[int, str] | None  # without them, a class is called by its number
-    keypoints: bool | None = None  # whether long rows hold keypoints or polygons, where the YAML file says
-
-
-def read_yolo(tree: Tree, split: YoloSplit) -> Draft:
-    """The draft of a split's images and their label files."""
-    builder = DraftBuilder(f"the {split.name} split of {tree.root}", fractional=True)
-    lists = [path for path in split.sources if path.suffix.lower() == ".txt"]
-    listed = _listed_images(tree, lists, split.name, builder)
-    images = list(
-        dict.fromkeys([*(str(path) for path in split.sources if path not in lists), *filter(None, listed.paths)])
-    )
-    labels, by_name = _label_files(tree, images, split.name, builder.notes)
+    `keypoints` is whether long rows hold keypoints or polygons, where the YAML file says.
+    """
+    builder = DraftBuilder(f"the {split} split of {tree.root}", fractional=True)
+    lists = [path for path in sources if path.suffix.lower() == ".txt"]
+    listed = _listed_images(tree, lists, split, builder)
+    images = list(dict.fromkeys([*(str(path) for path in sources if path not in lists), *filter(None, listed.paths)]))
+    labels, by_name = _label_files(tree, images, split, builder.notes)
     files = [file for file in labels.values() if file]
 
     @cache
     def has_keypoints() -> bool:
-        if split.keypoints is not None:
-            return split.keypoints
+        if keypoints is not None:
+            return keypoints
         long_rows = ((where, row[1:]) for file in files for _, where, row in _rows(file) if len(row) > 6)
-        return are_keypoints(dict(islice(long_rows, _SAMPLED_ROWS)))
+        return _are_keypoints(dict(islice(long_rows, _SAMPLED_ROWS)))
 
     for image, file in labels.items():
         builder.add_image(image, found=True, source=f"{file}, line")
@@ -57,7 +48,7 @@ def read_yolo(tree: Tree, split: YoloSplit) -> Draft:
             builder.notes.add("images with no label file, used as background", image)
             continue
         for number, where, (label, *values) in _rows(file):
-            name = class_of(label, split.names, where)
+            name = class_of(label, names, where)
             builder.add_box(_corners(values, has_keypoints, where, builder.notes), name, number)
     if not lists:  # a list may well choose among a folder's labels
         _note_unused_labels(tree, files, len(labels), bool(by_name), builder.notes)
@@ -177,7 +168,7 @@ def _corners(values: list[float], has_keypoints: Callable[[], bool], where: str,
     return corners
 
 
-def are_keypoints(rows: Mapping[str, list[float]]) -> bool:
+def _are_keypoints(rows: Mapping[str, list[float]]) -> bool:
     """Whether these rows, given by their location and without their class, are boxes followed by keypoints.
 
     Visibility flags prove it. Without them, rows that look more like keypoints than outlines stop the run.
@@ -202,7 +193,7 @@ def _box_holds(boxes: NDArray[np.float64], points: NDArray[np.float64]) -> NDArr
     """For each row, whether the box lies in the image and the points in the box. Absent points are 0 or -1."""
     centres, halves = boxes[:, None, :2], boxes[:, None, 2:] / 2
     in_image = (np.abs(centres - 0.5) + halves <= 0.51).all(axis=(1, 2))
-    in_box = (np.abs(points - centres) <= halves * (1 + 2 * _MARGIN)).all(axis=2) | (points <= 0).all(axis=2)
+    in_box = (np.abs(points - centres) <= halves * (1 + 2 * _KEYPOINT_MARGIN)).all(axis=2) | (points <= 0).all(axis=2)
     return np.asarray(in_image & (in_box.mean(axis=1) >= 0.8))
 
 

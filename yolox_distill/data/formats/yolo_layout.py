@@ -22,7 +22,7 @@ from yolox_distill.data.formats.class_files import (
 from yolox_distill.data.formats.pairing import Finder
 from yolox_distill.data.formats.text import over_limit, read_lines, read_text, skim_text
 from yolox_distill.data.formats.tree import EVERYTHING, Tree, file_name, split_lists, suffix_of
-from yolox_distill.data.formats.yolo import YoloSplit, is_label_file, read_yolo
+from yolox_distill.data.formats.yolo import is_label_file, read_yolo
 from yolox_distill.data.images import IMAGE_SUFFIXES
 from yolox_distill.errors import UserError, first_line
 
@@ -188,10 +188,9 @@ def yolo_folder(tree: Tree, classes: Sequence[str] | None, description: Descript
         names = {None: description.names}
     else:
         names = find_class_files(tree, layout) or ({None: dict(enumerate(classes))} if classes else {})
+    keypoints = description.keypoints if description else None
     for split in (split for split in SPLITS if split in sources):
-        own = names_of_split(names, split)
-        keypoints = description.keypoints if description else None
-        layout.readers[split] = partial(read_yolo, tree, YoloSplit(split, sources[split], own, keypoints))
+        layout.readers[split] = partial(read_yolo, tree, split, sources[split], names_of_split(names, split), keypoints)
     settle_classes(layout, names, description.count if description else None)
     return layout
 

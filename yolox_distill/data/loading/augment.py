@@ -116,9 +116,9 @@ class Augmentation:
 
 
 class Augmenter:
-    def __init__(self, source: ImageSource, recipe: Augmentation) -> None:
+    def __init__(self, source: ImageSource, settings: Augmentation) -> None:
         self.source = source
-        self.recipe = recipe
+        self.settings = settings
         table = source.annotations
         self._mixup_partners = np.unique(table.owners[~table.crowd]) if len(table.boxes) else np.arange(len(table))
 
@@ -126,8 +126,8 @@ class Augmenter:
         """Image `index`, augmented, at `size`. The flip and the resize from the input size cost no extra pass."""
         height, width = self.source.input_size
         zoom = scaling(size[1] / width, size[0] / height)
-        flip = rng.random() < self.recipe.flip_prob
-        if allow_mosaic and rng.random() < self.recipe.mosaic_prob:
+        flip = rng.random() < self.settings.flip_prob
+        if allow_mosaic and rng.random() < self.settings.mosaic_prob:
             image, boxes, labels = self._composite(index, rng, size, mirror(size[1]) @ zoom if flip else zoom)
         else:
             image, boxes, labels = self._single(index, rng, size, zoom, flip)
@@ -137,7 +137,7 @@ class Augmenter:
     def _single(self, index: int, rng: np.random.Generator, size: Size, zoom: Matrix, flip: bool) -> Sample:
         height, width = self.source.size(index)
         shown = (max(round(height * zoom[1, 1]), 1), max(round(width * zoom[0, 0]), 1))
-        image = recoloured(resized(self.source.image(index), shown), self.recipe.hsv_prob, rng)
+        image = recoloured(resized(self.source.image(index), shown), self.settings.hsv_prob, rng)
         boxes, labels = self.source.boxes(index)
         if flip:
             image, zoom = cv2.flip(image, 1), mirror(shown[1]) @ zoom
@@ -148,18 +148,18 @@ class Augmenter:
         tiles = [index, *rng.integers(len(self.source), size=3).tolist()]
         centre = (int(rng.uniform(0.5, 1.5) * width), int(rng.uniform(0.5, 1.5) * height))
         sample = mosaic(self.source, tiles, centre, finish @ self._affine(rng), size)
-        if rng.random() < self.recipe.mixup_prob and len(self._mixup_partners):
+        if rng.random() < self.settings.mixup_prob and len(self._mixup_partners):
             partner = int(rng.choice(self._mixup_partners))
             sample = mixup(sample, self.source, partner, finish @ self._partner_placement(rng))
-        return sample._replace(image=recoloured(sample.image, self.recipe.hsv_prob, rng))
+        return sample._replace(image=recoloured(sample.image, self.settings.hsv_prob, rng))
 
     def _affine(self, rng: np.random.Generator) -> Matrix:
         """Rotation and scale about the origin, then shear, then a shift."""
-        recipe, (height, width) = self.recipe, self.source.input_size
-        angle, scale = math.radians(rng.uniform(*recipe.degrees)), rng.uniform(*recipe.mosaic_scale)
+        settings, (height, width) = self.settings, self.source.input_size
+        angle, scale = math.radians(rng.uniform(*settings.degrees)), rng.uniform(*settings.mosaic_scale)
         cos, sin = scale * math.cos(angle), scale * math.sin(angle)
-        lean_x, lean_y = np.tan(np.radians(rng.uniform(*recipe.shear, size=2)))
-        move_x, move_y = rng.uniform(*recipe.translate, size=2)
+        lean_x, lean_y = np.tan(np.radians(rng.uniform(*settings.shear, size=2)))
+        move_x, move_y = rng.uniform(*settings.translate, size=2)
         rotation = np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
         shear = np.array([[1, lean_x, 0], [lean_y, 1, 0], [0, 0, 1]])
         return shift(move_x * width, move_y * height) @ shear @ rotation
@@ -167,7 +167,7 @@ class Augmenter:
     def _partner_placement(self, rng: np.random.Generator) -> Matrix:
         """Flipped half the time and scaled; where that outgrows the input size, a random crop of it."""
         height, width = self.source.input_size
-        scale = rng.uniform(*self.recipe.mixup_scale)
+        scale = rng.uniform(*self.settings.mixup_scale)
         crop_x, crop_y = rng.random(2) * max(scale - 1, 0)
         placement = shift(-crop_x * width, -crop_y * height) @ scaling(scale, scale)
         return placement @ mirror(width) if rng.random() < 0.5 else placement

@@ -121,13 +121,13 @@ class DamagedImages:
             path: (source, image) for source, paths in enumerate(self._sources) for image, path in enumerate(paths)
         }
         if fault.path not in self._positions:  # the user's own code reads it, so nothing shows since when it fails
-            raise stopped_by(fault)
+            raise _stopped_by(fault)
         source, image = self._positions[fault.path]
         paths, met = self._sources[source], self._met[source]
         if image in met:
             return
         if _stamp(paths[image]) != self._stamps[source][image]:
-            raise stopped_by(fault)
+            raise _stopped_by(fault)
         met.add(image)
         if too_many_lost(len(met), len(paths)):
             raise UserError(
@@ -137,7 +137,7 @@ class DamagedImages:
         logger.bind(every_rank=True).warning(f"{fault} Training goes on with another image in its place.")
 
 
-def stopped_by(fault: UnreadableImage) -> UserError:
+def _stopped_by(fault: UnreadableImage) -> UserError:
     """The error that ends a run which has lost an image."""
     return UserError(f"A training image has vanished or become unreadable. {fault} Then continue with --resume.")
 
@@ -163,7 +163,7 @@ def _readable_sample(
         try:
             return augmenter.sample(index, rng, size, allow_mosaic)
         except InaccessibleImage as error:
-            raise stopped_by(error) from error
+            raise _stopped_by(error) from error
         except UnreadableImage as error:
             faults.append(error.with_traceback(None))
             index = int(rng.integers(len(augmenter.source)))

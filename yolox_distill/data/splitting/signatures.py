@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from yolox_distill.atomic import cache_folder
 from yolox_distill.data.images import UnreadableImage, read_image
+from yolox_distill.distributed import usable_cores
 from yolox_distill.errors import UserError
 
 Pixels = NDArray[np.uint8]
@@ -119,7 +120,8 @@ def _thumbnail(pixels: Pixels) -> Any:
 
 def cached_results(name: str, keys: Sequence[bytes], compute: Callable[[int], bytes]) -> Iterator[bytes]:
     """Yields `compute(index)` for each key, from the cache file of this name where it has that key."""
-    with closing(_open(cache_folder() / f"{name}.sqlite")) as database, ThreadPoolExecutor(_threads()) as pool:
+    threads = min(_THREADS, usable_cores())
+    with closing(_open(cache_folder() / f"{name}.sqlite")) as database, ThreadPoolExecutor(threads) as pool:
         for first in range(0, len(keys), _AT_ONCE):
             chunk, known = keys[first : first + _AT_ONCE], dict[bytes, bytes]()
             with suppress(sqlite3.Error):  # A damaged or full cache costs time, and changes no result.
@@ -130,10 +132,6 @@ def cached_results(name: str, keys: Sequence[bytes], compute: Callable[[int], by
             with suppress(sqlite3.Error), database:
                 database.executemany("INSERT OR REPLACE INTO results VALUES (?, ?)", new.items())
             yield from map((known | new).__getitem__, chunk)
-
-
-def _threads() -> int:
-    return min(_THREADS, os.cpu_count() or 1)
 
 
 def _open(file: Path) -> sqlite3.Connection:
