@@ -1,4 +1,4 @@
-"""Losing nothing: the one rule for outputs, and writing a file whole or not at all.
+"""Where outputs go, which files they may replace, and writing them whole or not at all.
 
 An output that the user does not name takes a new, numbered name. A named file is replaced only with --overwrite, or if
 it carries the mark of the command that writes it.
@@ -23,6 +23,7 @@ def mark_of(command: str) -> str:
 
 
 def cache_folder() -> Path:
+    """Returns the folder for what can be made again, such as unpacked datasets."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "yolox_distill")
     return Path(os.environ.get("YOLOX_DISTILL_CACHE") or usual).expanduser().absolute()
 
@@ -95,7 +96,7 @@ def write_whole(path: Path, contents: bytes, *, sync: bool = True) -> None:
 
 @contextmanager
 def replacing(path: Path, *, keep_suffix: bool = False, sync: bool = True) -> Iterator[Path]:
-    """A hidden file to write to, which takes the place of `path` in one step if all goes well.
+    """Gives a hidden file to write to, which takes the place of `path` in one step if all goes well.
 
     `keep_suffix` is for writers that choose the format by it. With `sync`, the contents reach the disk first.
     """

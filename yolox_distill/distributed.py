@@ -1,4 +1,4 @@
-"""The processes that share one run. With a single process, every exchange is a no-op."""
+"""The processes that share one run, and the cores and the memory that each may use."""
 
 import os
 from contextlib import suppress
@@ -20,6 +20,8 @@ _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 @dataclass(frozen=True)
 class World:
+    """One process's place among those of a run, and its exchanges with them. Alone, every exchange is a no-op."""
+
     rank: int = 0
     size: int = 1
     local_size: int = 1  # the processes on this machine

@@ -1,4 +1,4 @@
-"""The errors that users are meant to read, and turning the exceptions of libraries and of their own code into such."""
+"""The errors that users are meant to read, and the wording of other exceptions as such errors."""
 
 import importlib
 import linecache

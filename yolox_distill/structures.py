@@ -70,11 +70,11 @@ class Predictions:
         return self._grid[:, 2:]
 
     def boxes(self) -> Tensor:
-        """[images, anchors, 4]: corners in input pixels, in float32 under every precision."""
+        """Returns [images, anchors, 4]: corners in input pixels, in float32 under every precision."""
         return decode_boxes(self.raw_boxes, self.cells, self.strides)
 
     def scores(self) -> Tensor:
-        """[images, anchors, classes]: objectness times class probability, in float32."""
+        """Returns [images, anchors, classes]: objectness times class probability, in float32."""
         return self.objectness.float().sigmoid()[..., None] * self.classes.float().sigmoid()
 
     def float(self) -> "Predictions":
@@ -127,6 +127,8 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Batch:
+    """The images and labels of one training step."""
+
     images: Tensor  # [images, height, width, 3]: BGR in uint8, a quarter of float32's bytes to move
     targets: Targets
 
@@ -140,7 +142,7 @@ class Batch:
         return [Batch(images, Targets(*targets)) for images, *targets in pieces]
 
     def pin_memory(self) -> "Batch":
-        """Called by torch's DataLoader."""
+        """Returns the batch in pinned memory. torch's DataLoader calls it."""
         images, *targets = (tensor.pin_memory() for tensor in self.tensors())
         return Batch(images, Targets(*targets))
 
@@ -150,5 +152,5 @@ class Batch:
 
 
 def network_input(images: Tensor) -> Tensor:
-    """[images, height, width, 3] in uint8 to what networks take: float32, 0 to 255, channels last."""
+    """Returns [images, height, width, 3] in uint8 as networks take it: float32, 0 to 255, channels last."""
     return images.permute(0, 3, 1, 2).float()

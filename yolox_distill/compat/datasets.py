@@ -90,7 +90,7 @@ def get_yolox_datadir() -> str:
 
 @dataclass
 class Opening:
-    """What the datasets that one Exp's hooks create have to agree on."""
+    """The state that the datasets created by one Exp's hooks share: their classes, their folder and their split."""
 
     classes: tuple[str, ...] | None = None
     data_dir: Path | None = None  # from the command line, which wins over a path written in a hook
@@ -110,7 +110,7 @@ OPENING: ContextVar[Opening] = ContextVar("opening")
 
 
 class StockDataset(CacheDataset):
-    """An annotation table, behind the methods that YOLOX's subclasses and wrappers call."""
+    """The base of YOLOX's datasets: an annotation table, behind the methods that subclasses and wrappers call."""
 
     root: Path
     names: tuple[str, ...]  # the classes of its own files
@@ -252,7 +252,7 @@ class VOCDetection(StockDataset):
 
 
 class RecognisedSplit(StockDataset):
-    """What an Exp's base hooks give: a split of a dataset in any format that we recognise."""
+    """The dataset that an Exp's default hooks return: one split of a dataset in any format that we recognise."""
 
     def __init__(self, dataset: OpenedDataset, split: str, img_size: Size, preproc: Any) -> None:
         super().__init__(img_size, preproc, False, "ram")

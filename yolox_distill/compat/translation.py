@@ -1,4 +1,4 @@
-"""From the objects that YOLOX's loader hooks return to our dataset and settings."""
+"""Translating the objects that YOLOX's loader hooks return into our dataset and settings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -99,7 +99,7 @@ def evaluation_split(evaluator: Any) -> HookedSplit:
 
 
 class HookedDataset(Dataset):
-    """The splits that the hooks gave, and how their images are read."""
+    """A `Dataset` of the splits that YOLOX's loader hooks returned, which knows how their images are read."""
 
     def __init__(self, train: HookedSplit, val: HookedSplit, opening: Opening, class_count: int | None) -> None:
         self.training = train

@@ -56,7 +56,7 @@ def _refusal(draft: Draft, row: int, order: BoxOrder, evidence: str) -> UserErro
 
 
 def _has_area(boxes: Boxes, areas: Boxes) -> NDArray[np.bool_]:
-    """Whether each area is that of its box, with or without the pixel that some tools add to each side."""
+    """Returns whether each area is that of its box, with or without the pixel that some tools add to each side."""
     sides = boxes[:, 2:] - boxes[:, :2]
     close = (np.isclose((sides + pixel).prod(axis=1), areas, rtol=0.01, atol=1) for pixel in (0, 1))
     return np.asarray(np.logical_or(*close) & (sides > 0).all(axis=1) & (areas > 1))
@@ -67,14 +67,14 @@ def _fits(boxes: Boxes, limits: NDArray[np.int32] | int) -> NDArray[np.bool_]:
 
 
 def _overhang_on_both_axes(boxes: Boxes, limits: NDArray[np.int32] | int) -> bool:
-    """Whether several boxes overhang only sideways, and several only up or down."""
+    """Returns whether several boxes overhang only sideways, and several only up or down."""
     beyond = _beyond(boxes, limits)
     across, down = beyond[:, 0] | beyond[:, 2], beyond[:, 1] | beyond[:, 3]
     return bool(min((across & ~down).sum(), (down & ~across).sum()) >= 2)
 
 
 def _beyond(boxes: Boxes, limits: NDArray[np.int32] | int) -> NDArray[np.bool_]:
-    """Which coordinates lie outside their image."""
+    """Returns which coordinates lie outside their image."""
     return ~((boxes >= -_SLACK * limits) & (boxes <= (1 + _SLACK) * limits))
 
 

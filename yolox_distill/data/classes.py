@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+MAX_CLASSES = 100_000
 COCO_CLASSES = (
     "person", "bicycle", "car", "motorcycle", "airplane", "bus", "train", "truck", "boat", "traffic light",
     "fire hydrant", "stop sign", "parking meter", "bench", "bird", "cat", "dog", "horse", "sheep", "cow", "elephant",
@@ -19,16 +20,15 @@ COCO_CLASSES = (
 _SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv", "people": "person"}
 # Shorter words that differ by a letter are mostly other words: car and cart, horse and house.
 _SHORTEST_TYPO, _SHORTEST_WITH_OTHER_LETTER = 4, 6
-MAX_CLASSES = 100_000
 
 
 def class_name(text: object) -> str:
-    """The name without what cannot be seen: the kind and amount of space, and how accents are encoded."""
+    """Returns a class name in its one spelling: with single spaces, composed accents and no invisible characters."""
     return " ".join(unicodedata.normalize("NFC", str(text)).replace("\u200b", "").replace("\0", "").split())
 
 
 def distinct_names(names: Iterable[object]) -> tuple[str, ...]:
-    """The names in order, where all but the last of a repeated one gain their position.
+    """Returns the names in order, where all but the last of a repeated one gain their position.
 
     Roboflow's unused category 0 often has the name of a real class, and has to keep its place.
     """
@@ -38,7 +38,7 @@ def distinct_names(names: Iterable[object]) -> tuple[str, ...]:
 
 
 def merged_names(lists: Iterable[Iterable[str]]) -> tuple[str, ...]:
-    """The first list, then the names that only later ones have."""
+    """Returns the first list, then the names that only later ones have."""
     return tuple(dict.fromkeys(name for names in lists for name in names))
 
 
@@ -47,13 +47,13 @@ def alphabetical(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def lookalikes(names: Sequence[str]) -> list[str]:
-    """The names that differ from another only in letter case."""
+    """Returns the names that differ from another only in letter case."""
     counts = Counter(name.casefold() for name in names)
     return [name for name in names if counts[name.casefold()] > 1]
 
 
 def near_misses(names: Sequence[str]) -> list[str]:
-    """The names that differ from another only in punctuation, spaces or full-width letters."""
+    """Returns the names that differ from another only in punctuation, spaces or full-width letters."""
     spellings = defaultdict(list)
     for name in names:
         plain = unicodedata.normalize("NFKC", name).casefold()
@@ -92,7 +92,7 @@ def _is_typo(short: str, long: str) -> bool:
 
 
 def match_names(names: Sequence[str], classes: Sequence[str]) -> list[int]:
-    """Each name's index in `classes`, or -1. Letter case is ignored where that leaves one candidate."""
+    """Returns each name's index in `classes`, or -1. Letter case is ignored where that leaves one candidate."""
     exact = {name: index for index, name in enumerate(classes)}
     unclear = set(lookalikes(classes))
     folded = {name.casefold(): index for name, index in exact.items() if name not in unclear}

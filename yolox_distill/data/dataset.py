@@ -35,6 +35,7 @@ from yolox_distill.data.splitting.signatures import ReadPixels
 from yolox_distill.data.table import Annotations, boxes_per_class
 from yolox_distill.errors import UserError, suggestion
 
+Record = tuple[str | PathLike[str], Any, Sequence[str]]  # an image's path, [n, 4] corners, and n class names
 # How the notes start, and the images are named, that show a dataset which the first release read otherwise.
 _NEW_CORRECTIONS = (
     "duplicate rows",
@@ -47,13 +48,12 @@ _NEW_CORRECTIONS = (
     "unreadable images",
 )
 _NEWLY_READ = re.compile(r"\.(jp2|j2k|mpo|dib|pbm|pnm)$")
-Record = tuple[str | PathLike[str], Any, Sequence[str]]  # an image's path, [n, 4] corners, and n class names
 
 
 def open_dataset(
     path: Path, *, classes: Sequence[str] | None = None, annotation_files: Mapping[str, str] | None = None
 ) -> "Dataset":
-    """The dataset in a folder or a zip, or the one that a YAML, COCO JSON or CSV file describes.
+    """Returns the dataset in a folder or a zip, or the one that a YAML, COCO JSON or CSV file describes.
 
     `classes` fixes the class list and its order; labels are matched to it by name. `annotation_files` names
     the COCO file of a split, under `annotations/` or by its path.
@@ -95,20 +95,20 @@ class Dataset:
         classes: Sequence[str] | None = None,
         root: str | Path = ".",
     ) -> "Dataset":
-        """A dataset of (image path, [[x1, y1, x2, y2], ...], [class name, ...]) records, by split.
+        """Returns a dataset of (image path, [[x1, y1, x2, y2], ...], [class name, ...]) records, by split.
 
         Boxes are in pixels, and relative paths start at `root`.
         """
         folder = Path(root).expanduser().absolute()
         layout = Layout("custom", folder, {})
         for name, records in splits.items():
-            layout.readers[_split_name(name)] = partial(read_records, list(records), name, folder)
+            layout.readers[_split_name(name)] = partial(_read_records, list(records), name, folder)
         return cls(layout, _class_list(classes))
 
     def relabelled(
         self, class_map: ClassMap | None, *, classes: Sequence[str] | None = None, use_crowds: bool = False
     ) -> "Dataset":
-        """A copy of the dataset with other labels, alike in every split.
+        """Returns a copy of the dataset with other labels, alike in every split.
 
         `class_map` gives a class its new name, or None to drop its boxes. Classes that get one name merge, and those
         that it does not name stay. `classes` orders the mapped classes. With `use_crowds`, crowds are ordinary boxes.
@@ -126,13 +126,13 @@ class Dataset:
         return dataset
 
     def with_histories(self, histories: Sequence[ImageHistory]) -> "Dataset":
-        """A copy of the dataset that validates on no image which a network with one of these histories has learnt."""
+        """Returns a copy of the dataset whose val images leave out all that these training histories have learnt."""
         dataset = self._unparted_copy()
         dataset.histories = histories
         return dataset
 
     def parted_as_released(self) -> "Dataset":
-        """A copy of the dataset with the train and val images that a run without an image history had."""
+        """Returns a copy of the dataset, split into train and val as releases without image histories did it."""
         dataset = self._unparted_copy()
         dataset.is_parted_as_released = True
         return dataset
@@ -149,7 +149,7 @@ class Dataset:
         return self._relabelled[0].unmapped_classes if self._relabelled else self.classes
 
     def split(self, name: str) -> Annotations:
-        """All of one split, whether or not training would hold a share of it out."""
+        """Returns all of one split, whether or not training would hold a share of it out."""
         split = split_called(name)
         if split is None or split not in self.split_names:
             raise UserError(f"{self.root} has no {name!r} split. {self._splits_present()}")
@@ -158,7 +158,7 @@ class Dataset:
         return self._tables[split]
 
     def images_of(self, table: Annotations) -> Images:
-        """One of its tables, with the signatures by which copies of its images are found."""
+        """Returns one of this dataset's tables together with the signatures by which copies of its images are found."""
         return Images.of(table, self._read_own)
 
     @cached_property
@@ -176,11 +176,11 @@ class Dataset:
         return partition({split: self.images_of(table) for split, table in tables.items()}, self.root, self.histories)
 
     def for_training(self) -> tuple[Annotations, Annotations]:
-        """The train and val tables. Without a val split, a share of train is held out."""
+        """Returns the train and val tables. Without a val split, a share of train is held out."""
         return self.partition.train.table, self.partition.val.table
 
     def for_evaluation(self) -> Annotations:
-        """The images to score a trained network on: val, else a labelled test split, else those held out."""
+        """Returns the images to score a trained network on: val, else a labelled test split, else those held out."""
         if self._scored_split is None:
             return self.partition.val.table
         table = self.split(self._scored_split)
@@ -198,7 +198,7 @@ class Dataset:
             )
 
     def tables(self) -> dict[str, Annotations]:
-        """Every split. A faulty test split that nothing depends on is left out, with a note."""
+        """Returns every split. A faulty test split that nothing depends on is left out, with a note."""
         for split in self.split_names:
             try:
                 self.split(split)
@@ -210,7 +210,7 @@ class Dataset:
         return {split: self._tables[split] for split in SPLITS if split in self._tables}
 
     def notes(self) -> list[tuple[str, Note]]:
-        """All that was skipped, clipped, repaired or is suspect, by split or under "dataset"."""
+        """Returns all that was skipped, clipped, repaired or is suspect, by split or under "dataset"."""
         across = _compare_splits(self.tables())
         groups = [("dataset", self._layout.notes), ("dataset", across)]
         groups += [(split, self._notes[split]) for split in self.split_names]
@@ -226,7 +226,7 @@ class Dataset:
         return noted or bool(lists) or any(map(_NEWLY_READ.search, paths))
 
     def summary(self) -> str:
-        """A table of images and boxes by split and class, then the notes. It reads every split."""
+        """Returns a table of images and boxes by split and class, then the notes. It reads every split."""
         tables = self.tables()
         titles = ["images", "  without boxes", "boxes", *(f"  {name}" for name in self.classes), "ignore regions"]
         columns = [[f"{count:,}" for count in _counts(table)] for table in tables.values()]
@@ -270,7 +270,7 @@ class Dataset:
                 yield self._layout.readers[other]() if other in self._tables else self._draft(other)
 
     def _own_classes(self, first: tuple[str, ...]) -> tuple[str, ...]:
-        """These classes, then the others that the files list or use."""
+        """Returns the classes `first`, followed by the others that the dataset's files list or use."""
         others = merged_names([self._layout.classes or (), self._classes_in_use()])
         return (*first, *(name for name, index in zip(others, match_names(others, first), strict=True) if index < 0))
 
@@ -289,8 +289,8 @@ def with_usual_parts(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def read_records(records: Iterable[Record], split: str, root: Path) -> Draft:
-    """The draft of a split's records. Several may name one image, as the rows of a CSV file do."""
+def _read_records(records: Iterable[Record], split: str, root: Path) -> Draft:
+    """Returns the draft of a split's records. Several may name one image, as the rows of a CSV file do."""
     origin = f"the {split} split"
     by_image: dict[Path, list[tuple[list[float], str, int]]] = {}
     for number, record in enumerate(records, start=1):

@@ -1,4 +1,4 @@
-"""What a reader hands over: a dataset's layout, and each split as it is written, before any check."""
+"""What a format's reader hands over: a dataset's layout, its splits by name, and each split before any check."""
 
 import math
 import re
@@ -15,33 +15,33 @@ from yolox_distill.errors import UserError
 
 # What the four numbers of a box are in its file: two corners, a corner and a size, or a centre and a size.
 BoxOrder = Literal["corners", "size", "centre"]
+SPLITS = ("train", "val", "test")
+MAX_BOXES = 100_000  # in one image
 # The flags of a box, which every format that has them spells alike.
 MARKS = ("iscrowd", "difficult", "ignore")
 NO_BOX_NOTE = "objects with no box, skipped"
 ORPHAN_NOTE = "label files with no image, skipped"
-SPLITS = ("train", "val", "test")
 _ALIASES = {
     **dict.fromkeys(["train", "training", "trainval"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "validate", "minival", "eval"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-MAX_BOXES = 100_000  # in one image
 
 
 def split_called(name: str) -> str | None:
-    """The split that this whole name stands for: `Valid` or `train2017`, but not `train_station`."""
+    """Returns the split that this whole name stands for: `Valid` or `train2017`, but not `train_station`."""
     return _ALIASES.get(name.lower().rstrip("0123456789"))
 
 
 def split_mentioned(name: str) -> str | None:
-    """The split that the last such word of a name stands for, as in `instances_val2017`."""
+    """Returns the split that a name mentions last, such as val for `instances_val2017`, or None."""
     words = _WORD.findall(re.sub(r"(?i)trainval", "Train", name))
     return next((split for word in reversed(words) if (split := split_called(word))), None)
 
 
 def without_split(name: str) -> str:
-    """What the names of one export's splits have in common."""
+    """Returns the name without its words for a split, which is what the files of one export have in common."""
     return _WORD.sub(lambda word: "" if split_called(word[0]) else word[0], name)
 
 
@@ -71,7 +71,7 @@ class Notes:
         return self._notes.get(what)
 
     def as_lines(self) -> str:
-        """The notes as indented lines, to follow a message."""
+        """Returns the notes as indented lines, to follow a message."""
         return "".join(f"\n  {note}" for note in self)
 
     def __iter__(self) -> Iterator[Note]:
@@ -79,7 +79,7 @@ class Notes:
 
 
 class Claim(NamedTuple):
-    """Who takes a file that was found by its name alone, and how well it fits: see `Finder.closest`."""
+    """An annotation's claim on a file that was found by its name alone. A higher `rank` is a better fit."""
 
     owner: str
     rank: tuple[int, ...]
@@ -87,7 +87,7 @@ class Claim(NamedTuple):
 
 @dataclass
 class Draft:
-    """One split as its files give it. An ignore region is both `crowd` and `difficult`."""
+    """One split as its files give it, before any check or repair. An ignore region is both `crowd` and `difficult`."""
 
     origin: str  # the file or folder to name in a message about the whole split
     paths: list[str]  # [images]: as written, where the image was not found
@@ -109,7 +109,7 @@ class Draft:
     by_name: dict[str, Claim] = field(default_factory=dict)  # by path: the images and label files found so
 
     def with_each_image_once(self) -> "Draft":
-        """The draft in which entries that have led to one image file are one image."""
+        """Returns the draft in which entries that have led to one image file are one image."""
         if len(set(self.paths)) == len(self.paths):
             return self
         numbers: dict[object, int] = {}
@@ -188,12 +188,12 @@ def require_few_boxes(count: int, source: object) -> None:
 
 
 def crowd_and_difficult(marks: Collection[str]) -> tuple[bool, bool]:
-    """The two columns of a box that bears these of `MARKS`."""
+    """Returns the `crowd` and `difficult` flags of a box that has these of `MARKS`."""
     return "iscrowd" in marks or "ignore" in marks, "difficult" in marks or "ignore" in marks
 
 
 def rotated_hull(corners: Sequence[float], degrees: float, where: str, notes: Notes) -> Sequence[float]:
-    """The upright box around one that is turned about its centre."""
+    """Returns the upright box around one that is turned about its centre."""
     if not math.isfinite(degrees) or not degrees % 180:
         return corners
     notes.add("rotated boxes, read as the upright box around them", where)

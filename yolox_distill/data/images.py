@@ -1,4 +1,4 @@
-"""Image files to BGR pixels, and what to tell the user about those that give none or nearly one colour."""
+"""Decoding image files into BGR pixels, and explaining those that give none or nearly one colour."""
 
 import errno
 import re
@@ -17,6 +17,7 @@ from yolox_distill.errors import UserError
 
 Size = tuple[int, int]  # height, width
 
+MAX_PIXELS = 150_000_000  # in one image
 DECODED_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".j2k", ".png", ".webp", ".avif", ".gif"}
     | {".tif", ".tiff", ".bmp", ".dib", ".ppm", ".pgm", ".pbm", ".pnm"}
@@ -48,7 +49,6 @@ UNSCALED_REMEDY = (
 _REDUCTIONS = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
 # By EXIF orientation: cv2.flip's code, applied after the transposition that 5 to 8 call for.
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
-MAX_PIXELS = 150_000_000  # in one image
 _FEW_LOST, _LOST_SHARE = 5, 0.1
 
 
@@ -69,6 +69,8 @@ class OversizedImage(UnreadableImage):
 
 
 class Header(NamedTuple):
+    """What an image file says about itself before it is decoded."""
+
     stored: Size  # before any EXIF rotation
     orientation: int
     is_jpeg: bool
@@ -80,7 +82,7 @@ class Header(NamedTuple):
 
 
 def read_header(path: str) -> Header:
-    """An image's size and orientation, without decoding it."""
+    """Returns an image's size and orientation, without decoding it."""
     try:
         with Image.open(path) as image:
             if image.height * image.width > MAX_PIXELS:
@@ -104,7 +106,7 @@ def read_header(path: str) -> Header:
 
 
 def read_image(path: str, size: Size | None = None, *, at_least: Size | None = None) -> NDArray[np.uint8]:
-    """The image as [height, width, 3] BGR.
+    """Returns the image as [height, width, 3] BGR.
 
     `size` is the (height, width) of the frame that the boxes were drawn in. EXIF rotation is applied unless
     that frame is the unrotated one, and a file of another size is resized to it. With `at_least`, the caller
@@ -119,9 +121,9 @@ def read_image(path: str, size: Size | None = None, *, at_least: Size | None = N
     flags = _reduction(header.upright, at_least) if at_least and header.is_jpeg else cv2.IMREAD_COLOR
     image = _decode(path, flags)
     if image is None and header.is_jpeg:
-        # Some cameras leave out just the end marker. Where pixels are missing too, the decoder paints grey.
+        # Some cameras leave out just the end marker. cv2.imread would forgive that, but print a line at every read.
         image = _decode(path, flags, ending=b"\xff\xd9")
-        image = None if image is None or (image[-1, -1] == 128).all() else image
+        image = None if image is None or (image[-1, -1] == 128).all() else image  # Missing pixels come out grey.
     if image is None:
         raise _unreadable(path, "it is cut short, damaged or of a kind that OpenCV cannot decode")
     if header.is_16_bit and _is_faint(image) and _holds_unscaled(path):
@@ -137,7 +139,7 @@ def read_image(path: str, size: Size | None = None, *, at_least: Size | None = N
 
 
 def too_many_lost(lost: int, total: int) -> bool:
-    """Whether skipping so many images or objects would leave another dataset than the user believes to have."""
+    """Returns whether too many of `total` images or objects are lost for a run to skip them and go on."""
     return 2 * lost > total or lost > max(_FEW_LOST, _LOST_SHARE * total)
 
 
@@ -149,14 +151,14 @@ def refuse_unscaled(paths: Sequence[str]) -> None:
 
 
 def is_unscaled(values: NDArray[Any]) -> bool:
-    """Whether 16-bit values show nearly nothing in their top 8 bits, and have their picture in the lower ones."""
+    """Returns whether 16-bit values hold their picture in the low 8 bits, so that the top 8 show nearly nothing."""
     top, low = (values >> 8).astype(np.uint8), values & 255
     nothing_lost = not low.any() or (low == top).all() or (values == values[0, 0]).all()
     return not nothing_lost and _is_faint(top)
 
 
 def why_one_colour(path: str, pixels: NDArray[np.uint8]) -> str | None:
-    """The likely cause and its remedy, if the file has decoded to nearly one colour."""
+    """Returns the likely cause and its remedy, if the file has decoded to nearly one colour."""
     if _spread(pixels) > _ONE_COLOUR:
         return None
     values = f"its values run from {pixels.min()} to {pixels.max()} of 255"
@@ -166,7 +168,7 @@ def why_one_colour(path: str, pixels: NDArray[np.uint8]) -> str | None:
 
 
 def _spread(pixels: cv2.typing.MatLike) -> int:
-    """The range of values in the channel that has the widest."""
+    """Returns the range of values in the channel that has the widest."""
     ranges = (cv2.minMaxLoc(channel) for channel in cv2.split(pixels))
     return int(max(high - low for low, high, _, _ in ranges))
 
@@ -201,7 +203,7 @@ def _even_sample(paths: Sequence[str], most: int) -> Sequence[str]:
 
 
 def _bits(image: Image.Image) -> int:
-    """The bits of a channel in the file. Pillow's mode hides them for colour images, and its raw mode tells."""
+    """Returns the bits of a channel in the file. Pillow's mode hides them for colour images, and its raw mode tells."""
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         return int(np.max(image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, 1)))
     tiles = getattr(image, "tile", ())
@@ -221,7 +223,7 @@ def _decode(path: str, flags: int, ending: bytes = b"") -> cv2.typing.MatLike | 
 
 
 def _lies_as_stored(size: Size, header: Header) -> bool:
-    """Whether both are landscape or both portrait, which holds for a resized file too."""
+    """Returns whether `size` and the unrotated file are both landscape or both portrait, as after any resize."""
     return (int(size[0]) - int(size[1])) * (header.stored[0] - header.stored[1]) > 0
 
 
@@ -260,7 +262,7 @@ def _inaccessible(path: str, error: OSError) -> InaccessibleImage:
 
 
 def _undecoded_format(path: str) -> str | None:
-    """The name of the file's format, if it is one of those that are known and cannot be decoded."""
+    """Returns the name of the file's format, if it is one of those that are known and cannot be decoded."""
     with suppress(Exception), Path(path).open("rb") as file:  # as for Pillow's plugins
         start = file.read(132)
         signed = (name for name, signature in _SIGNATURES.items() if signature.match(start))

@@ -14,7 +14,7 @@ ClassMap = Mapping[str, str | None]
 
 
 def mapped_names(names: Sequence[str], class_map: ClassMap) -> list[str | None]:
-    """Each name as `class_map` renames it, or None where it drops the class. A key may match no name."""
+    """Returns each name as `class_map` renames it, or None where it drops the class. A key may match no name."""
     mapped: list[str | None] = list(names)
     for index, target in zip(match_names(list(map(class_name, class_map)), names), class_map.values(), strict=True):
         if index >= 0:
@@ -58,7 +58,7 @@ class Relabelling:
             raise UserError("class_map drops every class. Keep at least one.")
 
     def apply(self, table: Annotations, split: str) -> Annotations:
-        """The relabelled table. An image that loses its boxes stays, as background."""
+        """Returns the relabelled table. An image that loses its boxes stays, as background."""
         table = table.keeping(np.array([name is not None for name in self._mapped])[table.labels])
         if not len(table.labels):
             raise NoBoxes(f"class_map drops every box of the {split} split. Keep a class that it has.")

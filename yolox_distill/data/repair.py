@@ -31,7 +31,7 @@ _NOMINAL_SIDE = 640
 _SIZEABLE = 100  # pixels in a box
 _ROUNDING = 0.05  # pixels by which a box can pass the edge just through the digits it was written with
 _BACKGROUND_WORD = re.compile(r"background|negative|(?<![a-z])(?:bg|neg|empty|null|no.?objects?)(?![a-z])")
-_FEW = 3
+_FEW_RENAMED = 3
 
 
 class NoBoxes(UserError):
@@ -39,12 +39,12 @@ class NoBoxes(UserError):
 
 
 def validate(draft: Draft, classes: tuple[str, ...]) -> Annotations:
-    """The table of a draft. Whatever is skipped or repaired is added to the draft's notes."""
+    """Returns the annotation table of a draft. Whatever is skipped or repaired is added to the draft's notes."""
     _require_images(draft)
     _require_boxes(draft)
-    require_labels(draft)
+    _require_labels(draft)
     labels = _match_labels(draft, classes)
-    frames = settle_frames(draft)
+    frames = _settle_frames(draft)
     boxes, kept = _fit_boxes(draft, labels, frames)
 
     rows = np.flatnonzero(kept)
@@ -95,7 +95,7 @@ def _require_images(draft: Draft) -> None:
     _note_rows(draft, "boxes of missing images, skipped", orphaned)
 
 
-def require_labels(draft: Draft) -> None:
+def _require_labels(draft: Draft) -> None:
     """Stops where the images without an annotation file are too many to be background.
 
     Those whose folder or name calls them background do not count, unless images with boxes are called the same.
@@ -107,7 +107,7 @@ def require_labels(draft: Draft) -> None:
     total = int(draft.found.sum()) - len(draft.unlabelled) + len(doubtful)
     orphans = draft.notes.get(ORPHAN_NOTE)
     # As many files left over on both sides are pairs whose names have come apart.
-    renamed = orphans and min(orphans.count, len(doubtful)) > max(_FEW, total / 4)
+    renamed = orphans and min(orphans.count, len(doubtful)) > max(_FEW_RENAMED, total / 4)
     if 2 * len(doubtful) > total or renamed:
         raise UserError(
             f"{len(doubtful):,} of the {int(draft.found.sum()):,} images of {draft.origin} have no label file, the "
@@ -118,7 +118,7 @@ def require_labels(draft: Draft) -> None:
 
 
 def _background_names(path: str) -> set[str]:
-    """The folders along the path that speak of background, and such words in the file's name."""
+    """Returns the folders along the path that speak of background, and such words in the file's name."""
     *folders, name = PurePath(path.lower()).parts
     return {*(f"{folder}/" for folder in folders if _BACKGROUND_WORD.search(folder)), *_BACKGROUND_WORD.findall(name)}
 
@@ -142,7 +142,7 @@ def _match_labels(draft: Draft, classes: tuple[str, ...]) -> NDArray[np.int32]:
 def _fit_boxes(
     draft: Draft, labels: NDArray[np.int32], frames: NDArray[np.int32]
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-    """The boxes in pixels, clipped to their image, and which of them to keep."""
+    """Returns the boxes in pixels, clipped to their image, and which of them to keep."""
     present = draft.found[draft.images]
     edges = frames[draft.images][:, [1, 0, 1, 0]]
     boxes = draft.boxes * edges if draft.fractional else draft.boxes.copy()
@@ -183,7 +183,7 @@ def _fit_boxes(
 
 @np.errstate(over="ignore", invalid="ignore")
 def _credible_areas(draft: Draft) -> NDArray[np.bool_]:
-    """Which rows give an area that their object can have. Converters write 1, a fraction or the image's own."""
+    """Returns which rows give an area that their object can have. Converters write 1, a fraction or the image's own."""
     given = draft.areas > 0
     if not given.any():
         return given
@@ -207,8 +207,8 @@ def _note_rows(draft: Draft, what: str, rows: NDArray[np.bool_]) -> None:
         draft.notes.add(what, draft.where(int(rows.argmax())), int(rows.sum()))
 
 
-def settle_frames(draft: Draft) -> NDArray[np.int32]:
-    """Height and width for each image that was found."""
+def _settle_frames(draft: Draft) -> NDArray[np.int32]:
+    """Returns the height and width that each image's boxes refer to, from its declared size and its file."""
     found = np.flatnonzero(draft.found)
     declared = draft.found & (draft.sizes >= 1).all(axis=1)
     too_large = declared & (draft.sizes.clip(0, MAX_PIXELS + 1).prod(axis=1) > MAX_PIXELS)

@@ -50,7 +50,7 @@ class Annotations:
         return blank.with_boxes(nothing, np.zeros((0, 4)), nothing)
 
     def with_boxes(self, images: NDArray[Any], boxes: NDArray[Any], labels: NDArray[Any]) -> "Annotations":
-        """The same images with other boxes. `images` gives each box's image, in rising order."""
+        """Returns the same images with other boxes. `images` gives each box's image, in rising order."""
         return replace(
             self,
             offsets=np.searchsorted(images, np.arange(len(self) + 1)).astype(np.int64),
@@ -87,16 +87,16 @@ class Annotations:
         return np.asarray(~self.crowd & (self.boxes[:, 2:] > self.boxes[:, :2]).all(axis=1))
 
     def keeping(self, kept: NDArray[np.bool_]) -> "Annotations":
-        """The same images with just these rows."""
+        """Returns the same images with just these rows."""
         offsets = np.concatenate([[0], np.cumsum(kept)])[self.offsets]
         return replace(self, offsets=offsets, **{name: getattr(self, name)[kept] for name in _ROW_COLUMNS})
 
     def spread(self, count: int) -> "Annotations":
-        """The table of at most so many images, taken evenly from first to last."""
+        """Returns the table of at most so many images, taken evenly from first to last."""
         return self.select(np.unique(np.linspace(0, len(self) - 1, count).round().astype(int)).tolist())
 
     def select(self, images: Sequence[int]) -> "Annotations":
-        """The table of just these images, in this order."""
+        """Returns the table of just these images, in this order."""
         chosen = np.asarray(images, dtype=np.int64)
         counts = np.diff(self.offsets)[chosen]
         offsets = np.concatenate([[0], np.cumsum(counts)])
@@ -107,12 +107,12 @@ class Annotations:
 
 
 def boxes_per_class(table: Annotations) -> list[int]:
-    """How many objects of each class the table has."""
+    """Returns how many objects of each class the table has."""
     return np.bincount(table.labels[~table.ignore_regions], minlength=len(table.classes)).tolist()
 
 
 def repeated_rows(images: NDArray[Any], boxes: NDArray[Any], *columns: NDArray[Any]) -> NDArray[np.bool_]:
-    """Which rows equal an earlier one in their image, their box and all further columns."""
+    """Returns which rows equal an earlier one in their image, their box and all further columns."""
     # Sorting one number first leaves few rows to compare in full.
     keys = images * 1e4 + (boxes.clip(-1e9, 1e9) * np.sqrt([1, 2, 3, 5])).sum(axis=1)
     _, groups, counts = np.unique(keys, return_inverse=True, return_counts=True)

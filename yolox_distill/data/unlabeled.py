@@ -17,7 +17,7 @@ PREDICTIONS_MARK = ".yolox_distill_predictions"
 
 
 def image_files(folder: Path) -> list[Path]:
-    """All images under the folder, but hidden ones and those that `predict` drew: its own, then each subfolder's."""
+    """Returns the images in the folder and then in its subfolders, without hidden ones or those that `predict` drew."""
     if not folder.is_dir():
         fault = f"{folder} is not a folder" if folder.exists() else f"There is no folder {folder}"
         raise UserError(f"{fault}. Name the folder that holds the images.")
@@ -33,7 +33,7 @@ def image_files(folder: Path) -> list[Path]:
 
 
 def read_unlabeled(folder: Path, classes: Sequence[str]) -> Annotations:
-    """The readable images under `folder`, as a table without boxes."""
+    """Returns the readable images under `folder`, as a table without boxes."""
     paths = image_files(folder.expanduser().absolute())
     with ThreadPoolExecutor() as pool:
         headers = dict(zip(paths, pool.map(_size_or_fault, paths), strict=True))

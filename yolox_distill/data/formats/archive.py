@@ -13,14 +13,14 @@ from loguru import logger
 from yolox_distill.atomic import cache_folder, new_folder
 from yolox_distill.errors import UserError
 
+MAX_ZIP_RATIO = 200  # unpacked bytes per packed byte, for archives that unpack to over a gigabyte
 _UTF8_FLAG = 0x800
 # RuntimeError covers passwords and unknown compression methods, and IndexError a member without a name.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, IndexError)
-MAX_ZIP_RATIO = 200  # unpacked bytes per packed byte, for archives that unpack to over a gigabyte
 
 
 def unpack(path: Path) -> Path:
-    """The folder with the archive's files. It is named after their checksums, so it is never stale."""
+    """Returns the folder with the archive's files. It is named after their checksums, so it is never stale."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = [(member.filename, member.CRC, member.file_size) for member in archive.infolist()]

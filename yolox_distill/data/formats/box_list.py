@@ -25,12 +25,12 @@ _STARTS_WITH_A_BOX = re.compile(r"([^\d,][^,]{0,99}[ ,])?(-?[\d.][\d.eE+-]*[ ,])
 
 
 def find_box_lists(images: Finder) -> list[Path]:
-    """The lists of boxes in the dataset of these images."""
+    """Returns the lists of boxes in the dataset of these images."""
     return [file for file in images.tree.files(_SUFFIXES) if not images.exists(file.name) and is_box_list(file)]
 
 
 def is_box_list(file: Path) -> bool:
-    """Whether the file starts with an image's name, and a box follows such a name in one of its first lines."""
+    """Returns whether the file starts with an image's name, and a box follows such a name in one of its first lines."""
     if file.name == _ROBOFLOW_FILE:  # even a damaged one, which has to be reported and not passed over
         return True
     lines = [_parted(line) for line in skim_lines(file, _SKIMMED_BYTES)] if file.suffix.lower() in _SUFFIXES else []
@@ -55,7 +55,7 @@ def list_folder(tree: Tree, files: list[Path], classes: Sequence[str] | None) ->
 
 
 def _parted(line: str) -> tuple[str | None, str]:
-    """A line's image, and the rest with single spaces, none of which is beside a comma."""
+    """Returns a line's image, and the rest with single spaces, none of which is beside a comma."""
     line = line.replace('"', "")
     image = match[0] if (match := IMAGE_NAME.match(line)) else None
     rest = " ".join(line.removeprefix(image or "").replace(";", " ").split())
@@ -85,7 +85,7 @@ def _rows(file: Path) -> Iterator[Row]:
 
 
 def _cells_of_boxes(text: str) -> Iterator[list[str]]:
-    """The cells of each box, which commas join or which simply follow each other."""
+    """Yields the cells of each box, which commas join or which simply follow each other."""
     if "," in text:
         groups = [group.split(",") for group in _NEXT_BOX.split(text)]
     else:

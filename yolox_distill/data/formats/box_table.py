@@ -48,7 +48,7 @@ def is_box_table(file: Path) -> bool:
 
 
 def table_folder(tree: Tree, files: list[Path]) -> Layout:
-    """The layout of a dataset of these CSV files."""
+    """Returns the layout of a dataset of these CSV files."""
     tables = {file: list(_rows(file)) for file in files}
     for file, rows in tables.items():
         _refuse_thousands(rows, file)
@@ -144,7 +144,7 @@ def _refuse_thousands(rows: Sequence[Row], file: Path) -> None:
 
 
 def _header(text: str) -> _Header | None:
-    """The first row that names the columns, under the delimiter with which it does."""
+    """Returns the first row that names the columns, under the delimiter with which it does."""
     start = text[: 2**16].replace("\0", " ")
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(start, newline=""), delimiter=delimiter, skipinitialspace=True)

@@ -1,4 +1,4 @@
-"""The files that name the classes of labels which hold only numbers."""
+"""The files that list a dataset's classes, and so give names to labels that hold only numbers."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -13,12 +13,12 @@ from yolox_distill.data.formats.tree import Tree
 from yolox_distill.errors import UserError
 
 CLASS_FILES = ("classes.txt", "_classes.txt", "classes.names", "obj.names", "labels.txt", "_darknet.labels")
+_NO_CLASSES = ("background", "_background_", "__background__", "__ignore__")
+_YOLO_ROW = re.compile(r"\s*\d[\d.]*([\s,;]+-?[\d.][\d.e+-]*){4}")
 _LABEL_STUDIO_FILE = "notes.json"
 
 Names = dict[int, str]  # by the number that the labels give
 NamesBySplit = Mapping[str | None, Names]  # under None, those of every other split
-_NO_CLASSES = ("background", "_background_", "__background__", "__ignore__")
-_YOLO_ROW = re.compile(r"\s*\d[\d.]*([\s,;]+-?[\d.][\d.e+-]*){4}")
 
 
 class _UnclearList(UserError):
@@ -26,7 +26,7 @@ class _UnclearList(UserError):
 
 
 def find_class_files(tree: Tree, layout: Layout, others: Iterable[Path] = ()) -> NamesBySplit:
-    """The class lists by split, since labelImg writes one into every folder. `others` serve where there is none."""
+    """Returns the class names by split, as labelImg writes a file into every folder. `others` are fallback files."""
     files = [
         file
         for file in tree.files({".txt", ".names", ".labels"})
@@ -45,19 +45,19 @@ def find_class_files(tree: Tree, layout: Layout, others: Iterable[Path] = ()) ->
 
 
 def class_list(tree: Tree, layout: Layout, file_names: Collection[str]) -> tuple[str, ...] | None:
-    """The classes in the first of these files that the dataset's root has, without a background class."""
+    """Returns the classes in the first of these files that the dataset's root has, without a background class."""
     file = next(filter(None, (tree.locate(tree.root, name) for name in file_names)), None)
     if file is None:
         return None
     layout.used_files.add(file)
-    names = [line for _, line in class_lines(file) if not line.startswith("#")]
+    names = [line for _, line in _class_lines(file) if not line.startswith("#")]
     if file.name.lower() == "labelmap.txt":  # CVAT's, whose rows are name:colour:parts:actions
         names = [name.rsplit(":", 3)[0] for name in names]
     return distinct_names(name for name in names if name.strip().lower() not in _NO_CLASSES)
 
 
-def class_lines(file: Path) -> list[tuple[int, str]]:
-    """The lines of a class file that are not blank, with their numbers."""
+def _class_lines(file: Path) -> list[tuple[int, str]]:
+    """Returns the lines of a class file that are not blank, with their numbers."""
     lines = list(read_lines(file))
     if len(lines) > MAX_CLASSES:
         raise over_limit(file, f"{MAX_CLASSES:,} classes")
@@ -65,12 +65,12 @@ def class_lines(file: Path) -> list[tuple[int, str]]:
 
 
 def holds_yolo_rows(file: Path) -> bool:
-    """Whether a text file starts with a YOLO label, whatever it is called."""
+    """Returns whether a text file starts with a YOLO label, whatever it is called."""
     return bool(_YOLO_ROW.match(skim_text(file, 4096)))
 
 
 def names_of_split(names: NamesBySplit, split: str) -> Names | None:
-    """The split's own class list, or else the nearest thing to a common one."""
+    """Returns the split's own class names, else the common ones, else those of any other split."""
     return names.get(split) or names.get(None) or next(iter(names.values()), None)
 
 
@@ -95,7 +95,7 @@ def refuse_other_numbering(tree: Tree, names: Names, source: Path) -> None:
 
 
 def class_of(label: float, names: Mapping[int, str] | None, where: str) -> str:
-    """The name of the class with this number; without `names`, the number itself."""
+    """Returns the name of the class with this number; without `names`, the number itself."""
     if not label.is_integer() or not 0 <= label < MAX_CLASSES:
         raise UserError(f"{where}: a class is a whole number from 0, not {label:g}. Correct it.")
     if names is None:
@@ -109,10 +109,10 @@ def class_of(label: float, names: Mapping[int, str] | None, where: str) -> str:
 
 
 def _read_names(file: Path) -> Names:
-    """The classes of a file with a name on each line, under the ids that Label Studio has recorded beside it."""
+    """Returns a class file's names by their line, or by the ids that Label Studio has recorded beside it."""
     if file.name == _LABEL_STUDIO_FILE:
         return _read_ids(file)[0]
-    lines = [(number, name) for number, line in class_lines(file) if (name := class_name(line))]
+    lines = [(number, name) for number, line in _class_lines(file) if (name := class_name(line))]
     if not lines:
         raise _UnclearList(f"{file} is empty. Write the class names into it, one on each line.")
     _refuse_gaps(file, [number for number, _ in lines])
@@ -156,13 +156,13 @@ def _refuse_conflict(names: Names, file: Path, others: Names, other_file: Path) 
 
 
 def _id_file(folder: Path) -> Path | None:
-    """Label Studio's record of the ids in its YOLO rows, which a project may set apart from the order of its list."""
+    """Returns Label Studio's file of class ids in this folder, if any. They may differ from the order of its list."""
     file = folder / _LABEL_STUDIO_FILE
     return file if file.is_file() and '"categories"' in skim_text(file, MAX_TEXT_BYTES) else None
 
 
 def _read_ids(file: Path) -> tuple[Names, list[str]]:
-    """The classes by id, and their names in the order of the file."""
+    """Returns the classes by id, and their names in the order of the file."""
     document = parse_document(read_text(file, at_most=MAX_TEXT_BYTES), file)
     by_id = names_by_id(document, file)
     names = {key: name for key, name in by_id.items() if isinstance(key, int)}

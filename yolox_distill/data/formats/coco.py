@@ -1,4 +1,4 @@
-"""One COCO JSON file: its categories, images and boxes."""
+"""COCO JSON: which files of a folder are its splits, and their categories, images and boxes."""
 
 import gc
 import json
@@ -46,7 +46,7 @@ _OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_
 
 
 def find_coco_files(tree: Tree) -> list[Path]:
-    """The COCO files of a dataset, without the captions, keypoints and image lists that COCO keeps beside them."""
+    """Returns a dataset's COCO files, without the captions, keypoints and image lists that COCO keeps beside them."""
     files = tree.files({".json"})
     official = {file.parent for file in files if file.name.lower().startswith("instances_")}
     files = [file for file in files if not (file.parent in official and file.name.lower().startswith(_OTHER_TASKS))]
@@ -54,7 +54,7 @@ def find_coco_files(tree: Tree) -> list[Path]:
 
 
 def coco_folder(tree: Tree, files: list[Path], named: Mapping[str, str]) -> Layout:
-    """The layout of a dataset of these COCO files. `named` gives those that the user chose, by split."""
+    """Returns the layout of a dataset of these COCO files. `named` gives those that the user chose, by split."""
     chosen = {split: _named_file(tree, split, name) for split, name in named.items()}
     by_split = defaultdict(list)
     for file in files:
@@ -72,7 +72,7 @@ def coco_folder(tree: Tree, files: list[Path], named: Mapping[str, str]) -> Layo
 
 
 def coco_file(file: Path, named: Mapping[str, str]) -> Layout:
-    """The layout of one COCO file. A train file brings the other splits of its export with it."""
+    """Returns the layout of one COCO file. A train file brings the other splits of its export with it."""
     tree, files = export_of(file)
     files.update({split: _named_file(tree, split, name) for split, name in named.items()})
     return _layout(tree, {split: [chosen] for split, chosen in files.items()})
@@ -109,7 +109,7 @@ def _named_file(tree: Tree, split: str, name: str) -> Path:
 
 
 def _is_coco(file: Path) -> bool:
-    """Whether this is a COCO file, even a damaged one, which has to be reported and not passed over."""
+    """Returns whether this is a COCO file, even a damaged one, which has to be reported and not passed over."""
     if _USUAL_NAME.fullmatch(file.stem):
         return True
     text = skim_text(file)
@@ -119,7 +119,7 @@ def _is_coco(file: Path) -> bool:
 
 
 def read_categories(path: Path) -> tuple[str, ...]:
-    """The class names by category id, if possible without parsing the rest, which can be gigabytes."""
+    """Returns the class names by category id, if possible without parsing the rest, which can be gigabytes."""
     text = read_text(path)
     starts = [match.end() for match in _CATEGORIES.finditer(text)]
     if len(starts) == 1:
@@ -139,13 +139,13 @@ def parse_document(text: str, path: Path) -> Entry:
 
 
 def _without_mask(entry: Entry) -> Entry:
-    """The entry without its mask. Masks are most of a real file, and would pile up in memory."""
+    """Returns the entry without its mask. Masks are most of a real file, and would pile up in memory."""
     if "segmentation" in entry and entry.get("bbox"):
         del entry["segmentation"]
     return entry
 
 
-def entries_under(document: Entry, key: str, path: Path) -> list[Entry]:
+def _entries_under(document: Entry, key: str, path: Path) -> list[Entry]:
     entries = document.get(key)
     if not isinstance(entries, list):
         raise UserError(f"{path} has no {key!r} list, so it is not COCO JSON. Export the dataset as COCO.")
@@ -155,8 +155,8 @@ def entries_under(document: Entry, key: str, path: Path) -> list[Entry]:
     return entries
 
 
-def id_key(value: Any) -> Id:
-    """The same key for 7, 7.0 and "7"."""
+def _id_key(value: Any) -> Id:
+    """Returns the same key for 7, 7.0 and "7"."""
     if type(value) is int:
         return value
     text = str(value).strip()
@@ -164,12 +164,12 @@ def id_key(value: Any) -> Id:
 
 
 def names_by_id(document: Entry, path: Path) -> dict[Id, str]:
-    """Names by id, in the order of the ids."""
+    """Returns the names of a document's categories by id, in the order of the ids."""
     names: dict[Id, str] = {}
-    for position, entry in enumerate(entries_under(document, "categories", path)):
+    for position, entry in enumerate(_entries_under(document, "categories", path)):
         if entry.get("id") is None or entry.get("name") is None or not class_name(entry["name"]):
             raise UserError(f"{path}, categories[{position}]: a category needs an 'id' and a 'name'. Add them.")
-        key, name = id_key(entry["id"]), class_name(entry["name"])
+        key, name = _id_key(entry["id"]), class_name(entry["name"])
         if names.setdefault(key, name) != name:
             raise UserError(
                 f"{path}, categories[{position}]: {name!r} has the id of {names[key]!r}. Give each its own."
@@ -192,16 +192,16 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def read_coco(path: Path, finder: Finder, bases: Sequence[Path], split: str) -> Draft:
-    """The draft of a COCO file, whose `file_name`s start at one of `bases`."""
+    """Returns the draft of a COCO file, whose `file_name`s start at one of `bases`."""
     notes = Notes()
     document = parse_document(read_text(path), path)
     if isinstance(info := document.get("info"), dict) and info.get("model_labelled") is True:
         notes.add("model-labelled files, on which AP only tells agreement with that model until corrected", path)
     categories = names_by_id(document, path)
     images, image_index = _images(document, path, notes)
-    entries = entries_under(document, "annotations", path) if document.get("annotations") is not None else []
+    entries = _entries_under(document, "annotations", path) if document.get("annotations") is not None else []
 
-    owners = np.array([image_index.get(id_key(entry.get("image_id")), -1) for entry in entries], dtype=np.int64)
+    owners = np.array([image_index.get(_id_key(entry.get("image_id")), -1) for entry in entries], dtype=np.int64)
     positions = _usable(entries, owners, path, notes)
     if len(positions) < len(entries):
         entries = [entries[position] for position in positions]
@@ -251,11 +251,11 @@ def _apply_attributes(
 
 
 def _images(document: Entry, path: Path, notes: Notes) -> tuple[list[Entry], dict[Id, int]]:
-    """The images, each file once, and their positions by id."""
+    """Returns the images, each file once, and their positions by id."""
     images: list[Entry] = []
     by_id: dict[Id, int] = {}
     by_name: dict[str, int] = {}
-    for position, entry in enumerate(entries_under(document, "images", path)):
+    for position, entry in enumerate(_entries_under(document, "images", path)):
         name = entry.get("file_name")
         if entry.get("id") is None or not isinstance(name, str):
             raise UserError(f"{path}, images[{position}]: an image needs an 'id' and a 'file_name'. Add them.")
@@ -264,7 +264,7 @@ def _images(document: Entry, path: Path, notes: Notes) -> tuple[list[Entry], dic
             images.append(entry)
         else:
             notes.add("images listed more than once, merged", f"{path}, images[{position}]")
-        if by_id.setdefault(id_key(entry["id"]), index) != index:
+        if by_id.setdefault(_id_key(entry["id"]), index) != index:
             raise UserError(
                 f"{path}, images[{position}]: {name!r} has the id of an earlier image, so their boxes cannot "
                 "be told apart. Give each image its own id."
@@ -273,7 +273,7 @@ def _images(document: Entry, path: Path, notes: Notes) -> tuple[list[Entry], dic
 
 
 def _usable(entries: list[Entry], owners: NDArray[np.int64], path: Path, notes: Notes) -> NDArray[np.intp]:
-    """The positions of the annotations that have an image and a box. A polygon gains its box."""
+    """Returns the positions of the annotations that have an image and a box. A polygon gains its box."""
     usable = owners >= 0
     if not usable.all():
         first = f"{path}, annotations[{usable.argmin()}]"
@@ -302,7 +302,7 @@ def _polygon_box(polygons: Any, where: str) -> list[float] | None:
 
 def _labels(entries: list[Entry], ids: list[Id], where: Callable[[int], str]) -> NDArray[np.int64]:
     index = {key: position for position, key in enumerate(ids)}
-    labels = np.array([index.get(id_key(entry.get("category_id")), -1) for entry in entries], dtype=np.int64)
+    labels = np.array([index.get(_id_key(entry.get("category_id")), -1) for entry in entries], dtype=np.int64)
     if (labels < 0).any():
         row = int((labels < 0).argmax())
         raise UserError(
@@ -323,7 +323,7 @@ def _corners(boxes: list[Any], where: Callable[[int], str]) -> NDArray[np.float6
 
 
 def _numbers(values: list[Any], where: Callable[[int], str]) -> NDArray[np.float64]:
-    """The values, which may be strings, as an array with NaN for null."""
+    """Returns the values, which may be strings, as an array with NaN for null."""
     try:
         return np.fromiter(values, dtype=np.float64, count=len(values))
     except (TypeError, ValueError, OverflowError):

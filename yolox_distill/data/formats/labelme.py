@@ -30,7 +30,7 @@ Point = tuple[float, float]
 
 
 def find_labelme_files(tree: Tree, other_files: Collection[Path]) -> list[Path]:
-    """The LabelMe files of a dataset. If it has one, any JSON file named after an image counts, so damage shows."""
+    """Returns a dataset's LabelMe files. Any JSON file named after an image then counts, so that damage shows."""
     files = [file for file in tree.files({".json"}) if file not in other_files]
     if not any(map(is_labelme, files)):
         return []
@@ -82,7 +82,7 @@ def _parse(file: Path, builder: DraftBuilder) -> str | None:
 
 
 def _points(shape: dict[str, Any], kind: str, where: str) -> list[Point]:
-    """Points whose bounds are the shape's."""
+    """Returns points whose bounding box is that of the shape."""
     if kind not in (*_BOXES, *_OUTLINES):
         raise UserError(f"{where}: the shape_type {kind[:40]!r} is not known. Draw it as a rectangle or a polygon.")
     given = shape.get("points")

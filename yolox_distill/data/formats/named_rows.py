@@ -24,7 +24,7 @@ _UNLABELLED_REGION = "DontCare"
 
 
 def find_named_rows(images: Finder) -> list[Path]:
-    """The label files of the folders whose first row starts with a name. There are none if others hold YOLO's."""
+    """Returns the label files of the folders whose first row starts with a name, or none if any holds YOLO rows."""
     found, empty = list[Path](), list[Path]()
     for _, group in groupby(images.tree.files({".txt"}), lambda file: file.parent):
         files = list(filter(is_label_file, group))
@@ -42,7 +42,7 @@ def find_named_rows(images: Finder) -> list[Path]:
 
 
 def named_rows_layout(tree: Tree, files: list[Path]) -> Layout:
-    """The layout of a dataset of these label files."""
+    """Returns the layout of a dataset of these label files."""
     layout = per_image_layout(tree, _FORMAT, files)
     layout.readers = {split: partial(_with_regions_for_each_class, read) for split, read in layout.readers.items()}
     return layout
@@ -53,7 +53,7 @@ def _starts_with_a_box(file: Path) -> bool:
 
 
 def _parted(row: str) -> tuple[str, list[str], list[str]]:
-    """A row's name, which may have spaces, the numbers after it, and its marks."""
+    """Returns a row's name, which may have spaces, the numbers after it, and its marks."""
     fields = [field.strip(",") for field in re.split(r"[\s;]+", row) if field.strip(",")]
     if len(fields) < 5 or not is_number(fields[-2]):  # its commas part the fields, and do not mark decimals
         fields = row.replace(",", " ").split()
@@ -79,7 +79,7 @@ def _parse(file: Path, builder: DraftBuilder) -> str:
 
 
 def _with_regions_for_each_class(read: Callable[[], Draft]) -> Draft:
-    """The draft in which DontCare is no class, but a region to ignore for each of the others."""
+    """Returns the draft in which DontCare is no class, but a region to ignore for each of the others."""
     draft = read()
     if _UNLABELLED_REGION not in draft.names:
         return draft

@@ -1,4 +1,4 @@
-"""Which file each annotation gets, so that none takes an image, or labels, that belong to another.
+"""Finding each annotation's file, so that none takes an image, or labels, that belong to another.
 
 A file at its written path is certain. One that is found by name is taken only where nothing speaks against it.
 """
@@ -43,7 +43,7 @@ class Namesakes(NamedTuple):
 
 
 class Finder:
-    """Finds files of one kind: images, annotation files or label files."""
+    """Finds the files that a written path may mean, among those of one kind: images, annotation or label files."""
 
     def __init__(self, tree: Tree, suffixes: Collection[str] = IMAGE_SUFFIXES) -> None:
         self.tree = tree
@@ -56,7 +56,7 @@ class Finder:
         self._branches: dict[tuple[object, ...], dict[str, list[str]]] = {}
 
     def find(self, written: str, bases: Iterable[Path]) -> str | None:
-        """The file at this path from the first base that has it, in any letter case or with any suffix."""
+        """Returns the file at this path from the first base that has it, in any letter case or with any suffix."""
         parent, slash, name = as_path(written).rpartition("/")
         for folder in (folder for base in bases for folder in self._folders(base, parent + slash)):
             if name in self.tree.file_names(folder) and self._is_our_kind(name):
@@ -66,7 +66,7 @@ class Finder:
         return None
 
     def closest(self, written: str, split: str | None) -> Namesakes:
-        """The files of this name that share most of the written folders, but none in the folder of another split.
+        """Returns the files of this name that share most of the written folders, outside those of other splits.
 
         They are narrowed down folder by folder through an index, since the frames of a thousand clips may share a name.
         """
@@ -83,7 +83,7 @@ class Finder:
         return Namesakes(paths, *shared)
 
     def choose(self, written: str, paths: list[str], split: str | None = None) -> str:
-        """The one of these namesakes that is spelled most like the written name. A tie stops the run."""
+        """Returns the one of these namesakes that is spelled most like the written name. A tie stops the run."""
         name = file_name(written)
 
         def likeness(path: str) -> tuple[bool, ...]:
@@ -104,16 +104,16 @@ class Finder:
         return paths[0]
 
     def exists(self, name: str) -> bool:
-        """Whether any file of the dataset has this name, with any suffix."""
+        """Returns whether any file of the dataset has this name, with any suffix."""
         return stem_key(name) in self._everywhere
 
     def _is_our_kind(self, name: str) -> bool:
-        """Whether a file of this name will do. An image that is named in full may have any suffix, or none."""
+        """Returns whether a file of this name will do. An image that is named in full may have any suffix, or none."""
         suffix = suffix_of(name)
         return suffix in self._suffixes or (self._suffixes is IMAGE_SUFFIXES and suffix not in LABEL_SUFFIXES)
 
     def _split_into_folders(self, folder: str) -> list[str]:
-        """The folded names along a folder's path, from the dataset's root if it lies inside."""
+        """Returns the folded names along a folder's path, from the dataset's root if it lies inside."""
         inside = f"{as_path(folder)}/".removeprefix(f"{self.tree.root.as_posix().rstrip('/')}/")
         return [fold(name) for name in inside.split("/") if name not in ("", ".")]
 
@@ -148,7 +148,7 @@ class Finder:
 
 
 class Wanted(NamedTuple):
-    """A file that an annotation needs."""
+    """A file that an annotation refers to, and what was found at its written path."""
 
     owner: str  # the annotation's file or entry
     written: str  # the path that it gives or implies
@@ -164,7 +164,7 @@ class Pairing(NamedTuple):
     by_name: dict[str, Claim]
 
     def applied_to(self, draft: Draft) -> Draft:
-        """The draft with these images. Its own paths stay to name those that are missing."""
+        """Returns the draft with these images. Its own paths stay to name those that are missing."""
         paths = [path or shown for path, shown in zip(self.paths, draft.paths, strict=True)]
         found = np.array([path is not None for path in self.paths], dtype=bool)
         return replace(draft, paths=paths, found=found, by_name=self.by_name)
@@ -177,7 +177,7 @@ class _Offer(NamedTuple):
 
 
 def wanted_at(finder: Finder, written: str, bases: Sequence[Path]) -> Wanted:
-    """The file at a path that an annotation spells out, from the first of `bases` that has it."""
+    """Returns the file at a path that an annotation spells out, from the first of `bases` that has it."""
     found = finder.find(written, bases)
     exact = found is not None and found.endswith(file_name(written))
     if found is None:  # The path may have a stale prefix, but has to keep the file's own folder.
@@ -188,7 +188,7 @@ def wanted_at(finder: Finder, written: str, bases: Sequence[Path]) -> Wanted:
 
 
 def pair_written(finder: Finder, wanted: Sequence[Wanted], split: str, notes: Notes) -> Pairing:
-    """Pairs the images of a split. One that has few of its own may have them in the folder of another."""
+    """Returns the pairing of a split's images. If most are not in its own folders, other splits' are searched."""
     if 2 * sum(not (want.found or finder.closest(want.written, split).paths) for want in wanted) > len(wanted):
         wanted = [want._replace(any_split=True) for want in wanted]
     return pair(finder, wanted, split, notes)
@@ -255,7 +255,7 @@ def _offer(finder: Finder, want: Wanted, split: str) -> _Offer | None:
 
 
 def _strays(finder: Finder, wanted: Sequence[Wanted], offers: dict[int, _Offer]) -> set[int]:
-    """The entries whose own file is lost, to judge by where the other entries have theirs.
+    """Returns the entries that have lost their file, and must not take another of the same name.
 
     A namesake is another picture if most entries of the same folder have theirs closer by, or if it lies in a folder
     that serves another one better and the entry's own folder is there.

@@ -59,7 +59,7 @@ Entry = Path | Unlabelled | Paired
 
 
 def per_image_layout(tree: Tree, form: FileFormat, files: list[Path]) -> Layout:
-    """The layout of a dataset of these files. Lists decide their splits, and else the names of folders."""
+    """Returns the layout of a dataset of these files. Lists decide their splits, and else the names of folders."""
     layout = Layout(form.name, tree.root, {})
     layout.classes = class_list(tree, layout, form.class_files)
     splits: dict[str, list[Entry]] = {}
@@ -78,7 +78,7 @@ def per_image_layout(tree: Tree, form: FileFormat, files: list[Path]) -> Layout:
 
 
 def read_entries(tree: Tree, form: FileFormat, split: str, entries: Sequence[Entry]) -> Draft:
-    """The draft of these annotation files and background images."""
+    """Returns the draft of these annotation files and background images."""
     builder, images = DraftBuilder(f"the {split} split of {tree.root}"), _Images(tree, form.suffix)
     wanted, background = list[Wanted](), list[int]()
     for entry in entries:
@@ -128,7 +128,7 @@ class _Images:
 
 
 def _listed(annotations: Finder, layout: Layout) -> Iterator[tuple[str, list[Entry]]]:
-    """The splits and entries of the lists under each ImageSets/, or else of those at the top of the dataset."""
+    """Yields the splits and entries of the lists under each ImageSets/, or else of those at the top of the dataset."""
     tree = annotations.tree
     projects = {
         folder.parent: lists
@@ -151,7 +151,7 @@ def _listed(annotations: Finder, layout: Layout) -> Iterator[tuple[str, list[Ent
 
 
 def _lines(file: Path) -> list[tuple[str | None, str]]:
-    """Each line's image, where it has one with a suffix, and what stands for its annotation file."""
+    """Returns each line's image, where it has one with a suffix, and what stands for its annotation file."""
     lines: list[tuple[str | None, str]] = []
     for line in dict.fromkeys(line for _, line in read_lines(file, any_size=True)):
         image = match[0] if (match := IMAGE_NAME.match(line)) else None
@@ -161,7 +161,7 @@ def _lines(file: Path) -> list[tuple[str | None, str]]:
 
 
 def _lists_files(file: Path, annotations: Finder) -> bool:
-    """Whether most lines of the file name annotation files, since test1.txt could be anything."""
+    """Returns whether most lines of the file name annotation files, since test1.txt could be anything."""
     lines = _lines(file)
     return 2 * sum(annotations.exists(file_name(written)) for _, written in lines) > len(lines)
 

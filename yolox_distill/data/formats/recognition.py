@@ -1,4 +1,4 @@
-"""From the path that a user gives, be it a folder, a file or a zip, to the layout of the dataset there."""
+"""Recognising the format and layout of the dataset at a user's path, and noting the files that are not followed."""
 
 import os
 import re
@@ -46,6 +46,7 @@ _FOREIGN = [
     (r'"asset"\s*:[\s\S]*"regions"', "VoTT's own JSON", "In VoTT, export as Pascal VOC"),
 ]
 _SKIMMED_FILES = 50
+# The files that may name splits or classes.
 _CLASS_FILE = re.compile(
     r"(\w+_)?_?(class(es)?|categories|labels|names|(label|class)[_-]?(list|map|names))\.txt|.*\.(names|labels|pbtxt)"
 )
@@ -58,17 +59,17 @@ _START = 4096  # bytes, which tell what a file is
 
 
 def recognise(path: Path, classes: Sequence[str] | None, annotation_files: Mapping[str, str]) -> Layout:
-    """The layout of the dataset at `path`. `classes` names the numbers of YOLO labels that no file names."""
+    """Returns the layout of the dataset at `path`. `classes` names the numbers of YOLO labels that no file names."""
     path = Path(os.path.normpath(path.expanduser().absolute()))
     if not path.exists():
         raise UserError(f"The dataset {path} does not exist. Give a folder, a zip, or a YAML, JSON or CSV file.")
     if path.is_dir() or path.suffix.lower() == ".zip":
         tree = _unwrapped(Tree(path if path.is_dir() else unpack(path)))
         layout = _recognise_folder(tree, classes, annotation_files)
-        note_unused(tree, layout, depth=4)
+        _note_unused(tree, layout, depth=4)
     else:
         layout = _recognise_file(path, classes, annotation_files)
-        note_unused(Tree(layout.root), layout, depth=0)
+        _note_unused(Tree(layout.root), layout, depth=0)
     return layout
 
 
@@ -139,7 +140,7 @@ def _recognise_folder(tree: Tree, classes: Sequence[str] | None, annotation_file
     return layout
 
 
-def note_unused(tree: Tree, layout: Layout, depth: int) -> None:
+def _note_unused(tree: Tree, layout: Layout, depth: int) -> None:
     """Notes the files that name splits or classes and were not followed, since the user may rely on them."""
     images = Finder(tree)
     used_names = {file.name for file in layout.used_files}
@@ -178,7 +179,7 @@ def _no_annotations(tree: Tree) -> UserError:
 
 
 def _foreign(file: Path) -> str | None:
-    """What to tell the user, if the file is in a tool's own format."""
+    """Returns what to tell the user, if the file is in a tool's own format."""
     start = skim_text(file, 2**16)
     if re.search(r'"(images|image_id)"\s*:', start):  # COCO, with fields that a tool has added
         return None
@@ -192,7 +193,7 @@ def _refuse_foreign(files: Iterable[Path]) -> None:
 
 
 def _unwrapped(tree: Tree) -> Tree:
-    """The tree inside the folder that archives wrap a dataset in, whose name must not be taken for a split's."""
+    """Returns the tree inside any folder that only wraps the dataset, whose name must not be taken for a split's."""
     folders, files = tree.listing(tree.root).folders, tree.file_names(tree.root)
     if len(folders) == 1 and not split_called(folders[0]):
         inner = tree.root / folders[0]

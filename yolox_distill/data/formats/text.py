@@ -1,4 +1,4 @@
-"""Text and numbers, however an editor or a locale has saved them."""
+"""Reading text, numbers and flags from annotation files, however an editor or a locale has saved them."""
 
 import json
 import math
@@ -10,18 +10,18 @@ from typing import Any
 from yolox_distill.data.draft import MARKS, require_few_boxes
 from yolox_distill.errors import UserError
 
+MAX_POINTS = 100_000  # in one polygon
+MAX_LINES = 1_000_000  # in a label or class file, blank ones included
+MAX_TEXT_BYTES = 16 * 2**20  # a label or class file
 _TRUE = {"1", "1.0", "true", "yes"}
 _FALSE = {"0", "0.0", "false", "no", "", "none", "null", "unspecified"}
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
-MAX_POINTS = 100_000  # in one polygon
-MAX_LINES = 1_000_000  # in a label or class file, blank ones included
-MAX_TEXT_BYTES = 16 * 2**20  # a label or class file
 _LONGEST_LINE = 20 * MAX_POINTS
 
 
 def read_bytes(path: Path, *, at_most: float = math.inf, limit: int = -1) -> bytes:
-    """The first `limit` bytes of a file, or all. One of more than `at_most` bytes is refused."""
+    """Returns the first `limit` bytes of a file, or all. One of more than `at_most` bytes is refused."""
     try:
         if path.stat().st_size > at_most:
             raise over_limit(path, f"{at_most // 2**20:.0f} MB")
@@ -36,7 +36,7 @@ def over_limit(where: object, amount: str) -> UserError:
 
 
 def read_text(path: Path, *, at_most: float = math.inf) -> str:
-    """The text of a file in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    """Returns the text of a file in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
     data = read_bytes(path, at_most=at_most)
     try:
         return data.decode(json.detect_encoding(data))
@@ -46,24 +46,24 @@ def read_text(path: Path, *, at_most: float = math.inf) -> str:
 
 
 def skim_text(path: Path, limit: int = -1) -> str:
-    """A file's text, or that of its first bytes, to tell what it is. One that is not ours must not stop the search."""
+    """Returns a file's text, or that of its first `limit` bytes, to tell what it is. Undecodable bytes are no error."""
     data = read_bytes(path, limit=limit)
     return data.decode(json.detect_encoding(data), "replace")
 
 
 def skim_lines(path: Path, limit: int = 4096) -> list[str]:
-    """The first lines of a file that are neither blank nor comments, to tell what it is. The last may be cut short."""
+    """Returns the first lines of a file that are neither blank nor comments. The last may be cut short."""
     lines = (line.strip("\ufeff\x1a").strip() for line in split_lines(skim_text(path, limit)))
     return [line for line in lines if line and not line.startswith("#")]
 
 
 def split_lines(text: str) -> list[str]:
-    """The lines of a text, which only line ends part: `str.splitlines` parts at form feeds and the like too."""
+    """Returns the lines of a text. Unlike `str.splitlines`, it does not split at form feeds and the like."""
     return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
 
 def read_lines(path: Path, *, any_size: bool = False) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, stripped and with their numbers."""
+    """Yields the lines that are not blank, stripped and with their numbers."""
     content = read_text(path, at_most=math.inf if any_size else MAX_TEXT_BYTES)
     if not any_size and max(content.count("\n"), content.count("\r")) > MAX_LINES:
         raise over_limit(path, f"{MAX_LINES:,} lines")
@@ -78,7 +78,7 @@ def read_lines(path: Path, *, any_size: bool = False) -> Iterator[tuple[int, str
 
 
 def read_rows(path: Path) -> list[tuple[int, str]]:
-    """The lines of one image's label file, without comments."""
+    """Returns the lines of one image's label file, without comments."""
     rows = [(number, line) for number, line in read_lines(path) if not line.startswith("#")]
     require_few_boxes(len(rows), path)
     return rows
@@ -89,7 +89,7 @@ def is_number(text: str) -> bool:
 
 
 def parse_number(text: str, where: str) -> float:
-    """A finite number, with a decimal point or a decimal comma."""
+    """Returns a finite number, with a decimal point or a decimal comma."""
     if "," in text and _THOUSANDS.fullmatch(text.strip()):
         raise UserError(f"{where}: the comma in {text!r} could mark decimals or thousands. Use a point or none.")
     try:
@@ -117,7 +117,7 @@ def parse_marks(fields: Mapping[Any, Any], where: str, *attributes: Mapping[Any,
 
 
 def parse_json(text: str, path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
-    """The value that a file's text holds."""
+    """Returns the value that a file's text holds."""
     try:
         return json.loads(text, object_hook=object_hook)
     except json.JSONDecodeError as error:
@@ -130,7 +130,7 @@ def parse_json(text: str, path: Path, object_hook: Callable[[dict[str, Any]], An
 
 
 def parse_angle(value: object) -> float:
-    """The degrees in a `rotation` attribute, or 0 where a user has given that name to something else."""
+    """Returns the degrees in a `rotation` attribute, or 0 where a user has given that name to something else."""
     try:
         return float(str(value).replace(",", "."))
     except ValueError:

@@ -1,4 +1,4 @@
-"""A dataset's folders, each listed once, and file names as different systems spell them."""
+"""A dataset's folders, each listed once: where its files lie, their splits, and their names as systems spell them."""
 
 import os
 import re
@@ -16,6 +16,8 @@ from yolox_distill.data.images import DECODED_SUFFIXES, IMAGE_SUFFIXES
 from yolox_distill.errors import UserError
 
 LABEL_SUFFIXES = (".xml", ".txt", ".json")
+EVERYTHING = "trainval"  # in place of a split, for a list of train and val together
+IMAGE_NAME = re.compile(rf".+?({'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})(?=$|[\s,;])", re.IGNORECASE)
 _MAX_DEPTH = 32
 _SYSTEM_FOLDERS = ("__MACOSX", "lost+found", "System Volume Information", "$RECYCLE.BIN")
 _MASK_FOLDERS = ("segmentationclass", "segmentationobject", "masks")
@@ -23,17 +25,15 @@ _DERIVED_WORD = re.compile(
     r"mask|segment|panoptic|thumb|overlay|visuali[sz]|ground.?truth|(?<![a-z])(segs?|gt|depth|labels?)(?![a-z])"
 )
 _ADDRESS = re.compile(r".*\?d=(?P<local>.+)|[a-z][a-z0-9]+://(?P<remote>[^?]+).*")
-EVERYTHING = "trainval"  # in place of a split, for a list of train and val together
-IMAGE_NAME = re.compile(rf".+?({'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})(?=$|[\s,;])", re.IGNORECASE)
 
 
 def fold(name: str) -> str:
-    """A file name without letter case, the encoding of its accents, or the %20 of a URL."""
+    """Returns a file name without letter case, the encoding of its accents, or the %20 of a URL."""
     return unicodedata.normalize("NFC", unquote(name, errors="surrogateescape")).casefold()
 
 
 def as_path(written: str) -> str:
-    """A path with forward slashes, from a Windows path, a URL or Label Studio's address of a local file."""
+    """Returns a path with forward slashes, from a Windows path, a URL or Label Studio's address of a local file."""
     if ("?d=" in written or "://" in written) and (address := _ADDRESS.fullmatch(written)):
         written = re.sub("(?i)%2F|%5C", "/", address["local"] or address["remote"])
     return written.replace("\\", "/")
@@ -52,13 +52,13 @@ def suffix_of(name: str) -> str:
 
 
 def stem_key(name: str) -> str:
-    """What an image, its annotation file and its line in a list have in common."""
+    """Returns a file's folded name without its suffix, which an image and its annotation file have in common."""
     known = suffix_of(name) in IMAGE_SUFFIXES or suffix_of(name) in LABEL_SUFFIXES
     return fold(name.rpartition(".")[0] if known else name)
 
 
 def exported_split(folder: Path) -> str | None:
-    """The split, if the folder is one of an export's and does not merely happen to be called "test"."""
+    """Returns the split, if the folder is one of an export's and does not merely happen to be called "test"."""
     split = split_called(folder.name)
     return split if split and any(folder.parent.glob("[Tt]rain*/")) else None
 
@@ -81,14 +81,14 @@ class Tree:
         self._own_split = exported_split(root)
 
     def file_names(self, folder: Path) -> dict[str, None]:
-        """The files of a folder that data is read from, which therefore has to be listable."""
+        """Returns the files of a folder that data is read from, which therefore has to be listable."""
         listing = self.listing(folder)
         if listing.fault:
             raise UserError(f"Cannot list the folder {folder}: {listing.fault}. Make it readable, or move it away.")
         return listing.files
 
     def folders(self, top: Path | None = None, depth: int = _MAX_DEPTH) -> list[Path]:
-        """`top`, which is the root unless given, and the folders below it."""
+        """Returns `top`, which is the root unless given, and the folders below it."""
         return self._walk(top or self.root, depth)
 
     def files(self, suffixes: Collection[str], top: Path | None = None, depth: int = _MAX_DEPTH) -> list[Path]:
@@ -101,7 +101,7 @@ class Tree:
         ]
 
     def images(self, top: Path | None = None) -> list[Path]:
-        """The image files, without a raw or HEIC original that has a converted copy beside it."""
+        """Returns the image files, without a raw or HEIC original that has a converted copy beside it."""
         files = self.files(IMAGE_SUFFIXES, top)
         others = {file for file in files if suffix_of(file.name) not in DECODED_SUFFIXES}
         decoded = {(file.parent, stem_key(file.name)) for file in files if file not in others} if others else set()
@@ -126,7 +126,7 @@ class Tree:
         return derived
 
     def locate(self, base: Path, written: str) -> Path | None:
-        """The file or folder at a path written on any system, in any letter case."""
+        """Returns the file or folder at a path written on any system, in any letter case."""
         written = as_path(written)
         path = Path(os.path.normpath(base / written))
         if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
@@ -142,11 +142,11 @@ class Tree:
         return path
 
     def locate_folders(self, base: Path, *written: str) -> list[Path]:
-        """Those of these folders that exist."""
+        """Returns those of these folders that exist."""
         return [path for name in written if (path := self.locate(base, name)) and path.is_dir()]
 
     def _split_of(self, folder: Path) -> str | None:
-        """The split that a folder, or the nearest one above it in the dataset, is named after."""
+        """Returns the split that a folder, or the nearest one above it in the dataset, is named after."""
         parts = folder.relative_to(self.root).parts if folder.is_relative_to(self.root) else ()
         for naming in (split_called, split_mentioned):
             if split := next(filter(None, map(naming, reversed(parts))), None):
@@ -154,14 +154,14 @@ class Tree:
         return self._own_split
 
     def by_split(self, files: Iterable[Path]) -> dict[str | None, list[Path]]:
-        """The files by the split of their folder. Those of no split are train, unless others are."""
+        """Returns the files by the split of their folder. Those of no split are train, unless others are."""
         groups = defaultdict(list)
         for file in files:
             groups[self.split_of(file.parent)].append(file)
         return {split or (None if "train" in groups else "train"): group for split, group in groups.items()}
 
     def twins(self, folder: Path, ours: tuple[str, ...], theirs: tuple[str, ...]) -> list[Path]:
-        """The folders whose path has one of `theirs` for one of `ours`: labels/train for images/train."""
+        """Returns the folders whose path has one of `theirs` for one of `ours`: labels/train for images/train."""
         above = [above for above in (folder, *folder.parents) if above.name.lower() in ours]
         places = [(top.parent, f"{name}/{folder.relative_to(top)}") for top in above for name in theirs]
         return [twin for base, written in places for twin in self.locate_folders(base, written)]
@@ -186,7 +186,7 @@ class Tree:
 
 
 def export_of(file: Path) -> tuple[Tree, dict[str, Path]]:
-    """The dataset that a file lies in, and by split the file and, if it is train, those that are named like it."""
+    """Returns an annotation file's dataset, and its files by split: this one, and if it is train, those named alike."""
     root = file.parent
     while root.name.lower() == "annotations" or exported_split(root):
         root = root.parent
@@ -202,7 +202,7 @@ def export_of(file: Path) -> tuple[Tree, dict[str, Path]]:
 
 
 def image_folders(tree: Tree, file: Path, split: str) -> list[Path]:
-    """Where a `file_name` may start, from the most particular folder to the dataset's root."""
+    """Returns the folders at which the image paths of an annotation file may start, the likeliest first."""
     home = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent
     parents = [*tree.locate_folders(home, "images", "data"), home]
     subset = file.stem.removeprefix("instances_")
@@ -218,13 +218,13 @@ def image_folders(tree: Tree, file: Path, split: str) -> list[Path]:
 
 
 def split_of_file(tree: Tree, file: Path) -> str | None:
-    """The split that an annotation file, or its folder, is named after."""
+    """Returns the split that an annotation file, or its folder, is named after."""
     folder = split_called(file.parent.name) if file.parent != tree.root else None
     return folder or split_mentioned(file.stem) or tree.split_of(file.parent)
 
 
 def split_lists(tree: Tree, top: Path, depth: int) -> dict[str, list[Path]]:
-    """The text files that are named as a split's list, by split or under `EVERYTHING`."""
+    """Returns the text files that are named as a split's list, by split or under `EVERYTHING`."""
     lists = defaultdict(list)
     for file in tree.files({".txt"}, top, depth):
         # By whole name: train_val.txt is VOC's list for the class "train".
@@ -235,7 +235,7 @@ def split_lists(tree: Tree, top: Path, depth: int) -> dict[str, list[Path]]:
 
 
 def _list_folder(folder: Path) -> Listing:
-    """A folder's entries in order, without hidden files and those that operating systems add."""
+    """Returns a folder's entries in order, without hidden files and those that operating systems add."""
     listing = Listing([], {})
     try:
         entries = [entry for entry in os.scandir(folder) if entry.name[0] != "." and entry.name not in _SYSTEM_FOLDERS]

@@ -14,14 +14,14 @@ from yolox_distill.data.formats.per_image import FileFormat
 from yolox_distill.data.formats.text import over_limit, parse_angle, parse_marks, parse_number, read_bytes
 from yolox_distill.errors import UserError
 
-# Not one of an East Asian encoding, whose text can pass for UTF-8 by chance.
-_DECLARATION = re.compile(rb"<\?xml\s(?![^<>]*(gb|big5|euc|shift|sjis|cp9))[^<>]*>", re.IGNORECASE)
 MAX_XML_BYTES = 64 * 2**20
 MAX_XML_TAGS = 30 * MAX_BOXES  # opening and closing ones
+# Not one of an East Asian encoding, whose text can pass for UTF-8 by chance.
+_DECLARATION = re.compile(rb"<\?xml\s(?![^<>]*(gb|big5|euc|shift|sjis|cp9))[^<>]*>", re.IGNORECASE)
 
 
-def read_xml(path: Path) -> Element:
-    """The root element, with tags in lower case and without namespaces. Nothing is expanded or fetched."""
+def _read_xml(path: Path) -> Element:
+    """Returns the root element, with tags in lower case and without namespaces. Nothing is expanded or fetched."""
     data = read_bytes(path, at_most=MAX_XML_BYTES)
     if data.count(b"<") > MAX_XML_TAGS:
         raise over_limit(path, f"{MAX_XML_TAGS:,} tags")
@@ -42,7 +42,7 @@ def read_xml(path: Path) -> Element:
 
 
 def _parse(file: Path, builder: DraftBuilder) -> str | None:
-    root = read_xml(file)
+    root = _read_xml(file)
     if root.tag != "annotation":
         builder.notes.add(f"XML files that start with <{root.tag!s}>, not VOC's <annotation>, skipped", file)
         return None

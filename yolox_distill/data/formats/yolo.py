@@ -57,14 +57,14 @@ def read_yolo(tree: Tree, split: str, sources: Sequence[Path], names: Names | No
 
 
 def is_label_file(file: Path) -> bool:
-    """Whether a text file may hold labels. One that is named like a list or a licence has to show some."""
+    """Returns whether a text file may hold labels. One that is named like a list or a licence has to show some."""
     name = file.name.lower()
     other = name in CLASS_FILES or name in _LIST_FILES or name.startswith(("readme", "license", "licence"))
     return not other or holds_yolo_rows(file)
 
 
 def _listed_images(tree: Tree, lists: list[Path], split: str, builder: DraftBuilder) -> Pairing:
-    """The images of the list files. Those that are not found are entered as missing."""
+    """Returns the images of the list files. Those that are not found are entered as missing."""
     finder = Finder(tree)
     lines = [(file, line) for file in lists for _, line in read_lines(file, any_size=True) if not line.startswith("#")]
     wanted = [wanted_at(finder, line, [file.parent, tree.root]) for file, line in lines]
@@ -82,7 +82,7 @@ def _listed_images(tree: Tree, lists: list[Path], split: str, builder: DraftBuil
 def _label_files(
     tree: Tree, images: list[str], split: str, notes: Notes
 ) -> tuple[dict[str, str | None], dict[str, Claim]]:
-    """Each image's label file, and the claims on those found by name. Masks that have none are left out."""
+    """Returns each image's label file, and the claims on those found by name. Masks that have none are left out."""
     finder, folders_for = Finder(tree, {".txt"}), cache(partial(_label_folders, tree))
     labels: dict[str, str | None] = {}
     owners: dict[str, str] = {}
@@ -126,7 +126,7 @@ def _note_unused_labels(tree: Tree, files: list[str], image_count: int, by_name:
 
 
 def _orphaned_folders(tree: Tree, used: set[Path]) -> Iterator[Path]:
-    """The label files in the folders beside those used, within one split, whose folder of images is gone."""
+    """Yields the label files in the folders beside those used, within one split, whose folder of images is gone."""
     places = {(folder.parent, tree.split_of(folder)) for folder in used}
     for folder in tree.folders():
         if folder not in used and (folder.parent, tree.split_of(folder)) in places:
@@ -136,7 +136,7 @@ def _orphaned_folders(tree: Tree, used: set[Path]) -> Iterator[Path]:
 
 
 def _rows(file: str) -> Iterator[tuple[int, str, list[float]]]:
-    """Each row's line, that line as a message names it, and its numbers."""
+    """Yields each row's line, that line as a message names it, and its numbers."""
     for number, line in read_rows(Path(file)):
         fields = [field.strip(",") for field in re.split(r"[\s;]+", line) if field.strip(",")]
         if len(fields) < 5 and "," in line and ("." in line or len(fields) < 2):
@@ -169,7 +169,7 @@ def _corners(values: list[float], has_keypoints: Callable[[], bool], where: str,
 
 
 def _are_keypoints(rows: Mapping[str, list[float]]) -> bool:
-    """Whether these rows, given by their location and without their class, are boxes followed by keypoints.
+    """Returns whether these rows, given by their location and without their class, are boxes followed by keypoints.
 
     Visibility flags prove it. Without them, rows that look more like keypoints than outlines stop the run.
     """
@@ -190,7 +190,7 @@ def _are_keypoints(rows: Mapping[str, list[float]]) -> bool:
 
 
 def _box_holds(boxes: NDArray[np.float64], points: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """For each row, whether the box lies in the image and the points in the box. Absent points are 0 or -1."""
+    """Returns, for each row, whether the box lies in the image and the points in the box. Absent points are 0 or -1."""
     centres, halves = boxes[:, None, :2], boxes[:, None, 2:] / 2
     in_image = (np.abs(centres - 0.5) + halves <= 0.51).all(axis=(1, 2))
     in_box = (np.abs(points - centres) <= halves * (1 + 2 * _KEYPOINT_MARGIN)).all(axis=2) | (points <= 0).all(axis=2)
@@ -198,7 +198,7 @@ def _box_holds(boxes: NDArray[np.float64], points: NDArray[np.float64]) -> NDArr
 
 
 def _is_convex(values: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """For each row, whether as a polygon it always turns the same way, as rotated boxes and simple outlines do."""
+    """Returns which rows are convex when read as a polygon, as rotated boxes and simple outlines are."""
     if values.shape[1] % 2:
         return np.zeros(len(values), dtype=bool)
     points = values.reshape(len(values), -1, 2)

@@ -1,4 +1,4 @@
-"""The splits and classes of a YOLO dataset, from its YAML file or its folders."""
+"""The YAML file of a YOLO dataset, and the splits and classes that it or the dataset's folders give."""
 
 import re
 from collections import defaultdict
@@ -47,7 +47,7 @@ class Description:
     overridden: list[str]  # the keys that name a split which another key names too
 
 
-def read_description(file: Path) -> Description:
+def _read_description(file: Path) -> Description:
     settings = _load(file)
     splits, keys = {}, defaultdict(list)
     # Of two keys for one split, the last holds, and the split's own name comes last.
@@ -131,11 +131,11 @@ def has_yolo_labels(images: Finder) -> bool:
 
 
 def find_description(tree: Tree) -> Path | None:
-    """The dataset's YAML file, of any name, in the highest folder that has one."""
+    """Returns the dataset's YAML file, of any name, in the highest folder that has one."""
     for depth in range(3):
         files = [file for file in tree.files({".yaml", ".yml"}, depth=depth) if is_description(file)]
         for file in files[1:]:
-            if file.parent != files[0].parent or read_description(file) != read_description(files[0]):
+            if file.parent != files[0].parent or _read_description(file) != _read_description(files[0]):
                 raise UserError(f"Both {files[0]} and {file} describe a dataset. Give the one you mean.")
         if files:
             return files[0]
@@ -143,8 +143,8 @@ def find_description(tree: Tree) -> Path | None:
 
 
 def yolo_file(file: Path, classes: Sequence[str] | None) -> Layout:
-    """The layout that a YAML file describes. `classes` names the numbers if nothing else does."""
-    description, notes = read_description(file), Notes()
+    """Returns the layout that a YAML file describes. `classes` names the numbers if nothing else does."""
+    description, notes = _read_description(file), Notes()
     layout = yolo_folder(Tree(_root(description, notes)), classes, description)
     for note in notes:
         layout.notes.add(note.what, note.example)
@@ -154,7 +154,7 @@ def yolo_file(file: Path, classes: Sequence[str] | None) -> Layout:
 
 
 def _root(description: Description, notes: Notes) -> Path:
-    """Where the entries of the splits start: at `path` from the file's folder, or else from the working folder."""
+    """Returns the folder at which the splits' entries start: `path`, from the file's folder or the working folder."""
     home, written = description.file.parent, description.path.rstrip("/\\") or "."
     tree, entries = Tree(home), [entry for entries in description.splits.values() for entry in entries]
 
@@ -174,7 +174,7 @@ def _root(description: Description, notes: Notes) -> Path:
 
 
 def yolo_folder(tree: Tree, classes: Sequence[str] | None, description: Description | None = None) -> Layout:
-    """The layout of a YOLO dataset, whose lists, folders and class files say what a YAML file does not."""
+    """Returns the layout of a YOLO dataset, whose lists, folders and class files say what a YAML file does not."""
     layout = Layout("yolo", tree.root, {}, used_files={description.file} if description else set())
     if description and description.splits:
         sources = _declared_sources(tree, description, layout.notes)
@@ -196,7 +196,7 @@ def yolo_folder(tree: Tree, classes: Sequence[str] | None, description: Descript
 
 
 def _declared_sources(tree: Tree, description: Description, notes: Notes) -> dict[str, list[Path]]:
-    """Each split's images and list files."""
+    """Returns each split's images and list files."""
     sources: dict[str, list[Path]] = defaultdict(list)
     absent, places = {}, []
     for split, entries in _without_roboflow_prefix(tree, description.splits).items():
@@ -225,14 +225,14 @@ def _declared_sources(tree: Tree, description: Description, notes: Notes) -> dic
 
 
 def _undeclared_twin(tree: Tree, split: str, places: list[Path]) -> Path | None:
-    """A folder with images of this split that lies as those of the other splits do."""
+    """Returns a folder of this split's images that the YAML file does not name, beside those of the other splits."""
     patterns = {without_split(str(place)) for place in places}
     twins = (folder for folder in tree.folders(depth=3) if without_split(str(folder)) in patterns)
     return next((f for f in twins if f not in places and tree.split_of(f) == split and tree.images(f)), None)
 
 
 def _without_roboflow_prefix(tree: Tree, splits: dict[str, list[str]]) -> dict[str, list[str]]:
-    """The entries without Roboflow's "../", which means the folder of the file and never a neighbouring export."""
+    """Returns the entries without Roboflow's "../", which means the file's folder and never a neighbouring export."""
     entries = [entry for entries in splits.values() for entry in entries]
     if not any(entry.startswith("../") and tree.locate(tree.root, entry[3:]) for entry in entries):
         return splits
@@ -248,7 +248,7 @@ def _locate_entry(tree: Tree, entry: str) -> Path | None:
 
 
 def _list_files(tree: Tree) -> dict[str, list[Path]]:
-    """Darknet's train.txt and its like, by split."""
+    """Returns the files that list each split's images, such as Darknet's train.txt."""
     lists = defaultdict(list)
     for split, files in split_lists(tree, tree.root, depth=1).items():
         for file in files if split != EVERYTHING else []:
@@ -266,6 +266,6 @@ def _images_by_folder(tree: Tree, notes: Notes) -> dict[str, list[Path]]:
 
 
 def is_description(file: Path) -> bool:
-    """Whether this is a dataset's YAML file, even a damaged one, and not that of a model or a run."""
+    """Returns whether this is a dataset's YAML file, even a damaged one, and not that of a model or a run."""
     text = skim_text(file, MAX_YAML_BYTES)
     return bool(_DATASET_KEY.search(text) and _SPLIT_KEY.search(text))

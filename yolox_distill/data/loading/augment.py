@@ -31,13 +31,13 @@ def mirror(width: int) -> Matrix:
 
 
 def warp_boxes(boxes: NDArray[Any], matrix: Matrix, size: Size) -> NDArray[Any]:
-    """The upright boxes around the warped ones, clipped to `size`."""
+    """Returns the upright boxes around the warped ones, clipped to `size`."""
     points = boxes[:, [0, 1, 2, 1, 0, 3, 2, 3]].reshape(-1, 4, 2) @ matrix[:2, :2].T + matrix[:2, 2]
     return np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1).clip(0, size[::-1] * 2)
 
 
 def mosaic(source: ImageSource, tiles: Sequence[int], centre: tuple[int, int], matrix: Matrix, size: Size) -> Sample:
-    """Four images that meet at `centre` (x, y) of a canvas of twice the input size, warped by `matrix`.
+    """Returns four images that meet at `centre` (x, y) of a canvas of twice the input size, warped by `matrix`.
 
     Only the part of the canvas that the warp shows is built, and tiles outside it are never decoded.
     """
@@ -73,7 +73,7 @@ def mosaic(source: ImageSource, tiles: Sequence[int], centre: tuple[int, int], m
 
 
 def mixup(sample: Sample, source: ImageSource, partner: int, matrix: Matrix) -> Sample:
-    """An even blend of `sample` with one more image, letterboxed and placed on black by `matrix`.
+    """Returns an even blend of `sample` with one more image, letterboxed and placed on black by `matrix`.
 
     The matrix only scales, mirrors and shifts, so a resize of the part that shows does the work of a warp.
     """
@@ -98,12 +98,14 @@ def mixup(sample: Sample, source: ImageSource, partner: int, matrix: Matrix) -> 
 
 
 def _whole_pixels(extent: Size, matrix: Matrix, size: Size) -> list[int]:
-    """The corners of the part of the output that an image of `extent` covers."""
+    """Returns the corners of the part of the output that an image of `extent` covers."""
     return [round(edge) for edge in warp_boxes(np.array([[0, 0, extent[1], extent[0]]]), matrix, size)[0].tolist()]
 
 
 @dataclass(frozen=True)
 class Augmentation:
+    """The probabilities and ranges from which a sample's augmentation is drawn."""
+
     mosaic_prob: float = 1.0
     mixup_prob: float = 1.0
     hsv_prob: float = 1.0
@@ -116,6 +118,8 @@ class Augmentation:
 
 
 class Augmenter:
+    """Makes augmented training samples from a source of images."""
+
     def __init__(self, source: ImageSource, settings: Augmentation) -> None:
         self.source = source
         self.settings = settings
@@ -123,7 +127,7 @@ class Augmenter:
         self._mixup_partners = np.unique(table.owners[~table.crowd]) if len(table.boxes) else np.arange(len(table))
 
     def sample(self, index: int, rng: np.random.Generator, size: Size, allow_mosaic: bool) -> Sample:
-        """Image `index`, augmented, at `size`. The flip and the resize from the input size cost no extra pass."""
+        """Returns image `index`, augmented, at `size`. The flip and the resize to that size cost no extra pass."""
         height, width = self.source.input_size
         zoom = scaling(size[1] / width, size[0] / height)
         flip = rng.random() < self.settings.flip_prob
@@ -154,7 +158,7 @@ class Augmenter:
         return sample._replace(image=recoloured(sample.image, self.settings.hsv_prob, rng))
 
     def _affine(self, rng: np.random.Generator) -> Matrix:
-        """Rotation and scale about the origin, then shear, then a shift."""
+        """Returns a random warp: rotation and scale about the origin, then shear, then a shift."""
         settings, (height, width) = self.settings, self.source.input_size
         angle, scale = math.radians(rng.uniform(*settings.degrees)), rng.uniform(*settings.mosaic_scale)
         cos, sin = scale * math.cos(angle), scale * math.sin(angle)
@@ -165,7 +169,7 @@ class Augmenter:
         return shift(move_x * width, move_y * height) @ shear @ rotation
 
     def _partner_placement(self, rng: np.random.Generator) -> Matrix:
-        """Flipped half the time and scaled; where that outgrows the input size, a random crop of it."""
+        """Returns the warp of mixup's second image: flipped half the time, scaled, and cropped to the input size."""
         height, width = self.source.input_size
         scale = rng.uniform(*self.settings.mixup_scale)
         crop_x, crop_y = rng.random(2) * max(scale - 1, 0)

@@ -1,4 +1,4 @@
-"""Training batches as a pure function of the seed and the step number."""
+"""Training batches as a pure function of the seed and the step number, with damaged images replaced."""
 
 import math
 import os
@@ -26,7 +26,7 @@ _ORDER, _SIZE, _SAMPLE, _UNLABELED_ORDER, _UNLABELED_SLOTS = range(5)
 
 
 def steps_per_epoch(images: int, batch_size: int) -> int:
-    """The number of batches in an epoch. The last is filled up from the epoch's first images."""
+    """Returns the number of batches in an epoch. The last is filled up from the epoch's first images."""
     return math.ceil(images / batch_size)
 
 
@@ -44,7 +44,7 @@ class UnlabeledMix:
     steps: int  # later batches are all labelled, since no teacher is there to supervise
 
     def images_at(self, step: int, batch_size: int, seed: int) -> dict[int, int]:
-        """The image for each slot of the whole batch that gets one. Each is shown once before any is repeated."""
+        """Returns the unlabelled image for each slot of the batch that gets one. All are shown before any repeats."""
         if step >= self.steps:
             return {}
         shown = range(*(int(done * batch_size * self.share) for done in (step, step + 1)))
@@ -80,7 +80,7 @@ class TrainBatches:
         return self.build(step, self.size_at(step))
 
     def build(self, step: int, size: Size) -> tuple[Batch, list[UnreadableImage]]:
-        """The batch, and the fault of each damaged image that had to be replaced."""
+        """Returns the batch, and the fault of each damaged image that had to be replaced."""
         image_count = len(self.augmenter.source)
         epoch, step_in_epoch = divmod(step, steps_per_epoch(image_count, self.batch_size))
         order = _epoch_order(self.seed, _ORDER, epoch, image_count)
@@ -138,12 +138,12 @@ class DamagedImages:
 
 
 def _stopped_by(fault: UnreadableImage) -> UserError:
-    """The error that ends a run which has lost an image."""
+    """Returns the error that ends a run which has lost an image."""
     return UserError(f"A training image has vanished or become unreadable. {fault} Then continue with --resume.")
 
 
 def _stamp(path: str) -> int:
-    """A number that changes when the file is written or replaced."""
+    """Returns a number that changes when the file is written or replaced."""
     try:
         status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files would take seconds)
     except OSError:

@@ -111,7 +111,7 @@ class BatchLoader(Protocol):
     """Delivers the batches of any range of steps, on the device."""
 
     def trial_batch(self) -> Batch:
-        """A batch for the check before the first step. It does not advance the data."""
+        """Returns a batch for the check before the first step. It does not advance the data."""
 
     def load(self, steps: range) -> Generator[Batch]: ...
 
@@ -122,14 +122,14 @@ class BatchLoader(Protocol):
         """
 
     def fingerprint(self) -> str:
-        """A text that changes when the training data does."""
+        """Returns a text that changes when the training data does."""
 
 
 class TrainLoader:
     """The `BatchLoader` of our own datasets."""
 
     def __init__(self, batches: TrainBatches, workers: int | None, device: torch.device, world: World = ALONE) -> None:
-        """With `workers` None, it chooses their number from the machine."""
+        """Prepares to load `batches`. With `workers` None, their number is chosen from the machine."""
         height, width = max(batches.sizes)
         batch_bytes = batches.batch_size // world.size * height * width * 3
         if workers is None:
@@ -143,7 +143,7 @@ class TrainLoader:
         self._damaged = DamagedImages([source.annotations.paths for source in batches.sources])
 
     def trial_batch(self) -> Batch:
-        """The first batch; on CUDA at the largest size, so that memory runs out at once or never."""
+        """Returns the first batch; on CUDA at the largest size, so that memory runs out at once or never."""
         size = max(self.batches.sizes) if self.device.type == "cuda" else self.batches.size_at(0)
         return self._deliver(*self.batches.build(0, size))
 

@@ -38,18 +38,18 @@ def resized(image: Image, size: Size) -> Image:
 
 
 def padded(image: Image, size: Size) -> Image:
-    """`image` at the top left of a grey canvas."""
+    """Returns `image` at the top left of a grey canvas of this size."""
     below, right = size[0] - image.shape[0], size[1] - image.shape[1]
     return cv2.copyMakeBorder(image, 0, below, 0, right, cv2.BORDER_CONSTANT, value=(PADDING,) * 3)
 
 
 def letterbox(image: Image, size: Size) -> Image:
-    """YOLOX's preprocessing: scaled to fit, placed top left and padded."""
+    """Returns the image as YOLOX preprocesses it: scaled to fit `size`, placed top left and padded."""
     return padded(resized(image, fitted_size((image.shape[0], image.shape[1]), size)), size)
 
 
 def fingerprint(table: Annotations) -> str:
-    """A text that identifies the table. It survives moving the dataset, but not a change to its labels."""
+    """Returns a text that identifies the table. It survives moving the dataset, but not a change to its labels."""
     digest = hashlib.sha256(repr(table.classes).encode())
     for array in (table.sizes, table.offsets, table.boxes, table.labels):
         digest.update(array.tobytes())
@@ -57,7 +57,7 @@ def fingerprint(table: Annotations) -> str:
 
 
 class ImageSource:
-    """Gives sizes and boxes without decoding, so that augmentation can leave out images it will not show."""
+    """A split's images and boxes at the input size. Sizes and boxes need no decoding, so unshown images cost none."""
 
     def __init__(self, annotations: Annotations, input_size: Size) -> None:
         self.annotations = annotations
@@ -71,7 +71,7 @@ class ImageSource:
         return fitted_size(self.annotations.size(index), self.input_size)
 
     def boxes(self, index: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The corners and labels to train on: no crowds, and clipped to the image."""
+        """Returns the corners and labels to train on: no crowds, and clipped to the image."""
         table, (height, width) = self.annotations, self.annotations.size(index)
         rows = table.rows(index)
         trained = ~table.crowd[rows]
@@ -79,7 +79,7 @@ class ImageSource:
         return boxes * fit_scale((height, width), self.input_size), table.labels[rows][trained]
 
     def image(self, index: int) -> Image:
-        """The scaled pixels, the same with or without the cache. Callers must not write to them."""
+        """Returns the scaled pixels, the same with or without the cache. Callers must not write to them."""
         cached = self._cache.get(index) if self._cache else None
         if cached is not None:
             return cached

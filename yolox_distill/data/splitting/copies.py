@@ -152,7 +152,8 @@ def _with_alike_thumbnails(images: Signatures, originals: Signatures, pairs: NDA
 def nearest(queries: NDArray[np.float32], references: NDArray[np.float32], count: int) -> Rows:
     """Returns the rows of the `count` references nearest to each query, nearest first, and -1 where they run out.
 
-    A query meets a fixed number of references, however many there are and however alike they are.
+    The search is approximate, by a forest of random projection trees (Dasgupta and Freund 2008). A query meets a fixed
+    number of references, however many there are and however alike they are.
     """
     best = np.full((len(queries), count), -1)
     distances = np.full(best.shape, np.inf, np.float32)

@@ -1,4 +1,4 @@
-"""The images that a run had before checkpoints recorded them. They are needed to resume it, and to score it fairly."""
+"""The splits that releases without image histories made, which are needed to resume and to score their runs."""
 
 import hashlib
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""What images are recognised by: a digest of each file, and a thumbnail that survives resizing and re-encoding."""
+"""The cached signatures of images: a digest of each file, and a thumbnail that survives resizing and re-encoding."""
 
 import hashlib
 import os
