@@ -3,9 +3,11 @@ import signal
 from contextlib import contextmanager, nullcontext
 
 import pytest
+from PIL import Image
 
-from yolox_distill.atomic import check_output, explaining_failure, output_folder, replacing, write_whole
+from yolox_distill.atomic import check_output, explaining_failure, new_folder, output_folder, replacing, write_whole
 from yolox_distill.errors import UserError
+from yolox_distill.inference.drawing import save_picture
 
 
 @contextmanager
@@ -26,6 +28,23 @@ def test_a_write_that_is_cut_short_leaves_the_earlier_file(tmp_path):
     with pytest.raises(UserError, match="could not be written"), disk_full_after(100):
         write_whole(tmp_path / "a.bin", bytes(101))
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"earlier"]
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.bmp"])
+def test_a_picture_that_is_cut_short_is_an_error(name, tmp_path):
+    """Pillow's own `save` returns as if it had written these formats whole."""
+    with pytest.raises(UserError, match="could not be written"), disk_full_after(100):
+        save_picture(Image.new("RGB", (64, 64)), tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_new_folder_appears_whole_and_the_first_to_finish_wins(tmp_path):
+    with new_folder(tmp_path / "data") as slower:
+        (slower / "slower").touch()
+        with new_folder(tmp_path / "data") as faster:
+            (faster / "faster").touch()
+            assert not (tmp_path / "data").exists()
+    assert [file.name for file in tmp_path.rglob("*")] == ["data", "faster"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
-"""The box helpers of `yolox.utils`, and the names that we lack."""
+"""The box helpers of `yolox.utils`, a transform that is called, and the names that we lack."""
+
+import colorsys
 
 import numpy as np
 import pytest
@@ -18,9 +20,14 @@ from yolox.utils.visualize import *
 
 
 @pytest.fixture(scope="module")
-def utils(tmp_path_factory):
-    file = exp_file(tmp_path_factory.mktemp("utils") / "exp.py", "utils = boxes", "from yolox.utils import boxes\n")
-    return get_exp(file).utils
+def yolox(tmp_path_factory):
+    """The package as an Exp file sees it."""
+    return get_exp(exp_file(tmp_path_factory.mktemp("names") / "exp.py", "package = yolox", "import yolox\n")).package
+
+
+@pytest.fixture(scope="module")
+def utils(yolox):
+    return yolox.utils.boxes
 
 
 @pytest.mark.parametrize("kind", [np.array, torch.tensor])
@@ -54,6 +61,16 @@ def test_postprocess_suppresses_within_or_across_classes(utils):
     found, nothing = utils.postprocess(batch.clone(), 2, conf_thre=0.3)
     assert (found.tolist(), nothing) == ([[0, 0, 10, 10, 1, 0.75, 0], [0, 0, 10, 10, 0.5, 1, 1]], None)
     assert utils.postprocess(batch, 2, 0.3, class_agnostic=True)[0].tolist() == [[0, 0, 10, 10, 1, 0.75, 0]]
+
+
+def test_a_called_train_transform_shifts_colours_within_yolox_limits(yolox):
+    image = np.full((32, 32, 3), (60, 120, 180), np.uint8)  # hue 15, saturation 170 and value 180 in OpenCV's units
+    transform = yolox.data.TrainTransform(flip_prob=0)
+    np.random.seed(0)
+    pixels = [transform(image, np.array([[4, 4, 20, 20, 0]]), (32, 32))[0][::-1, 0, 0] / 255 for _ in range(40)]
+    shifts = np.array([colorsys.rgb_to_hsv(*pixel) for pixel in pixels]) * (180, 255, 255) - (15, 170, 180)
+    largest = np.abs(shifts).max(axis=0)
+    assert (largest > (2, 15, 15)).all() and (largest < (6, 32, 32)).all()
 
 
 def test_a_name_that_we_lack_can_be_imported(tmp_path):

@@ -23,7 +23,9 @@ def source(tmp_path_factory):
         image[box[1] : box[3], box[0] : box[2], channel] = 255
         cv2.imwrite(str(folder / f"{channel}.png"), image)
         records.append((folder / f"{channel}.png", [box], [str(channel)]))
-    return ImageSource(Dataset.from_records({"train": records}).split("train"), INPUT)
+    images = ImageSource(Dataset.from_records({"train": records}).split("train"), INPUT)
+    images.cache()
+    return images
 
 
 def samples(source, settings, count, size=INPUT):

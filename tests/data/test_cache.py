@@ -1,4 +1,3 @@
-import gc
 import pickle
 import shutil
 import threading
@@ -109,14 +108,14 @@ def test_a_spawned_worker_maps_the_cache_and_is_sent_no_pixels(table, decoded):
 @pytest.mark.skipif(not cache._HAS_MEMORY_FILES, reason="needs Linux")
 def test_the_memory_is_given_back_with_its_source(table):
     def blocks():
-        gc.collect()
-        return sum("image_cache" in str(file.resolve()) for file in Path("/proc/self/fd").iterdir())
+        files = list(Path("/proc/self/fd").iterdir())
+        return {file.stat().st_ino for file in files if "image_cache" in str(file.resolve())}
 
     before, images = blocks(), ImageSource(table, (64, 64))
     images.cache()
-    assert blocks() > before
+    assert len(blocks() - before) == 1
     del images
-    assert blocks() == before
+    assert not blocks() - before
 
 
 def test_an_unreadable_image_is_left_for_the_loader_to_report(tiny_data, tmp_path):

@@ -2,7 +2,6 @@ import json
 from pathlib import Path
 
 import pytest
-from loguru import logger
 from PIL import Image
 
 from tests.data.formats.forms import coco_standard, voc_roboflow
@@ -25,14 +24,6 @@ from yolox_distill.data.dataset import Dataset, open_dataset
 from yolox_distill.errors import UserError
 
 BOX = [10, 5, 30, 25]
-
-
-@pytest.fixture
-def log():
-    messages = []
-    handler = logger.add(messages.append, format="{message}")
-    yield messages
-    logger.remove(handler)
 
 
 def from_boxes(root, boxes, name="cat"):
@@ -94,13 +85,13 @@ def test_an_unlabelled_test_split_does_not_serve(tmp_path):
     assert "test: splits that cannot be used" in dataset.summary()
 
 
-def test_the_held_out_share_is_the_same_wherever_and_however_the_images_are_listed(tmp_path, log):
+def test_the_held_out_share_is_the_same_wherever_and_however_the_images_are_listed(tmp_path, logged):
     names = [f"{index}.jpg" for index in range(100)]
     train, val = from_names(tmp_path / "here", names).for_training()
     assert (len(train), len(val)) == (85, 15)
     assert file_names(train) | file_names(val) == set(names)
     assert file_names(from_names(tmp_path / "there", names[::-1]).for_evaluation()) == file_names(val)
-    assert "15 of its 100 training images are held out" in "".join(log)
+    assert "15 of its 100 training images are held out" in "".join(logged)
 
 
 def test_copies_of_one_photo_are_held_out_together(tmp_path):

@@ -73,10 +73,11 @@ def test_every_kind_of_pixel_becomes_bgr(tmp_path, name, mode, colour, bgr):
     assert np.abs(image - np.array(bgr)).max() <= 2
 
 
-def test_a_jpeg_that_lacks_only_its_end_marker_is_whole(tmp_path):
+def test_a_jpeg_that_lacks_only_its_end_marker_is_read_whole_and_quietly(tmp_path, capfd):
     whole = cv2.imread(saved(tmp_path / "a.jpg"))
     (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:-2])
     assert np.array_equal(read_image(str(tmp_path / "a.jpg")), whole)
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png"])

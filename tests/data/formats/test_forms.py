@@ -32,13 +32,14 @@ def assert_is_the_scene(path, form):
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_every_form_gives_the_scene_and_is_left_untouched(name, tmp_path):
+def test_every_form_gives_the_scene_with_every_file_followed_and_left_untouched(name, tmp_path):
     path = FORMS[name].write(tmp_path / "données [1]")
     before = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
     dataset = assert_is_the_scene(path, FORMS[name])
     train, val = pickle.loads(pickle.dumps(dataset.for_training()))
     assert observed(train) | observed(val) == expected(SCENE)
     assert re.search(r"\n  señal roja +[23]", dataset.summary())
+    assert "not followed" not in dataset.summary()
     assert {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")} == before
 
 

@@ -36,11 +36,6 @@ def test_a_tools_own_format_is_named(tmp_path, name, content, message, as_file):
         open_dataset(file if as_file else tmp_path)
 
 
-@pytest.mark.parametrize("name", FORMS)
-def test_an_ordinary_export_has_no_file_that_is_not_followed(tmp_path, name):
-    assert unfollowed(FORMS[name].write(tmp_path)) == []
-
-
 @pytest.mark.parametrize(
     ("name", "file", "text"),
     [

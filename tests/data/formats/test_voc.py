@@ -29,14 +29,16 @@ def test_invisible_differences_do_not_make_another_class(tmp_path):
     assert opened(tmp_path, text).classes == ("red fox",)
 
 
-def test_a_declared_encoding_is_honoured(tmp_path):
-    text = '<?xml version="1.0" encoding="GBK"?>\n' + TEXT.replace("cat", "猫")
-    assert opened(tmp_path, text.encode("gbk")).classes == ("dog", "猫")
+@pytest.mark.parametrize("name", ["猫", "狗"], ids=["valid as UTF-8 too", "not valid as UTF-8"])
+def test_a_declared_encoding_is_honoured(tmp_path, name):
+    text = '<?xml version="1.0" encoding="GBK"?>\n' + TEXT.replace("cat", name)
+    assert opened(tmp_path, text.encode("gbk")).classes == ("dog", name)
 
 
 @pytest.mark.parametrize("declared", ["utf-16", "ISO-8859-1", "UTF-8"])
-def test_a_file_saved_as_utf8_is_read_whatever_it_still_declares(tmp_path, declared):
-    text = f'\n<?xml version="1.0" encoding="{declared}"?>\n' + TEXT.replace("cat", "señal")
+@pytest.mark.parametrize("start", ["", "\n"])
+def test_a_file_saved_as_utf8_is_read_whatever_it_still_declares(tmp_path, start, declared):
+    text = f'{start}<?xml version="1.0" encoding="{declared}"?>\n' + TEXT.replace("cat", "señal")
     assert opened(tmp_path, text).classes == ("dog", "señal")
 
 
