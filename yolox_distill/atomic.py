@@ -1,4 +1,4 @@
-"""Losing nothing: the one rule for outputs, and writing a file whole or not at all.
+"""Where outputs go, which files they may replace, and writing them whole or not at all.
 
 An output that the user does not name takes a new, numbered name. A named file is replaced only with --overwrite, or if
 it carries the mark of the command that writes it.
@@ -20,6 +20,12 @@ MARK_KEY = "generator"  # where a JSON document carries its mark
 def mark_of(command: str) -> str:
     """Returns the text by which a command knows its own files."""
     return f"yolox-distill {command}"
+
+
+def cache_folder() -> Path:
+    """Returns the folder for what can be made again, such as unpacked datasets."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "yolox_distill")
+    return Path(os.environ.get("YOLOX_DISTILL_CACHE") or usual).expanduser().absolute()
 
 
 def unused_file(path: Path) -> Path:
@@ -90,7 +96,7 @@ def write_whole(path: Path, contents: bytes, *, sync: bool = True) -> None:
 
 @contextmanager
 def replacing(path: Path, *, keep_suffix: bool = False, sync: bool = True) -> Iterator[Path]:
-    """A hidden file to write to, which takes the place of `path` in one step if all goes well.
+    """Gives a hidden file to write to, which takes the place of `path` in one step if all goes well.
 
     `keep_suffix` is for writers that choose the format by it. With `sync`, the contents reach the disk first.
     """
@@ -106,6 +112,21 @@ def replacing(path: Path, *, keep_suffix: bool = False, sync: bool = True) -> It
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Gives a folder to fill, which then becomes `path` in one step, unless another process has made that first."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        draft.mkdir()
+        yield draft
+        try:
+            draft.rename(path)
+        except OSError:
+            if not path.is_dir():
+                raise
 
 
 @contextmanager

@@ -1,4 +1,3 @@
-import gc
 import pickle
 import shutil
 import threading
@@ -10,8 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from yolox_distill import distributed
 from yolox_distill.data.dataset import open_dataset
-from yolox_distill.data.loading import cache, machine, source
+from yolox_distill.data.loading import cache, source
 from yolox_distill.data.loading.source import ImageSource
 from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
@@ -108,14 +108,14 @@ def test_a_spawned_worker_maps_the_cache_and_is_sent_no_pixels(table, decoded):
 @pytest.mark.skipif(not cache._HAS_MEMORY_FILES, reason="needs Linux")
 def test_the_memory_is_given_back_with_its_source(table):
     def blocks():
-        gc.collect()
-        return sum("image_cache" in str(file.resolve()) for file in Path("/proc/self/fd").iterdir())
+        files = list(Path("/proc/self/fd").iterdir())
+        return {file.stat().st_ino for file in files if "image_cache" in str(file.resolve())}
 
     before, images = blocks(), ImageSource(table, (64, 64))
     images.cache()
-    assert blocks() > before
+    assert len(blocks() - before) == 1
     del images
-    assert blocks() == before
+    assert not blocks() - before
 
 
 def test_an_unreadable_image_is_left_for_the_loader_to_report(tiny_data, tmp_path):
@@ -139,8 +139,8 @@ def test_free_memory_stays_within_the_control_groups_limit(groups, files, gigaby
     for name, text in (files | {"own": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(machine, "_GROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: SimpleNamespace(available=100 * 10**9))
-    monkeypatch.setattr(machine.psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=10**9))
-    assert machine.free_memory() == gigabytes * 10**9
+    monkeypatch.setattr(distributed, "_GROUPS", tmp_path)
+    monkeypatch.setattr(distributed, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(distributed.psutil, "virtual_memory", lambda: SimpleNamespace(available=100 * 10**9))
+    monkeypatch.setattr(distributed.psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=10**9))
+    assert distributed.free_memory() == gigabytes * 10**9

@@ -17,17 +17,16 @@ from numpy.typing import NDArray
 from yolox_distill.data.classes import alphabetical, merged_names
 from yolox_distill.data.dataset import Dataset as OpenedDataset
 from yolox_distill.data.dataset import Parting, with_usual_parts
-from yolox_distill.data.draft import Draft, Note
-from yolox_distill.data.formats.coco import read_categories, read_coco
-from yolox_distill.data.formats.coco_layout import find_coco_files
-from yolox_distill.data.formats.finder import Finder, Tree
+from yolox_distill.data.draft import Draft, Note, split_mentioned
+from yolox_distill.data.formats.coco import find_coco_files, read_categories, read_coco
+from yolox_distill.data.formats.pairing import Finder
 from yolox_distill.data.formats.per_image import Unlabelled, read_entries
 from yolox_distill.data.formats.text import read_lines
+from yolox_distill.data.formats.tree import Tree
 from yolox_distill.data.formats.voc import VOC
 from yolox_distill.data.images import read_image
 from yolox_distill.data.loading.source import Image, ImageSource, Size, fitted_size, resized
 from yolox_distill.data.repair import validate
-from yolox_distill.data.splits import split_mentioned
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.matching import in_classes
@@ -91,7 +90,7 @@ def get_yolox_datadir() -> str:
 
 @dataclass
 class Opening:
-    """What the datasets that one Exp's hooks create have to agree on."""
+    """The state that the datasets created by one Exp's hooks share: their classes, their folder and their split."""
 
     classes: tuple[str, ...] | None = None
     data_dir: Path | None = None  # from the command line, which wins over a path written in a hook
@@ -111,7 +110,7 @@ OPENING: ContextVar[Opening] = ContextVar("opening")
 
 
 class StockDataset(CacheDataset):
-    """An annotation table, behind the methods that YOLOX's subclasses and wrappers call."""
+    """The base of YOLOX's datasets: an annotation table, behind the methods that subclasses and wrappers call."""
 
     root: Path
     names: tuple[str, ...]  # the classes of its own files
@@ -125,10 +124,6 @@ class StockDataset(CacheDataset):
         self.img_size, self.preproc = img_size, preproc
         self._opening = OPENING.get(Opening())
         self._opening.datasets.append(self)
-
-    @property
-    def reads_as_usual(self) -> bool:
-        return all(getattr(type(self), name) is getattr(StockDataset, name) for name in _READING)
 
     @cached_property
     def table(self) -> Annotations:
@@ -175,6 +170,12 @@ class StockDataset(CacheDataset):
         if not self.root.is_dir():
             raise UserError(f"There is no folder {self.root}. Pass --data PATH, or set YOLOX_DATADIR.")
         return Tree(self.root)
+
+
+def is_stock(dataset: Any) -> bool:
+    """Returns whether our readers give the dataset's images and boxes, with no method of the user's in between."""
+    unchanged = (getattr(type(dataset), name) is getattr(StockDataset, name) for name in _READING)
+    return isinstance(dataset, StockDataset) and all(unchanged)
 
 
 class COCODataset(StockDataset):
@@ -251,7 +252,7 @@ class VOCDetection(StockDataset):
 
 
 class RecognisedSplit(StockDataset):
-    """What an Exp's base hooks give: a split of a dataset in any format that we recognise."""
+    """The dataset that an Exp's default hooks return: one split of a dataset in any format that we recognise."""
 
     def __init__(self, dataset: OpenedDataset, split: str, img_size: Size, preproc: Any) -> None:
         super().__init__(img_size, preproc, False, "ram")

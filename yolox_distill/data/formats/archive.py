@@ -3,7 +3,6 @@
 import hashlib
 import lzma
 import shutil
-import tempfile
 import zipfile
 import zlib
 from contextlib import suppress
@@ -11,17 +10,17 @@ from pathlib import Path, PureWindowsPath
 
 from loguru import logger
 
-from yolox_distill.data.limits import MAX_ZIP_RATIO
-from yolox_distill.data.user_cache import cache_folder
+from yolox_distill.atomic import cache_folder, new_folder
 from yolox_distill.errors import UserError
 
+MAX_ZIP_RATIO = 200  # unpacked bytes per packed byte, for archives that unpack to over a gigabyte
 _UTF8_FLAG = 0x800
 # RuntimeError covers passwords and unknown compression methods, and IndexError a member without a name.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, IndexError)
 
 
 def unpack(path: Path) -> Path:
-    """The folder with the archive's files. It is named after their checksums, so it is never stale."""
+    """Returns the folder with the archive's files. It is named after their checksums, so it is never stale."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = [(member.filename, member.CRC, member.file_size) for member in archive.infolist()]
@@ -55,16 +54,8 @@ def _extract(archive: zipfile.ZipFile, path: Path, target: Path) -> None:
         )
 
     logger.info("Unpacking {} into {}", path, target)
-    # By rename, so that neither an interrupted run nor a parallel one sees half a dataset.
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        staged = Path(scratch, "files")
-        staged.mkdir()
-        archive.extractall(staged, archive.infolist())
-        try:
-            staged.rename(target)
-        except OSError:
-            if not target.is_dir():
-                raise
+    with new_folder(target) as draft:
+        archive.extractall(draft, archive.infolist())
 
 
 def _portable_name(member: zipfile.ZipInfo, path: Path) -> str:

@@ -11,13 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from yolox_distill.data.classes import class_name
-from yolox_distill.data.draft import MARKS, Draft, DraftBuilder, Layout, require_few_boxes, rotated_hull
-from yolox_distill.data.formats.coco_layout import export_of, image_folders, split_of_file
-from yolox_distill.data.formats.finder import Finder
-from yolox_distill.data.formats.pairing import pair_written, wanted_at
-from yolox_distill.data.formats.text import parse_angle, parse_flag, parse_number, read_text, skim_text
-from yolox_distill.data.formats.tree import Tree, as_path
-from yolox_distill.data.splits import split_called
+from yolox_distill.data.draft import MARKS, Draft, DraftBuilder, Layout, require_few_boxes, rotated_hull, split_called
+from yolox_distill.data.formats.pairing import Finder, pair_written, wanted_at
+from yolox_distill.data.formats.text import parse_angle, parse_marks, parse_number, read_text, skim_text
+from yolox_distill.data.formats.tree import Tree, as_path, image_folders, split_of_file
 from yolox_distill.errors import UserError
 
 COLUMNS = "filename, class, xmin, ymin, xmax, ymax"
@@ -50,14 +47,8 @@ def is_box_table(file: Path) -> bool:
     return _header(skim_text(file, 2**16)) is not None
 
 
-def table_file(file: Path) -> Layout:
-    """The layout of one CSV file. A train file brings the other splits of its export with it."""
-    tree, files = export_of(file)
-    return table_folder(tree, [path for paths in files.values() for path in paths])
-
-
 def table_folder(tree: Tree, files: list[Path]) -> Layout:
-    """The layout of a dataset of these CSV files."""
+    """Returns the layout of a dataset of these CSV files."""
     tables = {file: list(_rows(file)) for file in files}
     for file, rows in tables.items():
         _refuse_thousands(rows, file)
@@ -111,9 +102,8 @@ def _add_box(row: Row, file: Path, builder: DraftBuilder) -> None:
     if not (name := class_name(cells["class"])):
         raise UserError(f"{where}: this box has no class. Add it.")
     corners = [parse_number(cells[corner], f"{where}, {corner}") for corner in CORNERS]
-    marks = [mark for mark in MARKS if parse_flag(cells.get(mark), f"{where}, {mark}")]
     hull = rotated_hull(corners, parse_angle(cells.get("rotation")), where, builder.notes)
-    builder.add_box(hull, name, row.line, marks)
+    builder.add_box(hull, name, row.line, parse_marks(cells, where))
 
 
 def _rows(file: Path) -> Iterator[Row]:
@@ -154,7 +144,7 @@ def _refuse_thousands(rows: Sequence[Row], file: Path) -> None:
 
 
 def _header(text: str) -> _Header | None:
-    """The first row that names the columns, under the delimiter with which it does."""
+    """Returns the first row that names the columns, under the delimiter with which it does."""
     start = text[: 2**16].replace("\0", " ")
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(start, newline=""), delimiter=delimiter, skipinitialspace=True)

@@ -6,20 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from yolox_distill.data.classes import class_name
-from yolox_distill.data.draft import MARKS, DraftBuilder, require_few_boxes
-from yolox_distill.data.formats.finder import Finder
+from yolox_distill.data.draft import DraftBuilder, require_few_boxes
+from yolox_distill.data.formats.pairing import Finder
 from yolox_distill.data.formats.per_image import FileFormat
 from yolox_distill.data.formats.text import (
-    is_set,
+    MAX_POINTS,
     over_limit,
-    parse_flag,
     parse_json,
+    parse_marks,
     parse_number,
     read_text,
     skim_text,
 )
 from yolox_distill.data.formats.tree import Tree
-from yolox_distill.data.limits import MAX_POINTS
 from yolox_distill.errors import UserError
 
 _BOXES = ("rectangle", "mask")  # a mask's points are the corners of its box
@@ -31,7 +30,7 @@ Point = tuple[float, float]
 
 
 def find_labelme_files(tree: Tree, other_files: Collection[Path]) -> list[Path]:
-    """The LabelMe files of a dataset. If it has one, any JSON file named after an image counts, so damage shows."""
+    """Returns a dataset's LabelMe files. Any JSON file named after an image then counts, so that damage shows."""
     files = [file for file in tree.files({".json"}) if file not in other_files]
     if not any(map(is_labelme, files)):
         return []
@@ -73,7 +72,9 @@ def _parse(file: Path, builder: DraftBuilder) -> str | None:
         key = (name, str(shape["group_id"])) if grouped else number
         if key in objects:
             builder.notes.add("polygons joined to another of their label and group", where)
-        objects.setdefault(key, ([], name, number, _marks(shape, where)))[0].extend(_points(shape, kind, where))
+        attributes = [values for field in ("flags", "attributes") if isinstance(values := shape.get(field), dict)]
+        marks = parse_marks(shape, where, *attributes)
+        objects.setdefault(key, ([], name, number, marks))[0].extend(_points(shape, kind, where))
     for points, name, number, marks in objects.values():
         xs, ys = zip(*points, strict=True)
         builder.add_box([min(xs), min(ys), max(xs), max(ys)], name, number, marks)
@@ -81,7 +82,7 @@ def _parse(file: Path, builder: DraftBuilder) -> str | None:
 
 
 def _points(shape: dict[str, Any], kind: str, where: str) -> list[Point]:
-    """Points whose bounds are the shape's."""
+    """Returns points whose bounding box is that of the shape."""
     if kind not in (*_BOXES, *_OUTLINES):
         raise UserError(f"{where}: the shape_type {kind[:40]!r} is not known. Draw it as a rectangle or a polygon.")
     given = shape.get("points")
@@ -94,11 +95,6 @@ def _points(shape: dict[str, Any], kind: str, where: str) -> list[Point]:
         (x, y), radius = points[0], math.dist(points[0], points[1])
         return [(x - radius, y - radius), (x + radius, y + radius)]
     return points
-
-
-def _marks(shape: dict[str, Any], where: str) -> list[str]:
-    own = [values for key in ("flags", "attributes") if isinstance(values := shape.get(key), dict)]
-    return [mark for mark in MARKS if parse_flag(shape.get(mark), where) or any(is_set(v.get(mark)) for v in own)]
 
 
 LABELME = FileFormat("labelme", ".json", ("labels.txt", "classes.txt", "label_list.txt"), _parse)

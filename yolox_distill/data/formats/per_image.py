@@ -8,13 +8,20 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from yolox_distill.data.draft import Draft, DraftBuilder, Layout, Notes
-from yolox_distill.data.formats.finder import Finder
-from yolox_distill.data.formats.lists import EVERYTHING, IMAGE_NAME, class_list, split_lists
-from yolox_distill.data.formats.pairing import Wanted, pair
+from yolox_distill.data.draft import Draft, DraftBuilder, Layout, Notes, split_mentioned
+from yolox_distill.data.formats.class_files import class_list
+from yolox_distill.data.formats.pairing import Finder, Wanted, pair
 from yolox_distill.data.formats.text import read_lines
-from yolox_distill.data.formats.tree import Tree, as_path, file_name, folder_of, stem_key
-from yolox_distill.data.splits import split_mentioned
+from yolox_distill.data.formats.tree import (
+    EVERYTHING,
+    IMAGE_NAME,
+    Tree,
+    as_path,
+    file_name,
+    folder_of,
+    split_lists,
+    stem_key,
+)
 
 _ANNOTATION_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls", "json", "jsons", "label_2")
 _IMAGE_FOLDERS = ("JPEGImages", "images", "image_2")
@@ -52,7 +59,7 @@ Entry = Path | Unlabelled | Paired
 
 
 def per_image_layout(tree: Tree, form: FileFormat, files: list[Path]) -> Layout:
-    """The layout of a dataset of these files. Lists decide their splits, and else the names of folders."""
+    """Returns the layout of a dataset of these files. Lists decide their splits, and else the names of folders."""
     layout = Layout(form.name, tree.root, {})
     layout.classes = class_list(tree, layout, form.class_files)
     splits: dict[str, list[Entry]] = {}
@@ -71,7 +78,7 @@ def per_image_layout(tree: Tree, form: FileFormat, files: list[Path]) -> Layout:
 
 
 def read_entries(tree: Tree, form: FileFormat, split: str, entries: Sequence[Entry]) -> Draft:
-    """The draft of these annotation files and background images."""
+    """Returns the draft of these annotation files and background images."""
     builder, images = DraftBuilder(f"the {split} split of {tree.root}"), _Images(tree, form.suffix)
     wanted, background = list[Wanted](), list[int]()
     for entry in entries:
@@ -98,13 +105,12 @@ class _Images:
         self.finder = Finder(tree)
         self._annotations = Finder(tree, {suffix})
         self._twins = cache(partial(tree.twins, ours=_ANNOTATION_FOLDERS, theirs=_IMAGE_FOLDERS))
-        self._split_of = cache(tree.split_of)
 
     def of_file(self, file: Path, written: str) -> Wanted:
         folder, name = file.parent, file_name(written)
         bases = [folder, *self._twins(folder)]
         # A folder that is not named after a split may hold the annotations of them all.
-        want = partial(Wanted, str(file), any_split=self._split_of(folder) is None)
+        want = partial(Wanted, str(file), any_split=self.finder.tree.split_of(folder) is None)
         same_name = stem_key(name) == stem_key(file.name)
         own = name if same_name else file.name
         if found := self.finder.find(own, bases):
@@ -122,7 +128,7 @@ class _Images:
 
 
 def _listed(annotations: Finder, layout: Layout) -> Iterator[tuple[str, list[Entry]]]:
-    """The splits and entries of the lists under each ImageSets/, or else of those at the top of the dataset."""
+    """Yields the splits and entries of the lists under each ImageSets/, or else of those at the top of the dataset."""
     tree = annotations.tree
     projects = {
         folder.parent: lists
@@ -145,7 +151,7 @@ def _listed(annotations: Finder, layout: Layout) -> Iterator[tuple[str, list[Ent
 
 
 def _lines(file: Path) -> list[tuple[str | None, str]]:
-    """Each line's image, where it has one with a suffix, and what stands for its annotation file."""
+    """Returns each line's image, where it has one with a suffix, and what stands for its annotation file."""
     lines: list[tuple[str | None, str]] = []
     for line in dict.fromkeys(line for _, line in read_lines(file, any_size=True)):
         image = match[0] if (match := IMAGE_NAME.match(line)) else None
@@ -155,7 +161,7 @@ def _lines(file: Path) -> list[tuple[str | None, str]]:
 
 
 def _lists_files(file: Path, annotations: Finder) -> bool:
-    """Whether most lines of the file name annotation files, since test1.txt could be anything."""
+    """Returns whether most lines of the file name annotation files, since test1.txt could be anything."""
     lines = _lines(file)
     return 2 * sum(annotations.exists(file_name(written)) for _, written in lines) > len(lines)
 

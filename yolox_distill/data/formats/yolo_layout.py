@@ -1,11 +1,17 @@
-"""The splits and classes of a YOLO dataset, from its YAML file or its folders."""
+"""The YAML file of a YOLO dataset, and the splits and classes that it or the dataset's folders give."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from yolox_distill.data.draft import Layout, Notes
+import yaml
+
+from yolox_distill.data.classes import MAX_CLASSES, distinct_names
+from yolox_distill.data.draft import SPLITS, Layout, Notes, split_called, split_mentioned, without_split
 from yolox_distill.data.formats.class_files import (
     NamesBySplit,
     find_class_files,
@@ -13,15 +19,111 @@ from yolox_distill.data.formats.class_files import (
     refuse_other_numbering,
     settle_classes,
 )
-from yolox_distill.data.formats.finder import Finder
-from yolox_distill.data.formats.lists import EVERYTHING, is_description, split_lists
-from yolox_distill.data.formats.text import read_lines
-from yolox_distill.data.formats.tree import Tree, file_name, suffix_of
-from yolox_distill.data.formats.yolo import YoloSplit, is_label_file, read_yolo
-from yolox_distill.data.formats.yolo_yaml import Description, read_description
+from yolox_distill.data.formats.pairing import Finder
+from yolox_distill.data.formats.text import over_limit, read_lines, read_text, skim_text
+from yolox_distill.data.formats.tree import EVERYTHING, Tree, file_name, split_lists, suffix_of
+from yolox_distill.data.formats.yolo import is_label_file, read_yolo
 from yolox_distill.data.images import IMAGE_SUFFIXES
-from yolox_distill.data.splits import SPLITS, split_mentioned, without_split
-from yolox_distill.errors import UserError
+from yolox_distill.errors import UserError, first_line
+
+MAX_YAML_BYTES = 4 * 2**20
+MAX_YAML_MARKS = 3 * MAX_CLASSES  # line ends, commas and the like, since the parser is slow for each entry
+_DATASET_KEY = re.compile(r"""(?:^|[{,\r])\s{0,8}["']?(?:names|nc)["']?\s*:""", re.MULTILINE | re.IGNORECASE)
+_SPLIT_KEY = re.compile(r"""(?:^|[{,\r])\s{0,8}["']?(?:train|val|valid|names)["']?\s*:""", re.MULTILINE | re.IGNORECASE)
+_INDEX = re.compile(r"\d{1,9}")
+_NULL = ("", "~", "null", "Null", "NULL", "None")
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a dataset's YAML file says."""
+
+    file: Path = field(compare=False)
+    path: str  # where the entries of the splits start
+    splits: dict[str, list[str]]  # folders and list files, as written
+    names: dict[int, str] | None
+    count: int | None  # "nc"
+    keypoints: bool | None  # None where it has neither "kpt_shape" nor a "task"
+    overridden: list[str]  # the keys that name a split which another key names too
+
+
+def _read_description(file: Path) -> Description:
+    settings = _load(file)
+    splits, keys = {}, defaultdict(list)
+    # Of two keys for one split, the last holds, and the split's own name comes last.
+    for key, value in sorted(settings.items(), key=lambda item: item[0] in SPLITS):
+        entries = value if isinstance(value, list) else [value]
+        if split := split_called(key):
+            if not all(isinstance(entry, str) for entry in entries):
+                raise UserError(f"{file}: {key!r} has to be a folder, a list file or a list of those. Correct it.")
+            if entries := [entry.strip() for entry in entries if entry not in _NULL]:
+                splits[split] = entries
+                keys[split].append(key)
+    path = settings.get("path", "")
+    if not isinstance(path, str):
+        raise UserError(f"{file}: 'path' has to be one folder. Correct it.")
+    count = _count(settings, file)
+    names = _names(settings, count, file)
+    task = "pose" if "kpt_shape" in settings else settings.get("task")
+    keypoints = task == "pose" if task in ("pose", "segment", "obb") else None
+    overridden = [key for same in keys.values() for key in same[:-1]]
+    return Description(file, "" if path in _NULL else path, splits, names, count, keypoints, overridden)
+
+
+class _Loader(yaml.BaseLoader):
+    """Builds only strings, lists and maps: no tag runs code, no alias is copied, and the class "no" stays text."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        seen = set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return mapping
+
+
+def _load(file: Path) -> dict[str, Any]:
+    text = read_text(file, at_most=MAX_YAML_BYTES)
+    if sum(map(text.count, "\r\n,[{")) > MAX_YAML_MARKS:
+        raise over_limit(file, f"{MAX_YAML_MARKS:,} lines and entries")
+    try:
+        settings = yaml.load(text, Loader=_Loader)
+    except RecursionError as error:
+        raise UserError(f"{file} nests too deeply. Write the names and paths out plainly.") from error
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{file}, line {mark.line + 1}" if mark else str(file)
+        problem = getattr(error, "problem", None) or first_line(error)
+        raise UserError(f"{where}: this is not valid YAML ({problem}). Correct it.") from error
+    if not isinstance(settings, dict):
+        raise UserError(f"{file} does not describe a dataset. It needs the keys 'train', 'val' and 'names'.")
+    return {key.lower(): value for key, value in settings.items()}
+
+
+def _count(settings: dict[str, Any], file: Path) -> int | None:
+    count = settings.get("nc", "")
+    if count in _NULL:
+        return None
+    if not isinstance(count, str) or not _INDEX.fullmatch(count) or int(count) > MAX_CLASSES:
+        raise UserError(f"{file}: 'nc' has to be the number of classes, at most {MAX_CLASSES:,}. Correct it.")
+    return int(count)
+
+
+def _names(settings: dict[str, Any], count: int | None, file: Path) -> dict[int, str] | None:
+    names = settings.get("names", "")
+    if names in _NULL:
+        return None
+    if isinstance(names, list):
+        names = {str(index): name for index, name in enumerate(names)}
+    if not isinstance(names, dict) or not all(
+        _INDEX.fullmatch(key) and isinstance(name, str) and name.strip() for key, name in names.items()
+    ):
+        raise UserError(f"{file}: 'names' has to be a list of names, or a map from numbers to names. Correct it.")
+    if count not in (None, len(names)):
+        raise UserError(f"{file}: 'nc' is {count}, but 'names' has {len(names)} classes. Correct one of them.")
+    keys = sorted(names, key=int)
+    return dict(zip(map(int, keys), distinct_names(names[key] for key in keys), strict=True))
 
 
 def has_yolo_labels(images: Finder) -> bool:
@@ -29,11 +131,11 @@ def has_yolo_labels(images: Finder) -> bool:
 
 
 def find_description(tree: Tree) -> Path | None:
-    """The dataset's YAML file, of any name, in the highest folder that has one."""
+    """Returns the dataset's YAML file, of any name, in the highest folder that has one."""
     for depth in range(3):
         files = [file for file in tree.files({".yaml", ".yml"}, depth=depth) if is_description(file)]
         for file in files[1:]:
-            if file.parent != files[0].parent or read_description(file) != read_description(files[0]):
+            if file.parent != files[0].parent or _read_description(file) != _read_description(files[0]):
                 raise UserError(f"Both {files[0]} and {file} describe a dataset. Give the one you mean.")
         if files:
             return files[0]
@@ -41,8 +143,8 @@ def find_description(tree: Tree) -> Path | None:
 
 
 def yolo_file(file: Path, classes: Sequence[str] | None) -> Layout:
-    """The layout that a YAML file describes. `classes` names the numbers if nothing else does."""
-    description, notes = read_description(file), Notes()
+    """Returns the layout that a YAML file describes. `classes` names the numbers if nothing else does."""
+    description, notes = _read_description(file), Notes()
     layout = yolo_folder(Tree(_root(description, notes)), classes, description)
     for note in notes:
         layout.notes.add(note.what, note.example)
@@ -52,7 +154,7 @@ def yolo_file(file: Path, classes: Sequence[str] | None) -> Layout:
 
 
 def _root(description: Description, notes: Notes) -> Path:
-    """Where the entries of the splits start: at `path` from the file's folder, or else from the working folder."""
+    """Returns the folder at which the splits' entries start: `path`, from the file's folder or the working folder."""
     home, written = description.file.parent, description.path.rstrip("/\\") or "."
     tree, entries = Tree(home), [entry for entries in description.splits.values() for entry in entries]
 
@@ -72,7 +174,7 @@ def _root(description: Description, notes: Notes) -> Path:
 
 
 def yolo_folder(tree: Tree, classes: Sequence[str] | None, description: Description | None = None) -> Layout:
-    """The layout of a YOLO dataset, whose lists, folders and class files say what a YAML file does not."""
+    """Returns the layout of a YOLO dataset, whose lists, folders and class files say what a YAML file does not."""
     layout = Layout("yolo", tree.root, {}, used_files={description.file} if description else set())
     if description and description.splits:
         sources = _declared_sources(tree, description, layout.notes)
@@ -86,16 +188,15 @@ def yolo_folder(tree: Tree, classes: Sequence[str] | None, description: Descript
         names = {None: description.names}
     else:
         names = find_class_files(tree, layout) or ({None: dict(enumerate(classes))} if classes else {})
+    keypoints = description.keypoints if description else None
     for split in (split for split in SPLITS if split in sources):
-        own = names_of_split(names, split)
-        keypoints = description.keypoints if description else None
-        layout.readers[split] = partial(read_yolo, tree, YoloSplit(split, sources[split], own, keypoints))
+        layout.readers[split] = partial(read_yolo, tree, split, sources[split], names_of_split(names, split), keypoints)
     settle_classes(layout, names, description.count if description else None)
     return layout
 
 
 def _declared_sources(tree: Tree, description: Description, notes: Notes) -> dict[str, list[Path]]:
-    """Each split's images and list files."""
+    """Returns each split's images and list files."""
     sources: dict[str, list[Path]] = defaultdict(list)
     absent, places = {}, []
     for split, entries in _without_roboflow_prefix(tree, description.splits).items():
@@ -124,14 +225,14 @@ def _declared_sources(tree: Tree, description: Description, notes: Notes) -> dic
 
 
 def _undeclared_twin(tree: Tree, split: str, places: list[Path]) -> Path | None:
-    """A folder with images of this split that lies as those of the other splits do."""
+    """Returns a folder of this split's images that the YAML file does not name, beside those of the other splits."""
     patterns = {without_split(str(place)) for place in places}
     twins = (folder for folder in tree.folders(depth=3) if without_split(str(folder)) in patterns)
     return next((f for f in twins if f not in places and tree.split_of(f) == split and tree.images(f)), None)
 
 
 def _without_roboflow_prefix(tree: Tree, splits: dict[str, list[str]]) -> dict[str, list[str]]:
-    """The entries without Roboflow's "../", which means the folder of the file and never a neighbouring export."""
+    """Returns the entries without Roboflow's "../", which means the file's folder and never a neighbouring export."""
     entries = [entry for entries in splits.values() for entry in entries]
     if not any(entry.startswith("../") and tree.locate(tree.root, entry[3:]) for entry in entries):
         return splits
@@ -147,7 +248,7 @@ def _locate_entry(tree: Tree, entry: str) -> Path | None:
 
 
 def _list_files(tree: Tree) -> dict[str, list[Path]]:
-    """Darknet's train.txt and its like, by split."""
+    """Returns the files that list each split's images, such as Darknet's train.txt."""
     lists = defaultdict(list)
     for split, files in split_lists(tree, tree.root, depth=1).items():
         for file in files if split != EVERYTHING else []:
@@ -162,3 +263,9 @@ def _images_by_folder(tree: Tree, notes: Notes) -> dict[str, list[Path]]:
     for image in images.get(None, []):
         notes.add("images that belong to no split, skipped", image)
     return {split: images[split] for split in SPLITS if split in images}
+
+
+def is_description(file: Path) -> bool:
+    """Returns whether this is a dataset's YAML file, even a damaged one, and not that of a model or a run."""
+    text = skim_text(file, MAX_YAML_BYTES)
+    return bool(_DATASET_KEY.search(text) and _SPLIT_KEY.search(text))

@@ -1,18 +1,21 @@
-"""Training batches as a pure function of the seed and the step number."""
+"""Training batches as a pure function of the seed and the step number, with damaged images replaced."""
 
 import math
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
+from loguru import logger
 from numpy.typing import NDArray
 
-from yolox_distill.data.images import InaccessibleImage, UnreadableImage
+from yolox_distill.data.images import InaccessibleImage, UnreadableImage, too_many_lost
 from yolox_distill.data.loading.augment import Augmenter
-from yolox_distill.data.loading.faults import stopped_by
 from yolox_distill.data.loading.source import ImageSource, Sample, Size
+from yolox_distill.data.table import TextColumn
 from yolox_distill.errors import UserError
 from yolox_distill.structures import Batch, Targets
 
@@ -23,7 +26,7 @@ _ORDER, _SIZE, _SAMPLE, _UNLABELED_ORDER, _UNLABELED_SLOTS = range(5)
 
 
 def steps_per_epoch(images: int, batch_size: int) -> int:
-    """The number of batches in an epoch. The last is filled up from the epoch's first images."""
+    """Returns the number of batches in an epoch. The last is filled up from the epoch's first images."""
     return math.ceil(images / batch_size)
 
 
@@ -41,7 +44,7 @@ class UnlabeledMix:
     steps: int  # later batches are all labelled, since no teacher is there to supervise
 
     def images_at(self, step: int, batch_size: int, seed: int) -> dict[int, int]:
-        """The image for each slot of the whole batch that gets one. Each is shown once before any is repeated."""
+        """Returns the unlabelled image for each slot of the batch that gets one. All are shown before any repeats."""
         if step >= self.steps:
             return {}
         shown = range(*(int(done * batch_size * self.share) for done in (step, step + 1)))
@@ -77,7 +80,7 @@ class TrainBatches:
         return self.build(step, self.size_at(step))
 
     def build(self, step: int, size: Size) -> tuple[Batch, list[UnreadableImage]]:
-        """The batch, and the fault of each damaged image that had to be replaced."""
+        """Returns the batch, and the fault of each damaged image that had to be replaced."""
         image_count = len(self.augmenter.source)
         epoch, step_in_epoch = divmod(step, steps_per_epoch(image_count, self.batch_size))
         order = _epoch_order(self.seed, _ORDER, epoch, image_count)
@@ -102,6 +105,52 @@ class TrainBatches:
         return Batch(images, targets), faults
 
 
+class DamagedImages:
+    """The unreadable images that a run has met. It notes each file's size and date when it is made."""
+
+    def __init__(self, sources: Sequence[TextColumn]) -> None:
+        self._sources = sources
+        self._stamps = [np.fromiter(map(_stamp, paths), np.int64, len(paths)) for paths in sources]
+        self._positions: dict[str | None, tuple[int, int]] = {}
+        self._met: list[set[int]] = [set() for _ in sources]
+
+    def report(self, fault: UnreadableImage) -> None:
+        """Warns once of a file that is as it was at the start. Stops for any other, and for too many."""
+        # Built at the first fault, since most runs have none.
+        self._positions = self._positions or {
+            path: (source, image) for source, paths in enumerate(self._sources) for image, path in enumerate(paths)
+        }
+        if fault.path not in self._positions:  # the user's own code reads it, so nothing shows since when it fails
+            raise _stopped_by(fault)
+        source, image = self._positions[fault.path]
+        paths, met = self._sources[source], self._met[source]
+        if image in met:
+            return
+        if _stamp(paths[image]) != self._stamps[source][image]:
+            raise _stopped_by(fault)
+        met.add(image)
+        if too_many_lost(len(met), len(paths)):
+            raise UserError(
+                f"At least {len(met):,} of {len(paths):,} training images are unreadable; check-data lists them all. "
+                f"{fault}"
+            )
+        logger.bind(every_rank=True).warning(f"{fault} Training goes on with another image in its place.")
+
+
+def _stopped_by(fault: UnreadableImage) -> UserError:
+    """Returns the error that ends a run which has lost an image."""
+    return UserError(f"A training image has vanished or become unreadable. {fault} Then continue with --resume.")
+
+
+def _stamp(path: str) -> int:
+    """Returns a number that changes when the file is written or replaced."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files would take seconds)
+    except OSError:
+        return 0
+    return hash((status.st_size, status.st_mtime_ns))
+
+
 def _readable_sample(
     augmenter: Augmenter,
     index: int,
@@ -114,7 +163,7 @@ def _readable_sample(
         try:
             return augmenter.sample(index, rng, size, allow_mosaic)
         except InaccessibleImage as error:
-            raise stopped_by(error) from error
+            raise _stopped_by(error) from error
         except UnreadableImage as error:
             faults.append(error.with_traceback(None))
             index = int(rng.integers(len(augmenter.source)))
