@@ -10,7 +10,7 @@ import torch
 
 from tests.support.builders import CPU, STRIDES, predictions_from_raw, random_batch, tiny_network, tiny_parts
 from yolox_distill.distill import DistillContext
-from yolox_distill.distill.features import keep_raw_maps
+from yolox_distill.distill.feature_losses import keep_raw_maps
 from yolox_distill.distill.methods import METHODS, method_weights
 from yolox_distill.distill.teachers.frozen import Teacher
 from yolox_distill.errors import UserError

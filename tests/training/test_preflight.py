@@ -3,7 +3,8 @@ import weakref
 import pytest
 import torch
 
-from tests.support.builders import CPU, DTYPES, differences, leaves, random_batch, tiny_parts, trainer_for
+from tests.precision import layers
+from tests.support.builders import CPU, DTYPES, differences, leaves, random_batch, tiny_network, tiny_parts, trainer_for
 from yolox_distill.distill import DistillLoss
 from yolox_distill.errors import UserError
 from yolox_distill.precision import Precision
@@ -30,6 +31,14 @@ def test_the_check_changes_no_state(dtype):
     assert not differences(before, leaves([model.state_dict(), torch.get_rng_state()]))
     assert all(parameter.grad is None for parameter in model.parameters())
     assert all(part in report for part in (torch.__version__, "CPU", "kd_obj", "mgd", "stem.conv.conv"))
+
+
+def test_a_run_without_a_teacher_is_not_told_of_a_student(logged):
+    model, _ = tiny_parts((), student=layers.insert(tiny_network(0.0625), layers.CustomForward))
+    report = preflight(model, None, random_batch(), Precision(CPU, torch.float16)).report()
+    (warning,) = logged
+    assert "set fp32_modules = ('backbone." in warning
+    assert "network.backbone." in report and "student" not in (report + warning).lower()
 
 
 def test_the_starting_loss_scale_fits_and_four_times_as_much_does_not():

@@ -1,10 +1,10 @@
 import pytest
 
-from yolox_distill.training.schedule import DistillSchedule, RateSchedule, Schedule, fit_phases
+from yolox_distill.training.schedule import DistillSchedule, LRScheduler, Schedule, fit_phases
 
 
 def test_yoloxs_rates():
-    rates = RateSchedule("yoloxwarmcos", peak=0.01, steps=30000, warmup_steps=500, closing_steps=1500)
+    rates = LRScheduler("yoloxwarmcos", 0.01, 100, 300, warmup_epochs=5, no_aug_epochs=15, min_lr_ratio=0.05)
     expected = {1: 4e-8, 250: 0.0025, 500: 0.01, 14500: 0.00525, 28500: 0.0005, 30000: 0.0005}
     assert {step: rates.update_lr(step) for step in expected} == pytest.approx(expected)
 
@@ -14,7 +14,7 @@ def test_yoloxs_rates():
     [("cos", {50: 0.5, 100: 0}), ("warmcos", {10: 0.5, 60: 0.5, 100: 0}), ("multistep", {29: 1, 30: 0.1, 60: 0.01})],
 )
 def test_the_other_schedulers(name, expected):
-    rates = RateSchedule(name, peak=1.0, steps=100, warmup_steps=20, milestones=(30, 60))
+    rates = LRScheduler(name, 1.0, 10, 10, warmup_epochs=2, milestones=(3, 6))
     assert {step: rates.update_lr(step) for step in expected} == pytest.approx(expected)
 
 
@@ -26,7 +26,7 @@ def test_short_runs_shrink_their_phases(epochs, phases):
 
 
 def test_the_l1_term_joins_when_mosaic_closes():
-    schedule = Schedule(10, 5, 2, RateSchedule("cos", 1.0, 50))
+    schedule = Schedule(10, 5, 2, LRScheduler("cos", 1.0, 10, 5))
     assert (schedule.mosaic_steps, schedule.at(29).use_l1, schedule.at(30).use_l1) == (30, False, True)
 
 

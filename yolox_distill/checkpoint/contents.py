@@ -40,6 +40,8 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint file as it was read, with its weights under YOLOX's names."""
+
     path: Path
     weights: dict[str, Tensor]  # floating-point tensors are float32, however they were stored
     info: ModelInfo = ModelInfo()
@@ -140,7 +142,7 @@ def description(info: ModelInfo) -> dict[str, Any]:
     """Returns `info` in plain types, as files hold it."""
     architecture = asdict(info.architecture) if info.architecture else None
     if architecture and architecture["backbone"] == Architecture.backbone:
-        del architecture["backbone"]  # Earlier releases do not know the key.
+        del architecture["backbone"]  # Version 1 of the format names only the other backbones.
     return {
         "format_version": FORMAT_VERSION,
         "architecture": architecture,

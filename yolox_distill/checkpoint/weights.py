@@ -1,4 +1,4 @@
-"""From a checkpoint's tensors to a network."""
+"""Reading the architecture from a checkpoint's tensors, and loading them into a network."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -26,14 +26,14 @@ _BATCH_NORM_EPS = 1e-3
 
 
 def can_be_legacy(checkpoint: Checkpoint) -> bool:
-    """Returns whether --legacy applies. The one flag serves the teacher and -c, of which only one may be old."""
+    """Returns whether --legacy applies to this file. It never does to ours, so one run can mix both kinds."""
     if checkpoint.is_ours:
         logger.info(f"--legacy does not apply to {checkpoint.path}, which this trainer saved")
     return not checkpoint.is_ours
 
 
 def normalise_input(network: nn.Module) -> None:
-    """Makes a network that no longer trains take plain pixels, with exactly its old results."""
+    """Makes a frozen --legacy network take BGR pixels from 0 to 255, by normalising them in a hook."""
     entry = getattr(network, "backbone", network)  # a teacher's backbone is also called alone
     device = next(network.parameters()).device
     entry.register_buffer("legacy_statistics", torch.stack([_MEAN, _DEVIATION]).to(device), persistent=False)
@@ -41,7 +41,7 @@ def normalise_input(network: nn.Module) -> None:
 
 
 def for_plain_input(checkpoint: Checkpoint) -> Checkpoint:
-    """Folds the normalisation into the stem, so that what is trained from it is an ordinary YOLOX.
+    """Returns a --legacy checkpoint with its input normalisation folded into the stem, as an ordinary YOLOX's.
 
     Only the stem's outermost outputs change: its zero padding stood for the mean colour, and now stands for black.
     """
@@ -99,7 +99,7 @@ def release_size(checkpoint: Checkpoint) -> tuple[int, int] | None:
 
 
 def load_strictly(network: nn.Module, checkpoint: Checkpoint, remedy: str) -> None:
-    """Loads every tensor, or none."""
+    """Loads the checkpoint into the network, or loads nothing and names the tensors that do not fit."""
     expected = network.state_dict()
     # Either side may have compiled parts.
     own_names = {uncompiled(name): name for name in expected}

@@ -1,4 +1,4 @@
-"""The extension point for distillation methods."""
+"""The classes and helpers from which distillation losses are built, ours and users' alike."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,12 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from yolox_distill.errors import UserError
+from yolox_distill.precision import half_function
 from yolox_distill.structures import Assignment, NetworkSpec, Predictions, Targets
+
+EPSILON = 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
 class DistillContext:
-    """All that a loss may look at, in float32. It can gain fields, so losses never build or unpack one."""
+    """The inputs of a distillation loss, in float32. It can gain fields, so losses never build or unpack one."""
 
     student: Predictions
     teacher_features: tuple[Tensor, ...]
@@ -66,7 +69,7 @@ class DistillLoss(nn.Module):
 
 
 def checked_terms(name: str, loss: DistillLoss, context: DistillContext) -> dict[str, Tensor]:
-    """The loss's terms, as 0-d float32 tensors on the device."""
+    """Runs the loss and returns its terms as 0-d float32 tensors on the device, or says what is wrong with them."""
     returned, device = loss(context), context.targets.boxes.device
     if not isinstance(returned, Mapping) or not returned:
         what = "no terms" if isinstance(returned, Mapping | None) else f"a bare {type(returned).__name__}"
@@ -82,3 +85,49 @@ def checked_terms(name: str, loss: DistillLoss, context: DistillContext) -> dict
             )
         terms[str(term)] = value.to(device, torch.float32)
     return terms
+
+
+def _pointwise(inputs: int, outputs: int) -> nn.Module:
+    return nn.Conv2d(inputs, outputs, 1)
+
+
+class Adapters(nn.Module):
+    """One trained module for each level, by default a 1×1 convolution. They run in half and return float32."""
+
+    def __init__(
+        self, inputs: Sequence[int], outputs: Sequence[int], build: Callable[[int, int], nn.Module] = _pointwise
+    ) -> None:
+        super().__init__()
+        self.levels = nn.ModuleList(half_function(build(*widths)) for widths in zip(inputs, outputs, strict=True))
+
+    def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
+        return [adapter(level).float() for adapter, level in zip(self.levels, features, strict=True)]
+
+
+class AdaptedFeatureLoss(DistillLoss):
+    """Sums `distance` between the student's adapted map and the teacher's over the neck's levels."""
+
+    needs_predictions = False
+    term = "features"
+
+    def __init__(self, student: NetworkSpec, teacher: NetworkSpec) -> None:
+        super().__init__(student, teacher)
+        self.adapters = Adapters(student.widths, teacher.widths)
+
+    def distance(self, student: Tensor, teacher: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, context: DistillContext) -> dict[str, Tensor]:
+        levels = zip(self.adapters(context.student.features), context.teacher_features, strict=True)
+        return {self.term: torch.stack([self.distance(*level) for level in levels]).sum()}
+
+
+def standardise(features: Tensor) -> Tensor:
+    """Gives each channel mean 0 and variance 1 over batch and space.
+
+    The epsilon is inside the root: added to the deviation, it gives huge gradients on a constant channel.
+    """
+    if features.numel() == features.shape[1]:
+        return features * 0
+    # One fused kernel each way, where the formula written out would take a dozen passes.
+    return torch.nn.functional.batch_norm(features, None, None, training=True, eps=EPSILON)

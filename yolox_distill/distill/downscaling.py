@@ -27,6 +27,8 @@ _SMALLEST_SIDE = 1e-3  # in strides
 
 @dataclass(frozen=True)
 class Downscaling:
+    """Shrinks a batch for the student, and moves the teacher's output for the whole batch onto the student's grid."""
+
     student_sizes: Mapping[Size, Size]  # by the size of a batch
     ratio: float  # of the teacher's side to the student's
 

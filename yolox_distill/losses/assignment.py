@@ -70,11 +70,11 @@ def _pool(candidates: Tensor, usable: Tensor, anchors: int) -> tuple[Tensor, Ten
     """Returns every anchor that is some box's candidate, once; which slots are filled; and each candidate's slot."""
     wanted = torch.where(usable, candidates, anchors).flatten(1)
     pairs = torch.arange(wanted.shape[1], device=wanted.device).expand_as(wanted)
-    # Of the pairs that want one anchor, whichever writes last stands for them all.
-    speaker = wanted.new_empty(len(wanted), anchors + 1).scatter_(1, wanted, pairs).gather(1, wanted)
-    speakers, filled, slot = pack((speaker == pairs) & usable.flatten(1), min(anchors, wanted.shape[1]))
-    slots = torch.where(usable, slot.gather(1, speaker).view_as(usable), 0)
-    return candidates.flatten(1).gather(1, speakers), filled, slots
+    # Of the pairs that want one anchor, whichever writes last represents them all.
+    leader = wanted.new_empty(len(wanted), anchors + 1).scatter_(1, wanted, pairs).gather(1, wanted)
+    leaders, filled, slot = pack((leader == pairs) & usable.flatten(1), min(anchors, wanted.shape[1]))
+    slots = torch.where(usable, slot.gather(1, leader).view_as(usable), 0)
+    return candidates.flatten(1).gather(1, leaders), filled, slots
 
 
 def _class_cost(predictions: Predictions, pool: Tensor, slots: Tensor, classes: Tensor) -> Tensor:

@@ -32,25 +32,19 @@ def stage_maps(stages: Mapping[str, Tensor] | Sequence[Tensor]) -> list[Tensor]:
 
 
 class CSPDarknet(StagedBackbone):
-    """YOLOX's backbone. `dep_mul` and `wid_mul` are YOLOX's names for `depth` and `width`."""
+    """YOLOX's backbone. `dep_mul` and `wid_mul` are YOLOX's names for the Exp's `depth` and `width`."""
 
     def __init__(
         self,
-        depth: float | None = None,
-        width: float | None = None,
+        dep_mul: float,
+        wid_mul: float,
         out_features: Sequence[str] = NECK_INPUTS,
         depthwise: bool = False,
         act: str = "silu",
-        *,
-        dep_mul: float | None = None,
-        wid_mul: float | None = None,
     ) -> None:
-        depth, width = depth if dep_mul is None else dep_mul, width if wid_mul is None else wid_mul
-        if depth is None or width is None:
-            raise TypeError("CSPDarknet needs a depth and a width")
         super().__init__()
         self.out_features = tuple(out_features)
-        base, repeats = scaled_width(64, width), scaled_depth(depth)
+        base, repeats = scaled_width(64, wid_mul), scaled_depth(dep_mul)
 
         def stage(channels: int, bottlenecks: int, last: bool = False) -> nn.Sequential:
             return nn.Sequential(

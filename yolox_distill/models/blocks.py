@@ -1,6 +1,7 @@
 """The layers that backbone, neck and head are made of, and folding their BatchNorm for inference."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,7 @@ def get_activation(name: str = "silu", inplace: bool = True) -> nn.Module:
 
 
 def scaled_width(channels: int, width: float) -> int:
-    """Rounds the stem and scales the rest from it, so that the stages fit together at any width."""
+    """Returns `channels` at this width. It rounds the stem and scales the rest from that, so that the stages fit."""
     return channels * int(64 * width) // 64
 
 
@@ -41,7 +42,7 @@ def scaled_depth(depth: float) -> int:
 
 
 class BaseConv(nn.Module):
-    """Convolution, BatchNorm, activation."""
+    """A convolution followed by BatchNorm and an activation."""
 
     def __init__(
         self,
@@ -99,15 +100,6 @@ class Bottleneck(nn.Module):
         self.conv1 = BaseConv(in_channels, inner, 1, act=act)
         self.conv2 = conv3x3(inner, out_channels, 1, depthwise, act)
         self.use_add = shortcut and in_channels == out_channels
-
-    @property
-    def shortcut(self) -> bool:
-        """`use_add`, which is YOLOX's name, under the name of the argument."""
-        return self.use_add
-
-    @shortcut.setter
-    def shortcut(self, value: bool) -> None:
-        self.use_add = value
 
     def forward(self, x: Tensor) -> Tensor:
         branch = self.conv2(self.conv1(x))
@@ -190,16 +182,23 @@ class Focus(nn.Module):
         return self.conv(stacked.permute(0, 3, 1, 2))
 
 
+def plain_blocks(network: nn.Module) -> list[Any]:
+    """Returns the network's `BaseConv` blocks, except those in which a user has replaced `forward` or `conv`."""
+    blocks = (block for block in network.modules() if isinstance(block, BaseConv))
+    return [block for block in blocks if type(block).forward is BaseConv.forward and type(block.conv) is nn.Conv2d]
+
+
 def fold_batch_norm(network: nn.Module) -> None:
     """Folds each BatchNorm into its convolution, in place. Blocks that a user has changed keep theirs."""
-    for block in list(network.modules()):
-        if not (isinstance(block, BaseConv) and type(block).forward is BaseConv.forward):
-            continue
-        conv, norm = block.conv, block.bn
-        if type(conv) is not nn.Conv2d or type(norm) is not nn.BatchNorm2d:
-            continue
-        if norm.running_mean is not None and norm.running_var is not None:
-            conv.weight, conv.bias = fuse_conv_bn_weights(
-                conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-            )
+    for block in plain_blocks(network):
+        if type(block.bn) is nn.BatchNorm2d and block.bn.running_mean is not None:
+            block.conv.weight, block.conv.bias = folded_weights(block)
             block.bn = nn.Identity()
+
+
+def folded_weights(block: Any) -> tuple[Tensor, Tensor]:
+    """Returns the weight and the bias of the one convolution that equals a block's convolution and BatchNorm."""
+    conv, norm = block.conv, block.bn
+    return fuse_conv_bn_weights(
+        conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+    )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolox_distill.models.blocks import BaseConv
+from yolox_distill.models.blocks import plain_blocks
 
 _WIDE_FILTER = 256  # weights; past this many, the same step on each would turn a filter of fixed norm too far
 _SAFE_VARIANCE = 2.0**14  # a quarter of float16's largest number
@@ -20,7 +20,7 @@ _SAFE_VARIANCE = 2.0**14  # a quarter of float16's largest number
 @torch.no_grad()
 def normalise_filters(network: nn.Module, norm: float) -> None:
     """Gives this norm to each filter that will be trained, or more to a wide one."""
-    for block in _plain_blocks(network):
+    for block in _scalable_blocks(network):
         filters = block.conv.weight.flatten(1)
         if block.conv.weight.requires_grad:
             lengths = filters.double().norm(dim=1)
@@ -33,18 +33,17 @@ def normalise_filters(network: nn.Module, norm: float) -> None:
 def within_half_range(network: nn.Module) -> nn.Module:
     """Returns a copy whose BatchNorm statistics fit float16, for tools that cast a whole network with `.half()`."""
     network = copy.deepcopy(network)
-    for block in _plain_blocks(network):
+    for block in _scalable_blocks(network):
         _scale(block, (_SAFE_VARIANCE / block.bn.running_var.double()).sqrt().clamp(max=1))
     return network
 
 
-def _plain_blocks(network: nn.Module) -> Iterator[Any]:
+def _scalable_blocks(network: nn.Module) -> Iterator[Any]:
     """Yields the blocks in which nothing but an ordinary BatchNorm sees the convolution's output."""
-    for block in network.modules():
-        if isinstance(block, BaseConv) and type(block).forward is BaseConv.forward and type(block.conv) is nn.Conv2d:
-            norm = block.bn
-            if type(norm) is nn.BatchNorm2d and norm.affine and norm.track_running_stats and block.conv.bias is None:
-                yield block
+    for block in plain_blocks(network):
+        norm = block.bn
+        if type(norm) is nn.BatchNorm2d and norm.affine and norm.track_running_stats and block.conv.bias is None:
+            yield block
 
 
 def _scale(block: Any, factors: Tensor) -> None:

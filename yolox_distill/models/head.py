@@ -17,7 +17,7 @@ Layer = Callable[[Tensor], Tensor]
 class YOLOXHead(nn.Module):
     """Maps the neck's feature maps to raw boxes, objectness and class logits."""
 
-    n_anchors = 1  # in each cell; older subclasses size their outputs by it
+    n_anchors = 1  # in each cell; users' subclasses of YOLOX's head size their outputs by it
 
     def __init__(
         self,

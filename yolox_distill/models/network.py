@@ -44,7 +44,7 @@ class YOLOX(nn.Module):
 
 @dataclass(frozen=True)
 class Architecture:
-    """All that is needed to build a standard YOLOX."""
+    """The values from which a standard YOLOX is built."""
 
     depth: float
     width: float
@@ -70,11 +70,12 @@ class Architecture:
         if self.backbone == "darknet53":
             return f"Darknet53 (-n yolov3), {self.num_classes} classes"
         kind = ", depthwise" if self.depthwise else ""
-        return f"depth {self.depth:g}, width {self.width:g}{kind}, {self.num_classes} classes"
+        act = "" if self.act == Architecture.act else f", {self.act}"
+        return f"depth {self.depth:g}, width {self.width:g}{kind}{act}, {self.num_classes} classes"
 
 
 def describe(network: nn.Module, size: tuple[int, int]) -> NetworkSpec:
-    """Finds widths, strides and classes by running one blank image, so that custom networks need say nothing."""
+    """Returns a network's widths, strides and class count, which it finds by running one blank image."""
     modes = [(module, module.training) for module in network.modules()]
     network.eval()
     with torch.enable_grad():  # to see which stages are frozen
@@ -107,7 +108,7 @@ def check_strides(output: Predictions, size: Sequence[int]) -> None:
 
 
 def spec_of(output: Predictions, size: Sequence[int] | None = None) -> NetworkSpec:
-    """Returns what `output` shows of its network. With the `size` of the input, it also checks the strides."""
+    """Returns the widths, strides and class count in `output`. Given the input's `size`, it checks the strides."""
     if size:
         check_strides(output, size)
     widths, branch_widths = (
@@ -118,7 +119,7 @@ def spec_of(output: Predictions, size: Sequence[int] | None = None) -> NetworkSp
 
 
 def to_channels_last(module: nn.Module) -> None:
-    """Unlike `module.to(memory_format=...)`, this also takes custom layers with five-dimensional weights."""
+    """Stores the convolutions' weights channels last. `module.to` would refuse five-dimensional weights."""
     for parameter in module.parameters():
         if parameter.dim() == 4:
             parameter.data = parameter.data.to(memory_format=torch.channels_last)

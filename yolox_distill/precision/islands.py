@@ -110,12 +110,15 @@ def new_graph_nodes(tensors: Iterable[torch.Tensor], seen: set[Any]) -> list[Any
 
 @dataclass(frozen=True)
 class IslandSearch:
+    """The layers that were pinned to float32, and the records of a float32 pass and of the last pass in half."""
+
     islands: Mapping[str, str]  # why each new island was needed, by path
     float32: LayerWatch
     half: LayerWatch
 
 
 def random_state_kept(device: torch.device) -> AbstractContextManager[None]:
+    """Returns a context that restores torch's random state, on the CPU and on this device, when it ends."""
     return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
 
 

@@ -21,7 +21,10 @@ class _FlatCopies:
 
 
 class BufferGuard:
-    """Call `save` before the forward pass, `still_finite` after it, and `restore_unless` last."""
+    """Undoes what a skipped step wrote to a module's buffers.
+
+    Call `save` before the forward pass, `still_finite` after it, and `restore_unless` last.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         by_dtype = sorted(module.buffers(), key=lambda buffer: str(buffer.dtype))
@@ -32,7 +35,7 @@ class BufferGuard:
             torch._foreach_copy_(group.before_views, group.buffers)
 
     def still_finite(self, otherwise_good: Tensor) -> Tensor:
-        """A running variance can become infinite while outputs and gradients stay finite."""
+        """Returns `otherwise_good`, unless a buffer has overflowed, as a variance can while the loss stays finite."""
         good = otherwise_good
         for group in self._groups:
             torch._foreach_copy_(group.after_views, group.buffers)
@@ -47,5 +50,5 @@ class BufferGuard:
 
 
 def is_finite(tensor: Tensor) -> Tensor:
-    """`Tensor.isfinite` in half the kernel launches."""
+    """Returns what `Tensor.isfinite` does, in half the kernel launches."""
     return tensor.abs() < torch.inf

@@ -11,7 +11,10 @@ def _floating_state(network: nn.Module) -> list[Tensor]:
 
 
 class Ema:
-    """Decays by `decay × (1 − exp(−updates / ramp))`, so that it follows a young network closely."""
+    """A copy of the student that holds the moving average of its weights and statistics.
+
+    The decay is `decay × (1 − exp(−updates / ramp))`, so that the copy follows a young network closely.
+    """
 
     def __init__(self, student: nn.Module, decay: float, ramp: float) -> None:
         self.network = copy.deepcopy(student).eval().requires_grad_(False)
@@ -24,7 +27,7 @@ class Ema:
         self.updates = torch.zeros((), dtype=torch.int64, device=self._averages[0].device)
 
     def update(self, good: Tensor) -> None:
-        """Changes nothing unless `good`. The student must be finite either way."""
+        """Moves the average towards the student if the step was `good`. The student must be finite either way."""
         self.updates += good
         weight = (1 + self.decay * torch.expm1(self.updates / -self.ramp)) * good
         moves = torch._foreach_sub(self._sources, self._averages)

@@ -32,6 +32,8 @@ _held: set[Path] = set()  # lockf lets a process take its own lock twice
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of one run, and the paths of the files in it."""
+
     path: Path
 
     @property
@@ -64,7 +66,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The lock lies beside the folder, since the folder may be moved. It ends with the process."""
+        """Keeps other runs out of the folder. The lock file lies beside it, since the folder may be moved."""
         lock = self.path.absolute().with_name(f".{self.path.name}.lock")
         busy = UserError(f"Another run is writing to {self.path}. Stop it, or name this one with -expn.")
         if lock in _held:
@@ -117,7 +119,7 @@ class RunFolder:
 
 
 class RunLog:
-    """A run that is refused leaves no trace, so lines are held back until `open`."""
+    """Copies the log into the run folder. Lines are held back until `open`, so a refused run leaves no trace."""
 
     def __init__(self) -> None:
         self._held: list[str] = []

@@ -29,14 +29,14 @@ from yolox_distill.training.trainer import Trainer
 
 # More skipped steps in a row than a loss scale backing off explains.
 _SUSPECT_STREAK = 5
-# Of the teacher's AP, with the whole run ahead. A student so near will pass it unaided, but only level off if taught.
-_GAIN_TO_COME = 0.1
+# A student within this share of its teacher's AP at the start of a run will pass it unaided, but level off if taught.
+_OVERTAKING_MARGIN = 0.1
 _STEPS_BETWEEN_EXCHANGES = 5  # of signals, for which every rank waits on the slowest
 
 
 @dataclass(frozen=True)
 class TeacherScore:
-    """The teacher's validation AP, for the student to be held against."""
+    """The teacher's validation AP, and the function that scores the student on the same images to compare."""
 
     ap: float
     evaluate: Callable[[nn.Module], Scores]  # on the images that gave that AP
@@ -45,6 +45,8 @@ class TeacherScore:
 
 @dataclass(frozen=True)
 class LoopSettings:
+    """When the loop logs, validates, saves and stops, and what it writes into checkpoints."""
+
     seed: int
     print_interval: int = 10  # steps
     eval_interval: int = 10  # epochs
@@ -65,6 +67,8 @@ class LoopSettings:
 
 @dataclass
 class Progress:
+    """How far a run has come. It is saved in the latest checkpoint."""
+
     step: int = 0  # finished steps, skipped ones included
     ap: float | None = None  # at the last evaluation
     best_ap: float | None = None
@@ -75,6 +79,8 @@ class Progress:
 
 
 class TrainingLoop:
+    """Runs a trainer's steps over the schedule, and logs, validates and saves between them."""
+
     def __init__(
         self,
         trainer: Trainer,
@@ -147,7 +153,7 @@ class TrainingLoop:
         return replace(plan, distill_scale=0.0, measure_shares=False) if self._loader_after_overtaking() else plan
 
     def _seed_step(self, step: int) -> None:
-        """Dropout and random masks then depend on the step alone, so resuming needs no random state."""
+        """Seeds torch from the step number, so that resuming needs no random state for dropout or random masks."""
         seed = int(np.random.SeedSequence([self.settings.seed, step, self.world.rank]).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self.trainer.precision.device.type == "cuda":
@@ -217,6 +223,7 @@ class TrainingLoop:
         return scores
 
     def _look_for_overtaking(self, validation: Scores | None) -> None:
+        """Notes when the student's AP first reaches the teacher's, which ends the default recipe's distillation."""
         teacher_score, stops = self.settings.teacher_score, self.settings.loader_after_overtaking is not None
         if teacher_score is None or self.progress.overtook_at is not None or not (validation or stops):
             return
@@ -225,7 +232,7 @@ class TrainingLoop:
             if validation and teacher_score.is_whole_split
             else teacher_score.evaluate(self.trainer.deployable())
         ).ap
-        margin = _GAIN_TO_COME * (1 - self.progress.step / self.schedule.steps) if stops else 0.0
+        margin = _OVERTAKING_MARGIN * (1 - self.progress.step / self.schedule.steps) if stops else 0.0
         if ap <= teacher_score.ap * (1 - margin):
             return
         self.progress.overtook_at = self.progress.step

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from yolox_distill.distill.base import DistillContext, DistillLoss, checked_terms
 from yolox_distill.distill.downscaling import Downscaling
-from yolox_distill.distill.pseudo_labels import with_pseudo_labels
+from yolox_distill.distill.prediction_losses import with_pseudo_labels
 from yolox_distill.distill.teachers.frozen import TeacherOutput
 from yolox_distill.errors import UserError
 from yolox_distill.losses import detection_loss, simota
-from yolox_distill.models.batch_counts import stop_counting_batches
+from yolox_distill.models.fast_paths import stop_counting_batches
 from yolox_distill.precision import float32_region
 from yolox_distill.structures import Assignment, Predictions, Targets
 from yolox_distill.training.shares import NeckGradients, ShareKeeper, neck_gradients
@@ -24,6 +24,8 @@ Terms = dict[str, Tensor]
 
 
 class Losses(NamedTuple):
+    """The loss terms of one forward pass, and the student's maps at which their gradients can be compared."""
+
     terms: dict[str, Terms]  # weighted 0-d float32 tensors on the device, by the name of their loss
     neck: tuple[Tensor, ...]  # the student's maps
     stages: tuple[Tensor, ...]  # and its backbone's
@@ -125,7 +127,7 @@ def _context(student: Predictions, teacher: TeacherOutput, targets: Targets, ass
 
 
 def all_terms(losses: Mapping[str, Terms]) -> Terms:
-    """The terms of all losses under their own names, after their sum."""
+    """Returns the terms of all losses in one dict, with their sum first, under `TOTAL`."""
     terms: Terms = {}
     owners = {TOTAL: "the sum of all terms"}
     for name, own_terms in losses.items():

@@ -29,7 +29,7 @@ _TRACKED_PICTURES = 50
 
 
 @dataclass(frozen=True)
-class Reading:
+class MeterReading:
     means: dict[str, float]  # over the good steps since the last reading, and over the ranks
     skipped: int  # in the whole run
     streak: int  # skipped steps in a row, up to now
@@ -37,6 +37,8 @@ class Reading:
 
 
 class StepMeter:
+    """Sums the steps' results on the device, so that the host waits only when it reads their means."""
+
     def __init__(self, device: torch.device, world: World) -> None:
         self._device, self._world = device, world
         # By the names in a step's result, which vary over a run: their sums, then their count.
@@ -53,7 +55,7 @@ class StepMeter:
         self._skipped += bad
         self._streak = (self._streak + 1) * bad
 
-    def read(self, loss_scale: Tensor) -> Reading:
+    def read(self, loss_scale: Tensor) -> MeterReading:
         """Returns the means since the last reading, in one host synchronisation. Every rank must call it."""
         totals: dict[str, float] = {}
         counts: dict[str, float] = {}
@@ -66,7 +68,7 @@ class StepMeter:
                 totals[name], counts[name] = totals.get(name, 0) + value, counts.get(name, 0) + count
         self._sums = {}
         means = {name: total / counts[name] for name, total in totals.items() if counts[name]}
-        return Reading(means, int(skipped), int(streak), scale)
+        return MeterReading(means, int(skipped), int(streak), scale)
 
     def streak(self) -> int:
         return int(self._streak)
@@ -140,7 +142,7 @@ class Monitor:
         self._window_steps += 1
         self._bar.update(self._task, completed=step, description=self._epoch(step))
 
-    def report_steps(self, step: int, reading: Reading, rate: float, size: Sequence[int]) -> None:
+    def report_steps(self, step: int, reading: MeterReading, rate: float, size: Sequence[int]) -> None:
         # The reading has waited for the device, and that time belongs to these steps.
         self._tick()
         speed = self._window_steps * self._batch_size / self._window_time

@@ -9,7 +9,7 @@ from torch.optim import SGD, AdamW, Optimizer
 
 
 def parameter_groups(module: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    """Normalisation scales, decayed weights and biases: YOLOX's three groups, in its order."""
+    """Returns YOLOX's three groups, in its order: normalisation scales, decayed weights and biases."""
     scales, weights, biases = list[Tensor](), list[Tensor](), list[Tensor]()
     for name, parameter in module.named_parameters():
         (weights if parameter.dim() > 1 else biases if name.endswith("bias") else scales).append(parameter)
@@ -18,7 +18,7 @@ def parameter_groups(module: nn.Module, weight_decay: float) -> list[dict[str, A
 
 
 def build_optimizer(name: str, module: nn.Module, rate: float, momentum: float, weight_decay: float) -> Optimizer:
-    """Fused, because only a fused optimizer can skip a step without the host reading the flag."""
+    """Returns SGD or AdamW, fused, because only a fused optimizer can skip a step without the host waiting."""
     groups = parameter_groups(module, weight_decay)
     if name == "adamw":
         return AdamW(groups, rate, betas=(momentum, 0.999), fused=True)
@@ -30,7 +30,7 @@ def optimized_parameters(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def lay_out_state(optimizer: Optimizer) -> None:
-    """Mends two traps of the fused kernels; call it again after loading a state.
+    """Creates and lays out the optimizer's state as its fused kernels need. Call it again after loading a state.
 
     Fused SGD leaves its momentum uninitialised when the first step is skipped, and raises when a parameter
     gets its first gradient late. On a CPU, a buffer laid out unlike its weight gives wrong updates in silence.
@@ -74,7 +74,7 @@ def _fits(entry: dict[str, Any], parameter: Tensor) -> bool:
 
 
 def forget_gradients(optimizer: Optimizer) -> None:
-    """Starts Adam's averages afresh. For a thousand steps they would shrink each update by gradients that are gone."""
+    """Zeroes Adam's averages, in which a loss that has stopped would shrink the updates for a thousand steps."""
     for state in optimizer.state.values():
         if "exp_avg_sq" in state and isinstance(state.get("step"), Tensor):
             torch._foreach_zero_([value for value in state.values() if isinstance(value, Tensor)])

@@ -47,11 +47,12 @@ class Pictures:
         cells = draw_batch(batch, self._classes, _SIDE, _COLUMNS * _ROWS)
         return self._save("first_batch", sheet(in_rows(cells, _COLUMNS)))
 
-    def validation(self, student: Predict) -> Path | None:
-        """Draws the validation sheet, if any of its images can be read. The student runs in float32, as when scored."""
+    def validation(self, network: Predict) -> Path | None:
+        """Draws the validation sheet, if any of its images can be read. The network runs in float32, as when scored."""
         if not self._images:
             return None
-        columns = self._fixed_columns | {"student": self._seen_by(student, Precision(self._precision.device))}
+        heading = "student" if self._teacher else "predictions"
+        columns = self._fixed_columns | {heading: self._seen_by(network, Precision(self._precision.device))}
         return self._save("validation", sheet(list(zip(*columns.values(), strict=True)), list(columns)))
 
     @cached_property

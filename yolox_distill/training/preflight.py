@@ -29,11 +29,13 @@ _COMPARED_IMAGES = 4
 _COPIES_OF_WEIGHTS = 3  # that a run holds and the check does not: Adam's two averages and the EMA
 _EVERY_TERM = StepPlan(0.0, use_l1=True, distill_scale=1.0)
 _FLOAT16_LIMIT = torch.finfo(torch.float16).max
-_ISLAND_SETTINGS = {"teacher": "teacher_fp32_modules", "student": "fp32_modules"}
+_ISLAND_SETTINGS = {"teacher": "teacher_fp32_modules", "student": "fp32_modules", "network": "fp32_modules"}
 
 
 @dataclass(frozen=True)
 class Preflight:
+    """The findings of the check before the first step."""
+
     precision: Precision
     float32_terms: Mapping[str, float]
     half_terms: Mapping[str, float]
@@ -61,11 +63,13 @@ class Preflight:
 
 
 class _Trial:
-    """One batch through teacher, student and losses, forward and backward, leaving `.grad` alone."""
+    """A trial pass of one batch through teacher, student and losses, forward and backward. It sets no `.grad`."""
 
     def __init__(self, model: TrainingModel, teacher: BaseTeacher | None, batch: Batch, plan: StepPlan) -> None:
         self.model, self.teacher, self.batch, self.plan = model, teacher, batch, plan
-        self.root = layers_by_role(model, teacher)
+        # Messages name a layer by its path in here. Without a teacher there is no student to speak of.
+        roles = {"teacher": teacher.network, **dict(model.named_children())} if teacher else {"network": model.student}
+        self.root = nn.ModuleDict(roles)
         self.terms: dict[torch.dtype, dict[str, float]] = {}
 
     def __call__(self, precision: Precision) -> None:
@@ -96,11 +100,6 @@ class _Trial:
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         gradients = torch.autograd.grad(total * scale, trained, retain_graph=True, allow_unused=True)
         return math.isfinite(largest_magnitude(gradient for gradient in gradients if gradient is not None))
-
-
-def layers_by_role(model: TrainingModel, teacher: BaseTeacher | None) -> nn.Module:
-    """Gives every layer of a run one path, which starts with `teacher`, `student` or `distill`."""
-    return nn.ModuleDict({**({"teacher": teacher.network} if teacher else {}), **dict(model.named_children())})
 
 
 def preflight(
@@ -138,15 +137,8 @@ def preflight(
     precision.autotune(steps_per_size)  # The passes so far had shapes of their own, and the next has training's.
     fullest = replace(_EVERY_TERM, measure_shares=measures_shares)
     loss_scale = _try_whole_batch(_Trial(model, teacher, batch, fullest), precision)
-    terms = trial.terms
-    return Preflight(
-        precision,
-        terms[torch.float32],
-        terms[precision.dtype],
-        search.float32.peaks,
-        search.islands,
-        loss_scale,
-    )
+    float32_terms, half_terms = trial.terms[torch.float32], trial.terms[precision.dtype]
+    return Preflight(precision, float32_terms, half_terms, search.float32.peaks, search.islands, loss_scale)
 
 
 def diagnose(
@@ -179,7 +171,7 @@ def _remedy(layer: str | None, precision: Precision) -> str:
     lower_rate = "lower basic_lr_per_img or max_grad_norm"
     if precision.is_half and role in _ISLAND_SETTINGS and path:
         wider = "--bf16" if precision.dtype == torch.float16 else "float32"
-        also = f", or {lower_rate}" if role == "student" else ""
+        also = f", or {lower_rate}" if role != "teacher" else ""
         return f"Add {path!r} to {_ISLAND_SETTINGS[role]}, or use {wider}{also}."
     return f"Check that layer's arithmetic, or {lower_rate}."
 
@@ -187,7 +179,7 @@ def _remedy(layer: str | None, precision: Precision) -> str:
 def _check_connected(losses: Mapping[str, Terms], student: nn.Module) -> None:
     trained = {id(parameter) for parameter in student.parameters() if parameter.requires_grad}
     if not trained:
-        raise UserError("Every weight of the student is frozen, so there is nothing to train. Freeze fewer.")
+        raise UserError("Every weight of the network is frozen, so there is nothing to train. Freeze fewer.")
 
     def reaches_student(term: Tensor) -> bool:
         return any(id(getattr(node, "variable", None)) in trained for node in new_graph_nodes([term], set()))

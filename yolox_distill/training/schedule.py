@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Protocol
 
 from torch import Tensor
@@ -21,32 +21,43 @@ class RateScheduler(Protocol):
         """Returns the learning rate of step number `step`, counted from 1."""
 
 
-@dataclass(frozen=True)
-class RateSchedule:
-    """YOLOX's schedules, under its names."""
+@dataclass
+class LRScheduler:
+    """YOLOX's learning-rate schedules, under its names and with its arguments. `lr` is the peak."""
 
     name: str
-    peak: float
-    steps: int
-    warmup_steps: int = 0
-    warmup_start: float = 0.0
-    closing_steps: int = 0
-    floor_ratio: float = 0.05
-    milestones: tuple[int, ...] = ()
+    lr: float
+    iters_per_epoch: int
+    total_epochs: int
+    _: KW_ONLY
+    warmup_epochs: float = 0.0
+    warmup_lr_start: float = 0.0
+    no_aug_epochs: int = 0
+    min_lr_ratio: float = 0.2
+    milestones: Sequence[int] = ()  # epochs
     gamma: float = 0.1
 
+    def __post_init__(self) -> None:
+        if self.name not in RATE_SCHEDULES:
+            raise UserError(f"There is no scheduler {self.name!r}. {suggestion(self.name, RATE_SCHEDULES)}")
+        if self.name == "multistep" and not self.milestones:
+            raise UserError("The scheduler 'multistep' needs milestones: the epochs at which the learning rate drops.")
+
     def update_lr(self, step: int) -> float:
+        steps = self.total_epochs * self.iters_per_epoch
         if self.name == "multistep":
-            return self.peak * self.gamma ** sum(step >= milestone for milestone in self.milestones)
+            return self.lr * self.gamma ** sum(step >= epoch * self.iters_per_epoch for epoch in self.milestones)
         if self.name == "cos":
-            return self.peak * _falling_cosine(step / self.steps)
+            return self.lr * _falling_cosine(step / steps)
+        warmup_epochs, closing_epochs = fit_phases(self.total_epochs, self.warmup_epochs, self.no_aug_epochs)
+        warmup_steps, closing_steps = round(warmup_epochs * self.iters_per_epoch), closing_epochs * self.iters_per_epoch
         yolox = self.name == "yoloxwarmcos"
-        if step <= self.warmup_steps:
-            progress = step / self.warmup_steps
-            return self.warmup_start + (self.peak - self.warmup_start) * (progress**2 if yolox else progress)
-        floor, end = (self.peak * self.floor_ratio, self.steps - self.closing_steps) if yolox else (0.0, self.steps)
-        progress = min((step - self.warmup_steps) / max(end - self.warmup_steps, 1), 1.0)
-        return floor + (self.peak - floor) * _falling_cosine(progress)
+        if step <= warmup_steps:
+            progress = step / warmup_steps
+            return self.warmup_lr_start + (self.lr - self.warmup_lr_start) * (progress**2 if yolox else progress)
+        floor, end = (self.lr * self.min_lr_ratio, steps - closing_steps) if yolox else (0.0, steps)
+        progress = min((step - warmup_steps) / max(end - warmup_steps, 1), 1.0)
+        return floor + (self.lr - floor) * _falling_cosine(progress)
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,8 @@ class StepPlan:
 
 @dataclass(frozen=True)
 class Schedule:
+    """The length and the phases of a run, with its learning rate and distillation weight at each step."""
+
     steps_per_epoch: int
     epochs: int
     closing_epochs: int  # without mosaic or mixup, and with the L1 term
@@ -96,11 +109,11 @@ class Schedule:
         return (self.epochs - self.closing_epochs) * self.steps_per_epoch
 
     def epoch_of(self, step: int) -> int:
-        """The epoch that step number `step` belongs to; both count from 1."""
+        """Returns the epoch that step number `step` belongs to; both count from 1."""
         return math.ceil(step / self.steps_per_epoch)
 
     def at(self, step: int) -> StepPlan:
-        """The plan for the step that follows `step` finished ones."""
+        """Returns the plan for the step that follows `step` finished ones."""
         scale = self.distillation.scale(step, self.steps)
         interval = self.distillation.share_interval
         measure_shares = bool(scale and interval) and step % interval == 0
@@ -108,40 +121,8 @@ class Schedule:
 
 
 def fit_phases(epochs: int, warmup_epochs: float, closing_epochs: int) -> tuple[float, int]:
-    """Shrinks warm-up and closing phase alike until they leave half of a short run for the rest."""
+    """Returns the epochs of warm-up and closing phase, shrunk alike until they take at most half of the run."""
     shrink = epochs / 2 / max(warmup_epochs + closing_epochs, epochs / 2)
     keeps_one = closing_epochs > 0 and epochs > 1
     closing = max(int(closing_epochs * shrink), keeps_one)
     return warmup_epochs * shrink, int(closing)
-
-
-def rate_schedule(
-    name: str,
-    lr: float,
-    iters_per_epoch: int,
-    total_epochs: int,
-    *,
-    warmup_epochs: float = 0.0,
-    warmup_lr_start: float = 0.0,
-    no_aug_epochs: int = 0,
-    min_lr_ratio: float = 0.2,
-    milestones: Sequence[int] = (),
-    gamma: float = 0.1,
-) -> RateSchedule:
-    """Returns a learning-rate schedule from the arguments of YOLOX's `LRScheduler`, which count in epochs."""
-    if name not in RATE_SCHEDULES:
-        raise UserError(f"There is no scheduler {name!r}. {suggestion(name, RATE_SCHEDULES)}")
-    if name == "multistep" and not milestones:
-        raise UserError("The scheduler 'multistep' needs milestones: the epochs at which the learning rate drops.")
-    warmup_epochs, closing_epochs = fit_phases(total_epochs, warmup_epochs, no_aug_epochs)
-    return RateSchedule(
-        name,
-        peak=lr,
-        steps=total_epochs * iters_per_epoch,
-        warmup_steps=round(warmup_epochs * iters_per_epoch),
-        warmup_start=warmup_lr_start,
-        closing_steps=closing_epochs * iters_per_epoch,
-        floor_ratio=min_lr_ratio,
-        milestones=tuple(epoch * iters_per_epoch for epoch in milestones),
-        gamma=gamma,
-    )

@@ -11,7 +11,7 @@ _FACTOR_RANGE = (1e-6, 1e6)
 
 
 class NeckGradients(NamedTuple):
-    """Norms, in units of the loss scale."""
+    """The norms of the gradients that reach the student's neck, times the loss scale."""
 
     of_terms: dict[str, Tensor]
     of_losses: Tensor  # in the order of the losses, the detection loss first
@@ -22,7 +22,7 @@ class NeckGradients(NamedTuple):
 
 
 def neck_gradients(losses: Mapping[str, Mapping[str, Tensor]], neck: Sequence[Tensor], scale: Tensor) -> NeckGradients:
-    """One short backward pass a term. It leaves the graph and every `.grad` as they are.
+    """Measures each term's gradient at the maps `neck`, by a short backward pass that changes no `.grad`.
 
     `neck` includes the backbone's maps, for the losses that enter there.
     """
@@ -60,7 +60,7 @@ class ShareKeeper(nn.Module):
         self.register_buffer("adjusted", torch.zeros((), dtype=torch.bool))
 
     def adjust(self, norms: Tensor, distill_scale: float | Tensor, good: Tensor) -> None:
-        """`norms` is `NeckGradients.of_losses`. The schedule's `distill_scale` still applies on top."""
+        """Updates the factors from `NeckGradients.of_losses`. The schedule's `distill_scale` applies on top."""
         good = good & (norms[0] > 0)  # Unlabelled images alone give nothing to measure against.
         pairs = zip(self.ratios, norms[1:], strict=True)
         wanted = torch.stack([own if ratio is None else norms[0] * ratio * distill_scale for ratio, own in pairs])

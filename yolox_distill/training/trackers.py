@@ -18,7 +18,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import RecordWriter
 
-from yolox_distill.atomic import replacing, write_whole
+from yolox_distill.atomic import write_whole
 from yolox_distill.errors import UserError, require
 from yolox_distill.training.folder import RunFolder
 
@@ -28,6 +28,8 @@ _MLFLOW_LONGEST_NAME, _MLFLOW_LONGEST_VALUE = 240, 6000
 
 
 class Tracker(Protocol):
+    """A destination for a run's figures and pictures."""
+
     def log(self, step: int, values: Mapping[str, float]) -> None: ...
 
     def log_picture(self, step: int, file: Path) -> None:
@@ -48,7 +50,7 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 class _LastSteps(dict[str, int]):
-    """The last step at which a tracker got each figure. It would draw a second value beside the first."""
+    """The last step at which each figure was sent, so that no tracker draws two values for one step."""
 
     def take_new(self, step: int, values: Mapping[str, float]) -> dict[str, float]:
         """Returns the figures that the tracker lacks at this step, and counts them as sent."""
@@ -62,8 +64,7 @@ class JsonLinesTracker:
 
     def __init__(self, path: Path, start: int) -> None:
         kept = [record for record in read_metrics(path) if start and record["step"] <= start]
-        with replacing(path) as draft:
-            draft.write_bytes("".join(f"{json.dumps(record)}\n" for record in kept).encode())
+        write_whole(path, "".join(f"{json.dumps(record)}\n" for record in kept).encode())
         self._file = path.open("ab")
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
@@ -78,7 +79,7 @@ class JsonLinesTracker:
 
 
 class TensorBoardTracker:
-    """Writes TensorBoard's events itself: SummaryWriter's thread would end in a traceback on a full disk."""
+    """Writes TensorBoard's events in the calling thread. `SummaryWriter`'s own dies in a traceback on a full disk."""
 
     def __init__(self, folder: Path, start: int) -> None:
         folder.mkdir(exist_ok=True)
@@ -211,7 +212,7 @@ class WandbTracker:
         self._run.finish(exit_code=0 if finished else 1)
 
 
-class _Expendable:
+class _FailSafeTracker:
     """Keeps the failures of a tracker from ending the run, whose own record is metrics.jsonl."""
 
     def __init__(self, name: str, start: Callable[[], Tracker]) -> None:
@@ -272,7 +273,7 @@ def open_trackers(
             return _REMOTE[name](folder.path, settings, upload_pictures)
         return TensorBoardTracker(folder.path / "tensorboard", start)
 
-    trackers: list[Tracker] = [JsonLinesTracker(folder.metrics, start), _Expendable(name, start_chosen)]
+    trackers: list[Tracker] = [JsonLinesTracker(folder.metrics, start), _FailSafeTracker(name, start_chosen)]
     try:
         yield trackers
     except BaseException:

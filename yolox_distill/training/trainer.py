@@ -26,7 +26,7 @@ from yolox_distill.training.shares import NeckGradients
 
 @dataclass(frozen=True)
 class StepResult:
-    """0-d tensors on the device. Reading one makes the host wait."""
+    """What one step reports, as 0-d tensors on the device. Reading one makes the host wait."""
 
     terms: Terms
     gradient_norm: Tensor
@@ -45,7 +45,7 @@ class _Idle(NamedTuple):
 def compute_losses(
     model: TrainingModel, teacher: BaseTeacher | None, batch: Batch, plan: StepPlan, precision: Precision
 ) -> Losses:
-    """Teacher, student and losses inside one autocast. Nobody casts the batch to half."""
+    """Runs teacher, student and losses on a batch, inside one autocast and without casting the batch to half."""
     images = network_input(batch.images)
     with precision.autocast():
         taught = teacher(images, with_head=model.needs_teacher_head) if teacher and plan.distils else None
@@ -53,7 +53,7 @@ def compute_losses(
 
 
 class Trainer:
-    """Owns a frozen teacher and a trainable student. A step never reads a tensor on the host.
+    """Takes optimizer steps on a student, with a frozen teacher if given. A step never reads a tensor on the host.
 
     A step whose loss, gradients or statistics are not finite, on any rank, changes nothing but the loss scale.
     """
@@ -115,7 +115,7 @@ class Trainer:
         return dict(zip(terms, torch.stack(parts).mean(0), strict=True)), at_neck
 
     def _average_gradients(self, forward_good: Tensor) -> tuple[Tensor, list[_Idle]]:
-        """One exchange in a fixed layout: no loss that stops mid-run upsets it, and a resumed run repeats it."""
+        """Averages gradients and the `forward_good` flag over the ranks, in one exchange whose layout never varies."""
         gradients = [
             torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in self._parameters
         ]
@@ -130,7 +130,7 @@ class Trainer:
         return flat[-1] == 0, idle
 
     def _update(self, rate: float | Tensor, forward_good: Tensor) -> tuple[Tensor, Tensor]:
-        """Unscale, clip, step, update."""
+        """Unscales and clips the gradients and steps the optimizer. Returns their norm, and whether it stepped."""
         self.scaler.unscale_(self.optimizer)
         gradients = [tensor.grad for tensor in optimized_parameters(self.optimizer) if tensor.grad is not None]
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
@@ -158,11 +158,11 @@ class Trainer:
 
     @property
     def loss_scale(self) -> Tensor:
-        """On the device, unlike the scaler's own `get_scale()`."""
+        """The current loss scale, on the device, where the scaler's `get_scale()` would make the host wait."""
         return self.scaler.scale(self._one)
 
     def deployable(self) -> nn.Module:
-        """The network to evaluate and to save: the EMA, with its statistics averaged over the ranks."""
+        """Returns the network to evaluate and to save: the EMA, with its statistics averaged over the ranks."""
         if self.ema and self.world.size == 1:
             return self.ema.network
         network = copy.deepcopy(self.ema.network if self.ema else self.model.student).eval()
@@ -172,7 +172,7 @@ class Trainer:
         return network
 
     def state_dict(self) -> dict[str, Any]:
-        """With `deployable()`, all that the next step depends on. Every rank must call it."""
+        """Returns all that the next step depends on, besides `deployable()`. Every rank must call it."""
         networks = {"model": self.model, **({"ema": self.ema.network} if self.ema else {})}
         own = on_cpu({key: dict(network.named_buffers()) for key, network in networks.items()})
         return {
@@ -185,7 +185,7 @@ class Trainer:
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any], deployable: dict[str, Tensor]) -> None:
-        """Takes a state saved in any precision, by any number of ranks."""
+        """Restores a state that was saved in any precision, by any number of ranks."""
         own = state["rank_buffers"][self.world.rank % len(state["rank_buffers"])]
         _copy_by_name(self.model, state["parameters"] | own["model"])
         if self.ema:
@@ -199,7 +199,7 @@ class Trainer:
 
 
 def _copy_by_name(module: nn.Module, values: dict[str, Tensor]) -> None:
-    """Adapters of other methods, or for another teacher, have nothing to load."""
+    """Copies the values that fit by name and shape. Adapters for another method or teacher find none."""
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if name in values and values[name].shape == tensor.shape:
             tensor.copy_(values[name])

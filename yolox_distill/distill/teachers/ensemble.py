@@ -1,4 +1,4 @@
-"""Several teachers as one."""
+"""An ensemble of teachers, and distilling from each of its members."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -44,34 +44,33 @@ class Ensemble(BaseTeacher):
             member(images, with_head=with_head and index in self.predictors)
             for index, member in enumerate(self._members)
         ]
-        votes = [output.predictions for output in outputs if output.predictions]
-        if votes:
+        if predictions := [output.predictions for output in outputs if output.predictions]:
             with float32_region():
-                mean = average_predictions(votes, self._knows)
-            for index, vote in zip(self.predictors, votes, strict=True):
-                with_own_maps = replace(mean, features=vote.features, branch_features=vote.branch_features)
+                mean = average_predictions(predictions, self._knows)
+            for index, one in zip(self.predictors, predictions, strict=True):
+                with_own_maps = replace(mean, features=one.features, branch_features=one.branch_features)
                 outputs[index] = outputs[index]._replace(predictions=with_own_maps)
         return outputs[self._lead]._replace(members=tuple(outputs))
 
 
-def average_predictions(votes: Sequence[Predictions], knows: Tensor) -> Predictions:
+def average_predictions(predictions: Sequence[Predictions], knows: Tensor) -> Predictions:
     """Returns predictions whose score for each class is the mean score of the teachers that know it.
 
     `knows` is [teachers, classes]. A teacher's classes and boxes mean nothing where it sees no object, so each
     counts by its objectness. Where all teachers know all classes, the objectness is their mean.
     """
-    log_objectness = logsigmoid(torch.stack([vote.objectness for vote in votes]))[..., None]
-    classes = torch.stack([vote.classes for vote in votes])  # [teachers, images, anchors, classes]
-    log_part = torch.where(knows, -knows.sum(0).log(), _NEVER)[:, None, None]
-    log_scores = (log_part + log_objectness + logsigmoid(classes)).logsumexp(0)
+    log_objectness = logsigmoid(torch.stack([one.objectness for one in predictions]))[..., None]
+    classes = torch.stack([one.classes for one in predictions])  # [teachers, images, anchors, classes]
+    log_class_weights = torch.where(knows, -knows.sum(0).log(), _NEVER)[:, None, None]
+    log_scores = (log_class_weights + log_objectness + logsigmoid(classes)).logsumexp(0)
 
     # The teachers that know the likeliest class say whether there is an object, and where.
-    likeliest = log_scores.argmax(2, keepdim=True).expand(len(votes), -1, -1, -1)
-    log_say = log_part.expand_as(classes).gather(3, likeliest) + log_objectness
-    log_presence = log_say.logsumexp(0)
+    likeliest = log_scores.argmax(2, keepdim=True).expand(len(predictions), -1, -1, -1)
+    log_weights = log_class_weights.expand_as(classes).gather(3, likeliest) + log_objectness
+    log_presence = log_weights.logsumexp(0)
     return replace(
-        votes[0],
-        raw_boxes=(log_say.softmax(0) * torch.stack([vote.raw_boxes for vote in votes])).sum(0),
+        predictions[0],
+        raw_boxes=(log_weights.softmax(0) * torch.stack([one.raw_boxes for one in predictions])).sum(0),
         objectness=_logit(log_presence.squeeze(2)),
         classes=_logit(log_scores - log_presence).where(knows.any(0), UNKNOWN_CLASS_LOGIT),
     )

@@ -18,7 +18,7 @@ _STAGE_STRIDES = (4, 8, 16, 32)
 
 
 class FeatureTeacher(nn.Module):
-    """Gives `network` the input that it was trained on, made on the device from the student's batch.
+    """Makes a teacher of a network that gives feature maps, by converting the student's batch to its own input.
 
     `network` returns a map [images, channels, rows, columns], or a list or a dict of them. `mean` and `std` are
     on a scale of 0 to 1, in the network's own channel order. With `patch_size`, the batch is resized so that the

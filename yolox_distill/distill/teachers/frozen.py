@@ -1,4 +1,4 @@
-"""The frozen teacher."""
+"""The teacher as a training step sees it: a frozen network whose classes are matched to the student's."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from torch.nn.functional import logsigmoid
 from yolox_distill.data.classes import labels_of
 from yolox_distill.distill.teachers.foreign import maps_at_strides, own_stages
 from yolox_distill.models.blocks import fold_batch_norm
-from yolox_distill.models.fusing import fuse_for_cpu
+from yolox_distill.models.fast_paths import fuse_for_cpu
 from yolox_distill.models.network import YOLOX, spec_of, to_channels_last
 from yolox_distill.precision.modes import half_region
 from yolox_distill.precision.pins import is_float32_island
@@ -24,6 +24,8 @@ UNKNOWN_CLASS_LOGIT = -16.0
 
 
 class TeacherOutput(NamedTuple):
+    """What a teacher computes for one batch."""
+
     features: tuple[Tensor, ...]
     predictions: Predictions | None
     finish_head: Callable[[Sequence[Tensor]], Predictions]
@@ -32,7 +34,7 @@ class TeacherOutput(NamedTuple):
 
 
 class BaseTeacher(Protocol):
-    """What a run needs of its teacher, be it one or an ensemble."""
+    """The interface that a single teacher and an ensemble share."""
 
     name: str
     network: nn.Module
@@ -106,7 +108,7 @@ class Teacher(BaseTeacher):
             self.line_up(list(range(count)) if count == self.class_count else [-1] * self.class_count)
 
     def line_up(self, labels: Sequence[int]) -> None:
-        """Sets the student's class for each of its own, or -1. Several have one where `class_map` merges them."""
+        """Maps the teacher's class i to the student's class `labels[i]`, or to none for -1. Several may map to one."""
         self.labels = list(labels)
         rows = [[row for row, given in enumerate(labels) if given == label] for label in range(len(self.needed))]
         self.known_classes = [bool(own) for own in rows]

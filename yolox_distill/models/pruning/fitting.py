@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.utils import fuse_conv_bn_weights
 
-from yolox_distill.models.blocks import BaseConv
+from yolox_distill.models.blocks import BaseConv, folded_weights
 from yolox_distill.models.pruning.survey import is_depthwise, watching
 from yolox_distill.structures import Predictions, network_input
 
@@ -82,7 +81,7 @@ def fit_dense(
     padded = F.pad(inputs, (side // 2,) * 4) if side > 1 else inputs
     taps = [padded[image, :, stride * row + y, stride * column + x] for y in range(side) for x in range(side)]
     patches = torch.stack(taps, dim=2).flatten(1)
-    prior = _folded(original)[0][slice(None) if channels is None else channels]
+    prior = original.weight if isinstance(original, nn.Conv2d) else folded_weights(original)[0][channels]
     weight = (prior if prior.shape == conv.weight.shape else torch.zeros_like(conv.weight)).flatten(1)
 
     centred = patches - patches.mean(0)
@@ -95,7 +94,7 @@ def fit_dense(
 
 def fit_depthwise(layer: BaseConv, original: nn.Module, channels: Tensor, inputs: Tensor) -> None:
     """Copies depthwise kernels, or gives each input channel the one kernel that best stands for its dense ones."""
-    weight, bias = _folded(original)
+    weight, bias = folded_weights(original)
     if is_depthwise(original):
         _install(layer, weight[channels], bias[channels], inputs)
         return
@@ -119,13 +118,3 @@ def _install(layer: Any, weight: Tensor, bias: Tensor, inputs: Tensor) -> None:
     norm.running_var.copy_(variance)
     norm.weight.copy_((variance + norm.eps).sqrt())
     norm.bias.copy_(mean + bias)
-
-
-def _folded(layer: Any) -> tuple[Tensor, Tensor]:
-    """Returns the weight and the bias of all that a layer does before its activation."""
-    if not isinstance(layer, BaseConv):
-        return layer.weight, layer.bias
-    norm: Any = layer.bn
-    return fuse_conv_bn_weights(
-        layer.conv.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-    )

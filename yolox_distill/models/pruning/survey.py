@@ -29,7 +29,7 @@ class _Moments:
 
 
 class Survey:
-    """What each map of a network carries on some images, and which blocks must keep the same channels."""
+    """Statistics of a network's maps on some images, from which the channels and bottlenecks to keep are chosen."""
 
     def __init__(self, network: nn.Module, batches: Sequence[Tensor], generator: torch.Generator) -> None:
         self.producers: dict[nn.Module, nn.Module] = {}  # the block whose output a block reads, where it is just one
@@ -77,7 +77,7 @@ class Survey:
 
 
 def _best_channels(covariance: Tensor, sensitivity: Tensor, count: int) -> Tensor:
-    """Returns channels from which the others are best rebuilt, as the predictions feel the error.
+    """Returns the `count` channels from which the others are best rebuilt, weighing errors by `sensitivity`.
 
     Both arguments are [maps, channels, channels]. Each round takes the channel that explains most, and removes what it
     explains from the covariance.
@@ -96,7 +96,7 @@ def _best_channels(covariance: Tensor, sensitivity: Tensor, count: int) -> Tenso
 
 
 def _random_projection(predictions: Predictions, generator: torch.Generator) -> Tensor:
-    """Returns a random sum of the outputs, each counting as much as the detection loss would feel its change."""
+    """Returns a random sum of the outputs, each weighted by the root of the detection loss's curvature in it."""
     boxes, objectness, classes = predictions.raw_boxes, predictions.objectness[..., None], predictions.classes
     presence, likelihood = objectness.detach().sigmoid(), classes.detach().sigmoid()
     curvatures = [torch.full_like(boxes, _BOX_CURVATURE), 1 - presence, likelihood * (1 - likelihood)]

@@ -3,33 +3,22 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from yolox_distill.distill import feature_losses, prediction_losses
 from yolox_distill.distill.base import DistillLoss
-from yolox_distill.distill.methods.backbone import BackboneLoss
-from yolox_distill.distill.methods.bckd import BinaryClassificationLoss
-from yolox_distill.distill.methods.crosskd import CrossHeadLoss
-from yolox_distill.distill.methods.cwd import ChannelWiseLoss
-from yolox_distill.distill.methods.fgd import FocalGlobalLoss
-from yolox_distill.distill.methods.hint import HintLoss
-from yolox_distill.distill.methods.mgd import MaskedGenerativeLoss
-from yolox_distill.distill.methods.objectness import ObjectnessLoss
-from yolox_distill.distill.methods.pkd import PearsonLoss
-from yolox_distill.distill.methods.weighted_hint import WeightedHintLoss
 from yolox_distill.errors import UserError, suggestion
 
 METHODS: dict[str, type[DistillLoss]] = {
-    "objectness": ObjectnessLoss,
-    "bckd": BinaryClassificationLoss,
-    "backbone": BackboneLoss,
-    "cwd": ChannelWiseLoss,
-    "pkd": PearsonLoss,
-    "hint": HintLoss,
-    "weighted_hint": WeightedHintLoss,
-    "mgd": MaskedGenerativeLoss,
-    "fgd": FocalGlobalLoss,
-    "crosskd": CrossHeadLoss,
+    "objectness": prediction_losses.ObjectnessLoss,
+    "bckd": prediction_losses.BinaryClassificationLoss,
+    "backbone": feature_losses.BackboneLoss,
+    "cwd": feature_losses.ChannelWiseLoss,
+    "pkd": feature_losses.PearsonLoss,
+    "hint": feature_losses.HintLoss,
+    "weighted_hint": feature_losses.WeightedHintLoss,
+    "mgd": feature_losses.MaskedGenerativeLoss,
+    "fgd": feature_losses.FocalGlobalLoss,
+    "crosskd": prediction_losses.CrossHeadLoss,
 }
-
-
 # Label assignment distillation (Nguyen et al. 2022) has no term: SimOTA runs on the teacher's predictions.
 LAD = "lad"
 

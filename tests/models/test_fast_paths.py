@@ -10,9 +10,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.builders import CPU, differences, leaves
-from yolox_distill.models.batch_counts import stop_counting_batches
 from yolox_distill.models.blocks import BaseConv, CSPLayer, fold_batch_norm
-from yolox_distill.models.fusing import fuse_for_cpu
+from yolox_distill.models.fast_paths import fuse_for_cpu, stop_counting_batches
 from yolox_distill.models.network import to_channels_last
 from yolox_distill.precision import Precision, float32_function
 from yolox_distill.precision.islands import make_islands
