@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.overrides import TorchFunctionMode
 
 from yolox_distill.errors import UserError
 from yolox_distill.precision.devices import DEVICE_TYPES, choose_device
 
-GradScaler = torch.amp.GradScaler
 DEFAULT_LOSS_SCALE = 2.0**16
 # Timing takes many seconds for each input size, and saves a small share of each step.
 _STEPS_THAT_REPAY_AUTOTUNING = 5000

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import urlparse
 
 from loguru import logger
@@ -27,15 +27,17 @@ _RETRY_MINUTES = 10
 _MLFLOW_LONGEST_NAME, _MLFLOW_LONGEST_VALUE = 240, 6000
 
 
-class Tracker(Protocol):
-    """A destination for a run's figures and pictures."""
+class Tracker:
+    """A destination for a run's figures and pictures. Each method does nothing unless a subclass overrides it."""
 
-    def log(self, step: int, values: Mapping[str, float]) -> None: ...
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        """Records the figures of a step."""
 
     def log_picture(self, step: int, file: Path) -> None:
         """Records the JPEG `file`, whose stem names the series."""
 
-    def close(self, finished: bool) -> None: ...
+    def close(self, finished: bool) -> None:
+        """Ends the record, of a run that has `finished` or was cut short."""
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -59,26 +61,20 @@ class _LastSteps(dict[str, int]):
         return new
 
 
-class JsonLinesTracker:
+class JsonLinesTracker(Tracker):
     """Writes one JSON object a line. On resuming, it drops the lines of the steps that will be run again."""
 
     def __init__(self, path: Path, start: int) -> None:
         kept = [record for record in read_metrics(path) if start and record["step"] <= start]
         write_whole(path, "".join(f"{json.dumps(record)}\n" for record in kept).encode())
-        self._file = path.open("ab")
+        self._path = path
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        self._file.write(f"{json.dumps({'step': step, **values})}\n".encode())
-        self._file.flush()
-
-    def log_picture(self, step: int, file: Path) -> None:
-        """The picture is in the run folder already."""
-
-    def close(self, finished: bool) -> None:
-        self._file.close()
+        with self._path.open("ab") as file:
+            file.write(f"{json.dumps({'step': step, **values})}\n".encode())
 
 
-class TensorBoardTracker:
+class TensorBoardTracker(Tracker):
     """Writes TensorBoard's events in the calling thread. `SummaryWriter`'s own dies in a traceback on a full disk."""
 
     def __init__(self, folder: Path, start: int) -> None:
@@ -108,7 +104,7 @@ class TensorBoardTracker:
         self._records.flush()
 
 
-class MlflowTracker:
+class MlflowTracker(Tracker):
     """Logs to the server in MLFLOW_TRACKING_URI, or else to mlflow.db and mlruns/ beside the run folder.
 
     MLflow cannot drop a value, so a step that a resumed run repeats keeps its first ones.
@@ -168,7 +164,7 @@ class MlflowTracker:
         return self._names[name]
 
 
-class WandbTracker:
+class WandbTracker(Tracker):
     """Logs to Weights & Biases. As in MLflow, a step that a resumed run repeats keeps its first values."""
 
     def __init__(self, folder: Path, settings: Mapping[str, Any], upload_pictures: bool = False) -> None:
@@ -212,7 +208,7 @@ class WandbTracker:
         self._run.finish(exit_code=0 if finished else 1)
 
 
-class _FailSafeTracker:
+class _FailSafeTracker(Tracker):
     """Keeps the failures of a tracker from ending the run, whose own record is metrics.jsonl."""
 
     def __init__(self, name: str, start: Callable[[], Tracker]) -> None:
@@ -273,14 +269,9 @@ def open_trackers(
             return _REMOTE[name](folder.path, settings, upload_pictures)
         return TensorBoardTracker(folder.path / "tensorboard", start)
 
-    trackers: list[Tracker] = [JsonLinesTracker(folder.metrics, start), _FailSafeTracker(name, start_chosen)]
+    metrics, chosen, finished = JsonLinesTracker(folder.metrics, start), _FailSafeTracker(name, start_chosen), False
     try:
-        yield trackers
-    except BaseException:
-        for tracker in trackers:
-            # A full disk must not hide the error that is being raised.
-            with suppress(OSError):
-                tracker.close(finished=False)
-        raise
-    for tracker in trackers:
-        tracker.close(finished=True)
+        yield [metrics, chosen]
+        finished = True
+    finally:
+        chosen.close(finished)
