@@ -15,10 +15,10 @@ import torch
 from filelock import FileLock
 from loguru import logger
 from measuring import DEVICE, REPOSITORY, assets
-
 from yolox_distill.assembly.evaluation import prepare_evaluation
 from yolox_distill.assembly.options import TrainOptions, is_hub_name
 from yolox_distill.assembly.trials import Trials
+
 from yolox_distill.commands.comparison import mean_and_spread
 from yolox_distill.commands.train import TrainResult, train
 from yolox_distill.distill.methods import METHODS

@@ -12,7 +12,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from yolox_distill.data.table import Annotations, TextColumn
-from yolox_distill.evaluators.coco import coco_scores
+from yolox_distill.evaluators.metrics import coco_scores
 from yolox_distill.inference.detections import DetectionTable
 
 FEW, MANY = 12, 1200

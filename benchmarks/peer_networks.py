@@ -12,7 +12,7 @@ import torch
 from measuring import REPOSITORY
 
 from yolox_distill import models
-from yolox_distill.compat import boxes
+from yolox_distill.compat import utils as boxes
 from yolox_distill.models.network import Architecture
 
 sys.path.append(str(REPOSITORY))

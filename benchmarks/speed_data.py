@@ -21,7 +21,7 @@ from yolox_distill.commands.evaluate import prepare_evaluation
 from yolox_distill.data.loading.augment import Augmentation, Augmenter
 from yolox_distill.data.loading.batches import TrainBatches
 from yolox_distill.data.loading.source import ImageSource
-from yolox_distill.evaluators.coco import coco_scores
+from yolox_distill.evaluators.metrics import coco_scores
 from yolox_distill.exp import Exp
 from yolox_distill.inference.detections import DetectionTable
 from yolox_distill.precision import Precision

@@ -36,8 +36,7 @@ if TYPE_CHECKING:
     from yolox_distill.commands.train import TrainResult
     from yolox_distill.evaluators.scores import Scores
     from yolox_distill.exp import Exp
-    from yolox_distill.inference.detections import Detections
-    from yolox_distill.inference.detector import Detector
+    from yolox_distill.inference.detector import Detections, Detector
 else:
     _HOMES = {"Detections": "inference.detector", "Detector": "inference.detector"}
 

@@ -4,12 +4,11 @@ import copy
 import inspect
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields
 from inspect import Parameter
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,15 +20,23 @@ from yolox_distill.commands import export as exporting
 from yolox_distill.commands import train as training
 from yolox_distill.commands.comparison import Comparison
 from yolox_distill.commands.export import ExportResult
-from yolox_distill.commands.train import TrainResult
 from yolox_distill.commands.settling import settle
-from yolox_distill.config.options import CompareOptions, EvalOptions, ExportOptions, OneOrMore, TrainOptions, declared_flags, is_hub_name
+from yolox_distill.commands.train import TrainResult
+from yolox_distill.config.options import (
+    CompareOptions,
+    EvalOptions,
+    ExportOptions,
+    OneOrMore,
+    TrainOptions,
+    declared_flags,
+    is_hub_name,
+)
 from yolox_distill.config.settings import SETTINGS, Count, flags_of
 from yolox_distill.config.values import checked, conform
-from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.errors import Interrupted, UserError, suggestion
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp import Exp, get_exp
+from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 

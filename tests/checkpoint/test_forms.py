@@ -15,8 +15,9 @@ from tests.support.plans import built
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.checkpoint.weights import load_strictly
 from yolox_distill.errors import UserError
-from yolox_distill.inference.preparing import with_weights
+from yolox_distill.inference.opening import open_model
 from yolox_distill.models.network import Architecture
+from yolox_distill.precision import Precision
 
 CLASSES = ("cat", "dog", "fox")
 
@@ -73,7 +74,7 @@ FORMS = {
 
 
 def assert_holds(path, network):
-    loaded = with_weights(load_checkpoint(path), None, "-f", legacy=False).state_dict()
+    loaded = open_model(load_checkpoint(path), Precision.choose("cpu"), legacy=False).network.state_dict()
     assert loaded.keys() == network.state_dict().keys()
     assert all(torch.equal(loaded[name], tensor) for name, tensor in network.state_dict().items())
 
@@ -197,7 +198,7 @@ def test_code_in_a_file_is_refused_and_not_run(tmp_path):
 def test_what_is_not_a_yolox_is_refused_with_the_cause(contents, cause, tmp_path):
     torch.save(contents, tmp_path / "other.pth")
     with pytest.raises(UserError, match=cause):
-        with_weights(load_checkpoint(tmp_path / "other.pth"), None, "-f", legacy=False)
+        open_model(load_checkpoint(tmp_path / "other.pth"), Precision.choose("cpu"))
 
 
 def test_fine_tuning_onto_another_class_count_loads_all_but_the_class_outputs(network, tiny_exp, tmp_path, logged):

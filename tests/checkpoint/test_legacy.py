@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from tests.support.builders import raw_outputs, tiny_network
-from tests.support.commands import assembled
+from tests.support.plans import built
 from yolox_distill.checkpoint.contents import load_checkpoint, save_checkpoint
 from yolox_distill.errors import UserError
-from yolox_distill.inference.preparing import with_weights
+from yolox_distill.inference.opening import open_model
+from yolox_distill.precision import Precision
 
 IMAGES = 255 * torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 
@@ -29,20 +30,20 @@ def test_a_legacy_network_and_teacher_get_their_old_input(old, tiny_exp):
     network, path = old
     wanted = network(as_in_2021(IMAGES))
     assert not torch.allclose(raw_outputs(network(IMAGES)), raw_outputs(wanted), atol=0.1)
-    loaded = with_weights(load_checkpoint(path), None, "-f", legacy=True)
+    loaded = open_model(load_checkpoint(path), Precision.choose("cpu"), legacy=True).network
     torch.testing.assert_close(raw_outputs(loaded(IMAGES)), raw_outputs(wanted), atol=0.01, rtol=0.01)
-    teacher = assembled(tiny_exp, teacher=path, legacy=True).teacher
+    teacher = built(tiny_exp, teacher=path, legacy=True).teacher
     for with_head in (True, False):
         torch.testing.assert_close(teacher(IMAGES, with_head=with_head).features, wanted.features, atol=0.01, rtol=0.01)
 
 
 def test_a_student_from_legacy_weights_is_an_ordinary_network(old, tiny_exp, tmp_path):
     network, path = old
-    run = assembled(tiny_exp, checkpoint=path, legacy=True)
+    run = built(tiny_exp, checkpoint=path, legacy=True)
     save_checkpoint(tmp_path / "new.pth", run.model.student, run.info)
     before = network.backbone.backbone.stem
     for legacy in (False, True):  # the flag leaves our own files alone
-        loaded = with_weights(load_checkpoint(tmp_path / "new.pth"), None, "-f", legacy=legacy)
+        loaded = open_model(load_checkpoint(tmp_path / "new.pth"), Precision.choose("cpu"), legacy=legacy).network
         assert not loaded.backbone._forward_pre_hooks
     after = loaded.backbone.backbone.stem
     inside = (..., slice(1, -1), slice(1, -1))
@@ -52,4 +53,4 @@ def test_a_student_from_legacy_weights_is_an_ordinary_network(old, tiny_exp, tmp
 
 def test_legacy_without_weights_is_refused(tiny_exp):
     with pytest.raises(UserError, match="--legacy describes old weights"):
-        assembled(tiny_exp, legacy=True)
+        built(tiny_exp, legacy=True)

@@ -21,8 +21,8 @@ from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.quantisation.calibration import calibrate
-from yolox_distill.quantisation.scheme import Grid, Scheme
-from yolox_distill.quantisation.simulation import Rounding, simulated
+from yolox_distill.quantisation.scheme import QuantisationParameters, Scheme
+from yolox_distill.quantisation.simulation import FakeQuantiser, simulated
 from yolox_distill.structures import network_input
 
 onnx, onnxruntime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))
@@ -83,7 +83,7 @@ def distance(first, second):
 def test_rounding_and_its_gradient_are_torchs_in_float32(dtype):
     values = torch.linspace(-3, 9, 1000).to(dtype).view(1, 1, -1, 1).requires_grad_()
     with torch.autocast("cpu", torch.bfloat16):
-        rounded = Rounding(Grid(1 / 32, 40), values.device)(values)
+        rounded = FakeQuantiser(QuantisationParameters(1 / 32, 40), values.device)(values)
     expected = torch.fake_quantize_per_tensor_affine(values.float(), 1 / 32, 40, 0, 255)
     assert rounded.dtype == torch.float32 and torch.equal(rounded, expected)
     ours, torchs = (torch.autograd.grad(result.sum(), values)[0] for result in (rounded, expected))
@@ -109,7 +109,9 @@ def test_measuring_finds_the_wide_channel_and_equalising_cures_it(network, pixel
 def test_the_file_runs_in_int8_as_simulated(
     schemes, network, checkpoint, pixels, tiny_data, tmp_path, monkeypatch, logged
 ):
-    monkeypatch.setattr(OnnxModel, "latency_ms", lambda file: {"float32": 2.0, "int8": 3.0}[file.info.precision])
+    monkeypatch.setattr(
+        "yolox_distill.exporting.costs.file_latency_ms", lambda file: {"float32": 2.0, "int8": 3.0}[file.info.precision]
+    )
     file, by_hand = tmp_path / "int8.onnx", ["backbone.2.conv1.conv", "head.obj_preds.0"]
     patterns = ("backbone.2.conv1", "*obj_preds*")
     result = yd.export(checkpoint, file, exp=small.Exp, data=tiny_data, int8=True, opset=13, int8_float_layers=patterns)

@@ -15,7 +15,7 @@ from tests.support.plans import built, planned
 from tests.support.runs import on_two_ranks, watched_scoring
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.data.dataset import Dataset, open_dataset
-from yolox_distill.distill.methods.objectness import divergence
+from yolox_distill.distill.prediction_losses import divergence
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp, get_exp
 from yolox_distill.models.network import Architecture

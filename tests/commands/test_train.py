@@ -116,7 +116,7 @@ def test_steps_that_keep_failing_stop_the_run_with_a_diagnosis(tiny_exp, monkeyp
 
     monkeypatch.setattr(Trainer, "step", failing_after_an_epoch)
     tiny_exp.merge(["max_epoch", "20", "max_bad_steps", "6", "eval_interval", "20"])
-    with pytest.raises(UserError, match=rf"step 10.*not finite: obj\. .*student\.head\.obj_preds\.1\..*{remedy}"):
+    with pytest.raises(UserError, match=rf"step 10.*not finite: obj\. .*network\.head\.obj_preds\.1\..*{remedy}"):
         yd.train(tiny_exp, **half_flags(dtype))
     folder = RunFolder(tmp_path / "runs/run")
     assert load_checkpoint(folder.latest).contents["training"]["trainer"]["ema_updates"] == 3

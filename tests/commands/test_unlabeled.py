@@ -15,7 +15,7 @@ from tests.support.commands import CPU, command
 from tests.support.plans import built
 from tests.support.runs import stop_after
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
-from yolox_distill.distill.pseudo_labels import with_pseudo_labels
+from yolox_distill.distill.prediction_losses import with_pseudo_labels
 from yolox_distill.errors import UserError
 from yolox_distill.losses import detection_loss, simota
 from yolox_distill.models.network import Architecture

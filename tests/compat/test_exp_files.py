@@ -12,7 +12,7 @@ from tests.support.commands import CPU, command, exp_file, scored, write_devkit
 from tests.support.plans import built
 from tests.support.scene import CLASSES, TRAIN, VAL, expected, observed
 from yolox_distill.checkpoint.contents import load_checkpoint
-from yolox_distill.compat.user_data import OwnLoader
+from yolox_distill.compat.loaders import OwnLoader
 from yolox_distill.data.loading.loader import TrainLoader
 from yolox_distill.errors import UserError
 from yolox_distill.exp import get_exp
@@ -69,7 +69,11 @@ def test_the_usual_loader_becomes_our_own_with_the_settings_written_in_the_hooks
     run = built(get_exp(EXPS / "voc_hooks.py"), *SMALL, "flip_prob", 0.75)
     assert type(run.loader) is TrainLoader
     augmenter = run.loader.batches.augmenter
-    assert (augmenter.recipe.degrees, augmenter.recipe.mixup_prob, augmenter.recipe.flip_prob) == ((-3, 3), 0, 0.75)
+    assert (augmenter.settings.degrees, augmenter.settings.mixup_prob, augmenter.settings.flip_prob) == (
+        (-3, 3),
+        0,
+        0.75,
+    )
     assert (run.evaluator.confidence, run.info.classes) == (0.002, CLASSES)
     assert observed(augmenter.source.annotations) == expected(TRAIN)
     assert observed(run.evaluator.annotations) == expected(VAL)

@@ -13,10 +13,9 @@ from tests.data.formats.forms import FORMS
 from tests.support.plans import built
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.data.table import Annotations, TextColumn
-from yolox_distill.evaluators.coco import coco_scores
 from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.evaluators.metrics import coco_scores, voc_scores
 from yolox_distill.evaluators.thresholds import study_thresholds
-from yolox_distill.evaluators.voc import voc_scores
 from yolox_distill.inference.detections import DetectionTable
 
 METRICS = ("coco", "voc07", "voc")

@@ -12,8 +12,8 @@ from tests.support.builders import differences, run_outcome
 from tests.support.commands import CPU, command
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
-from yolox_distill.evaluators import evaluator as evaluating
 from yolox_distill.evaluators.evaluator import Evaluator, against_teacher
+from yolox_distill.inference import detections
 from yolox_distill.inference.layouts import ExportInfo, Suppression
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.precision import Precision
@@ -82,8 +82,8 @@ def test_a_box_below_the_threshold_may_be_anything(evaluator):
 
 
 def test_a_young_network_that_overflows_in_validation_trains_on(tiny_exp, monkeypatch, logged):
-    candidates = evaluating.candidates
-    monkeypatch.setattr(evaluating, "candidates", lambda output: candidates(output) * torch.nan)
+    candidates = detections.candidates
+    monkeypatch.setattr(detections, "candidates", lambda output: candidates(output) * torch.nan)
     tiny_exp.merge(["max_epoch", "1", "batch_size", "12"])
     assert (yd.train(tiny_exp).folder / "pictures/validation.jpg").is_file()
     assert any("not finite on 5 of 5 images" in line for line in logged)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.models.stock import CASES, assert_is_the_peers, filled, image
-from tests.support.commands import assembled, command, exp_file
+from tests.support.commands import command, exp_file
+from tests.support.plans import built
 from yolox_distill import models
 from yolox_distill.exp import get_exp
 
@@ -43,4 +44,4 @@ def test_an_exp_that_swaps_in_stock_blocks_is_ready_to_train(tmp_path, tiny_over
     assert command("doctor", "-f", file, "--device", "cpu", *tiny_overrides) == 0
     assert "Ready to train" in "".join(capsys.readouterr())
     # Its tensors are a standard network's, so only the Exp can rebuild it.
-    assert assembled(get_exp(file), *tiny_overrides).info.architecture is None
+    assert built(get_exp(file), *tiny_overrides).info.architecture is None

@@ -6,11 +6,8 @@ This is the only test file that imports what lies between a command and the trai
 from types import SimpleNamespace
 from unittest import mock
 
-from yolox_distill.assembly import int8_training
-from yolox_distill.assembly.options import TrainOptions
-from yolox_distill.assembly.parts import training_sizes
-from yolox_distill.assembly.resolve import resolve
-from yolox_distill.assembly.run import assemble, build_trainer, load_weights
+from loguru import logger
+
 from yolox_distill.cli import launcher
 from yolox_distill.cli.ranks import joined
 from yolox_distill.cli.reporting import explain
@@ -18,14 +15,18 @@ from yolox_distill.commands.check_data import check_dataset
 from yolox_distill.commands.comparison import ModelScores
 from yolox_distill.commands.frontier import Frontier, Point
 from yolox_distill.commands.profile import largest_within
+from yolox_distill.config.options import TrainOptions
+from yolox_distill.config.settings import SETTINGS
 from yolox_distill.distributed import ALONE
-from yolox_distill.exp.base import checked_copy
-from yolox_distill.exp.settings import setting_types
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.run import int8
+from yolox_distill.run.build import build_loader, build_loop, build_model, build_trainer
+from yolox_distill.run.planning import plan_run
 
 # Parts that are tested by themselves, on figures or faults that no command could be made to produce.
 __all__ = ["Frontier", "ModelScores", "Point", "check_dataset", "explain", "joined", "largest_within", "launcher"]
 
-SETTING_NAMES = tuple(setting_types())
+SETTING_NAMES = tuple(SETTINGS)
 
 
 def requested(function, *arguments, **keywords):
@@ -35,66 +36,71 @@ def requested(function, *arguments, **keywords):
     """
     with mock.patch("yolox_distill.commands.train.train") as train:
         function(*arguments, **keywords)
-    exp, options = checked_copy(train.call_args.args[0]), train.call_args.args[1]
-    settings = _settings(exp)
+    config, options = train.call_args.args[:2]
+    settings = _settings(config)
     return SimpleNamespace(
         settings=settings,
-        overridden=set(filter(exp.was_overridden, vars(settings))),
+        overridden=set(filter(config.exp().was_overridden, vars(settings))),
         options=SimpleNamespace(**vars(options) | {"teacher": options.teachers, "teacher_exp": options.teacher_exps}),
     )
 
 
 def planned(exp, *overrides, world=ALONE, **options):
     """What `yolox_distill.train(exp, **options)` would decide. The `overrides` stay in `exp`."""
-    return _decisions(_resolve(exp, overrides, world, options))
+    return _decisions(_planned(exp, overrides, world, options))
 
 
 def built(exp, *overrides, **options):
     """The same, with the run's objects. The student has the weights that it starts or resumes from."""
-    plan = _resolve(exp, overrides, ALONE, options)
-    load_weights(plan)
+    run = _planned(exp, overrides, ALONE, options)
+    loader, schedule = build_loader(run)
+    model = build_model(run, loader)
     return SimpleNamespace(
-        **vars(_decisions(plan)),
-        model=plan.model,
-        student=plan.model.student,
-        losses=plan.model.losses,
-        teacher=plan.teacher,
-        info=plan.info,  # as its checkpoints would hold it
-        dataset=plan.data.dataset,
-        loader=plan.loader,
-        schedule=plan.schedule,
-        evaluator=plan.evaluator,
-        make_trainer=lambda: build_trainer(plan, 1.0),
-        preflight=lambda: assemble(plan)[1],
+        **vars(_decisions(run)),
+        model=model,
+        student=run.student,
+        losses=model.losses,
+        teacher=run.teacher,
+        info=run.info,  # as its checkpoints would hold it
+        dataset=run.data.dataset,
+        loader=loader,
+        schedule=schedule,
+        evaluator=run.evaluator,
+        make_trainer=lambda: build_trainer(run, model, 1.0),
+        preflight=lambda: build_loop(run)[1],
     )
 
 
-def _resolve(exp, overrides, world, options):
+def _planned(exp, overrides, world, keywords):
     exp.merge([str(word) for word in overrides])
-    return resolve(*int8_training.prepared(exp, TrainOptions(device="cpu", **options)), world)
+    options = TrainOptions(device="cpu", **keywords)
+    run = plan_run(int8.settle(RunConfig.of(exp), options), options, world)
+    for line in run.plan.summary():
+        logger.info(line)
+    return run
 
 
-def _settings(exp):
-    return SimpleNamespace(**{key: getattr(exp, key) for key in (*SETTING_NAMES, *exp.own_settings())})
+def _settings(config):
+    return SimpleNamespace(**config.values, **config.own_values)
 
 
-def _decisions(plan):
-    start, weights = plan.start, {name: loss.loss_weight for name, loss in plan.model.losses.items()}
+def _decisions(run):
+    plan, given = run.plan, run.start_weights
     return SimpleNamespace(
-        settings=_settings(plan.exp),
-        classes=plan.data.classes,
+        settings=_settings(run.config),
+        classes=run.data.classes,
         # `classes` and `architecture` are those of the weights that it starts from.
         start=SimpleNamespace(
-            kind=start.kind,
-            name=start.name,
-            classes=start.weights and start.weights.info.classes,
-            architecture=start.architecture,
+            kind=plan.start.kind,
+            name=plan.start.name,
+            classes=given and given.weights.info.classes,
+            architecture=given and given.architecture,
         ),
-        methods=weights | ({"lad": 1.0} if plan.model.teacher_assigns else {}),
+        methods=dict.fromkeys(plan.methods.names, 1.0) | plan.methods.weights,
         stops_when_overtaken=plan.stops_when_overtaken,
-        training_sizes=training_sizes(plan.exp),
+        training_sizes=plan.training_sizes,
         teacher_ap=plan.teacher_ap,
         # For each teacher, the student's class of each of its outputs, or -1.
-        teacher_labels=[member.labels for member in plan.teacher.members] if plan.teacher else [],
-        val=plan.data.val,  # the table of the images that validate it
+        teacher_labels=[member.labels for member in run.teacher.members] if run.teacher else [],
+        val=run.data.val,  # the table of the images that validate it
     )

@@ -4,14 +4,13 @@ import argparse
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
+from yolox_distill.atomic import MARK_KEY, check_output, mark_of, write_whole
 from yolox_distill.config.options import OneOrMore, Texts, declared_flags, is_hub_name
 from yolox_distill.config.settings import TRAINING_COMMANDS, flags_of
-from yolox_distill.atomic import MARK_KEY, check_output, mark_of, write_whole
 from yolox_distill.errors import UserError
 from yolox_distill.release_names import named_release, remedy_for_missing
 
@@ -51,7 +50,7 @@ class Parser(argparse.ArgumentParser):
             self.error(f"--tsize takes the height and the width as one word: --tsize {sides[1]},{sides[2]}")
 
     def _unrecognised(self, flag: str) -> str:
-        """Returns the message for an unknown flag. It suggests another only for a slip of the pen, or for a beginning."""
+        """Returns the message for an unknown flag. It suggests another only for a slip of the pen or a beginning."""
         shown = (action for action in self._actions if action.help != argparse.SUPPRESS)
         known = {name[2:]: name for action in shown for name in action.option_strings if name.startswith("--")}
         typed = flag.lstrip("-")

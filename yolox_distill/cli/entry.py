@@ -13,7 +13,7 @@ from yolox_distill.cli import inference, training
 from yolox_distill.cli.arguments import Parser
 from yolox_distill.cli.reporting import run_reporting_errors, set_up_console
 from yolox_distill.cli.yolox_flags import add_yolox_flags
-from yolox_distill.user_code import naming_the_users_line
+from yolox_distill.errors import naming_the_users_line
 
 # For each command: what adds its arguments, what runs it, and its summary.
 COMMANDS = {

@@ -5,17 +5,16 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from yolox_distill.config import options
 from yolox_distill.atomic import unused_file
 from yolox_distill.cli import arguments
 from yolox_distill.cli.arguments import add_exp_arguments, add_options, config_from, options_from, output_file
+from yolox_distill.config import options
 from yolox_distill.errors import UserError
-from yolox_distill.inference import BATCH_SIZE, CONFIDENCE, NMS_IOU
-from yolox_distill.text import printable
 from yolox_distill.release_names import named_release
+from yolox_distill.text import printable
 
 if TYPE_CHECKING:
-    from yolox_distill.config.run_config import RunConfig
+    from yolox_distill.exp.run_config import RunConfig
 
 _ANY_MODEL = "a checkpoint, an ONNX file, or a release such as yolox-s"
 _PROFILED_PRESETS = ("yolox-nano", "yolox-s")

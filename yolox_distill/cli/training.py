@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from loguru import logger
 
-from yolox_distill.config.options import CompareOptions, OutputOptions, TimingOptions, TrainOptions
 from yolox_distill.cli import arguments, launcher
-from yolox_distill.cli.arguments import existing_path, config_from, output_file, positive_int
+from yolox_distill.cli.arguments import config_from, existing_path, output_file, positive_int
 from yolox_distill.cli.reporting import explain
 from yolox_distill.commands.new import write_starter
+from yolox_distill.config.options import CompareOptions, OutputOptions, TimingOptions, TrainOptions
 from yolox_distill.errors import UserError
 from yolox_distill.text import printable
 

@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.inputs.datasets import LOADER_HOOKS, augmentation, open_data
 from yolox_distill.atomic import output_folder
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.images import UnreadableImage, read_image, why_one_colour
@@ -21,6 +19,7 @@ from yolox_distill.data.loading.source import ImageSource
 from yolox_distill.data.splitting.partition import find_leaks
 from yolox_distill.data.table import Annotations, boxes_per_class
 from yolox_distill.errors import UserError
+from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.inference.drawing import (
     check_picture_output,
     draw_batch,
@@ -30,6 +29,7 @@ from yolox_distill.inference.drawing import (
     save_picture,
     sheet,
 )
+from yolox_distill.inputs.datasets import LOADER_HOOKS, augmentation, open_data
 from yolox_distill.text import one_line
 
 _COLUMNS, _ROWS = 4, 3
@@ -82,7 +82,9 @@ class DataReport:
         }
 
 
-def check_data(config: RunConfig, folder: Path | None = None, *, overwrite: bool = False) -> tuple[DataReport, list[Path]]:
+def check_data(
+    config: RunConfig, folder: Path | None = None, *, overwrite: bool = False
+) -> tuple[DataReport, list[Path]]:
     """Checks the Exp's dataset, and returns the report and the files of the two sheets, drawn into `folder`."""
     if config.has_own(*LOADER_HOOKS):
         raise UserError("check-data does not run YOLOX's loader hooks. Give it the dataset's path, without -f.")

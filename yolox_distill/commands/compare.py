@@ -9,26 +9,25 @@ from typing import Any
 import torch
 from loguru import logger
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.run.data import RunData
-from yolox_distill.inputs.networks import configured_model
-from yolox_distill.config.options import CompareOptions, TimingOptions
-from yolox_distill.inputs.teachers import has_teacher, open_teachers
-from yolox_distill.run.trials import Trials
 from yolox_distill.commands.comparison import Comparison, ModelScores, draw_curves, read_curve
 from yolox_distill.commands.frontier import Frontier, Point
 from yolox_distill.commands.train import TrainResult, train
-from yolox_distill.data.splits import split_called
+from yolox_distill.config.options import CompareOptions, TimingOptions
+from yolox_distill.data.draft import split_called
 from yolox_distill.data.table import Annotations
 from yolox_distill.distill.methods import method_weights
 from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
-from yolox_distill.exporting.costs import network_costs
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.exporting.costs import latency_ms, network_costs, parameter_count
 from yolox_distill.exporting.onnx import require_onnx
-from yolox_distill.inference.latency import latency_ms, parameter_count
+from yolox_distill.inputs.networks import configured_model
+from yolox_distill.inputs.teachers import has_teacher, open_teachers
 from yolox_distill.precision import Precision
+from yolox_distill.run.data import RunData
+from yolox_distill.run.trials import Trials
 from yolox_distill.training.folder import RunFolder
 
 
@@ -161,7 +160,9 @@ def _own_title(config: RunConfig) -> str:
     return ",".join(method_weights(config.distill)) or "lad"
 
 
-def _students(config: RunConfig, results: Sequence[TrainResult], evaluator: Evaluator, precision: Precision) -> ModelScores:
+def _students(
+    config: RunConfig, results: Sequence[TrainResult], evaluator: Evaluator, precision: Precision
+) -> ModelScores:
     aps = []
     for result in results:
         model = configured_model(result.best_checkpoint, config)

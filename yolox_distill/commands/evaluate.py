@@ -6,12 +6,12 @@ from typing import Any
 
 from loguru import logger
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.inputs.evaluation import prepare_evaluation
 from yolox_distill.config.options import EvalOptions
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP, Scores
 from yolox_distill.evaluators.thresholds import study_thresholds
-from yolox_distill.inference.latency import latency_ms
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.exporting.costs import latency_ms
+from yolox_distill.inputs.evaluation import prepare_evaluation
 
 _IF_FLOAT = (
     "If the network is well trained, check --tsize, its activation (act, with -f or -n) and the order of its classes "

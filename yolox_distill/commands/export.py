@@ -6,30 +6,28 @@ from pathlib import Path
 import torch
 from loguru import logger
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.commands import int8_export
-from yolox_distill.inputs.calibration import refuse_int8_settings, trained_scheme
-from yolox_distill.inputs.evaluation import sample_of_data
-from yolox_distill.inputs.lineage import held_out_of
-from yolox_distill.inputs.networks import architecture_of, configured_model
-from yolox_distill.config.options import MAX_DETECTIONS, ExportOptions
-from yolox_distill.inputs.datasets import DATA_SETTINGS
 from yolox_distill.atomic import check_output, explaining_failure, replacing
 from yolox_distill.checkpoint.contents import ModelInfo
+from yolox_distill.commands import int8_export
+from yolox_distill.config.options import MAX_DETECTIONS, ExportOptions
 from yolox_distill.data.loading.source import Size
-from yolox_distill.errors import UserError
+from yolox_distill.errors import UserError, naming_the_users_line
+from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.exporting import NEWEST_OPSET
-from yolox_distill.exporting.costs import int8_latencies
 from yolox_distill.exporting.formats import Format, output_format
 from yolox_distill.exporting.graph import Deployable, Source
 from yolox_distill.exporting.verifying import BATCH_SIZES, TOLERANCES, check_nms, check_outputs, drawn_images
 from yolox_distill.inference import CONFIDENCE, NMS_IOU
 from yolox_distill.inference.layouts import ExportInfo, Layout, Suppression, read_output
 from yolox_distill.inference.opening import Model
+from yolox_distill.inputs.calibration import refuse_int8_settings, trained_scheme
+from yolox_distill.inputs.datasets import DATA_SETTINGS
+from yolox_distill.inputs.evaluation import sample_of_data
+from yolox_distill.inputs.lineage import held_out_of
+from yolox_distill.inputs.networks import architecture_of, configured_model
 from yolox_distill.models.network import describe
 from yolox_distill.quantisation.simulation import simulated
 from yolox_distill.structures import network_input
-from yolox_distill.user_code import naming_the_users_line
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,9 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
     with explaining_failure(output, remedy), replacing(output, keep_suffix=True) as draft:
         result = ExportResult(output, info.classes, size, _write_and_verify(chosen, source, info, draft))
         if source.scheme:
-            aps = int8_export.score_int8(model, draft, evaluator, config.int8_max_loss, has_labels=not (data and data.unlabeled))
+            aps = int8_export.score_int8(
+                model, draft, evaluator, config.int8_max_loss, has_labels=not (data and data.unlabeled)
+            )
             times = int8_export.time_int8(source, info, draft)
             result = ExportResult(
                 output, info.classes, size, result.difference, tuple(source.scheme.float_layers), *aps, *times
@@ -82,7 +82,9 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
     return result
 
 
-def _source(model: Model, config: RunConfig, options: ExportOptions, chosen: Format, data: int8_export.ExportData | None) -> Source:
+def _source(
+    model: Model, config: RunConfig, options: ExportOptions, chosen: Format, data: int8_export.ExportData | None
+) -> Source:
     """The network before any NMS. Data, where it was given, names nameless classes and supplies the images."""
     size, count, classes = model.size, max(BATCH_SIZES), None
     if data:

@@ -3,26 +3,25 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torch import Tensor
 from loguru import logger
+from torch import Tensor
 
-from yolox_distill.exp.run_config import Layer, RunConfig
-from yolox_distill.inputs.datasets import DATA_SETTINGS, evaluator_for, names_data, open_data
-from yolox_distill.inputs.networks import CPU
 from yolox_distill.data.table import Annotations
 from yolox_distill.data.unlabeled import read_unlabeled
+from yolox_distill.errors import UserError
+from yolox_distill.evaluators.evaluator import REFERENCE_SCORE, Evaluator
+from yolox_distill.exp.run_config import Layer, RunConfig
 from yolox_distill.exporting.costs import int8_latencies
 from yolox_distill.exporting.graph import Source
 from yolox_distill.inference.layouts import ExportInfo
-from yolox_distill.quantisation.calibration import CALIBRATION_IMAGES
-from yolox_distill.quantisation.scheme import Scheme
-from yolox_distill.inputs.evaluation import prepare_evaluation
-from yolox_distill.inputs.calibration import calibrated, calibration_images, trained_scheme, trained_settings
-from yolox_distill.errors import UserError
-from yolox_distill.evaluators.evaluator import REFERENCE_SCORE, Evaluator
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.inference.opening import Model
-from yolox_distill.precision import Precision
+from yolox_distill.inputs.calibration import calibrated, calibration_images, trained_scheme, trained_settings
+from yolox_distill.inputs.datasets import DATA_SETTINGS, evaluator_for, names_data, open_data
+from yolox_distill.inputs.evaluation import prepare_evaluation
+from yolox_distill.inputs.networks import CPU
+from yolox_distill.quantisation.calibration import CALIBRATION_IMAGES
+from yolox_distill.quantisation.scheme import Scheme
 
 _NOISE = 0.01  # of AP, which is never refused
 _WORTH_TRAINING = 0.03  # as a share of the AP
@@ -137,5 +136,3 @@ def time_int8(source: Source, info: ExportInfo, file: Path) -> tuple[float, floa
     else:
         logger.info(f"The int8 file is faster than float: {times}")
     return in_float, in_int8
-
-

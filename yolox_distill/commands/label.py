@@ -9,15 +9,15 @@ from pathlib import Path
 
 from loguru import logger
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.inputs.networks import open_detector
+from yolox_distill.atomic import check_output, unused_file
 from yolox_distill.config.options import LABELS_FILE, LabelOptions
 from yolox_distill.config.settings import LABEL_CONFIDENCE
-from yolox_distill.atomic import check_output, unused_file
 from yolox_distill.data.formats.recognition import recognise
 from yolox_distill.data.unlabeled import image_files
 from yolox_distill.errors import UserError
+from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.inference.passes import DetectionPass, Finding
+from yolox_distill.inputs.networks import open_detector
 
 
 def label(folder: Path, model: str | Path, config: RunConfig, options: LabelOptions) -> tuple[str, int]:

@@ -9,18 +9,17 @@ from typing import Any
 from loguru import logger
 from PIL import Image
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.inputs.networks import open_detector
-from yolox_distill.config.options import PredictOptions
 from yolox_distill.atomic import check_output, check_writable, output_folder
+from yolox_distill.config.options import PredictOptions
 from yolox_distill.data.images import DECODED_SUFFIXES, IMAGE_SUFFIXES
 from yolox_distill.data.unlabeled import PREDICTIONS_MARK, image_files
 from yolox_distill.errors import UserError
-from yolox_distill.inference.detections import Detections
-from yolox_distill.inference.detector import Detector
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inference.detector import Detections, Detector
 from yolox_distill.inference.drawing import Fonts, draw_detections, has_picture_mark, picture_mark, save_picture
 from yolox_distill.inference.passes import DetectionPass, Finding, Pixels, has_coco_mark, result_file
 from yolox_distill.inference.video import VIDEO_SUFFIXES, VideoReader, VideoWriter
+from yolox_distill.inputs.networks import open_detector
 
 DETECTIONS_FILE = "detections.json"
 Paint = Callable[[Pixels, Detections], Image.Image]
@@ -33,7 +32,9 @@ def predict(source: Path, model: Path, config: RunConfig, options: PredictOption
         return _predict_into(folder, source, model, config, options)
 
 
-def _predict_into(folder: Path, source: Path, model: Path, config: RunConfig, options: PredictOptions) -> tuple[str, int]:
+def _predict_into(
+    folder: Path, source: Path, model: Path, config: RunConfig, options: PredictOptions
+) -> tuple[str, int]:
     names, fonts, draws = _picture_names(source), Fonts(options.font), not options.no_pictures
     targets = [folder / name for name in (*(names.values() if draws else ()), DETECTIONS_FILE)]
     _check_folder(folder, source, list(names), targets, options.overwrite)

@@ -9,20 +9,26 @@ from typing import Any
 
 import torch
 from loguru import logger
-
-from yolox_distill.exp.run_config import RunConfig
 from torch import nn
-from yolox_distill.data.classes import COCO_CLASSES
-from yolox_distill.exp.base import shape_settings
-from yolox_distill.exporting.verifying import drawn_images
-from yolox_distill.inputs.networks import architecture_of, build_network, configured_model, overridden_size, refuse_ignored_shape
+
 from yolox_distill.config.options import ProfileOptions
+from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
+from yolox_distill.exp.base import shape_settings
+from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.exporting.costs import Costs, file_costs, network_costs
 from yolox_distill.exporting.onnx import require_onnx
+from yolox_distill.exporting.verifying import drawn_images
 from yolox_distill.inference.onnx_model import is_onnx
-from yolox_distill.inference.preparing import unknown_size
+from yolox_distill.inference.opening import unknown_size
+from yolox_distill.inputs.networks import (
+    architecture_of,
+    build_network,
+    configured_model,
+    overridden_size,
+    refuse_ignored_shape,
+)
 from yolox_distill.precision import Precision
 from yolox_distill.release_names import named_release
 from yolox_distill.structures import LARGEST_STRIDE

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.inputs.evaluation import prepare_evaluation
-from yolox_distill.inputs.lineage import model_record
-from yolox_distill.inputs.networks import configured_model
 from yolox_distill.config.options import ScoringOptions
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.scores import percent
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.exporting.costs import parameter_count
 from yolox_distill.inference.drawing import check_picture_output, draw_detections, picture_mark, save_picture, sheet
-from yolox_distill.inference.latency import parameter_count
+from yolox_distill.inputs.evaluation import prepare_evaluation
+from yolox_distill.inputs.lineage import model_record
+from yolox_distill.inputs.networks import configured_model
 from yolox_distill.release_names import named_release
 from yolox_distill.text import table
 

@@ -1,30 +1,25 @@
 """Training a student, with or without a teacher, and checking a run without training it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from loguru import logger
-from torch import nn
 
 from yolox_distill.config.options import TrainOptions
 from yolox_distill.data.loading.loader import BatchLoader
+from yolox_distill.distributed import ALONE, World
+from yolox_distill.evaluators.scores import percent
 from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.run import int8
 from yolox_distill.run.build import build_loop
 from yolox_distill.run.planning import Run, plan_run
 from yolox_distill.run.resume import continues_in
-from yolox_distill.distributed import ALONE, World
-from yolox_distill.evaluators.evaluator import Evaluator
-from yolox_distill.evaluators.scores import Scores, percent
-from yolox_distill.precision import Precision
-from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.training.compiling import compiled
-from yolox_distill.training.folder import RunFolder, RunLog
-from yolox_distill.training.loop import LoopSettings, TeacherScore, TrainingLoop
+from yolox_distill.training.folder import RunLog
+from yolox_distill.training.loop import TrainingLoop
 from yolox_distill.training.monitor import Monitor
 from yolox_distill.training.pictures import Pictures
 from yolox_distill.training.preflight import Preflight
@@ -134,4 +129,6 @@ def _cached_images(run: Run, loader: BatchLoader) -> Iterator[None]:
 def _pictures(run: Run) -> Pictures:
     teacher = run.teacher.predict if run.teacher and run.teacher.knows_every_class else None
     folder, labelled = run.config.run_folder.pictures, run.data.dataset is not None
-    return Pictures(folder, run.evaluator, run.precision, teacher, labelled=labelled, teacher_size=run.teacher_eval_size)
+    return Pictures(
+        folder, run.evaluator, run.precision, teacher, labelled=labelled, teacher_size=run.teacher_eval_size
+    )

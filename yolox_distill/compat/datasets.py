@@ -29,7 +29,7 @@ from yolox_distill.data.loading.source import Image, ImageSource, Size, fitted_s
 from yolox_distill.data.repair import validate
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
-from yolox_distill.evaluators.matching import in_classes
+from yolox_distill.evaluators.class_evidence import in_classes
 from yolox_distill.text import listed
 
 _READING = ("pull_item", "load_anno", "read_img", "load_resized_img", "load_image")

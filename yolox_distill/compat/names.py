@@ -9,7 +9,7 @@ from yolox_distill import models
 from yolox_distill.compat import datasets, loaders, utils
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.errors import UserError
-from yolox_distill.training.schedule import rate_schedule
+from yolox_distill.training.schedule import LRScheduler
 
 _OWN_LOSS = "The detection loss is fixed; add terms with get_distill_losses()."
 _REMEDIES = {
@@ -90,6 +90,6 @@ def yolox_package(exp_names: Mapping[str, Any], presets: Mapping[str, type]) -> 
             "datasets datasets_wrapper coco coco_classes voc mosaicdetection data_augment dataloading samplers",
         ),
         "evaluators": (taken(loaders, "COCOEvaluator VOCEvaluator"), "coco_evaluator voc_evaluator"),
-        "utils": ({**helpers, "LRScheduler": rate_schedule}, "boxes dist lr_scheduler model_utils"),
+        "utils": ({**helpers, "LRScheduler": LRScheduler}, "boxes dist lr_scheduler model_utils"),
     }
     return _Package("yolox", {name: _Package(f"yolox.{name}", *package) for name, package in packages.items()})

@@ -12,20 +12,27 @@ from torch import nn
 from torch.optim import Optimizer
 
 from yolox_distill.compat.datasets import RecognisedSplit, get_yolox_datadir
-from yolox_distill.compat.helpers import get_world_size
-from yolox_distill.compat.loaders import COCOEvaluator, DataLoader, InfiniteSampler, MosaicDetection, YoloBatchSampler
-from yolox_distill.compat.transforms import TrainTransform, ValTransform
+from yolox_distill.compat.loaders import (
+    COCOEvaluator,
+    DataLoader,
+    InfiniteSampler,
+    MosaicDetection,
+    TrainTransform,
+    ValTransform,
+    YoloBatchSampler,
+)
+from yolox_distill.compat.utils import get_world_size
+from yolox_distill.config.settings import SETTINGS, Settings
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.data.dataset import Dataset, open_dataset
 from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.methods import LAD, METHODS, given_weights
 from yolox_distill.errors import UserError
 from yolox_distill.exp.overrides import OverridableSettings
-from yolox_distill.config.settings import SETTINGS, Settings
 from yolox_distill.models.network import Architecture
 from yolox_distill.structures import NetworkSpec
 from yolox_distill.training.optimizer import build_optimizer
-from yolox_distill.training.schedule import RateScheduler, rate_schedule
+from yolox_distill.training.schedule import LRScheduler, RateScheduler
 
 # The settings that are also fields of an Architecture, but for the classes, which the data decides.
 SHAPE_SETTINGS = tuple(field.name for field in fields(Architecture) if field.name in SETTINGS.keys() - {"num_classes"})
@@ -148,7 +155,7 @@ class Exp(YoloxHooks):
 
     def get_lr_scheduler(self, lr: float, iters_per_epoch: int) -> RateScheduler:
         """Returns an object whose `update_lr(step)` gives each step's learning rate, which peaks at `lr`."""
-        return rate_schedule(
+        return LRScheduler(
             self.scheduler,
             lr,
             iters_per_epoch,

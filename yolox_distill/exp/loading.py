@@ -22,10 +22,9 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from yolox_distill.compat.names import Unsupported, yolox_package
-from yolox_distill.errors import UserError, suggestion
+from yolox_distill.errors import USER_MODULE_PREFIX, UserError, naming_the_users_line, suggestion
 from yolox_distill.exp.base import Exp
 from yolox_distill.exp.presets import PRESETS
-from yolox_distill.user_code import USER_MODULE_PREFIX, naming_the_users_line
 
 
 def get_exp(exp_file: str | Path | None = None, exp_name: str | None = None) -> Exp:

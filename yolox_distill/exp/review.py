@@ -6,10 +6,9 @@ from functools import cache
 from loguru import logger
 from torch import nn
 
-from yolox_distill.compat.loaders import NO_PERSPECTIVE
-from yolox_distill.compat.transforms import NO_NORMALISING
-from yolox_distill.errors import UserError
+from yolox_distill.compat.loaders import NO_NORMALISING, NO_PERSPECTIVE
 from yolox_distill.config.settings import SETTINGS
+from yolox_distill.errors import UserError
 from yolox_distill.exp.base import Exp
 
 _NEAR = 0.84

@@ -1,24 +1,20 @@
 """Calibrating a network for int8 on the images that a configuration names."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from loguru import logger
 from torch import Tensor, nn
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.inputs.datasets import augmentation, training_images
 from yolox_distill.checkpoint.contents import Checkpoint
-from yolox_distill.compat.translation import HookedDataset
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.loading.augment import Augmenter
 from yolox_distill.data.loading.batches import TrainBatches
-from yolox_distill.data.loading.source import ImageSource, Size
+from yolox_distill.data.loading.source import Size
 from yolox_distill.data.table import Annotations
-from yolox_distill.data.unlabeled import read_unlabeled
 from yolox_distill.errors import UserError
-from yolox_distill.inference.opening import Model
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inputs.datasets import augmentation, training_images
 from yolox_distill.quantisation.calibration import CALIBRATION_IMAGES, calibrate
 from yolox_distill.quantisation.scheme import Scheme
 
@@ -56,9 +52,11 @@ def calibration_images(config: RunConfig, table: Annotations, dataset: Dataset |
 def calibrated(network: nn.Module, images: Tensor, config: RunConfig) -> Scheme:
     logger.info(f"Calibrating on {len(images)} images, and measuring what each layer loses in int8")
     scheme = calibrate(
-        network, images, symmetric=config.int8_symmetric, float_layers=config.int8_float_layers, equalise=config.int8_equalise
+        network,
+        images,
+        symmetric=config.int8_symmetric,
+        float_layers=config.int8_float_layers,
+        equalise=config.int8_equalise,
     )
     logger.info(str(scheme))
     return scheme
-
-

@@ -14,13 +14,21 @@ from yolox_distill.data.images import read_image
 from yolox_distill.data.loading.source import Size
 from yolox_distill.data.table import Annotations, boxes_per_class
 from yolox_distill.errors import UserError
-from yolox_distill.evaluators.class_evidence import Labels, Reading, Votes, contradicts, read_order, shown_outputs
+from yolox_distill.evaluators.class_evidence import (
+    CONFIDENT,
+    Labels,
+    Reading,
+    Votes,
+    class_votes,
+    contradicts,
+    read_order,
+    shown_outputs,
+)
 from yolox_distill.evaluators.evaluator import Evaluator
-from yolox_distill.evaluators.matching import CONFIDENT, class_votes
 from yolox_distill.inference.detections import Predict
+from yolox_distill.inference.opening import Model
 from yolox_distill.models.network import YOLOX
 from yolox_distill.precision import Precision
-from yolox_distill.inference.opening import Model
 from yolox_distill.text import listed
 
 _IMAGES_PER_CLASS = 16

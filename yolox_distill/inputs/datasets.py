@@ -6,22 +6,21 @@ from pathlib import Path
 from loguru import logger
 
 from yolox_distill.compat.datasets import OPENING, Opening
-from yolox_distill.compat.helpers import get_world_size
 from yolox_distill.compat.loaders import around_zero
 from yolox_distill.compat.translation import HookedDataset, HookedSplit, evaluation_split, training_split
+from yolox_distill.compat.utils import get_world_size
 from yolox_distill.data.dataset import Dataset, Parting, with_usual_parts
 from yolox_distill.data.images import read_image
 from yolox_distill.data.loading.augment import Augmentation
-from yolox_distill.data.loading.machine import usable_cores
 from yolox_distill.data.loading.source import ImageSource, Size
 from yolox_distill.data.synthetic import SAMPLE_SIDE, write_sample
 from yolox_distill.data.table import Annotations
-from yolox_distill.errors import UserError
+from yolox_distill.distributed import usable_cores
+from yolox_distill.errors import UserError, naming_the_users_line
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp.base import call_hook
 from yolox_distill.exp.review import refuse_unsupported_hooks
 from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.user_code import naming_the_users_line
 
 SAMPLE_FOLDER = Path("datasets/sample")
 EVAL_BATCH_SIZE = 16
@@ -125,7 +124,9 @@ def worker_count(config: RunConfig) -> int:
     return min(config.data_num_workers, usable_cores())
 
 
-def evaluator_for(config: RunConfig, table: Annotations, dataset: Dataset | None, batch_size: int = EVAL_BATCH_SIZE) -> Evaluator:
+def evaluator_for(
+    config: RunConfig, table: Annotations, dataset: Dataset | None, batch_size: int = EVAL_BATCH_SIZE
+) -> Evaluator:
     """Returns the evaluator that scores networks on this table of the dataset."""
     # Starting workers costs more than they save on a few images.
     workers = worker_count(config) if len(table) > 256 else 0

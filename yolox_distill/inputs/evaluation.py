@@ -6,33 +6,31 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from loguru import logger
 from torch import Tensor, nn
 
-from yolox_distill.exp.run_config import Layer, RunConfig
-from yolox_distill.inputs.datasets import EVAL_BATCH_SIZE, evaluator_for, open_data
-from yolox_distill.inputs.lineage import Lineage, Record, model_record
-from yolox_distill.inputs.class_order import names_by_data
-from yolox_distill.exp import Exp
-from yolox_distill.inputs.networks import CPU, configured_model, overridden_size
 from yolox_distill.checkpoint.contents import Checkpoint
 from yolox_distill.data.classes import is_respelling, labels_of, match_names
 from yolox_distill.data.dataset import Dataset, Parting, with_usual_parts
+from yolox_distill.data.draft import split_called
 from yolox_distill.data.relabelling import ClassMap, network_names
-from yolox_distill.data.splits import split_called
 from yolox_distill.data.splitting.partition import without_learnt
 from yolox_distill.data.table import Annotations
-from yolox_distill.errors import UserError
+from yolox_distill.errors import UserError, naming_the_users_line
+from yolox_distill.evaluators.class_evidence import in_classes
 from yolox_distill.evaluators.evaluator import Evaluator
-from yolox_distill.evaluators.matching import in_classes
 from yolox_distill.evaluators.scores import Scores
+from yolox_distill.exp import Exp
+from yolox_distill.exp.run_config import Layer, RunConfig
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.inference.opening import Model, fit_to_half
+from yolox_distill.inputs.class_order import names_by_data
+from yolox_distill.inputs.datasets import EVAL_BATCH_SIZE, evaluator_for, open_data
+from yolox_distill.inputs.lineage import Lineage, Record, model_record
+from yolox_distill.inputs.networks import CPU, configured_model, overridden_size
 from yolox_distill.precision import Precision
 from yolox_distill.structures import network_input
 from yolox_distill.text import listed
-from yolox_distill.user_code import naming_the_users_line
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,8 @@ import numpy as np
 from loguru import logger
 from numpy.typing import NDArray
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.config.options import TrainOptions
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
+from yolox_distill.config.options import TrainOptions
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.loading.source import fingerprint
 from yolox_distill.data.splitting.history import ImageHistory, learnt_by_any
@@ -21,6 +20,7 @@ from yolox_distill.data.splitting.partition import Images, find_leaks
 from yolox_distill.data.splitting.released import released_train_and_val
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
+from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.inference.opening import Model
 

@@ -12,7 +12,7 @@ from yolox_distill.checkpoint.weights import read_architecture, release_size
 from yolox_distill.config.options import ModelOptions
 from yolox_distill.config.settings import SETTINGS
 from yolox_distill.data.loading.source import Size
-from yolox_distill.errors import UserError
+from yolox_distill.errors import UserError, naming_the_users_line
 from yolox_distill.exp.base import SHAPE_SETTINGS, Exp, architecture_in
 from yolox_distill.exp.review import refuse_own_loss
 from yolox_distill.exp.run_config import RunConfig
@@ -28,7 +28,6 @@ from yolox_distill.models.network import Architecture
 from yolox_distill.precision import Precision
 from yolox_distill.precision.pins import pin_matching
 from yolox_distill.release_names import named_release
-from yolox_distill.user_code import naming_the_users_line
 
 CPU = Precision(torch.device("cpu"))
 

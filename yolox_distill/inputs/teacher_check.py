@@ -8,18 +8,18 @@ from statistics import mean
 import numpy as np
 from loguru import logger
 
-from yolox_distill.inputs.class_order import ClassProbe
-from yolox_distill.inputs.teachers import TeacherSource, in_orders
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.distributed import World
-from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.distill.teachers.frozen import BaseTeacher, Teacher
+from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.class_evidence import Labels, merges
 from yolox_distill.evaluators.evaluator import Evaluator, against_teacher
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inputs.class_order import ClassProbe
+from yolox_distill.inputs.teachers import TeacherSource, in_orders
 from yolox_distill.precision import Precision
+from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.text import listed
 
 _FINDS_NOTHING = (

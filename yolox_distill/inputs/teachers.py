@@ -10,21 +10,21 @@ import torch
 from loguru import logger
 from torch import nn
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.inputs.networks import architecture_of, configured_model
-from yolox_distill.config.options import TrainOptions, is_hub_name
 from yolox_distill.checkpoint.contents import Checkpoint
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.checkpoint.releases import SHA256
+from yolox_distill.config.options import TrainOptions, is_hub_name
 from yolox_distill.data.classes import COCO_CLASSES, distinct_names, merged_names
 from yolox_distill.data.dataset import Dataset
 from yolox_distill.data.relabelling import network_names
 from yolox_distill.distill.teachers.ensemble import Ensemble
 from yolox_distill.distill.teachers.foreign import FeatureTeacher, load_hub_teacher
 from yolox_distill.distill.teachers.frozen import BaseTeacher, Teacher
-from yolox_distill.exp import Exp, get_exp
 from yolox_distill.errors import UserError, first_line
-from yolox_distill.inference.latency import parameter_count
+from yolox_distill.exp import Exp, get_exp
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.exporting.costs import parameter_count
+from yolox_distill.inputs.networks import architecture_of, configured_model
 from yolox_distill.models.network import YOLOX, Architecture
 from yolox_distill.precision.pins import pin_matching
 from yolox_distill.release_names import named_release
@@ -128,7 +128,9 @@ def _with_given_names(sources: Sequence[TeacherSource], given: tuple[str, ...] |
     return [replace(source, classes=names) if source in fitting else source for source in sources]
 
 
-def under_class_map(sources: Sequence[TeacherSource], config: RunConfig, dataset: Dataset | None) -> list[TeacherSource]:
+def under_class_map(
+    sources: Sequence[TeacherSource], config: RunConfig, dataset: Dataset | None
+) -> list[TeacherSource]:
     """Returns the teachers with their classes dropped, merged and renamed as the data's are, if need be."""
     class_map = config.class_map
     unmapped, classes = (dataset.unmapped_classes, dataset.classes) if dataset else ((), ())

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from loguru import logger
 from torch import nn
 from torch.optim import Optimizer
 
-from yolox_distill.compat.user_data import OwnLoader
+from yolox_distill.compat.loaders import OwnLoader
 from yolox_distill.data.loading.augment import Augmenter
 from yolox_distill.data.loading.batches import TrainBatches, UnlabeledMix, steps_per_epoch
 from yolox_distill.data.loading.loader import BatchLoader, TrainLoader
-from yolox_distill.errors import UserError
+from yolox_distill.errors import UserError, naming_the_users_line
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp.run_config import RunConfig
@@ -30,7 +30,6 @@ from yolox_distill.training.optimizer import parameter_groups
 from yolox_distill.training.preflight import Preflight, preflight
 from yolox_distill.training.schedule import DistillSchedule, Schedule, fit_phases
 from yolox_distill.training.trainer import Trainer
-from yolox_distill.user_code import naming_the_users_line
 
 _GPU_SECONDS_BETWEEN_SAVES = 30.0  # An epoch there may take no longer than a save.
 

@@ -1,39 +1,31 @@
 """The images of a run: labelled, unlabelled and scored."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 from loguru import logger
 
-from yolox_distill.exp.run_config import RunConfig
-import numpy as np
-from yolox_distill.exp.base import default_data_folder
-from yolox_distill.run.plan import Plan
-from yolox_distill.text import listed
-from yolox_distill.inputs.datasets import names_data, open_data, training_images
-from yolox_distill.inputs.lineage import Lineage, trained_weights
-from yolox_distill.config.options import TrainOptions
-from yolox_distill.inputs.teachers import TeacherSource, taught_classes, under_class_map
 from yolox_distill.checkpoint.contents import Checkpoint
 from yolox_distill.compat.translation import HookedDataset, HookedSplit
-from yolox_distill.compat.user_data import OwnLoader
+from yolox_distill.config.options import TrainOptions
 from yolox_distill.data.classes import distinct_names
 from yolox_distill.data.dataset import Dataset
-from yolox_distill.data.loading.augment import Augmenter
-from yolox_distill.data.loading.batches import TrainBatches, UnlabeledMix, steps_per_epoch
-from yolox_distill.data.loading.loader import BatchLoader, TrainLoader
 from yolox_distill.data.loading.source import ImageSource, Size, fingerprint
 from yolox_distill.data.splitting.partition import Images, hold_out, without_leaks, without_learnt
 from yolox_distill.data.splitting.released import released_unlabeled, released_unlabeled_and_val
 from yolox_distill.data.table import Annotations
 from yolox_distill.data.unlabeled import read_unlabeled
-from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
-from yolox_distill.training.schedule import Schedule
+from yolox_distill.exp.base import default_data_folder
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inputs.datasets import names_data, open_data, training_images
+from yolox_distill.inputs.lineage import Lineage, trained_weights
+from yolox_distill.inputs.teachers import TeacherSource, taught_classes, under_class_map
+from yolox_distill.run.plan import Plan
+from yolox_distill.text import listed
 
 
 @dataclass(frozen=True)
@@ -166,7 +158,9 @@ def _with_class_count(config: RunConfig, classes: tuple[str, ...], owner: str) -
 
 def _unlabeled_alone(config: RunConfig, folder: Path, teachers: Sequence[TeacherSource], lineage: Lineage) -> RunData:
     classes = (
-        distinct_names(config.class_names) if config.class_names else taught_classes(under_class_map(teachers, config, None))
+        distinct_names(config.class_names)
+        if config.class_names
+        else taught_classes(under_class_map(teachers, config, None))
     )
     table = read_unlabeled(folder, classes)
     released = released_unlabeled_and_val(table)

@@ -9,14 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.run.planning import Run
-from yolox_distill.run.sizes import batch_input_size
-from yolox_distill.exp import Exp, get_exp
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.data.images import UnreadableImage
-from yolox_distill.data.loading.loader import TrainLoader
 from yolox_distill.data.table import Annotations
+from yolox_distill.exp import Exp, get_exp
+from yolox_distill.run.planning import Run
+from yolox_distill.run.sizes import batch_input_size
 
 _PACKAGE = Path(__file__).parents[1]
 

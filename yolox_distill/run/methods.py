@@ -1,22 +1,22 @@
 """Choosing the distillation losses that an Exp asks for and its teacher can serve."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from loguru import logger
 from torch import nn
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.run.data import RunData
-from yolox_distill.run.plan import DefaultRecipe, Methods, Plan, Start
-from yolox_distill.run.sizes import downscaling
 from yolox_distill.distill.base import DistillLoss
-from yolox_distill.distill.features import Standardise, keep_raw_maps
+from yolox_distill.distill.feature_losses import Standardise, keep_raw_maps
 from yolox_distill.distill.methods import LAD, METHODS, method_weights
 from yolox_distill.distill.teachers.ensemble import ForEachTeacher
 from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.errors import UserError
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.run.data import RunData
+from yolox_distill.run.plan import DefaultRecipe, Methods, Plan, Start
+from yolox_distill.run.sizes import downscaling
 from yolox_distill.structures import NetworkSpec
-from yolox_distill.training.model import DETECTION, TrainingModel
+from yolox_distill.training.model import DETECTION
 
 _NEVER = "Distillation would never run"
 _CLASSES = "a teacher that knows the student's classes"
@@ -116,7 +116,9 @@ def choose_methods(
         is_asked_for = is_named if name in named else what == _CLASSES
         if is_asked_for or (name == LAD and config.lad):
             refuse(f"{name} needs {what}, so it would not run", f"Leave it out{naming}.")
-    if not (is_named or replaced) and (spared := [name for name in named if not any(name in recipe for recipe in recipes)]):
+    if not (is_named or replaced) and (
+        spared := [name for name in named if not any(name in recipe for recipe in recipes)]
+    ):
         left_out.append(f"{', '.join(spared)}, by the default recipe for this teacher and a student {start}")
     held = [name for name, loss in losses.items() if loss.gradient_ratio]
     if held and not config.distill_share_interval:

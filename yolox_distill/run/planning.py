@@ -15,11 +15,11 @@ from yolox_distill.data.loading.source import Size, fingerprint
 from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.distributed import ALONE, World
-from yolox_distill.errors import UserError
+from yolox_distill.errors import UserError, naming_the_users_line
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp.base import architecture_in
 from yolox_distill.exp.run_config import Layer, RunConfig
-from yolox_distill.inference.latency import parameter_count
+from yolox_distill.exporting.costs import parameter_count
 from yolox_distill.inputs.class_order import ClassProbe
 from yolox_distill.inputs.datasets import evaluator_for
 from yolox_distill.inputs.networks import build_network, standard_architecture
@@ -40,7 +40,6 @@ from yolox_distill.run.plan import Methods, Plan, Start
 from yolox_distill.run.start import StartWeights, Student, choose_start
 from yolox_distill.structures import NetworkSpec
 from yolox_distill.training.trackers import check_installed
-from yolox_distill.user_code import naming_the_users_line
 
 
 @dataclass(frozen=True)

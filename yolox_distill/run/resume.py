@@ -1,29 +1,24 @@
 """Continuing a run from its checkpoint."""
 
-import re
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from loguru import logger
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.config.options import TrainOptions
 from yolox_distill.checkpoint.contents import Checkpoint, load_checkpoint
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.checkpoint.weights import for_plain_input, load_strictly
+from yolox_distill.config.options import TrainOptions
 from yolox_distill.data.dataset import Dataset
-from yolox_distill.run.plan import Plan
-from yolox_distill.inputs.calibration import SCHEME_KEY
 from yolox_distill.errors import UserError
+from yolox_distill.inputs.calibration import SCHEME_KEY
 from yolox_distill.precision import float32_function
 from yolox_distill.precision.pins import is_float32_island
+from yolox_distill.run.plan import Plan
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.loop import TrainingLoop
 from yolox_distill.training.model import TrainingModel
 from yolox_distill.training.optimizer import load_fitting_state
-from yolox_distill.training.preflight import layers_by_role
 
 _CHANGE_WITH_A_WARNING = ("precision", "ranks")
 
@@ -105,13 +100,13 @@ def continues_in(folder: RunFolder, resumed: Checkpoint | None) -> bool:
 
 
 def float32_islands(model: TrainingModel) -> list[str]:
-    return [path for path, layer in layers_by_role(model, None).named_modules() if is_float32_island(layer)]
+    return [path for path, layer in model.named_modules() if is_float32_island(layer)]
 
 
 def load_saved_student(model: TrainingModel, checkpoint: Checkpoint, *, legacy: bool) -> None:
     """Gives the student its saved weights and float32 islands."""
     if checkpoint.is_ours:
-        for path, layer in layers_by_role(model, None).named_modules():
+        for path, layer in model.named_modules():
             if path in checkpoint.contents["run"]["islands"]:
                 float32_function(layer)
     elif legacy:

@@ -1,17 +1,16 @@
 """Deciding the sizes of a run: those of multi-scale training, and the larger one at which a teacher may run."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from loguru import logger
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.run.plan import Plan
-from yolox_distill.inputs.teachers import TeacherSource
 from yolox_distill.data.loading.source import Size
 from yolox_distill.distill.downscaling import Downscaling
 from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.errors import UserError
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inputs.teachers import TeacherSource
+from yolox_distill.run.plan import Plan
 from yolox_distill.structures import LARGEST_STRIDE
 
 _MUCH_LARGER = 1.5
@@ -33,7 +32,11 @@ def refuse_single_pixel_maps(config: RunConfig, images_at_once: int) -> None:
 
 
 def with_teacher_size(
-    config: RunConfig, sources: Sequence[TeacherSource], teacher: BaseTeacher | None, saved: Plan | None, may_choose: bool
+    config: RunConfig,
+    sources: Sequence[TeacherSource],
+    teacher: BaseTeacher | None,
+    saved: Plan | None,
+    may_choose: bool,
 ) -> RunConfig:
     """Returns the configuration with a `teacher_size` that is larger than the input's, or None.
 

@@ -1,33 +1,32 @@
 """Choosing the weights that a student starts from."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from loguru import logger
 from torch import nn
 
-from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.inputs.class_order import ClassProbe
-from yolox_distill.inputs.datasets import runs_on_sample
-from yolox_distill.config.options import TrainOptions
-from yolox_distill.inputs.teacher_check import Teachers
-from yolox_distill.run.plan import Start
 from yolox_distill.checkpoint.contents import CLASS_OUTPUTS, Checkpoint, load_checkpoint
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.checkpoint.releases import ARCHITECTURES
 from yolox_distill.checkpoint.weights import can_be_legacy, for_plain_input, read_architecture
-from yolox_distill.distill.teachers.frozen import BaseTeacher
+from yolox_distill.config.options import TrainOptions
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inputs.class_order import ClassProbe
+from yolox_distill.inputs.datasets import runs_on_sample
+from yolox_distill.inputs.teacher_check import Teachers
 from yolox_distill.models.network import Architecture
 from yolox_distill.models.pruning import can_prune, shape_of
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.release_names import named_release
+from yolox_distill.run.plan import Start
 from yolox_distill.text import listed
 
 _LEAST_SHARE_LOADED = 0.5  # of a custom network, whose own layers may start afresh

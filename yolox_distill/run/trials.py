@@ -13,7 +13,7 @@ from yolox_distill.config.options import TrainOptions
 from yolox_distill.config.settings import Settings
 from yolox_distill.data.loading.source import Size
 from yolox_distill.distributed import ALONE, World
-from yolox_distill.exp.run_config import Layer, RunConfig
+from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.run.digest import inputs_digest
 from yolox_distill.run.planning import Run, plan_run

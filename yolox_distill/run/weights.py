@@ -5,32 +5,32 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from loguru import logger
 from torch import Tensor, nn
-
-from typing import Any
 from torch.nn.modules.batchnorm import _BatchNorm
-from yolox_distill.compat.user_data import OwnLoader
+
+from yolox_distill.checkpoint.contents import CLASS_OUTPUTS, Checkpoint
+from yolox_distill.checkpoint.weights import load_strictly
+from yolox_distill.compat.loaders import OwnLoader
+from yolox_distill.data.classes import labels_of
 from yolox_distill.data.loading.batches import TrainBatches
 from yolox_distill.data.loading.loader import BatchLoader, TrainLoader
 from yolox_distill.data.loading.source import Size
 from yolox_distill.inputs.calibration import SCHEME_KEY, calibrated, calibration_images
+from yolox_distill.models.filter_scale import normalise_filters
 from yolox_distill.models.network import to_channels_last
+from yolox_distill.models.pruning import images_needed, prune
 from yolox_distill.quantisation.scheme import Scheme
 from yolox_distill.quantisation.simulation import simulate
 from yolox_distill.run.int8 import another_network
 from yolox_distill.run.planning import Run
 from yolox_distill.run.resume import load_saved_student
 from yolox_distill.run.start import StartWeights, share_loaded
-from yolox_distill.training.model import TrainingModel
-from yolox_distill.checkpoint.contents import CLASS_OUTPUTS, Checkpoint
-from yolox_distill.checkpoint.weights import load_strictly
-from yolox_distill.data.classes import labels_of
-from yolox_distill.models.filter_scale import normalise_filters
-from yolox_distill.models.pruning import images_needed, prune
 from yolox_distill.text import listed
+from yolox_distill.training.model import TrainingModel
 
 # For the backbone, and for the rest. At one learning rate a smaller norm means faster change, and a pruned student has
 # more to learn, in its neck and head most of all.

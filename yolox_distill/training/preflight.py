@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from yolox_distill import __version__
 from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.errors import UserError, batch_norm_failure
-from yolox_distill.inference.preparing import island_warning
+from yolox_distill.inference.opening import island_warning
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import largest_magnitude, make_islands, new_graph_nodes, state_kept, watch_pass
 from yolox_distill.structures import Batch, network_input
