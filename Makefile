@@ -7,7 +7,7 @@ PYTEST = OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 HALF = $(shell $(BIN)/python -c "import torch; print('--fp16' * torch.cuda.is_available())")
 
-.PHONY: demo test test-fast lint installs gpu-check gpu-kit starters
+.PHONY: demo test test-fast lint installs gpu-check gpu-kit starters docs
 
 # The overrides make the teacher half as wide as YOLOX-s and the runs short, so that two cores suffice.
 demo: $(VENV)/installed
@@ -45,6 +45,10 @@ gpu-kit: $(VENV)/installed
 starters:
 	cp exps/student.py yolox_distill/starters/student.py.txt
 	cp exps/teacher.py yolox_distill/starters/teacher.py.txt
+
+# The tables of docs/settings.md. A test holds them current.
+docs: $(VENV)/installed
+	$(BIN)/python docs/settings_page.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -15,15 +15,16 @@ import torch
 from filelock import FileLock
 from loguru import logger
 from measuring import DEVICE, REPOSITORY, assets
-from yolox_distill.assembly.evaluation import prepare_evaluation
-from yolox_distill.assembly.options import TrainOptions, is_hub_name
-from yolox_distill.assembly.trials import Trials
 
 from yolox_distill.commands.comparison import mean_and_spread
 from yolox_distill.commands.train import TrainResult, train
+from yolox_distill.config.options import TrainOptions, is_hub_name
 from yolox_distill.distill.methods import METHODS
-from yolox_distill.exp import Exp, get_exp
+from yolox_distill.exp import get_exp
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inputs.evaluation import prepare_evaluation
 from yolox_distill.precision import Precision
+from yolox_distill.run.trials import Trials
 from yolox_distill.text import table
 from yolox_distill.training.folder import RunFolder
 
@@ -145,7 +146,7 @@ def weights(name: str, folder: Path) -> str | Path:
     return name if is_hub_name(name) else assets() / "weights" / name
 
 
-def trained(case: Case, seed: int, folder: Path) -> tuple[Exp, TrainResult]:
+def trained(case: Case, seed: int, folder: Path) -> tuple[RunConfig, TrainResult]:
     exp = get_exp(REPOSITORY / f"exps/{case.starter}.py")
     data, raw = partly_labelled(case, folder) if case.labelled else (assets() / "data" / case.data, None)
     exp.merge(["data_num_workers", "0", "data_dir", str(data), *case.overrides.split()])
@@ -157,14 +158,15 @@ def trained(case: Case, seed: int, folder: Path) -> tuple[Exp, TrainResult]:
         fp16=case.fp16,
         cache="ram",
     )
-    trials = Trials(exp, options, folder)
-    return exp, train(*(trials.distilled(case.recipe, seed) if case.teacher else trials.alone(seed)))
+    config = RunConfig.of(exp)
+    trials = Trials(config, options, folder)
+    return config, train(*(trials.distilled(case.recipe, seed) if case.teacher else trials.alone(seed)))
 
 
 def run(case: Case, seed: int, folder: Path) -> dict[str, Any]:
     """Returns a run's figures. The best checkpoint is chosen on val, and scored on test."""
-    exp, result = trained(case, seed, folder)
-    test = prepare_evaluation(result.best_checkpoint, exp, Precision(DEVICE), "test").scores()
+    config, result = trained(case, seed, folder)
+    test = prepare_evaluation(result.best_checkpoint, config, Precision(DEVICE), "test").scores()
     state = torch.load(RunFolder(result.folder).latest)["training"]
     return {
         "val": result.best_ap,

@@ -17,13 +17,14 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from speed_inputs import Inputs
 
-from yolox_distill.commands.evaluate import prepare_evaluation
 from yolox_distill.data.loading.augment import Augmentation, Augmenter
 from yolox_distill.data.loading.batches import TrainBatches
 from yolox_distill.data.loading.source import ImageSource
 from yolox_distill.evaluators.metrics import coco_scores
 from yolox_distill.exp import Exp
+from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.inference.detections import DetectionTable
+from yolox_distill.inputs.evaluation import prepare_evaluation
 from yolox_distill.precision import Precision
 
 Figures = dict[str, Any]
@@ -48,7 +49,7 @@ def scoring(_: Inputs) -> Figures:
     """coco128 and YOLOX-Nano's 100 best detections on each image, repeated to 5,000 images."""
     exp = Exp()
     exp.merge(["data_dir", str(assets() / "data/coco128"), "test_size", "416", "test_conf", "1e-6"])
-    evaluation = prepare_evaluation(assets() / "weights/yolox_nano_coco.pth", exp, Precision(DEVICE))
+    evaluation = prepare_evaluation(assets() / "weights/yolox_nano_coco.pth", RunConfig.of(exp), Precision(DEVICE))
     found = replace(evaluation.evaluator, workers=0).detect(evaluation.network, evaluation.precision)
     rows = np.column_stack([found.boxes, found.scores, found.labels])
     best = [rows[found.images == image][:100] for image in range(128)]

@@ -30,7 +30,7 @@ class Exp(BaseExp):
         self.eval_interval = 5
         self.ema_decay, self.ema_ramp_steps = 0.97, 50  # YOLOX's average would hardly start in so few steps
 
-        # Milder than YOLOX's recipe, which is too hard for a short run.
+        # Milder than YOLOX's augmentation, which is too hard for a short run.
         self.mosaic_prob = 0.5
         self.mosaic_scale = (0.5, 1.5)
         self.enable_mixup = False

@@ -1,4 +1,4 @@
-"""YOLOX-l into YOLOX-s on COCO: YOLOX's own 300-epoch recipe, with a teacher. We have not run it.
+"""YOLOX-l into YOLOX-s on COCO: YOLOX's own 300-epoch training, with a teacher. We have not run it.
 
 python tools/train.py -f exps/coco/l_into_s.py -d 8 --fp16 --teacher yolox_l.pth --data datasets/COCO
 """

@@ -1,4 +1,4 @@
-"""YOLOX-s into YOLOX-nano on COCO: YOLOX's own 300-epoch recipe, with a teacher. We have not run it.
+"""YOLOX-s into YOLOX-nano on COCO: YOLOX's own 300-epoch training, with a teacher. We have not run it.
 
 python tools/train.py -f exps/coco/s_into_nano.py -d 8 --fp16 --teacher yolox_s.pth --data datasets/COCO
 """

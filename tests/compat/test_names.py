@@ -96,7 +96,7 @@ def test_its_use_fails_with_the_line_and_the_remedy(use, message, tmp_path):
 
 def test_as_a_setting_it_is_refused_by_name(tmp_path):
     with pytest.raises(UserError, match="VOC_CLASSES is not supported"):
-        get_exp(exp_file(tmp_path / "exp.py", "class_names = VOC_CLASSES", LACKING)).check()
+        get_exp(exp_file(tmp_path / "exp.py", "class_names = VOC_CLASSES", LACKING)).checked_settings()
 
 
 @pytest.mark.parametrize(

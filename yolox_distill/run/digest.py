@@ -74,7 +74,10 @@ def _code_files(exp_class: type[Exp]) -> list[Path]:
 
 
 def _imported(file: Path, roots: list[Path]) -> Iterator[Path]:
-    """Yields the user's files that the import statements of `file` may mean, those inside functions too."""
+    """Yields the user's files that the import statements of `file` may mean, those inside functions too.
+
+    The standard library's `modulefinder` would do this, but it fails on a folder without `__init__.py`.
+    """
     for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             level, package = getattr(node, "level", 0), getattr(node, "module", None)
