@@ -67,6 +67,8 @@ def test_the_test_images_of_kitti_do_not_take_the_labels_of_their_namesakes(tmp_
         ("boxes.txt", "a.jpg 10,5,30,25,0 40,10,70,35", "line 1: .*'40,10,70,35' is no box"),
         ("boxes.txt", "a.jpg 10,5,30,25,0\n40,10,70,35,0", "line 2: .* names no image"),
         ("boxes.txt", "a.jpg 0,10,5,30,25 1,40,10,70,35", "the class seems to come first"),
+        ("boxes.csv", "a.jpg,10,5,30,25,0\na.jpg,n/a,10,70,35,1", "line 2, xmin: 'n/a' is not a number"),
+        ("boxes.csv", "a.jpg,n/a,5,30,25,0\na.jpg,40,10,70,35,cat", "line 2, ymax: 'cat' is not a number"),
     ],
 )
 def test_an_unclear_row_is_refused_with_its_line(tmp_path, name, text, message):

@@ -68,6 +68,7 @@ def _rows(file: Path) -> Iterator[Row]:
     lines = [(number, line) for number, line in written if line.strip(",; \t") and not line.startswith("#")]
     first = next((cells for _, line in lines for cells in _cells_of_boxes(_parted(line)[1])), [])
     classless = len(first) == 4  # a list of one class may leave it out
+    name_comes_first = bool(first) and not is_number(first[0])
     for number, line in lines:
         where, (image, rest) = f"{file}, line {number}", _parted(line)
         if image is None:
@@ -80,7 +81,7 @@ def _rows(file: Path) -> Iterator[Row]:
                 raise UserError(f"{where}: a line holds {_FORM}, but {','.join(cells)[:60]!r} is no box. Correct it.")
             counts[image] += 1
             require_few_boxes(counts[image], f"{file}: by line {number}, one image")
-            ordered = cells if is_number(cells[0]) else [*cells[1:], cells[0]]  # a name may come first
+            ordered = [*cells[1:], cells[0]] if name_comes_first else cells
             yield Row(number, dict(zip(_CELLS, ordered, strict=True), filename=image))
 
 
