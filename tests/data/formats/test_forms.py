@@ -37,6 +37,7 @@ def test_every_form_gives_the_scene_with_every_file_followed_and_left_untouched(
     before = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
     dataset = assert_is_the_scene(path, FORMS[name])
     train, val = pickle.loads(pickle.dumps(dataset.for_training()))
+    assert pickle.loads(pickle.dumps(dataset)).summary() == dataset.summary()
     assert observed(train) | observed(val) == expected(SCENE)
     assert re.search(r"\n  señal roja +[23]", dataset.summary())
     assert "not followed" not in dataset.summary()

@@ -80,6 +80,9 @@ class Tree:
         self._by_folded_name = cache(self._fold_names)
         self._own_split = exported_split(root)
 
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return Tree, (self.root,)  # without the caches, which cannot be pickled for a spawned worker
+
     def file_names(self, folder: Path) -> dict[str, None]:
         """Returns the files of a folder that data is read from, which therefore has to be listable."""
         listing = self.listing(folder)

@@ -1,6 +1,6 @@
 """Finding the images that are one picture: the same file, or a resized, re-encoded, mirrored or turned copy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cv2
@@ -11,16 +11,18 @@ from yolox_distill.data.images import UnreadableImage
 from yolox_distill.data.splitting.signatures import Pixels, Signatures, cached_results
 
 _CANDIDATES = 3
+_ORIENTATIONS = 8  # four quarter turns, and the same mirrored
 _FREQUENCIES = 10  # along each side; higher ones hold mostly a resize's noise
 _PAIRS_AT_ONCE = 4096
 # In levels of 255. Two thumbnails may differ by the first, plus the second times their contrast.
 _THUMBNAIL_GAP = (3.0, 0.2)
 _COMPARED_SIDE = 512
 _TIMES_THE_NOISE, _MOST_GAP = 5.0, 24.0  # A spot may differ by so many times the mean difference, up to this.
-Rows = NDArray[np.int64]
-_LEAF = 512  # references; up to so many, the search is exact
+_LEAF = 512  # The images in a leaf of a search tree. Up to so many, the search is exact.
 _TREES = 6
 _QUERIES_AT_ONCE = 4096
+
+Rows = NDArray[np.int64]
 
 
 class _Tolerance(NamedTuple):
@@ -35,15 +37,6 @@ class _Tolerance(NamedTuple):
 _RE_ENCODED = _Tolerance(blur=1.2, shift=0, of_edges=0.06, least_gap=3.0)
 _RESIZED = _Tolerance(blur=1.2, shift=1, of_edges=0.25, least_gap=12.0)
 _COLOUR = _Tolerance(blur=1.6, shift=1, of_edges=0.25, least_gap=16.0)  # JPEG keeps it far more coarsely.
-
-Orient = Callable[[NDArray[Any]], NDArray[Any]]
-
-
-def _orientation(turns: int, mirrored: bool) -> Orient:
-    return lambda image: np.rot90(image[:, ::-1] if mirrored else image, turns)
-
-
-_ORIENTATIONS = [_orientation(turns, mirrored) for mirrored in (False, True) for turns in range(4)]
 
 
 def find_copies(images: Signatures, originals: Signatures | None = None) -> list[tuple[int, int]]:
@@ -70,7 +63,7 @@ def find_copies(images: Signatures, originals: Signatures | None = None) -> list
         row, other, orientation = alike[index]
         size = (2 * _COMPARED_SIDE, 2 * _COMPARED_SIDE)
         try:
-            one, two = images.pixels(row, size), _ORIENTATIONS[orientation](originals.pixels(other, size))
+            one, two = images.pixels(row, size), _oriented(originals.pixels(other, size), orientation)
         except UnreadableImage:
             return b"0"
         return b"1" if is_same_picture(one, two) else b"0"
@@ -102,6 +95,11 @@ def is_same_picture(first: Pixels, second: Pixels) -> bool:
         return True
     pairs = zip(colours, other_colours, strict=True)
     return all(_differences(*pair, _COLOUR)[0] <= _COLOUR.least_gap for pair in pairs)
+
+
+def _oriented(image: NDArray[Any], orientation: int) -> NDArray[Any]:
+    is_mirrored, turns = divmod(orientation, 4)
+    return np.rot90(image[:, ::-1] if is_mirrored else image, turns)
 
 
 def _differences(first: NDArray[Any], second: NDArray[Any], tolerance: _Tolerance) -> tuple[float, float]:
@@ -143,7 +141,7 @@ def _with_alike_thumbnails(images: Signatures, originals: Signatures, pairs: NDA
             side.thumbnails[rows].astype(np.float32).transpose(1, 2, 0)
             for side, rows in zip((images, originals), some.T, strict=True)
         )
-        gaps = np.stack([np.abs(one - orient(two)).max(axis=(0, 1)) for orient in _ORIENTATIONS])
+        gaps = np.stack([np.abs(one - _oriented(two, way)).max(axis=(0, 1)) for way in range(_ORIENTATIONS)])
         is_alike = gaps.min(axis=0) <= least + of_contrast * np.ptp(one, axis=(0, 1))
         alike += np.column_stack([some, gaps.argmin(axis=0)])[is_alike].tolist()
     return alike
