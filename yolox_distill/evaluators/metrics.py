@@ -21,6 +21,8 @@ SAME_OBJECT = 0.5  # the IoU at which a detection has found a box, wherever one 
 _THRESHOLDS = np.arange(10, 20) / 20  # of the IoU
 _AT_50, _AT_75 = 0, 5
 _SIZES = ("small", "medium", "large")
+# pycocotools visits every image for every class that it is given. hotcoco's curves take 0.2 MB a class.
+_CLASSES_AT_ONCE = {"pycocotools": 1, "hotcoco": 128}
 
 
 def detection_cap(truth: Annotations) -> int:
@@ -38,19 +40,22 @@ def coco_scores(
 ) -> Scores:
     """Returns COCO's twelve figures, the recall at `max_dets`, and three figures for each class.
 
-    The backend is hotcoco where that is installed, and else pycocotools. Both lay out every image against every class,
-    so they are handed one class at a time, with only the images where it occurs.
+    The backend is hotcoco where that is installed, and else pycocotools. It is handed the classes that have boxes, a
+    few at a time, with only the images where they occur.
     """
     backend = backend or ("hotcoco" if importlib.util.find_spec("hotcoco") else "pycocotools")
     limits = sorted({1, 10, min(COCO_MAX_DETS, max_dets), max_dets})
     # By IoU, class and size (all sizes first), and recall also by limit. COCO's -1 stands where there is no box.
     shape = (len(_THRESHOLDS), len(truth.classes), 1 + len(_SIZES))
     ap, recall = np.full(shape, -1.0), np.full((*shape, len(limits)), -1.0)
-    rows_by_label = dict(grouped(detections.labels, detections.scores))
-    for label, boxes in _boxes_by_label(truth).items():
-        curves = _coco_curves(boxes, detections[rows_by_label.get(label, NO_ROWS)], limits, backend)
-        ap[:, label] = np.asarray(curves["precision"])[:, :, 0, :, -1].mean(axis=1)
-        recall[:, label] = np.asarray(curves["recall"])[:, 0]
+    boxes, rows = _boxes_by_label(truth), dict(grouped(detections.labels, detections.scores))
+    present, step = sorted(boxes), _CLASSES_AT_ONCE[backend]
+    for start in range(0, len(present), step):
+        labels = present[start : start + step]
+        found = detections[np.concatenate([rows.get(label, NO_ROWS) for label in labels])]
+        curves = _coco_curves([box for label in labels for box in boxes[label]], found, labels, limits, backend)
+        ap[:, labels] = np.asarray(curves["precision"])[..., -1].mean(axis=1)
+        recall[:, labels] = curves["recall"]
     figures = {
         "AP": ap[..., 0],
         "AP50": ap[_AT_50, :, 0],
@@ -67,7 +72,7 @@ def coco_scores(
 
 
 def _boxes_by_label(truth: Annotations) -> dict[int, list[dict[str, Any]]]:
-    """Returns each class's boxes as COCO's annotations, all of category 1."""
+    """Returns each class's boxes as COCO's annotations."""
     # COCO ignores a box whose area is in no size range, which is just what "difficult" means.
     areas = np.where(truth.difficult, -1.0, truth.areas)
     columns = (truth.labels, truth.owners, _corner_and_size(truth.boxes), areas, truth.crowd.astype(int))
@@ -75,21 +80,23 @@ def _boxes_by_label(truth: Annotations) -> dict[int, list[dict[str, Any]]]:
     # Ids start at 1, because pycocotools counts a match with 0 as a miss.
     for at, (label, image, box, area, crowd) in enumerate(zip(*(one.tolist() for one in columns), strict=True), 1):
         boxes[label].append(
-            {"id": at, "image_id": image, "category_id": 1, "bbox": box, "area": area, "iscrowd": crowd}
+            {"id": at, "image_id": image, "category_id": label, "bbox": box, "area": area, "iscrowd": crowd}
         )
     return boxes
 
 
-def _coco_curves(boxes: list[dict[str, Any]], found: DetectionTable, limits: list[int], backend: str) -> Any:
-    """Returns the library's arrays of precision and recall for the boxes and detections of one class."""
+def _coco_curves(
+    boxes: list[dict[str, Any]], found: DetectionTable, labels: list[int], limits: list[int], backend: str
+) -> Any:
+    """Returns the library's arrays of precision and recall for the boxes and detections of these classes."""
     images = {box["image_id"] for box in boxes}.union(found.images.tolist())
     dataset = {
         "info": {},
         "images": [{"id": image, "height": 0, "width": 0} for image in sorted(images)],
-        "categories": [{"id": 1, "name": "object"}],
+        "categories": [{"id": label, "name": str(label)} for label in labels],
         "annotations": boxes,
     }
-    results = np.column_stack([found.images, _corner_and_size(found.boxes), found.scores, np.ones(len(found))])
+    results = np.column_stack([found.images, _corner_and_size(found.boxes), found.scores, found.labels])
     with contextlib.redirect_stdout(io.StringIO()):
         if backend == "hotcoco":
             import hotcoco
