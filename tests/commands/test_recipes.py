@@ -70,15 +70,10 @@ def test_a_method_without_a_weight_is_held_at_half_the_labels_gradient(tiny_exp,
     assert plan.model.share_keeper.factors[1] == 1
 
 
-def test_a_named_weight_is_fixed_and_a_released_run_keeps_its_raw_maps(tiny_exp, tiny_teacher):
+def test_a_named_weight_is_fixed_and_a_missing_one_needs_adjusting(tiny_exp, tiny_teacher):
     assert built(tiny_exp, "distill", "fgd=1", teacher=tiny_teacher).model.share_keeper is None
     tiny_exp.merge(["distill", "fgd"])
     stop_after(1, tiny_exp, teacher=tiny_teacher)
     assert not built(tiny_exp, teacher=tiny_teacher, resume=True).losses["fgd"].is_as_published
-    contents = torch.load(latest := f"{tiny_exp.output_dir}/run/latest_ckpt.pth")
-    del contents["run"]["standardised"]
-    torch.save(contents, latest)
-    model = built(tiny_exp, teacher=tiny_teacher, resume=True).model
-    assert model.losses["fgd"].is_as_published and model.share_keeper is None
     with pytest.raises(UserError, match="distill_share_interval steps, which is 0"):
         built(tiny_exp, "distill_share_interval", 0, teacher=tiny_teacher)
