@@ -7,3 +7,8 @@ for file in $(grep -rlw assembled tests --include='*.py'); do
         s/^from tests.support.commands import\n//
     }; s/\bassembled\(/built(/g' "$file"
 done
+# A custom network is compared with the standard one of its Exp's size, which by default is YOLOX-l and slow to build.
+for file in $(grep -rlE '^"""A (custom )?network .* exports in a moment' tests --include='*.py'); do
+    grep -q 'depth, width' "$file" ||
+        sed -i 's|^class Exp(Base):$|&\n    depth, width = 0.33, 1 / 64  # of the standard network that a custom one is compared with\n|' "$file"
+done

@@ -8,9 +8,13 @@ import pytest
 import torch
 from loguru import logger
 
+from tests.support import light
 from tests.support.builders import tiny_network
 from yolox_distill.data.synthetic import write_sample
 from yolox_distill.exp import Exp
+from yolox_distill.inference import latency
+from yolox_distill.models import pruning
+from yolox_distill.training import pictures
 
 # Nothing listens there, so no test, and no process that one starts, asks for a real release.
 os.environ["YOLOX_DISTILL_RELEASES_URL"] = "http://127.0.0.1:9"
@@ -21,6 +25,20 @@ os.environ["YOLOX_DISTILL_CACHE"] = _CACHE.name
 torch.cuda.is_available()
 # At its default pace, the collector takes a tenth of the tests' time walking the objects of imported libraries.
 gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True)
+def small_side_work(request, monkeypatch):
+    """Timing, drawing and pruning run at a fraction of their size, except in a test marked `full_size`."""
+    if request.node.get_closest_marker("full_size"):
+        return
+    for module, sizes in (
+        (latency, {"_WARM_UP_PASSES": 1, "_TIMED_PASSES": 2, "_LEAST_SECONDS": 0}),
+        (pictures, {"_SIDE": 64}),
+        (pruning, {"_MOST_IMAGES": 32}),
+    ):
+        for name, size in sizes.items():
+            monkeypatch.setattr(module, name, size, raising=False)  # After a rename, the tests are only slower.
 
 
 @pytest.fixture(scope="session")
@@ -77,6 +95,24 @@ def tiny_exp(tiny_overrides):
 
 
 @pytest.fixture
+def light_exp(tiny_overrides):
+    """For a test to which the network is of no matter. Its runs take a fraction of the time of `tiny_exp`'s."""
+    exp = light.Exp()
+    exp.merge(tiny_overrides)
+    return exp
+
+
+@pytest.fixture(scope="session")
+def light_teacher(tmp_path_factory):
+    """The keywords that name a teacher with random weights in the network of `light_exp`."""
+    exp, path = light.Exp(), tmp_path_factory.mktemp("teacher") / "teacher.pth"
+    exp.num_classes = 4
+    torch.manual_seed(1)
+    torch.save({"model": exp.get_model().state_dict()}, path)
+    return {"teacher": path, "teacher_exp": Path(light.__file__)}
+
+
+@pytest.fixture
 def logged():
     """The log lines of the test, as "LEVEL message"."""
     lines = []
@@ -91,6 +127,10 @@ def logged():
 def gpu(request):
     """The device of a test marked `gpu`."""
     return torch.device("cpu") if request.config.getoption("--rehearse") else torch.device("cuda", 0)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full_size: times, draws and prunes as a real run does")
 
 
 def pytest_addoption(parser):

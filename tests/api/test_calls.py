@@ -26,6 +26,7 @@ OTHER_FLAGS = {"help", "json", "exp_file", "name", "ckpt", "test", "dynamic", "o
 OTHER_FLAGS |= {"devices", "num_machines", "machine_rank", "dist_url", "dist_backend"}
 CELL = """
 import yolox_distill as yd
+from tests.support import light
 
 class Small(yd.Exp):
     depth, width, input_size, test_size, multiscale_range = 0.33, 0.0625, 64, 64, 0
@@ -34,7 +35,7 @@ class Small(yd.Exp):
     note = "mine"
 
     def get_model(self):
-        return super().get_model()
+        return light.Exp.get_model(self)
 """
 
 
@@ -47,8 +48,13 @@ def small():
 
 
 @pytest.fixture(scope="module")
-def distilled(small, tiny_data, tiny_teacher, tmp_path_factory):
-    return yd.train(small, teacher=str(tiny_teacher), data=tiny_data, output_dir=tmp_path_factory.mktemp("runs"))
+def distilled(small, tiny_data, light_teacher, tmp_path_factory):
+    return yd.train(
+        small,
+        **{key: str(file) for key, file in light_teacher.items()},
+        data=tiny_data,
+        output_dir=tmp_path_factory.mktemp("runs"),
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -74,16 +80,16 @@ def test_a_notebook_s_class_is_distilled(distilled):
 
 
 @pytest.mark.slow
-def test_a_second_call_on_a_thread_repeats_the_first(distilled, small, tiny_data, tiny_teacher):
+def test_a_second_call_on_a_thread_repeats_the_first(distilled, small, tiny_data, light_teacher):
     exp = small()
     with ThreadPoolExecutor(1) as thread:
-        again = thread.submit(yd.train, exp, teacher=tiny_teacher, data=tiny_data, data_num_workers=1).result()
+        again = thread.submit(yd.train, exp, **light_teacher, data=tiny_data, data_num_workers=1).result()
     assert same_weights(again, distilled)
     assert vars(exp) == {}
 
 
 @pytest.mark.slow
-def test_calls_leave_the_process_as_it_was(distilled, small, tiny_data, tiny_teacher, monkeypatch):
+def test_calls_leave_the_process_as_it_was(distilled, small, tiny_data, light_teacher, monkeypatch):
     # As on a GPU, and as under an Exp's own loader.
     def activate(_):
         torch.backends.cudnn.benchmark = True
@@ -93,9 +99,9 @@ def test_calls_leave_the_process_as_it_was(distilled, small, tiny_data, tiny_tea
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     with torch.no_grad():
         before = snapshot()
-        again = yd.train(small, teacher=tiny_teacher, data=tiny_data)
+        again = yd.train(small, **light_teacher, data=tiny_data)
         assert not changes_since(before)
-        yd.evaluate(again.best_checkpoint, data=tiny_data)
+        yd.evaluate(again.best_checkpoint, exp=small, data=tiny_data)
         assert not changes_since(before)
         with pytest.raises(yd.UserError):
             yd.train(small, data=tiny_data, num_classes=9)
@@ -105,16 +111,16 @@ def test_calls_leave_the_process_as_it_was(distilled, small, tiny_data, tiny_tea
 
 @pytest.mark.slow
 def test_an_interrupt_is_a_keyboard_interrupt_and_can_be_resumed(
-    distilled, small, tiny_data, tiny_teacher, monkeypatch
+    distilled, small, tiny_data, light_teacher, monkeypatch
 ):
     signal_after_the_first_step(monkeypatch, signal.SIGINT)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            yd.train(small, teacher=tiny_teacher, data=tiny_data)
+            yd.train(small, **light_teacher, data=tiny_data)
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert same_weights(yd.train(small, teacher=tiny_teacher, data=tiny_data, resume=True), distilled)
+    assert same_weights(yd.train(small, **light_teacher, data=tiny_data, resume=True), distilled)
 
 
 def test_sigterm_reaches_the_program_s_handler_once_the_run_is_saved(small, tiny_data, monkeypatch):
@@ -143,8 +149,8 @@ def test_evaluate_gives_the_command_s_figures(assets):
 
 
 @pytest.mark.slow
-def test_compare_trains_both_students(distilled, small, tiny_data, tiny_teacher):
-    comparison = yd.compare(small, teacher=tiny_teacher, data=tiny_data, recipes="cwd", seeds=1, device="cpu", seed=7)
+def test_compare_trains_both_students(distilled, small, tiny_data, light_teacher):
+    comparison = yd.compare(small, **light_teacher, data=tiny_data, recipes="cwd", seeds=1, device="cpu", seed=7)
     assert (list(comparison.distilled), comparison.seeds, len(comparison.baseline.aps)) == (["cwd"], [7], 1)
 
 
@@ -203,7 +209,8 @@ def test_a_release_in_the_cache_is_used_by_name(small, tiny_data, tmp_path, monk
     release = tiny_network(0.0625, num_classes=80, seed=3).state_dict()
     torch.save({"model": release}, tmp_path / "hub/checkpoints/yolox_s.pth")
     settings = {"batch_size": 12, "basic_lr_per_img": 1e-12, "distill": "cwd"}
-    result = yd.train(small, teacher="yolox-s", checkpoint="yolox-s", data=tiny_data, **settings)
+    standard = type("Standard", (small,), {"get_model": yd.Exp.get_model})
+    result = yd.train(standard, teacher="yolox-s", checkpoint="yolox-s", data=tiny_data, **settings)
     saved, stem = torch.load(result.best_checkpoint), "backbone.backbone.stem.conv.conv.weight"
     assert "cwd" in str(saved["run"]["losses"])
     torch.testing.assert_close(saved["model"][stem], release[stem])

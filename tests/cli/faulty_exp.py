@@ -60,7 +60,7 @@ class Exp(BaseExp):
         if self.fault == "disk":
             import resource
 
-            resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
         if self.fault == "hang":
             print("hanging", flush=True)
             time.sleep(600)

@@ -15,16 +15,13 @@ from yolox_distill.checkpoint.contents import load_checkpoint
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def arguments(tiny_overrides, tiny_teacher):
-    return ["--teacher", tiny_teacher, *tiny_overrides]
-
-
 def saved_step(tmp_path):
     return load_checkpoint(tmp_path / "runs/run/latest_ckpt.pth").contents["training"]["progress"]["step"]
 
 
-def test_neither_kills_nor_workers_forked_or_spawned_change_a_run(tmp_path, arguments):
+def test_neither_kills_nor_workers_forked_or_spawned_change_a_run(tmp_path, tiny_overrides, tiny_teacher):
+    # In a whole YOLOX, whose saving takes long enough for a kill to land in it.
+    arguments = ["--teacher", tiny_teacher, *tiny_overrides]
     arguments += ["--fp16", "max_epoch", "5", "random_size", "2,3", "save_minutes", "1e-6"]
     Run(tmp_path, [*arguments, "exp_name", "unbroken"]).succeed()
     moments = random.Random(0)

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def arguments(tiny_overrides, tiny_teacher):
-    return ["--teacher", tiny_teacher, *tiny_overrides, "distill_stop", "0.8"]
+def arguments(arguments):
+    return [*arguments, "distill_stop", "0.8"]
 
 
 @pytest.mark.parametrize(("fault", "flags"), [("overflow", ["--fp16"]), ("statistics", [])])

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import yolox_distill as yd
+from tests.support import light
 from tests.support.builders import numbered_teacher
 from tests.support.plans import built, planned
 from tests.support.runs import evaluated
@@ -40,9 +41,9 @@ def test_merged_classes_score_alike_in_the_teachers_check_and_in_eval(assets, fe
 
 
 @pytest.mark.slow
-def test_eval_maps_as_the_checkpoint_was_trained(tiny_exp, tiny_data):
-    tiny_exp.merge(["class_map", MAP, "max_epoch", "1"])
-    truth = evaluated(yd.train(tiny_exp).best_checkpoint, data=tiny_data).truth
+def test_eval_maps_as_the_checkpoint_was_trained(light_exp, tiny_data):
+    light_exp.merge(["class_map", MAP, "max_epoch", "1"])
+    truth = evaluated(yd.train(light_exp).best_checkpoint, exp=light.Exp, data=tiny_data).truth
     document = json.loads((tiny_data / "annotations/instances_val2017.json").read_text())
     names = {category["id"]: category["name"] for category in document["categories"]}
     angular = sum(names[box["category_id"]] in ("square", "triangle") for box in document["annotations"])

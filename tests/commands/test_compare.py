@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import yolox_distill as yd
+from tests.support import light
 from tests.support.builders import tiny_network
 from tests.support.commands import command, exp_file
 from tests.support.plans import ModelScores
@@ -19,7 +20,7 @@ def test_compare_trains_each_run_once_and_reports_them(tiny_overrides, tiny_teac
     monkeypatch.setattr(Trainer, "step", lambda trainer, *args: steps.append(trainer) or step(trainer, *args))
 
     def compare(*more):
-        arguments = ["compare", "-n", "yolox-s", "--teacher", str(tiny_teacher), "--json", str(tmp_path / "out.json")]
+        arguments = ["compare", "-f", light.__file__, "--teacher", tiny_teacher, "--json", tmp_path / "out.json"]
         assert command(*arguments, *tiny_overrides, "max_epoch", "1", *more) == 0
         return json.loads((tmp_path / "out.json").read_text())
 
@@ -66,14 +67,14 @@ def test_the_baseline_starts_trained_but_never_from_the_teacher(tiny_exp, tiny_t
 
 
 def test_a_run_is_named_anew_when_anything_that_it_reads_has_changed(
-    tiny_overrides, tiny_data, tiny_teacher, tmp_path, monkeypatch
+    tiny_overrides, tiny_data, light_teacher, tmp_path, monkeypatch
 ):
     data = shutil.copytree(tiny_data, tmp_path / "data")
     (tmp_path / "parts").mkdir()
     (tmp_path / "parts/layers.py").write_text("from . import constants\n")
     (tmp_path / "parts/constants.py").write_text("DECAY = 1\n")
     body = "def get_optimizer(self, size):\n    from parts import layers\n    return super().get_optimizer(size)"
-    file = exp_file(tmp_path / "exp.py", body)
+    file = exp_file(tmp_path / "exp.py", body, "from tests.support.light import Exp as Base\n")
 
     class Begun(BaseException):
         pass
@@ -85,7 +86,7 @@ def test_a_run_is_named_anew_when_anything_that_it_reads_has_changed(
         exp = get_exp(file)
         exp.merge([*tiny_overrides, "data_dir", str(data), *overrides])
         with pytest.raises(Begun) as begun:
-            yd.compare(exp, teacher=tiny_teacher, recipes="objectness", allow_changes=True)
+            yd.compare(exp, **light_teacher, recipes="objectness", allow_changes=True)
         return str(begun.value)
 
     def relabel(split, change):

@@ -118,7 +118,7 @@ def test_one_useless_teacher_among_several_stops_the_run(tiny_exp, tiny_teacher,
 
 
 @pytest.fixture
-def overtaking(tiny_exp, monkeypatch):
+def overtaking(light_exp, monkeypatch):
     """Each step's distillation weight and unlabelled images, in a run whose student passes the teacher in epoch 2."""
     step, steps, taken = Trainer.step, [], []
 
@@ -133,38 +133,38 @@ def overtaking(tiny_exp, monkeypatch):
     monkeypatch.setattr(Trainer, "step", recorded)
     monkeypatch.setattr(Evaluator, "evaluate", scores)
     pretend_ap(monkeypatch, 0.45)
-    tiny_exp.merge(["max_epoch", "4", "no_aug_epochs", "0", "eval_interval", "3", "teacher_check_images", "2"])
+    light_exp.merge(["max_epoch", "4", "no_aug_epochs", "0", "eval_interval", "3", "teacher_check_images", "2"])
     return steps
 
 
 @pytest.mark.slow
 def test_it_stops_once_the_student_overtakes_its_teacher_and_resumes_exactly(
-    tiny_exp, tiny_teacher, tiny_data, overtaking, logged
+    light_exp, light_teacher, tiny_data, overtaking, logged
 ):
-    tiny_exp.unlabeled_dir, tiny_exp.optimizer_name = str(tiny_data / "train2017"), "adamw"
-    result = yd.train(tiny_exp, teacher=tiny_teacher)
+    light_exp.unlabeled_dir, light_exp.optimizer_name = str(tiny_data / "train2017"), "adamw"
+    result = yd.train(light_exp, **light_teacher)
     adam = torch.load(result.folder / "latest_ckpt.pth")["training"]["trainer"]["optimizer"]["state"]
     assert adam[0]["step"] == 6  # of 12, so it started afresh
     assert overtaking == [(1.0, True)] * 6 + [(0.0, False)] * 6 and result.stopped_distilling == 2
     assert sum("AP 60.00 to 45.00. Distillation stops here" in line for line in logged) == 1
     unbroken = run_outcome(result.folder)
-    stop_after(7, tiny_exp, teacher=tiny_teacher)
-    assert not differences(unbroken, run_outcome(yd.train(tiny_exp, teacher=tiny_teacher, resume=True).folder))
+    stop_after(7, light_exp, **light_teacher)
+    assert not differences(unbroken, run_outcome(yd.train(light_exp, **light_teacher, resume=True).folder))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("teacher_ap", "epoch"), [(0.63, 2), (0.64, 3)])
 def test_halfway_it_stops_within_5_percent_of_the_teacher(
-    teacher_ap, epoch, tiny_exp, tiny_teacher, overtaking, monkeypatch
+    teacher_ap, epoch, light_exp, light_teacher, overtaking, monkeypatch
 ):
     pretend_ap(monkeypatch, teacher_ap)
-    assert yd.train(tiny_exp, teacher=tiny_teacher).stopped_distilling == epoch  # AP 0.6 after epoch 2
+    assert yd.train(light_exp, **light_teacher).stopped_distilling == epoch  # AP 0.6 after epoch 2
 
 
 @pytest.mark.slow
-def test_a_named_recipe_goes_on_and_says_so(tiny_exp, tiny_teacher, overtaking, logged):
-    tiny_exp.merge(["distill", "objectness"])
-    assert yd.train(tiny_exp, teacher=tiny_teacher).stopped_distilling is None
+def test_a_named_recipe_goes_on_and_says_so(light_exp, light_teacher, overtaking, logged):
+    light_exp.merge(["distill", "objectness"])
+    assert yd.train(light_exp, **light_teacher).stopped_distilling is None
     assert overtaking == [(1.0, False)] * 12
     assert any("overtaken its teacher" in line and "goes on" in line for line in logged)
 

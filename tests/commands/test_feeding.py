@@ -12,7 +12,7 @@ from yolox_distill.precision import Precision
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("cache", "free", "is_cached"), [(None, 1e9, True), (None, 1e5, False), ("off", 1e9, False)])
-def test_images_that_plainly_fit_are_cached_unless_that_is_turned_off(cache, free, is_cached, tiny_exp, monkeypatch):
+def test_images_that_plainly_fit_are_cached_unless_that_is_turned_off(cache, free, is_cached, light_exp, monkeypatch):
     decoded, read = [], source.read_image
     monkeypatch.setattr(source, "read_image", lambda *args, **named: decoded.append(args) or read(*args, **named))
     monkeypatch.setattr("yolox_distill.data.loading.cache.free_memory", lambda: free)
@@ -20,7 +20,7 @@ def test_images_that_plainly_fit_are_cached_unless_that_is_turned_off(cache, fre
         "yolox_distill.training.loop.TrainingLoop.run",
         lambda loop, _: (decoded.clear(), list(loop.loader.load(range(3))), loop.progress)[-1],
     )
-    yd.train(tiny_exp, cache=cache)
+    yd.train(light_exp, cache=cache)
     assert bool(decoded) != is_cached
 
 

@@ -72,13 +72,14 @@ def test_training_nears_the_float_network_and_validates_what_is_exported(
 @pytest.mark.slow
 @pytest.mark.parametrize("fp16", [False, True])
 def test_a_run_on_images_alone_resumes_exactly(fp16, checkpoint, tiny_data, tmp_path):
-    exp = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017")
+    rounding = ROUGH if fp16 else {}  # Measuring each layer takes most of the time, so once is enough.
+    exp = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017", **rounding)
     options = {"int8": True, "checkpoint": checkpoint, "fp16": fp16}
     unbroken = run_outcome(yd.train(exp, **options).folder)
     assert unbroken["/latest_ckpt.pth/training/meter/skipped"] <= fp16  # Its loss scale may back off once.
     stop_after(2, exp, **options)
     assert not differences(unbroken, run_outcome(yd.train(exp, int8=True, resume=True, fp16=fp16).folder))
-    changed = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017", int8_symmetric=True)
+    changed = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017", int8_symmetric=True, **rounding)
     with pytest.raises(UserError, match="calibrated with int8_symmetric False"):
         yd.train(changed, int8=True, resume=True, allow_changes=True, fp16=fp16)
     exp.merge(["exp_name", "int8"])
@@ -105,10 +106,10 @@ def test_two_ranks_take_the_network_from_the_checkpoint_and_leave_the_float_run_
     assert record["ranks"] == 2 and "head.obj_preds.0" in record["int8_scheme"]["float_layers"]
 
 
-def test_the_settings_of_int8_are_no_part_of_a_float_run(tiny_exp):
-    stop_after(1, tiny_exp)
-    tiny_exp.int8_equalise = False
-    assert planned(tiny_exp, resume=True).settings.seed == 0
+def test_the_settings_of_int8_are_no_part_of_a_float_run(light_exp):
+    stop_after(1, light_exp)
+    light_exp.int8_equalise = False
+    assert planned(light_exp, resume=True).settings.seed == 0
 
 
 def test_mistakes_are_named(checkpoint, tiny_data, tmp_path, capsys):

@@ -7,19 +7,20 @@ import pytest
 import torch
 
 import yolox_distill as yd
+from tests.support import light
 from tests.support.commands import command, exp_file
 from tests.support.photos import numbers, photo, save, yolo_split
 from tests.support.plans import Frontier, Point, built, planned
 from tests.support.runs import evaluated, stop_after, watched_loops, watched_scoring
 from yolox_distill.data.dataset import open_dataset
 from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp, get_exp
+from yolox_distill.exp import get_exp
 
 SETTINGS = "depth 0.33 width 0.0625 input_size 64 multiscale_range 0 batch_size 4 max_epoch 1 seed 0 data_num_workers 0"
 
 
 def exp_on(data, *more, exp=None):
-    exp = exp or Exp()
+    exp = exp or light.Exp()
     words = [
         "teacher_check_images",
         "0",
@@ -33,6 +34,10 @@ def exp_on(data, *more, exp=None):
     ]
     exp.merge([*SETTINGS.split(), *map(str, words)])
     return exp
+
+
+def taught_by(checkpoint):
+    return {"teacher": checkpoint, "teacher_exp": light.__file__}
 
 
 def dataset(root, **splits):
@@ -69,7 +74,7 @@ def grown(tmp_path):
 @pytest.mark.parametrize("role", ["teacher", "checkpoint", "pretrained"])
 def test_validation_leaves_out_what_a_teacher_or_a_start_has_learnt(teacher, grown, role, logged):
     exp = exp_on(grown, *["pretrained", teacher] * (role == "pretrained"))
-    plan = built(exp, **{} if role == "pretrained" else {role: teacher})
+    plan = built(exp, **{"teacher": taught_by(teacher), "checkpoint": {role: teacher}}.get(role, {}))
     assert (trained_on(plan), numbers(plan.evaluator.annotations)) == ([{0, 1, 9, 10}], {8, 11})
     assert any("1 of 3 val images are left out of the scores" in line for line in logged)
 
@@ -77,7 +82,7 @@ def test_validation_leaves_out_what_a_teacher_or_a_start_has_learnt(teacher, gro
 def test_eval_leaves_out_what_the_network_or_its_teacher_has_learnt(teacher, grown, tmp_path):
     assert [scored_by_eval(teacher, grown, split) for split in (None, "test")] == [{8, 11}, {12, 13}]
     assert scored_by_eval(teacher, grown, "train") == {0, 1, 9, 10}
-    student = yd.train(exp_on(grown), teacher=teacher).best_checkpoint
+    student = yd.train(exp_on(grown), **taught_by(teacher)).best_checkpoint
     assert scored_by_eval(student, dataset(tmp_path / "other", valid=[4, 10, 20, 21])) == {20, 21}
     with pytest.raises(UserError, match="Too few val images are left to score"):
         scored_by_eval(student, dataset(tmp_path / "seen", valid=[4, 10]))
@@ -87,14 +92,14 @@ def test_eval_leaves_out_what_the_network_or_its_teacher_has_learnt(teacher, gro
 def test_compare_chooses_on_a_held_out_share_and_judges_on_test(teacher, tmp_path):
     data = dataset(tmp_path / "data", train=[0, 1, *range(20, 25)], test=[3, 12, 13])
     with watched_loops() as loops, watched_scoring() as passes:
-        comparison = yd.compare(exp_on(data), teacher=teacher, seeds=1)
+        comparison = yd.compare(exp_on(data), **taught_by(teacher), seeds=1)
     distilled, alone = map(trained_on, loops)
     held = {0, 1, *range(20, 25)} - alone[0]
     assert distilled == alone and set() < held < set(range(20, 25))
     assert {frozenset(numbers(one.truth)) for one in passes} >= {frozenset(held), frozenset({12, 13})}
     assert comparison.split == "test" and "on 2 test images, which chose nothing" in comparison.report()
     shutil.rmtree(data / "test")
-    assert "not on a test split" in yd.compare(exp_on(data), teacher=teacher, seeds=1).report()
+    assert "not on a test split" in yd.compare(exp_on(data), **taught_by(teacher), seeds=1).report()
 
 
 def test_the_best_student_is_chosen_on_val():
@@ -105,7 +110,7 @@ def test_the_best_student_is_chosen_on_val():
 def test_unlabelled_copies_of_scored_images_are_left_out(teacher, grown, tmp_path):
     for seed in (11, 12, 30, 31):
         save(photo(seed).resize((96, 72)), tmp_path / f"raw/{seed}.png")
-    plan = built(exp_on(grown, "unlabeled_dir", tmp_path / "raw"), teacher=teacher)
+    plan = built(exp_on(grown, "unlabeled_dir", tmp_path / "raw"), **taught_by(teacher))
     assert trained_on(plan)[1] == {30, 31}
 
 
@@ -114,8 +119,8 @@ def test_resuming_notices_another_image_of_the_same_size(teacher, grown, tmp_pat
     for seed in (30, 31):
         save(photo(seed), tmp_path / f"raw/{seed}.png")
     exp = exp_on(grown, "unlabeled_dir", tmp_path / "raw", "max_epoch", 2)
-    stop_after(1, exp, teacher=teacher)
-    options = {"teacher": teacher, "resume": True}
+    stop_after(1, exp, **taught_by(teacher))
+    options = taught_by(teacher) | {"resume": True}
     planned(exp, **options)
     save(photo(77), tmp_path / changed)
     with pytest.raises(UserError, match=f"the files of the {'validation' if 'valid' in changed else 'training'}"):
@@ -158,7 +163,7 @@ def test_exports_are_scored_on_what_their_run_held_out(tmp_path):
     spared = set(range(8, 40)) - usual - released
     other = yd.train(exp_on(dataset(tmp_path / "other", train=set(range(40)) - spared, valid=[50])))
     student = yd.train(exp_on(data), checkpoint=other.best_checkpoint).best_checkpoint
-    yd.export(student, slim := tmp_path / "slim.pth")
+    yd.export(student, slim := tmp_path / "slim.pth", exp=light.Exp)
     assert scored_by_eval(slim, data) == scored_by_eval(student, data) <= spared
     torch.save({key: value for key, value in torch.load(slim).items() if key != "held_out"}, slim)
     assert scored_by_eval(slim, data) <= released
@@ -168,7 +173,7 @@ def test_models_side_by_side_are_scored_on_the_same_images(teacher, grown, tmp_p
     nameless = tmp_path / "nameless.pth"
     torch.save(torch.load(teacher)["model"], nameless)
     words = ("-c", nameless, "-c", teacher, "--data", grown, "--tsize", 64, "--output", tmp_path / "sheet.png")
-    assert command("side-by-side", *words) == 0
+    assert command("side-by-side", "-f", light.__file__, *words) == 0
     assert capsys.readouterr().err.count(" on 2 images at ") == 2
 
 

@@ -148,6 +148,7 @@ def test_the_starters_name_a_release_and_the_sample_asks_for_none(tiny_data, tmp
 
 
 @pytest.mark.slow
+@pytest.mark.full_size
 def test_a_pruned_student_is_saved_as_a_standard_yolox_that_float16_can_hold(tiny_exp, files):
     tiny_exp.merge(["optimizer_name", "adamw", "max_epoch", "1"])
     result = yd.train(tiny_exp, checkpoint=files / "coco_wide")

@@ -7,6 +7,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import yolox_distill as yd
+from tests.support import light
 from tests.support.builders import DTYPES, differences, leaves, tiny_network
 from tests.support.commands import command, exp_file
 from tests.support.plans import built
@@ -56,7 +57,7 @@ def test_a_distilled_run_leaves_a_whole_folder(tiny_exp, tiny_teacher):
 
 
 @pytest.mark.slow
-def test_a_teacher_changes_neither_the_initial_weights_nor_the_batches(tiny_exp, tiny_teacher, monkeypatch):
+def test_a_teacher_changes_neither_the_initial_weights_nor_the_batches(light_exp, light_teacher, monkeypatch):
     seen, step = [], Trainer.step
 
     def recorded(trainer, batch, plan):
@@ -64,22 +65,22 @@ def test_a_teacher_changes_neither_the_initial_weights_nor_the_batches(tiny_exp,
         return step(trainer, batch, plan)
 
     monkeypatch.setattr(Trainer, "step", recorded)
-    for teacher in (None, tiny_teacher):
+    for teacher in ({}, light_teacher):
         seen.append([])
-        yd.train(tiny_exp, teacher=teacher)
+        yd.train(light_exp, **teacher)
     assert len(seen[0]) == 6
     assert not differences(*map(leaves, seen))
 
 
-def test_a_new_run_moves_the_old_one_aside_and_a_refused_one_moves_nothing(tiny_exp, tmp_path):
-    tiny_exp.merge(["max_epoch", "1"])
-    old = yd.train(tiny_exp)
+def test_a_new_run_moves_the_old_one_aside_and_a_refused_one_moves_nothing(light_exp, tmp_path):
+    light_exp.merge(["max_epoch", "1"])
+    old = yd.train(light_exp)
     saved = old.best_checkpoint.read_bytes()
     (tmp_path / "bad.pth").write_text("no checkpoint")
     with pytest.raises(UserError, match=r"bad\.pth"):
-        yd.train(tiny_exp, teacher=tmp_path / "bad.pth")
+        yd.train(light_exp, teacher=tmp_path / "bad.pth")
     assert old.best_checkpoint.read_bytes() == saved
-    yd.train(tiny_exp, teacher=old.best_checkpoint)
+    yd.train(light_exp, teacher=old.best_checkpoint, teacher_exp=light.__file__)
     assert (old.folder.with_name("run.old1") / "best_ckpt.pth").read_bytes() == saved
 
 
@@ -93,10 +94,10 @@ def test_a_folder_that_is_not_a_run_is_never_moved(tiny_exp, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("running", DTYPES)
 @pytest.mark.parametrize("stored", DTYPES)
-def test_any_stored_precision_runs_in_any_other(tiny_exp, tmp_path, stored, running):
-    torch.save(tiny_network(0.0625, num_classes=4).to(stored).state_dict(), tmp_path / "stored.pth")
-    weights = tmp_path / "stored.pth"
-    checked = built(tiny_exp, teacher=weights, checkpoint=weights, **half_flags(running)).preflight()
+def test_any_stored_precision_runs_in_any_other(light_exp, light_teacher, tmp_path, stored, running):
+    weights, file = torch.load(light_teacher["teacher"])["model"], tmp_path / "stored.pth"
+    torch.save({name: one.to(stored) if one.is_floating_point() else one for name, one in weights.items()}, file)
+    checked = built(light_exp, **light_teacher | {"teacher": file}, checkpoint=file, **half_flags(running)).preflight()
     assert all(map(math.isfinite, checked.half_terms.values()))
     assert checked.half_terms["total"] == pytest.approx(checked.float32_terms["total"], rel=0.2)
 
@@ -105,7 +106,7 @@ def test_any_stored_precision_runs_in_any_other(tiny_exp, tmp_path, stored, runn
 @pytest.mark.parametrize(
     ("dtype", "remedy"), [(torch.float32, "lower basic_lr_per_img"), (torch.float16, "fp32_modules")]
 )
-def test_steps_that_keep_failing_stop_the_run_with_a_diagnosis(tiny_exp, monkeypatch, tmp_path, dtype, remedy):
+def test_steps_that_keep_failing_stop_the_run_with_a_diagnosis(light_exp, monkeypatch, tmp_path, dtype, remedy):
     step, steps = Trainer.step, []
 
     def failing_after_an_epoch(trainer, batch, plan):
@@ -115,15 +116,15 @@ def test_steps_that_keep_failing_stop_the_run_with_a_diagnosis(tiny_exp, monkeyp
         return step(trainer, batch, plan)
 
     monkeypatch.setattr(Trainer, "step", failing_after_an_epoch)
-    tiny_exp.merge(["max_epoch", "20", "max_bad_steps", "6", "eval_interval", "20"])
+    light_exp.merge(["max_epoch", "20", "max_bad_steps", "6", "eval_interval", "20"])
     with pytest.raises(UserError, match=rf"step 10.*not finite: obj\. .*student\.head\.obj_preds\.1\..*{remedy}"):
-        yd.train(tiny_exp, **half_flags(dtype))
+        yd.train(light_exp, **half_flags(dtype))
     folder = RunFolder(tmp_path / "runs/run")
     assert load_checkpoint(folder.latest).contents["training"]["trainer"]["ema_updates"] == 3
     assert "Training is done" not in folder.log.read_text()
 
 
-def test_a_weight_that_is_not_finite_is_never_saved(tiny_exp, monkeypatch, tmp_path):
+def test_a_weight_that_is_not_finite_is_never_saved(light_exp, monkeypatch, tmp_path):
     step = Trainer.step
 
     def corrupting(trainer, batch, plan):
@@ -132,22 +133,22 @@ def test_a_weight_that_is_not_finite_is_never_saved(tiny_exp, monkeypatch, tmp_p
 
     monkeypatch.setattr(Trainer, "step", corrupting)
     with pytest.raises(UserError, match=r"obj_preds\.0\.bias holds NaN"):
-        yd.train(tiny_exp)
+        yd.train(light_exp)
     assert load_checkpoint(tmp_path / "runs/run/latest_ckpt.pth").contents["training"]["progress"]["step"] == 0
 
 
 @pytest.mark.slow
-def test_patience_stops_early_and_history_is_bounded(tiny_exp, monkeypatch):
+def test_patience_stops_early_and_history_is_bounded(light_exp, monkeypatch):
     aps = iter([0.1, 0.3, 0.2, 0.3, 0.9])
     monkeypatch.setattr(
         "yolox_distill.evaluators.evaluator.Evaluator.evaluate",
         lambda *_, **__: Scores({"AP": next(aps), "AP50": 0}, {"circle": {"AP": 0}}),
     )
-    tiny_exp.merge(["max_epoch", "9", "patience", "2", "save_history_ckpt", "True", "max_history_ckpts", "2"])
-    result = yd.train(tiny_exp)
+    light_exp.merge(["max_epoch", "9", "patience", "2", "save_history_ckpt", "True", "max_history_ckpts", "2"])
+    result = yd.train(light_exp)
     assert (result.best_ap, result.best_epoch, metrics(result.folder)[-1]["epoch"]) == (0.3, 2, 4)
     assert sorted(file.name for file in result.folder.glob("epoch_*")) == ["epoch_3_ckpt.pth", "epoch_4_ckpt.pth"]
-    assert yd.train(tiny_exp, resume=True).best_ap == 0.3
+    assert yd.train(light_exp, resume=True).best_ap == 0.3
 
 
 @pytest.fixture

@@ -36,9 +36,9 @@ def raw(tmp_path_factory):
 
 
 @pytest.fixture
-def exp(tiny_exp, raw):
-    tiny_exp.unlabeled_dir = str(raw)
-    return tiny_exp
+def exp(light_exp, raw):
+    light_exp.unlabeled_dir = str(raw)
+    return light_exp
 
 
 def test_the_detection_loss_is_that_of_the_labelled_images_alone():
@@ -78,11 +78,11 @@ def test_without_labels_every_output_is_trained_whatever_the_recipe(exp, tiny_te
     assert all(layers[0].weight.grad.any() for layers in (head.obj_preds, head.cls_preds, head.reg_preds))
 
 
-def test_mosaic_and_mixup_never_put_an_unlabelled_pixel_into_a_labelled_sample(exp, tiny_teacher):
+def test_mosaic_and_mixup_never_put_an_unlabelled_pixel_into_a_labelled_sample(exp, light_teacher):
     plain = copy.deepcopy(exp)
     plain.unlabeled_dir = None
     settings = ("max_epoch", 4, "no_aug_epochs", 0, "hsv_prob", 0)
-    mixed = built(exp, *settings, "unlabeled_share", 0.3, teacher=tiny_teacher).loader.load(range(10))
+    mixed = built(exp, *settings, "unlabeled_share", 0.3, **light_teacher).loader.load(range(10))
     unlabelled = 0
     for batch, expected in zip(mixed, built(plain, *settings).loader.load(range(10)), strict=True):
         labelled = batch.targets.labelled
@@ -94,9 +94,9 @@ def test_mosaic_and_mixup_never_put_an_unlabelled_pixel_into_a_labelled_sample(e
     assert unlabelled == 12
 
 
-def test_each_image_is_shown_in_turn_whatever_the_ranks_and_none_once_the_teacher_stops(exp, tiny_teacher):
+def test_each_image_is_shown_in_turn_whatever_the_ranks_and_none_once_the_teacher_stops(exp, light_teacher):
     settings = ("max_epoch", 4, "mosaic_prob", 0, "hsv_prob", 0, "distill_stop", 0.55)
-    batches = built(exp, *settings, teacher=tiny_teacher).loader.batches
+    batches = built(exp, *settings, **light_teacher).loader.batches
     whole = [batches[step][0] for step in range(12)]
     shades = [int(image[0, 0, 0]) for batch in whole for image in batch.images[~batch.targets.labelled]]
     assert sorted(shades) == sorted([*range(200, 207)] * 2)
@@ -107,9 +107,9 @@ def test_each_image_is_shown_in_turn_whatever_the_ranks_and_none_once_the_teache
 
 
 @pytest.mark.slow
-def test_a_mixed_run_in_float16_resumes_exactly_with_a_cache(exp, tiny_teacher):
+def test_a_mixed_run_in_float16_resumes_exactly_with_a_cache(exp, light_teacher):
     exp.distill = ("objectness", "bckd", "cwd")
-    options = {"teacher": tiny_teacher, "fp16": True, "accumulate": 2}
+    options = {**light_teacher, "fp16": True, "accumulate": 2}
     unbroken = run_outcome(yd.train(exp, **options).folder)
     stop_after(2, exp, **options)
     folder = yd.train(exp, **options, resume=True, cache="disk").folder
@@ -156,18 +156,18 @@ def test_without_labels_the_student_takes_the_teachers_names_and_is_scored_by_ag
     assert "Best agreement" in log and "AP" not in log.replace("would give AP", "")
 
 
-def test_a_dataset_with_only_a_val_split_gives_real_ap(exp, tiny_data, tiny_teacher, tmp_path):
+def test_a_dataset_with_only_a_val_split_gives_real_ap(exp, tiny_data, light_teacher, tmp_path):
     shutil.copytree(tiny_data, tmp_path / "val_only", ignore=shutil.ignore_patterns("*train*"))
     exp.merge(["data_dir", str(tmp_path / "val_only"), "max_epoch", "1"])
-    result = yd.train(exp, teacher=tiny_teacher)
+    result = yd.train(exp, **light_teacher)
     assert result.best_ap is not None and result.best_agreement is None
     with pytest.raises(UserError, match="labelled training images"):
-        yd.compare(exp, teacher=tiny_teacher)
+        yd.compare(exp, **light_teacher)
 
 
-def test_without_labels_a_teacher_that_finds_nothing_stops_the_run(exp, tiny_teacher):
+def test_without_labels_a_teacher_that_finds_nothing_stops_the_run(exp, light_teacher):
     with pytest.raises(UserError, match="finds nothing on the held-out images"):
-        built(exp, "data_dir", None, "teacher_check_images", 200, teacher=tiny_teacher)
+        built(exp, "data_dir", None, "teacher_check_images", 200, **light_teacher)
 
 
 def test_without_labels_no_names_are_guessed(exp, tiny_teacher, tmp_path):
@@ -179,9 +179,9 @@ def test_without_labels_no_names_are_guessed(exp, tiny_teacher, tmp_path):
     assert built(exp, "teacher_classes", "coco", teacher=eighty).classes[:2] == ("person", "bicycle")
 
 
-def test_an_unchecked_teacher_that_finds_nothing_is_reported_and_the_last_epoch_is_kept(exp, tiny_teacher, logged):
+def test_an_unchecked_teacher_that_finds_nothing_is_reported_and_the_last_epoch_is_kept(exp, light_teacher, logged):
     exp.merge(["data_dir", "None"])
-    result = yd.train(exp, teacher=tiny_teacher)
+    result = yd.train(exp, **light_teacher)
     assert (result.best_ap, result.best_agreement, result.best_epoch) == (None, None, 2)
     assert any("finds nothing" in line for line in logged)
 
@@ -197,9 +197,9 @@ def test_an_unchecked_teacher_that_finds_nothing_is_reported_and_the_last_epoch_
         ("unlabeled_dir None unlabeled_share 0.2", "--unlabeled"),
     ],
 )
-def test_settings_under_which_nothing_would_be_learnt_are_refused(exp, tiny_teacher, overrides, message):
+def test_settings_under_which_nothing_would_be_learnt_are_refused(exp, light_teacher, overrides, message):
     with pytest.raises(UserError, match=message):
-        built(exp, *overrides.split(), teacher=tiny_teacher)
+        built(exp, *overrides.split(), **light_teacher)
 
 
 def test_it_takes_a_teacher(exp):
@@ -207,10 +207,10 @@ def test_it_takes_a_teacher(exp):
         built(exp)
 
 
-def test_a_dataset_in_the_default_place_keeps_its_labels(exp, tiny_data, tiny_teacher, tmp_path, monkeypatch):
+def test_a_dataset_in_the_default_place_keeps_its_labels(exp, tiny_data, light_teacher, tmp_path, monkeypatch):
     (tmp_path / "COCO").symlink_to(tiny_data)
     monkeypatch.setenv("YOLOX_DATADIR", str(tmp_path))
-    assert built(exp, "data_dir", "None", teacher=tiny_teacher).loader.trial_batch().targets.valid.any()
+    assert built(exp, "data_dir", "None", **light_teacher).loader.trial_batch().targets.valid.any()
 
 
 def test_a_batch_without_labels_does_not_move_a_held_share():

@@ -48,12 +48,12 @@ def test_the_teachers_surest_box_lands_in_the_students_cell_in_the_students_pixe
 
 
 @pytest.mark.slow
-def test_the_input_size_as_teacher_size_changes_no_bit(tiny_exp, tiny_teacher):
-    tiny_exp.merge(["max_epoch", "1"])
-    options = {"teacher": tiny_teacher}
-    without = run_outcome(yd.train(tiny_exp, **options).folder)
-    tiny_exp.merge(["teacher_size", "64"])
-    assert not differences(without, run_outcome(yd.train(tiny_exp, **options).folder))
+def test_the_input_size_as_teacher_size_changes_no_bit(light_exp, light_teacher):
+    light_exp.merge(["max_epoch", "1"])
+    options = {**light_teacher}
+    without = run_outcome(yd.train(light_exp, **options).folder)
+    light_exp.merge(["teacher_size", "64"])
+    assert not differences(without, run_outcome(yd.train(light_exp, **options).folder))
 
 
 @pytest.mark.slow

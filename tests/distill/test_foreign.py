@@ -12,14 +12,13 @@ from yolox_distill.distill import FeatureTeacher
 from yolox_distill.distill.teachers.foreign import load_hub_teacher, maps_at_strides
 from yolox_distill.distill.teachers.frozen import Teacher
 from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp
 
 RESNET, DINO = "timm:resnet50.a1_in1k", "hf:facebook/dinov2-small"
 BGR = torch.randint(256, (1, 3, 64, 96), generator=torch.Generator().manual_seed(0)).float()
 
 
 def with_teacher(exp, build=lambda: FeatureTeacher(nn.Conv2d(3, 5, 14, 14), patch_size=14)):
-    class Taught(Exp):
+    class Taught(type(exp)):
         def get_teacher(self):
             return build()
 
@@ -48,8 +47,8 @@ def test_maps_are_matched_by_stride_and_not_by_order():
 
 
 @pytest.mark.slow
-def test_the_exps_own_module_teaches_and_resumes_exactly(tiny_exp):
-    exp, options = with_teacher(tiny_exp), {"bf16": True}
+def test_the_exps_own_module_teaches_and_resumes_exactly(light_exp):
+    exp, options = with_teacher(light_exp), {"bf16": True}
     exp.merge(["random_size", "2,3"])
     unbroken = run_outcome(yd.train(exp, **options).folder)
     assert unbroken["/metrics/0/loss/total"] > sum(
@@ -60,9 +59,9 @@ def test_the_exps_own_module_teaches_and_resumes_exactly(tiny_exp):
 
 
 @pytest.mark.slow
-def test_the_baseline_of_a_comparison_has_neither_the_exps_teacher_nor_unlabelled_images(tiny_exp, tiny_data):
+def test_the_baseline_of_a_comparison_has_neither_the_exps_teacher_nor_unlabelled_images(light_exp, tiny_data):
     with watched_loops() as loops:
-        yd.compare(with_teacher(tiny_exp), unlabeled=tiny_data / "train2017", seeds=1, max_epoch=1, batch_size=12)
+        yd.compare(with_teacher(light_exp), unlabeled=tiny_data / "train2017", seeds=1, max_epoch=1, batch_size=12)
     had = [(one.trainer.teacher is not None, one.loader.trial_batch().targets.labelled is not None) for one in loops]
     assert had == [(True, True), (False, False)]
 

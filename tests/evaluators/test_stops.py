@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import yolox_distill as yd
+from tests.support import light
 from tests.support.builders import differences, run_outcome
 from tests.support.commands import CPU, command
 from yolox_distill.data.dataset import open_dataset
@@ -37,7 +38,7 @@ def answering(*row):
 
 @pytest.mark.slow
 def test_images_that_vanish_stop_the_run_which_resumes_once_they_are_back(data, tiny_overrides, tmp_path, capsys):
-    words, stepped = ["train", "-n", "yolox-s", *tiny_overrides, "data_dir", data], Monitor.stepped
+    words, stepped = ["train", "-f", light.__file__, *tiny_overrides, "data_dir", data], Monitor.stepped
 
     def unplug(monitor, step):
         stepped(monitor, step)
@@ -81,11 +82,11 @@ def test_a_box_below_the_threshold_may_be_anything(evaluator):
     assert not len(evaluator.detect(answering(0, 0, np.inf, 9, 0.001, 0), CPU))
 
 
-def test_a_young_network_that_overflows_in_validation_trains_on(tiny_exp, monkeypatch, logged):
+def test_a_young_network_that_overflows_in_validation_trains_on(light_exp, monkeypatch, logged):
     candidates = evaluating.candidates
     monkeypatch.setattr(evaluating, "candidates", lambda output: candidates(output) * torch.nan)
-    tiny_exp.merge(["max_epoch", "1", "batch_size", "12"])
-    assert (yd.train(tiny_exp).folder / "pictures/validation.jpg").is_file()
+    light_exp.merge(["max_epoch", "1", "batch_size", "12"])
+    assert (yd.train(light_exp).folder / "pictures/validation.jpg").is_file()
     assert any("not finite on 5 of 5 images" in line for line in logged)
 
 

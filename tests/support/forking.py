@@ -9,7 +9,10 @@ import sys
 import torch
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload([__name__, "tests.support.runs", "tests.support.plans", "torch.distributed.run"])
+# torch imports its compiler with the first optimizer.
+_SERVER.set_forkserver_preload(
+    [__name__, "tests.support.runs", "tests.support.plans", "torch.distributed.run", "torch._dynamo"]
+)
 
 
 class ForkedProgram:

@@ -161,9 +161,9 @@ def test_an_optimizer_that_is_not_fused_runs_eagerly(logged):
     assert "fused=True" in logged[-1]
 
 
-def test_the_flag_warns_on_a_cpu_and_trains(tiny_exp, logged):
-    tiny_exp.merge(["max_epoch", "1"])
-    assert yd.train(tiny_exp, cuda_graph=True).best_checkpoint.is_file()
+def test_the_flag_warns_on_a_cpu_and_trains(light_exp, logged):
+    light_exp.merge(["max_epoch", "1"])
+    assert yd.train(light_exp, cuda_graph=True).best_checkpoint.is_file()
     assert any("not as a CUDA graph, because the run is not on a GPU" in line for line in logged)
 
 

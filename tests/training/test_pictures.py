@@ -17,6 +17,7 @@ from yolox_distill.precision import Precision
 from yolox_distill.training.monitor import Monitor
 from yolox_distill.training.pictures import Pictures
 
+pytestmark = pytest.mark.full_size
 SIDE, GAP, TITLE = 384, 4, 24
 FIRST_CLASS_COLOUR = (255, 102, 102)
 
@@ -108,11 +109,11 @@ def test_a_picture_that_cannot_be_saved_warns_once_and_stops_nothing(evaluator, 
 
 
 @pytest.mark.slow
-def test_pictures_reach_tensorboard_and_change_no_result(tiny_exp, tiny_teacher, monkeypatch):
-    drawn = yd.train(tiny_exp, teacher=tiny_teacher, distill="objectness").folder
+def test_pictures_reach_tensorboard_and_change_no_result(light_exp, light_teacher, monkeypatch):
+    drawn = yd.train(light_exp, **light_teacher, distill="objectness").folder
     for name in ("first_batch", "validation"):
         monkeypatch.setattr(Pictures, name, lambda *_: None)
-    plain = yd.train(tiny_exp, teacher=tiny_teacher, distill="objectness", exp_name="plain").folder
+    plain = yd.train(light_exp, **light_teacher, distill="objectness", exp_name="plain").folder
     assert not differences(run_outcome(drawn), run_outcome(plain))
 
     events = EventAccumulator(str(drawn / "tensorboard")).Reload()

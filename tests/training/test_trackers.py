@@ -106,26 +106,26 @@ def test_a_full_disk_under_tensorboard_is_one_warning_and_it_is_tried_again(tmp_
 
 
 @pytest.mark.parametrize("method", ["__init__", "log", "close"])
-def test_no_failure_of_a_tracker_ends_the_run(method, tiny_exp, monkeypatch, logged):
+def test_no_failure_of_a_tracker_ends_the_run(method, light_exp, monkeypatch, logged):
     def fail(*_):
         raise RuntimeError("the server is down")
 
     close = TensorBoardTracker.close
     monkeypatch.setattr(TensorBoardTracker, method, (lambda *both: fail(close(*both))) if method == "close" else fail)
-    tiny_exp.merge(["max_epoch", "1", "batch_size", "12"])
-    result = yd.train(tiny_exp)
+    light_exp.merge(["max_epoch", "1", "batch_size", "12"])
+    result = yd.train(light_exp)
     assert "val/AP" in read_metrics(result.folder / "metrics.jsonl")[-1]
     assert sum("the server is down" in line for line in logged) == 1
 
 
 @pytest.mark.slow
-def test_mlflow_gets_one_run_across_a_resume(tiny_exp, tmp_path, monkeypatch):
+def test_mlflow_gets_one_run_across_a_resume(light_exp, tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     monkeypatch.chdir(tmp_path)
     mlflow = pytest.importorskip("mlflow")
     for epochs in (1, 2):
-        tiny_exp.merge(["max_epoch", str(epochs)])
-        yd.train(tiny_exp, tracker="mlflow", resume=epochs == 2)
+        light_exp.merge(["max_epoch", str(epochs)])
+        yd.train(light_exp, tracker="mlflow", resume=epochs == 2)
     client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("yolox_distill").experiment_id])
     assert (run.info.status, run.data.params["width"]) == ("FINISHED", "0.0625")
@@ -192,12 +192,12 @@ def test_pictures_leave_the_machine_only_when_asked_for(name, store, asked, libr
     assert "loss" in calls and ("validation.jpg" in calls) == asked
 
 
-def test_upload_pictures_reaches_the_tracker(libraries, tiny_exp):
-    tiny_exp.merge(["max_epoch", "1", "batch_size", "12"])
-    yd.train(tiny_exp, tracker="wandb", upload_pictures=True)
+def test_upload_pictures_reaches_the_tracker(libraries, light_exp):
+    light_exp.merge(["max_epoch", "1", "batch_size", "12"])
+    yd.train(light_exp, tracker="wandb", upload_pictures=True)
     assert libraries.Image.call_count == 2
     with pytest.raises(UserError, match="is for --logger mlflow or wandb"):
-        yd.train(tiny_exp, upload_pictures=True)
+        yd.train(light_exp, upload_pictures=True)
 
 
 def test_wandb_gets_a_repeated_step_once(libraries, tmp_path):
