@@ -47,8 +47,8 @@ def test_maps_are_matched_by_stride_and_not_by_order():
 
 
 @pytest.mark.slow
-def test_the_exps_own_module_teaches_and_resumes_exactly(light_exp):
-    exp, options = with_teacher(light_exp), {"bf16": True}
+def test_the_exps_own_module_teaches_and_resumes_exactly(tiny_exp):
+    exp, options = with_teacher(tiny_exp), {"bf16": True}
     exp.merge(["random_size", "2,3"])
     unbroken = run_outcome(yd.train(exp, **options).folder)
     assert unbroken["/metrics/0/loss/total"] > sum(
@@ -61,7 +61,14 @@ def test_the_exps_own_module_teaches_and_resumes_exactly(light_exp):
 @pytest.mark.slow
 def test_the_baseline_of_a_comparison_has_neither_the_exps_teacher_nor_unlabelled_images(light_exp, tiny_data):
     with watched_loops() as loops:
-        yd.compare(with_teacher(light_exp), unlabeled=tiny_data / "train2017", seeds=1, max_epoch=1, batch_size=12)
+        yd.compare(
+            with_teacher(light_exp),
+            unlabeled=tiny_data / "train2017",
+            recipes="pkd",
+            seeds=1,
+            max_epoch=1,
+            batch_size=12,
+        )
     had = [(one.trainer.teacher is not None, one.loader.trial_batch().targets.labelled is not None) for one in loops]
     assert had == [(True, True), (False, False)]
 
