@@ -21,6 +21,8 @@ class Backbone(nn.Sequential):
 
 
 class Exp(Base):
+    depth, width = 0.33, 1 / 64  # of the standard network that a custom one is compared with
+
     def get_model(self):
         layers = [Focus(3, 8, 3), DWConv(8, 8, 3, 2), Bottleneck(8, 8), SPPBottleneck(8, 8), nn.MaxPool2d(4)]
         backbone = Backbone(*layers, nn.Upsample(scale_factor=2))

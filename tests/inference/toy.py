@@ -24,6 +24,8 @@ class Toy(nn.Module):
 
 
 class Exp(Base):
+    depth, width = 0.33, 1 / 64  # of the standard network that a custom one is compared with
+
     def get_model(self):
         return Toy()
 
