@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from yolox_distill.errors import UserError
 from yolox_distill.exporting import NEWEST_OPSET, OLDEST_INT8_OPSET, OLDEST_OPSET
+from yolox_distill.exporting.targets import TargetName
 from yolox_distill.inference import CONFIDENCE, NMS_IOU
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ class TrainOptions(ModelOptions):
     compile: bool = flag(False, "torch.compile student and teacher")
     cuda_graph: bool = flag(False, "replay the step as a CUDA graph, on one GPU")
     int8: bool = flag(False, "adapt the float weights of -c to int8, taught by themselves unless --teacher is given")
+    target: TargetName | None = flag(None, "where the student will run, which chooses its activation")
     tracker: Literal["tensorboard", "mlflow", "wandb"] = flag("tensorboard", "where the metrics go", "-l", "--logger")
     upload_pictures: bool = flag(False, "send the run's pictures, which show your images, to MLflow's server or wandb")
     # Not None in a comparison's baseline. It has no teacher, not even the Exp's, but validates as if it had these.
@@ -146,6 +148,7 @@ class LabelOptions(ModelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions(OutputOptions):
+    target: TargetName | None = flag(None, "where the file will run, which decides its form (default: cpu, or tflite)")
     decode: bool = flag(False, "give boxes as centre and size in pixels", "--decode", "--decode_in_inference")
     with_nms: bool = flag(False, "give finished detections: corners, score and class")
     confidence: float | None = flag(None, f"with --with-nms, the score threshold (default: {CONFIDENCE})", "--conf")
@@ -197,6 +200,7 @@ class TimingOptions(OutputOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ProfileOptions(TimingOptions):
+    target: TargetName | None = flag(None, "time in this target's runtime (default: cpu, which is onnxruntime)")
     device: str = flag("cpu", "cpu (default), or cuda with onnxruntime-gpu")
 
 

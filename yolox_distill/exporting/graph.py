@@ -1,4 +1,4 @@
-"""The module that is exported, a simplified network with one output tensor, and its capture by torch.export."""
+"""The module that is exported, a simplified network with the outputs of a layout, and its capture by torch.export."""
 
 import contextlib
 import copy
@@ -21,15 +21,19 @@ from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError, first_line
 from yolox_distill.exporting import NEWEST_OPSET
 from yolox_distill.exporting.int8 import mark_convolutions
-from yolox_distill.inference.layouts import VERSION_KEY, ExportInfo
+from yolox_distill.exporting.rewriting import merge_stem, stack_pools
+from yolox_distill.exporting.targets import TARGETS, Target
+from yolox_distill.inference.layouts import MAP_LAYOUTS, VERSION_KEY, ExportInfo
 from yolox_distill.inference.opening import fit_to_half
 from yolox_distill.models.blocks import fold_batch_norm
+from yolox_distill.models.head import YOLOXHead
+from yolox_distill.models.network import YOLOX
 from yolox_distill.precision import Precision
 from yolox_distill.precision.pins import float32_function, is_float32_island
 from yolox_distill.quantisation.scheme import Scheme
 
 METADATA_FILE = "metadata.json"
-Run = Callable[[Tensor], Tensor]
+Run = Callable[[Tensor], Tensor]  # from BGR images, channels first, to rows: see `as_rows`
 _TRACED_BATCH = 2  # a size of 1 would be taken for a constant
 
 
@@ -45,10 +49,11 @@ class Source:
     opset: int = NEWEST_OPSET
     batch_size: int | None = None  # None for any
     scheme: Scheme | None = None  # where the precision is int8
+    target: Target = TARGETS["cpu"]
 
 
 class Deployable(nn.Module):
-    """Maps float32 images to the raw layout, or else the decoded one, in float32."""
+    """Maps float32 images to rows in float32: those of the decoded layout, or else of the raw one."""
 
     cells: Tensor
     strides: Tensor
@@ -56,7 +61,7 @@ class Deployable(nn.Module):
     def __init__(self, network: nn.Module, info: ExportInfo) -> None:
         super().__init__()
         self.network = network
-        self.decodes = info.layout != "raw"
+        self.decodes = info.layout in ("decoded", "nms")
         if self.decodes:
             for name, values in zip(("cells", "strides"), info.grid(), strict=True):
                 self.register_buffer(name, values.clone())
@@ -71,8 +76,40 @@ class Deployable(nn.Module):
         return torch.cat([boxes, logits.sigmoid()], dim=2)
 
 
-def simplified(source: Source) -> Deployable:
-    """Returns a copy of the network for export, with BatchNorm folded and in the file's precision."""
+class DeployableMaps(nn.Module):
+    """Maps float32 images to the outputs of the levels or the branches layout, channels first."""
+
+    def __init__(self, network: nn.Module, info: ExportInfo) -> None:
+        super().__init__()
+        self.network, self.info = network, info
+        self.eval()
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        levels = [(boxes, found.sigmoid(), classes.sigmoid()) for boxes, found, classes in self._logits(images)]
+        if self.info.layout == "levels":
+            return tuple(torch.cat(level, dim=1) for level in levels)
+        return tuple(chain(*levels))
+
+    def _logits(self, images: Tensor) -> list[tuple[Tensor, ...]]:
+        """Returns each level's maps of boxes, objectness and classes."""
+        network, maps = self.network, dict[nn.Module, Tensor]()
+        if type(network) is YOLOX and type(head := network.head) is YOLOXHead:
+            # Taken from the last convolutions, since an NPU would reshape the rows back on its CPU, or not at all.
+            levels = list(zip(head.reg_preds, head.obj_preds, head.cls_preds, strict=False))[: len(head.strides)]
+            with contextlib.ExitStack() as hooks:
+                for layer in chain(*levels):
+                    hooks.enter_context(layer.register_forward_hook(lambda at, _, out: maps.update({at: out})))
+                network(images)
+            return [tuple(maps[layer] for layer in level) for level in levels]
+        predictions = network(images)
+        shapes = predictions.level_shapes
+        branches = (predictions.raw_boxes, predictions.objectness[..., None], predictions.classes)
+        parts = (branch.transpose(1, 2).split([rows * columns for rows, columns in shapes], 2) for branch in branches)
+        return [tuple(one.unflatten(2, shape) for one in level) for shape, *level in zip(shapes, *parts, strict=True)]
+
+
+def simplified(source: Source) -> nn.Module:
+    """Returns a copy of the network for export: BatchNorm folded, in the file's precision and the target's form."""
     network = copy.deepcopy(source.network).requires_grad_(False)
     fold_batch_norm(network)
     if source.info.precision == "float16":
@@ -80,7 +117,11 @@ def simplified(source: Source) -> Deployable:
         _halve(network)
     if source.scheme:
         mark_convolutions(network, source.scheme)
-    return Deployable(network, source.info)
+    if source.target.merged_stem:
+        merge_stem(network)
+    if source.target.pool_size == 3:
+        stack_pools(network)
+    return (DeployableMaps if source.info.layout in MAP_LAYOUTS else Deployable)(network, source.info)
 
 
 def _halve(module: nn.Module) -> None:

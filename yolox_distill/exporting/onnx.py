@@ -73,7 +73,7 @@ def write_onnx(source: Source, path: Path) -> None:
         exported = torch.onnx.export(
             program,
             input_names=[INPUT_NAME],
-            output_names=[OUTPUT_NAME],
+            output_names=list(source.info.outputs),
             opset_version=NEWEST_OPSET,
             dynamo=True,
             verbose=False,

@@ -51,7 +51,7 @@ def check_outputs(
         raise UserError("The network's own output is not finite: it has diverged. Export an earlier checkpoint.")
     share, limit = TOLERANCES[info.precision]
     scale = torch.ones_like(expected)
-    if info.layout != "raw":
+    if info.layout == "decoded":
         scale[..., :4] = info.grid()[1]
         scale[..., 2:4] += expected[..., 2:4]
 

@@ -1,7 +1,7 @@
 """The output layouts of an exported file, and the metadata that describes it. docs/deploy.md states both."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
@@ -12,12 +12,13 @@ from yolox_distill.boxes import corners
 from yolox_distill.data.loading.source import PADDING, Size
 from yolox_distill.structures import decode_boxes
 
-Layout = Literal["raw", "decoded", "nms"]
+Layout = Literal["raw", "decoded", "nms", "levels", "branches"]
+# These hold the raw layout's values as maps: one a level, or a level's boxes, objectness and classes apart.
+MAP_LAYOUTS = ("levels", "branches")
+BRANCHES = ("boxes", "objectness", "classes")
 INPUT_NAME, OUTPUT_NAME = "images", "output"
 VERSION_KEY, _VERSION = "yolox_distill_format", "1"
 _PREPROCESSING = {
-    "colour_order": "BGR",
-    "dimensions": "NCHW",
     "range": [0, 255],
     "resize": "bilinear, to fit, keeping the aspect ratio",
     "placement": "top left",
@@ -49,6 +50,8 @@ class ExportInfo:
     int8: Mapping[str, Any] | None = None  # how it was quantised
     # Digests of the images that its run held out of train, for `eval` to find them; None where a release chose them.
     held_out: str | None = None
+    colour_order: str = "BGR"
+    dimensions: str = "NCHW"  # of the input, and of outputs that are maps
 
     def as_metadata(self) -> dict[str, str]:
         values = {
@@ -56,7 +59,7 @@ class ExportInfo:
             "num_classes": self.class_count,
             "input_size": self.size,
             "strides": self.strides,
-            "preprocessing": _PREPROCESSING,
+            "preprocessing": {"colour_order": self.colour_order, "dimensions": self.dimensions, **_PREPROCESSING},
             "nms": asdict(self.nms) if self.nms else None,
             **({"int8": self.int8} if self.int8 else {}),
             "held_out": self.held_out,
@@ -89,11 +92,30 @@ class ExportInfo:
         size = (int(height), int(width))
         precision, int8 = metadata["precision"], json.loads(metadata.get("int8", "null"))
         held_out = json.loads(metadata.get("held_out", "null"))
-        return cls(layout, size, tuple(map(int, strides)), int(count), classes, suppression, precision, int8, held_out)
+        preprocessing = json.loads(metadata["preprocessing"])
+        order = preprocessing["colour_order"], preprocessing["dimensions"]
+        if order[0] not in ("BGR", "RGB") or order[1] not in ("NCHW", "NHWC"):
+            raise ValueError(f"its input is {order[0]} in {order[1]}")
+        strides = tuple(map(int, strides))
+        return cls(layout, size, strides, int(count), classes, suppression, precision, int8, held_out, *order)
+
+    @property
+    def outputs(self) -> dict[str, tuple[int, ...]]:
+        """The name of each output, in order, with its shape for one image. Maps are given channels first."""
+        if self.layout not in MAP_LAYOUTS:
+            return {OUTPUT_NAME: self.output_shape}
+        parts = {OUTPUT_NAME: 5 + self.class_count}
+        if self.layout == "branches":
+            parts = dict(zip(BRANCHES, (4, 1, self.class_count), strict=True))
+        return {
+            f"{name}_{stride}": (channels, self.size[0] // stride, self.size[1] // stride)
+            for stride in self.strides
+            for name, channels in parts.items()
+        }
 
     @property
     def output_shape(self) -> tuple[int, int]:
-        """The rows and columns of the output for one image."""
+        """The rows and columns of the output for one image, once `as_rows` has joined any maps."""
         if self.nms:
             return self.nms.max_detections, 6
         return sum((self.size[0] // stride) * (self.size[1] // stride) for stride in self.strides), 5 + self.class_count
@@ -110,11 +132,20 @@ class ExportInfo:
         return table[:, :2], table[:, 2:]
 
 
+def as_rows(outputs: Sequence[Tensor], layout: Layout) -> Tensor:
+    """Returns a file's outputs as one tensor of rows. Maps, channels first, give those of the raw layout."""
+    if layout not in MAP_LAYOUTS:
+        return outputs[0]
+    step = len(BRANCHES) if layout == "branches" else 1
+    levels = (torch.cat(list(outputs[at : at + step]), dim=1) for at in range(0, len(outputs), step))
+    return torch.cat([level.flatten(2) for level in levels], dim=2).transpose(1, 2)
+
+
 def read_output(output: Tensor, layout: Layout, grid: tuple[Tensor, Tensor]) -> Tensor:
-    """Returns a file's output as candidates, [images, n, 6]: corners in input pixels, score and class."""
+    """Returns a file's rows as candidates, [images, n, 6]: corners in input pixels, score and class."""
     if layout == "nms":
         # A score below every threshold drops the rows that only fill the output.
         return output.where(output[..., 5:] >= 0, -1.0)
-    boxes = decode_boxes(output[..., :4], *grid) if layout == "raw" else corners(output[..., :2], output[..., 2:4])
+    boxes = corners(output[..., :2], output[..., 2:4]) if layout == "decoded" else decode_boxes(output[..., :4], *grid)
     best, labels = output[..., 5:].max(dim=2, keepdim=True)
     return torch.cat([boxes, output[..., 4:5] * best, labels.float()], dim=2)

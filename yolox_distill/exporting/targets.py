@@ -1,0 +1,41 @@
+"""The table of targets: what each runtime or NPU wants of a file. It imports no torch, since flags are made of it."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+TargetName = Literal["cpu", "openvino", "tensorrt", "rknn", "hailo", "tflite", "ethos-u"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a file will run. A field that is None leaves the choice to the flags."""
+
+    name: TargetName
+    suffix: str = ".onnx"
+    layout: Literal["levels", "branches"] | None = None
+    batch_size: int | None = None
+    opset: int | None = None
+    colour_order: Literal["BGR", "RGB"] = "BGR"
+    merged_stem: bool = True  # one 6×6 convolution in place of the slicing and a 3×3 one
+    pool_size: Literal[3, 5] = 5  # of the stacked pools that make up the 5×5, 9×9 and 13×13 ones
+    # With "toolchain", the file is float and the target's own converter quantises it.
+    int8: Literal["optional", "always", "toolchain"] = "optional"
+    symmetric: bool = False  # int8 activations have the zero point 0
+    activation: Literal["relu"] | None = None  # the one to train with
+
+
+_TFLITE = Target("tflite", ".tflite", "branches", batch_size=1, activation="relu")
+_NPU = Target("hailo", layout="branches", batch_size=1, opset=11, int8="toolchain", activation="relu")
+TARGETS: dict[str, Target] = {
+    target.name: target
+    for target in (
+        Target("cpu", merged_stem=False),
+        Target("openvino", activation="relu"),
+        Target("tensorrt", opset=13, symmetric=True),
+        # Rockchip's demos pass RGB from 0 to 255, and its own export of YOLOX pools by 3×3.
+        replace(_NPU, name="rknn", layout="levels", opset=12, colour_order="RGB", pool_size=3),
+        _NPU,
+        _TFLITE,
+        replace(_TFLITE, name="ethos-u", int8="always"),
+    )
+}
