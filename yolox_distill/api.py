@@ -112,7 +112,7 @@ def export(checkpoint: str | Path, output: str | Path, *, exp: AnyExp | None = N
 
     Args:
         checkpoint: A checkpoint, or a release such as "yolox-s".
-        output: The file. Its ending chooses the format: .onnx, .pt2, .pth or .safetensors.
+        output: The file. Its ending chooses the format: .onnx, .tflite, .pt2, .pth or .safetensors.
         exp: The Exp, which only a custom network needs.
     """
     options, path = _options(ExportOptions, keywords), _path("checkpoint", checkpoint)
@@ -160,7 +160,7 @@ def _settled(command: str, given: AnyExp, options: Any, keywords: Mapping[str, A
             if key in settings:
                 raise UserError(f"{key}= and its short form name the same thing. Pass one of them.")
             exp.override(key, _path(flag.keyword, keywords[flag.keyword]))
-    return settle(command, exp, settings, models, int8=getattr(options, "int8", False))
+    return settle(command, exp, settings, models, int8=getattr(options, "runs_in_int8", False))
 
 
 def _own_exp(exp: AnyExp) -> Exp:

@@ -207,7 +207,7 @@ def print_report(args: argparse.Namespace, text: str, figures: Mapping[str, Any]
         print(text)
 
 
-def config_from(args: argparse.Namespace, *, needs_exp: bool = False) -> "RunConfig":
+def config_from(args: argparse.Namespace, *, needs_exp: bool = False, int8: bool = False) -> "RunConfig":
     """Returns the configuration of the Exp that -f or -n names, or of a plain one, under the flags and overrides."""
     from yolox_distill.commands.settling import settle
     from yolox_distill.exp import Exp, get_exp
@@ -230,4 +230,4 @@ def config_from(args: argparse.Namespace, *, needs_exp: bool = False) -> "RunCon
         raise UserError(f"{flags[twice[0]].names.split()[0]} and {twice[0]} set one thing. Give only one.")
     models = getattr(args, "ckpt", None) or []
     models = [Path(model) for model in (models if isinstance(models, list) else [models])]
-    return settle(args.command, exp, typed, models, int8=getattr(args, "int8", False))
+    return settle(args.command, exp, typed, models, int8=int8)

@@ -10,13 +10,14 @@ from yolox_distill.cli import arguments
 from yolox_distill.cli.arguments import add_exp_arguments, add_options, config_from, options_from, output_file
 from yolox_distill.config import options
 from yolox_distill.errors import UserError
+from yolox_distill.exporting.targets import TARGETS
 from yolox_distill.release_names import named_release
 from yolox_distill.text import printable
 
 if TYPE_CHECKING:
     from yolox_distill.exp.run_config import RunConfig
 
-_ANY_MODEL = "a checkpoint, an ONNX file, or a release such as yolox-s"
+_ANY_MODEL = "a checkpoint, an ONNX or TFLite file, or a release such as yolox-s"
 _PROFILED_PRESETS = ("yolox-nano", "yolox-s")
 _SIDE_BY_SIDE_FILE = Path("side_by_side.png")
 
@@ -58,7 +59,7 @@ def side_by_side(args: argparse.Namespace) -> None:
 
 def export_arguments(parser: argparse.ArgumentParser) -> None:
     _add_checkpoint(parser, "a checkpoint, or a release such as yolox-s")
-    help = "its ending chooses the format: .onnx, .pt2, .pth or .safetensors (default: yolox.onnx)"
+    help = "its ending chooses the format: .onnx, .tflite, .pt2, .pth or .safetensors (default: yolox.onnx)"
     parser.add_argument("--output", type=output_file, metavar="FILE", help=help)
     parser.add_argument("--output-name", type=output_file, metavar="FILE", help="the same, as YOLOX calls it")
     add_exp_arguments(parser, "class_names cat,dog")
@@ -69,7 +70,9 @@ def export_arguments(parser: argparse.ArgumentParser) -> None:
 def export(args: argparse.Namespace) -> None:
     if args.dynamic:  # In YOLOX, --batch-size then only sizes the example that is traced.
         args.batch_size = None
-    chosen, output = options_from(args, options.ExportOptions), args.output_name or args.output or Path("yolox.onnx")
+    chosen = options_from(args, options.ExportOptions)
+    default = Path(f"yolox{TARGETS[chosen.target or 'cpu'].suffix}")
+    output = args.output_name or args.output or default
     if args.output and (args.output_name or not args.output.suffix):
         # In YOLOX, --output names the graph's output, and not the file.
         if str(args.output) != "output":
@@ -77,10 +80,10 @@ def export(args: argparse.Namespace) -> None:
                 f"--output {args.output} must be the one file to write, with an ending such as .onnx. YOLOX's "
                 "--output NAME is not supported: the graph's output is always named output."
             )
-        output = args.output_name or Path("yolox.onnx")
+        output = args.output_name or default
     from yolox_distill.commands.export import export
 
-    config = config_from(args)
+    config = config_from(args, int8=chosen.runs_in_int8)
     export(_checkpoint(args, config), output, config, chosen)
 
 

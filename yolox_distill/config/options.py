@@ -3,13 +3,13 @@
 # ruff: noqa: RUF009 (`flag` returns a dataclass field)
 
 from collections.abc import Sequence
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from yolox_distill.errors import UserError
 from yolox_distill.exporting import NEWEST_OPSET, OLDEST_INT8_OPSET, OLDEST_OPSET
-from yolox_distill.exporting.targets import TargetName
+from yolox_distill.exporting.targets import TARGETS, Target, TargetName
 from yolox_distill.inference import CONFIDENCE, NMS_IOU
 
 if TYPE_CHECKING:
@@ -176,14 +176,50 @@ class ExportOptions(OutputOptions):
         for name, share in (("--conf", self.confidence), ("--nms", self.nms_iou)):
             if not 0 <= (share or 0) <= 1:
                 raise UserError(f"{name} must be from 0 to 1, not {share!r}.")
+        if self.target:
+            self._refuse_contradictions(TARGETS[self.target])
+
+    def _refuse_contradictions(self, target: Target) -> None:
+        gives = "gives the head's maps, which its NPUs need"
+        for name, contradicts, decided in (
+            ("--decode", self.decode and target.layout, gives),
+            ("--with-nms", self.with_nms and target.layout, gives),
+            ("--batch-size", _differ(self.batch_size, target.batch_size), f"takes batches of {target.batch_size}"),
+            ("--opset", _differ(self.opset, target.opset), f"takes opset {target.opset}"),
+            ("--int8", self.int8 and target.int8 == "toolchain", "takes a float file, which its toolchain quantises"),
+            ("--fp16", self.fp16 and target.layout, "has no file in float16"),
+        ):
+            if contradicts:
+                raise UserError(f"The target {target.name} {decided}. Leave {name} off.")
+
+    def for_output(self, output: Path) -> "ExportOptions":
+        """Returns the options with all that the target decides, which by default is the first of the file's ending."""
+        ending = output.suffix.lower()
+        target = TARGETS.get(self.target or "") or next((one for one in TARGETS.values() if one.suffix == ending), None)
+        if target is None:
+            return self
+        if target.suffix != ending:
+            raise UserError(f"The target {target.name} takes a {target.suffix} file. Give --output that ending.")
+        return replace(
+            self,
+            target=target.name,
+            int8=self.int8 or target.int8 == "always",
+            opset=self.opset or target.opset,
+            batch_size=self.batch_size or target.batch_size,
+        )
+
+    @property
+    def runs_in_int8(self) -> bool:
+        """Whether the file is quantised, by the export or afterwards by the target's toolchain."""
+        return self.int8 or TARGETS[self.target or "cpu"].int8 != "optional"
 
     @property
     def onnx_flags(self) -> list[str]:
-        """The given flags that only an ONNX file can follow."""
+        """The given flags that only an ONNX file can follow, unless the target decides them."""
         given = {
-            "--int8": self.int8,
+            "--int8": self.int8 and not self.target,
             "--opset": self.opset not in (None, NEWEST_OPSET),
-            "--batch-size": self.batch_size,
+            "--batch-size": self.batch_size and not self.target,
         }
         return [name for name, value in given.items() if value]
 
@@ -202,6 +238,10 @@ class TimingOptions(OutputOptions):
 class ProfileOptions(TimingOptions):
     target: TargetName | None = flag(None, "time in this target's runtime (default: cpu, which is onnxruntime)")
     device: str = flag("cpu", "cpu (default), or cuda with onnxruntime-gpu")
+
+
+def _differ(given: int | None, decided: int | None) -> bool:
+    return bool(given and decided and given != decided)
 
 
 def _listed(given: OneOrMore | None) -> Sequence[str | Path]:

@@ -10,7 +10,7 @@ from yolox_distill.errors import UserError, require
 from yolox_distill.exporting import NEWEST_OPSET
 from yolox_distill.exporting.graph import Run, Source, exporting, simplified, trace
 from yolox_distill.exporting.int8 import quantise
-from yolox_distill.exporting.opsets import drop_needless_nodes, lower
+from yolox_distill.exporting.opsets import drop_needless_nodes, lower, reverse_colours
 from yolox_distill.inference.layouts import INPUT_NAME, OUTPUT_NAME, ExportInfo
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.precision import Precision
@@ -92,6 +92,8 @@ def write_onnx(source: Source, path: Path) -> None:
     if source.scheme:
         with exporting("onnxruntime's quantiser"):
             model = quantise(model, source.scheme, source.images[[0] * (source.batch_size or 1)])
+    if source.info.colour_order == "RGB":
+        reverse_colours(model.graph)
     _save(model, source.info, path)
 
 

@@ -38,6 +38,19 @@ def drop_needless_nodes(graph: Any) -> None:
     bypass(graph, same)
 
 
+def reverse_colours(graph: Any) -> None:
+    """Makes a float32 graph take its input's channels in the opposite order, with no operator but a convolution."""
+    onnx, images = require("onnx", "onnx", "Exporting to ONNX"), graph.input[0].name
+    first, *others = (node for node in graph.node if images in node.input)
+    weight = next((tensor for tensor in graph.initializer if tensor.name in first.input[1:2]), None)
+    if first.op_type == "Conv" and weight and weight.dims[1] == 3 and not others:
+        weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight)[:, ::-1], weight.name))
+        return
+    bypass(graph, {images: "reversed"})
+    graph.initializer.append(onnx.numpy_helper.from_array(np.eye(3, dtype=np.float32)[::-1, :, None, None], "reverse"))
+    graph.node.insert(0, onnx.helper.make_node("Conv", [images, "reverse"], ["reversed"], kernel_shape=[1, 1]))
+
+
 def bypass(graph: Any, same: dict[str, str]) -> None:
     """Makes all nodes read each key of `same` from its value, and removes what nothing reads any more."""
     for node in graph.node:

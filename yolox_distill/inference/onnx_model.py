@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from yolox_distill.data.loading.source import PADDING, Size
 from yolox_distill.errors import UserError, first_line, require
-from yolox_distill.inference.layouts import VERSION_KEY, ExportInfo, read_output
+from yolox_distill.inference.layouts import BRANCHES, VERSION_KEY, ExportInfo, Layout, as_rows, read_output
 from yolox_distill.precision import Precision
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -68,9 +68,9 @@ class OnnxModel(nn.Module):
         if self.precision != precision:
             logger.warning(f"{path} runs on the CPU: this onnxruntime cannot use the GPU. onnxruntime-gpu can.")
 
-        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
-        if len(inputs) != 1 or len(outputs) != 1:
-            raise self._foreign(f"it has {len(inputs)} inputs and {len(outputs)} outputs, not one of each")
+        inputs = self._session.get_inputs()
+        if len(inputs) != 1:
+            raise self._foreign(f"it has {len(inputs)} inputs, not one")
         self._input = inputs[0]
         shape = [side if isinstance(side, int) and side > 0 else None for side in self._input.shape]
         if len(shape) != 4 or shape[1] != 3 or self._input.type not in _INPUT_TYPES:
@@ -100,14 +100,17 @@ class OnnxModel(nn.Module):
         return read_output(self.run(images), self.info.layout, self._grid)
 
     def run(self, images: Tensor) -> Tensor:
-        """Returns the file's output in its own layout, for any number of images."""
+        """Returns the file's output as rows, for any number of BGR images."""
+        return as_rows(self._outputs(images.flip(1) if self.info.colour_order == "RGB" else images), self.info.layout)
+
+    def _outputs(self, images: Tensor) -> list[Tensor]:
         array = np.ascontiguousarray(images.cpu().numpy(), dtype=_INPUT_TYPES[self._input.type])
         step = self._fixed_batch or len(array)
         # np.resize fills a last, short batch by repeating its images.
         batches = (np.resize(array[at : at + step], (step, *array.shape[1:])) for at in range(0, len(array), step))
         try:
-            outputs = [self._session.run(None, {self._input.name: batch})[0] for batch in batches]
-            return torch.from_numpy(np.concatenate(outputs)[: len(array)]).float()
+            outputs = zip(*(self._session.run(None, {self._input.name: batch}) for batch in batches), strict=True)
+            return [torch.from_numpy(np.concatenate(output)[: len(array)]).float() for output in outputs]
         except Exception as error:  # onnxruntime's exceptions share no other base
             raise UserError(f"onnxruntime cannot run {self.path}: {first_line(error)}. {_EXPORT_AGAIN}") from error
 
@@ -142,14 +145,20 @@ class OnnxModel(nn.Module):
         )
 
     def _describe(self, size: Size) -> ExportInfo:
-        output = self.run(torch.full((1, 3, *size), float(PADDING)))
+        outputs = self._outputs(torch.full((1, 3, *size), float(PADDING)))
         metadata = self._session.get_modelmeta().custom_metadata_map
         if VERSION_KEY not in metadata:
-            return self._recognise(output, size)
+            info = self._recognise(outputs[0], size) if len(outputs) == 1 else self._recognise_maps(outputs, size)
+            logger.info(
+                f"{self.path} has no metadata. It is read as YOLOX's export: {info.layout} boxes, BGR 0 to 255"
+                if len(outputs) == 1
+                else f"{self.path} has no metadata. It is read in the {info.layout} layout, from BGR 0 to 255"
+            )
+            return replace(info, precision=_INPUT_TYPES[self._input.type].__name__)
         try:
             info = ExportInfo.from_metadata(metadata)
-            if (info.size, info.output_shape) != (size, output.shape[1:]):
-                raise ValueError(f"it does not describe an input of {list(size)} and an output of {list(output.shape)}")
+            if info.size != size or not _fits(info, outputs):
+                raise ValueError(f"it does not describe an input of {list(size)} and an output of {_shapes(outputs)}")
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"The metadata of {self.path} cannot be used ({error}). {_EXPORT_AGAIN}") from error
         return info
@@ -173,12 +182,33 @@ class OnnxModel(nn.Module):
         as_corners = bool((sizes >= centres).all())
         if raw == decoded or (decoded and as_corners):
             raise self._foreign("its boxes are neither YOLOX's raw values nor decoded centres and sizes")
-        info = replace(info, layout="raw" if raw else "decoded", precision=_INPUT_TYPES[self._input.type].__name__)
-        logger.info(f"{self.path} has no metadata. It is read as YOLOX's export: {info.layout} boxes, BGR 0 to 255")
+        return replace(info, layout="raw" if raw else "decoded")
+
+    def _recognise_maps(self, outputs: Sequence[Tensor], size: Size) -> ExportInfo:
+        """Returns the layout of a YOLOX that another tool has cut at its levels or its branches."""
+        is_split = len(outputs) > max(map(len, _YOLOX_STRIDES))
+        layout: Layout = "branches" if is_split else "levels"
+        channels = sum(output.shape[1] for output in outputs[: len(BRANCHES) if is_split else 1] if output.dim() == 4)
+        options = (ExportInfo(layout, size, strides, channels - 5, held_out="") for strides in _YOLOX_STRIDES)
+        info = next((option for option in options if _fits(option, outputs)), None)
+        if info is None:
+            raise self._foreign(f"its {len(outputs)} outputs are {_shapes(outputs)}, not YOLOX's levels or branches")
+        rows = as_rows(outputs, layout)
+        # YOLOv5 is cut into maps of such shapes too, but passes its boxes through the sigmoid as well.
+        if self._recognise(rows, size).layout != "raw" or ((rows >= 0) & (rows <= 1)).all():
+            raise self._foreign("its boxes are not YOLOX's raw values")
         return info
 
     def _foreign(self, reason: str) -> UserError:
         return UserError(f"{self.path} is not laid out as YOLOX's ONNX files are: {reason}. {_EXPORT_AGAIN}")
+
+
+def _fits(info: ExportInfo, outputs: Sequence[Tensor]) -> bool:
+    return list(info.outputs.values()) == [output.shape[1:] for output in outputs]
+
+
+def _shapes(outputs: Sequence[Tensor]) -> str:
+    return ", ".join(str(list(output.shape)) for output in outputs)
 
 
 def _open_session(path: Path, device: torch.device, threads: int) -> Any:
@@ -209,7 +239,7 @@ def _score_step(path: Path) -> float:
     producers = {name: node for node in graph.node for name in node.output}
     constants = {tensor.name: tensor for tensor in graph.initializer}
     constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
-    step, node = 0.0, producers.get(graph.output[0].name)
+    step, node = 0.0, producers.get(graph.output[-1].name)
     while node is not None and node.op_type in _SCORES_INPUT:
         scale = constants.get(node.input[1]) if node.op_type in _QDQ else None
         if scale is not None and scale.data_type:
