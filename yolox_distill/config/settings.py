@@ -257,14 +257,6 @@ class PrecisionSettings:
 class Int8Settings:
     """Quantisation to int8."""
 
-    int8_float_layers: Names | None = setting(
-        None,
-        "Paths, with `*` if you like, of the layers that stay in float. `None` finds them by measuring, and `()` "
-        "leaves none.",
-        ("export",),
-    )
-    int8_equalise: bool = setting(True, "Layers with a few wide channels get a scale for each channel", ("export",))
-    int8_symmetric: bool = setting(False, "Signed activations with zero point 0, for TensorRT", ("export",))
     int8_max_loss: Share = setting(0.1, "The share of its AP that `export --int8` lets a file lose", ("export",))
 
 

@@ -1,10 +1,9 @@
-"""Turning the convolutions of a graph into int8 ones, between QuantizeLinear and DequantizeLinear nodes.
+"""Putting a graph's tensors and weights into int8, between QuantizeLinear and DequantizeLinear nodes.
 
-A mark after each convolution carries its path through the exporter, and keeps that from fusing anything into it.
+Marks carry the places of the scheme through the exporter, and keep that from fusing anything into a convolution.
 """
 
-import tempfile
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,118 +12,128 @@ from torch import Tensor, nn
 
 from yolox_distill.errors import require
 from yolox_distill.exporting.opsets import bypass
-from yolox_distill.models.blocks import BaseConv, Focus
-from yolox_distill.quantisation.scheme import SYMMETRIC_ZERO_POINT, LayerScheme, QuantisationParameters, Scheme
-from yolox_distill.quantisation.simulation import FakeQuantisedConvolution, FakeQuantiser
+from yolox_distill.exporting.rewriting import merge_stem
+from yolox_distill.quantisation.dataflow import Site
+from yolox_distill.quantisation.equalising import rescale
+from yolox_distill.quantisation.scheme import SYMMETRIC_ZERO_POINT, QuantisationParameters, Scheme
+from yolox_distill.quantisation.simulation import FakeQuantisedConvolution
 
 _DOMAIN = "yolox_distill"
+_KEEP_INTEGERS = ("MaxPool", "Concat", "Resize", "Relu", "Clip")
+_LARGEST_BIAS = 2**30  # which leaves room in int32 for the products
+_SMALLEST_SCALE = 1e-20
 
 
-class _MarkedConvolution(nn.Module):
-    """A convolution with fake-quantised weights, between the channel scales of its input and output."""
-
-    def __init__(self, conv: nn.Conv2d, path: str, layer: LayerScheme, highest_weight: int) -> None:
-        super().__init__()
-        quantised = FakeQuantisedConvolution(conv, layer, highest_weight)
-        weight, bias = quantised.parameters(conv.weight, conv.bias)
-        after = FakeQuantiser(layer.output, weight.device).channel_scales if layer.output else None
-        if after is not None:
-            weight, bias = weight / after[..., None], bias / after.flatten()
-        conv.weight, conv.bias = nn.Parameter(weight, False), nn.Parameter(bias, False)
-        self.conv, self.path = conv, path
-        for name, factors in (("before", quantised.quantiser.inverse_channel_scales), ("after", after)):
-            self.register_buffer(name, None if factors is None else factors[None])
-
-    def forward(self, x: Any) -> Tensor:
-        x = self.conv(x if self.before is None else x * self.before)
-        x = torch.onnx.ops.symbolic(
-            f"{_DOMAIN}::Mark", (x,), {"path": self.path}, dtype=x.dtype, shape=x.shape, version=1
-        )
-        return x if self.after is None else x * self.after
-
-
+@torch.no_grad()
 def mark_convolutions(network: nn.Module, scheme: Scheme) -> None:
     """Prepares a network with folded BatchNorm for `quantise`, in place. It can then be traced, but not run."""
-    marked = {
-        conv: _MarkedConvolution(conv, path, scheme.layers[path], scheme.highest_weight)
-        for path, conv in network.named_modules()
-        if path in scheme.layers
-    }
-    for path, module in list(network.named_modules()):
-        if type(module) is Focus and type(module.conv) is BaseConv:
-            conv = module.conv.conv
-            if type(conv) is nn.Conv2d and (conv not in marked or marked[conv].before is None):
-                _take_over_focus(conv)
-                network.set_submodule(path, module.conv)
-    for path, module in list(network.named_modules(remove_duplicate=False)):
-        if module in marked:
-            network.set_submodule(path, marked[module])
+    for path, layer in scheme.layers.items():
+        conv: Any = network.get_submodule(path)
+        rounded = FakeQuantisedConvolution(conv, layer, scheme).parameters(conv.weight, conv.bias)
+        conv.weight, conv.bias = (nn.Parameter(tensor, False) for tensor in rounded)
+        if layer.input.channel_scales:
+            conv.register_buffer("input_factors", 1 / torch.tensor(layer.input.channel_scales).view(1, -1, 1, 1))
+            conv.register_forward_pre_hook(lambda conv, inputs: inputs[0] * conv.input_factors)
+    for path, output in _outputs(scheme).items():
+        module = network.get_submodule(path)
+        module.register_forward_hook(partial(_marked, path))
+        for scales in filter(None, (output.channel_scales, output.folded_scales) if output else ()):
+            rescale(network, {Site(path, "output"): torch.tensor(scales)})
+        if output and output.channel_scales:
+            module.register_buffer("output_factors", torch.tensor(output.channel_scales).view(1, -1, 1, 1))
+            module.register_forward_hook(lambda conv, _, result: result * conv.output_factors)
+    merge_stem(network)  # so that no float layer precedes it
 
 
-def _take_over_focus(conv: Any) -> None:
-    """Doubles a convolution's kernel and stride to read the image itself, so that no float layer precedes it."""
-    by_square = conv.weight.unflatten(1, (2, 2, -1))  # [filter, dx, dy, colour, row, column]
-    conv.weight = nn.Parameter(by_square.permute(0, 3, 4, 2, 5, 1).flatten(4).flatten(2, 3), False)
-    conv.stride, conv.padding = (tuple(2 * side for side in pair) for pair in (conv.stride, conv.padding))
+def _outputs(scheme: Scheme) -> dict[str, QuantisationParameters | None]:
+    return {path: layer.output for path, layer in scheme.layers.items()} | scheme.outputs
 
 
-def quantise(model: Any, scheme: Scheme, example: Tensor) -> Any:
-    """Returns the ONNX model of a marked network with its Q/DQ nodes. `example` is one batch that it takes."""
-    onnx, quantization = (require(name, "onnx", "Exporting in int8") for name in ("onnx", "onnxruntime.quantization"))
-    graph, by_tensor, names = model.graph, dict[str, QuantisationParameters](), []
-    marks = {node.input[0]: node for node in graph.node if node.domain == _DOMAIN}
-    for index in reversed(range(len(graph.node))):
-        conv = graph.node[index]
-        if mark := marks.get(conv.output[0]):
-            layer = scheme.layers[mark.attribute[0].s.decode()]
-            # A tensor of its own, or a shortcut or a float layer that reads the same one would get it quantised too.
-            own = onnx.helper.make_node("Identity", [conv.input[0]], [f"{conv.output[0]}_in"])
-            conv.input[0] = own.output[0]
-            by_tensor |= {conv.input[0]: layer.input, **({conv.output[0]: layer.output} if layer.output else {})}
-            names.append(conv.name)
-            graph.node.insert(index, own)
-    bypass(graph, {mark.output[0]: name for name, mark in marks.items()})
+def _marked(path: str, _: nn.Module, __: object, x: Any) -> Tensor:
+    return torch.onnx.ops.symbolic(f"{_DOMAIN}::Mark", (x,), {"path": path}, dtype=x.dtype, shape=x.shape, version=1)
+
+
+def quantise(model: Any, scheme: Scheme) -> None:
+    """Gives the ONNX model of a marked network its Q/DQ nodes, in place."""
+    graph, outputs, writer = model.graph, _outputs(scheme), _Writer(model.graph, scheme)
+    marks = {node.input[0]: node.attribute[0].s.decode() for node in graph.node if node.domain == _DOMAIN}
+    for node in graph.node:
+        node.input[:] = [writer.renamed.get(name, name) for name in node.input]
+        if node.domain == _DOMAIN:
+            output = None if scheme.symmetric else outputs[node.attribute[0].s.decode()]
+            writer.renamed[node.output[0]] = writer.quantised(node.input[0], output) if output else node.input[0]
+        elif node.op_type == "Conv" and (layer := scheme.layers.get(marks.get(node.output[0], ""))):
+            writer.add_convolution(node, layer.input)
+        else:
+            writer.add_other(node, keeps_range=node.output[0] not in marks)
+    for value in (value for value in graph.output if value.name in writer.renamed):
+        for node in writer.nodes:  # The output's name passes to its quantised form.
+            for names in (node.input, node.output):
+                names[:] = [f"{name}_float" if name == value.name else name for name in names]
+        writer.add("Identity", [writer.renamed[value.name]], value.name)
+    nodes = [node.SerializeToString() for node in writer.nodes]
+    del graph.node[:]
+    for node in nodes:
+        graph.node.add().ParseFromString(node)
+    bypass(graph, {})
     model.opset_import.remove(next(entry for entry in model.opset_import if entry.domain == _DOMAIN))
 
-    class OneBatch(quantization.CalibrationDataReader):  # type: ignore[name-defined]
-        """quantize_static insists on calibrating, although every range is given."""
 
-        batches = iter([{graph.input[0].name: example.contiguous().numpy()}])
+class _Writer:
+    """Collects the nodes of a quantised graph. onnxruntime's own quantiser cannot be told all of this."""
 
-        def get_next(self) -> Any:
-            return next(self.batches, None)
+    def __init__(self, graph: Any, scheme: Scheme) -> None:
+        self.onnx, self.graph, self.scheme = require("onnx", "onnx", "Exporting in int8"), graph, scheme
+        self.constants = {tensor.name: tensor for tensor in graph.initializer}
+        self.nodes: list[Any] = []
+        self.renamed: dict[str, str] = {}
+        self.ranges: dict[str, tuple[float, int]] = {}  # the scale and zero point of each dequantised tensor
+        self.made: dict[tuple[str, tuple[float, int]], str] = {}
 
-    types = quantization.QuantType
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "model.onnx")
-        onnx.save(model, file)
-        quantization.quantize_static(
-            file,
-            file,
-            OneBatch(),
-            op_types_to_quantize=["Conv"],
-            nodes_to_quantize=names,
-            per_channel=True,
-            reduce_range=not scheme.symmetric,
-            activation_type=types.QInt8 if scheme.symmetric else types.QUInt8,
-            weight_type=types.QInt8,
-            extra_options={
-                "TensorQuantOverrides": {name: [_override(one, scheme)] for name, one in by_tensor.items()},
-                "QuantizeBias": not scheme.symmetric,
-                "OpTypesToExcludeOutputQuantization": ["Conv"] * scheme.symmetric,
-            },
-        )
-        model = onnx.load(file)
-    own_inputs = (node for node in model.graph.node if node.op_type == "Identity" and node.output[0] in by_tensor)
-    bypass(model.graph, {node.output[0]: node.input[0] for node in own_inputs})
-    del model.graph.value_info[:]
-    return model
+    def add(self, operator: str, inputs: list[str], output: str, **attributes: int) -> str:
+        self.nodes.append(self.onnx.helper.make_node(operator, inputs, [output], output, **attributes))
+        return output
 
+    def constant(self, name: str, values: np.ndarray) -> str:
+        self.graph.initializer.append(self.onnx.numpy_helper.from_array(values, name))
+        return name
 
-def _override(parameters: QuantisationParameters, scheme: Scheme) -> dict[str, Any]:
-    """Returns a tensor's parameters in the form that onnxruntime's quantiser takes."""
-    shift, kind = (SYMMETRIC_ZERO_POINT, np.int8) if scheme.symmetric else (0, np.uint8)
-    return {
-        "scale": np.array(parameters.scale, np.float32),
-        "zero_point": np.array(parameters.zero_point - shift, kind),
-    }
+    def quantised(self, name: str, parameters: QuantisationParameters) -> str:
+        """Returns the name of the tensor once it is quantised and dequantised, which it may be already."""
+        wanted = parameters.scale, parameters.zero_point
+        if self.ranges.get(name) != wanted and (name, wanted) not in self.made:
+            own = f"q{len(self.nodes)}"
+            shift, kind = (SYMMETRIC_ZERO_POINT, np.int8) if self.scheme.symmetric else (0, np.uint8)
+            scale = self.constant(f"{own}_scale", np.array(parameters.scale, np.float32))
+            zero = self.constant(f"{own}_zero", np.array(parameters.zero_point - shift, kind))
+            self.add("DequantizeLinear", [self.add("QuantizeLinear", [name, scale, zero], own), scale, zero], f"d{own}")
+            self.made[name, wanted], self.ranges[f"d{own}"] = f"d{own}", wanted
+        return self.made.get((name, wanted), name)
+
+    def add_convolution(self, conv: Any, of_input: QuantisationParameters) -> None:
+        weight, *given = (self.onnx.numpy_helper.to_array(self.constants[name]) for name in conv.input[1:])
+        bias = given[0] if given else np.zeros(len(weight), np.float32)
+        scales = np.abs(weight).max(axis=(1, 2, 3)) / self.scheme.highest_weight
+        # A filter that has died keeps its bias.
+        scales = np.maximum(scales, np.abs(bias) / of_input.scale / _LARGEST_BIAS).clip(_SMALLEST_SCALE)
+        conv.input[0] = self.quantised(conv.input[0], of_input)
+        conv.input[1] = self._by_filter(weight, scales, np.int8)
+        if given and not self.scheme.symmetric:
+            conv.input[2] = self._by_filter(bias, scales * np.float32(of_input.scale), np.int32)
+        self.nodes.append(conv)
+
+    def _by_filter(self, values: np.ndarray, scales: np.ndarray, kind: type) -> str:
+        own, integers = f"w{len(self.nodes)}", (values.T / scales).T.round().astype(kind)
+        parts = {"integers": integers, "scale": scales.astype(np.float32), "zero": np.zeros(len(scales), kind)}
+        return self.add("DequantizeLinear", [self.constant(f"{own}_{key}", parts[key]) for key in parts], own, axis=0)
+
+    def add_other(self, node: Any, keeps_range: bool) -> None:
+        """Adds a node that is no convolution. If it only picks among quantised values, its output keeps their range."""
+        shared, *others = {self.ranges.get(name) for name in node.input[: None if node.op_type == "Concat" else 1]} or [None]
+        if node.op_type == "Relu" and shared and shared[1] == 0:
+            self.renamed[node.output[0]] = node.input[0]  # A range that starts at 0 has done its work.
+            return
+        self.nodes.append(node)
+        blends = node.op_type == "Resize" and any(one.name == "mode" and one.s != b"nearest" for one in node.attribute)
+        if keeps_range and shared and not (others or blends) and node.op_type in _KEEP_INTEGERS:
+            self.renamed[node.output[0]] = self.quantised(node.output[0], QuantisationParameters(*shared))

@@ -1,1 +1,1 @@
-"""Running a network's convolutions in int8: choosing how, and simulating it in PyTorch."""
+"""Running a network in int8: choosing how, and simulating it in PyTorch."""

@@ -5,6 +5,7 @@ leaves its tensors in float and their channels as they are.
 """
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
@@ -23,7 +24,8 @@ from yolox_distill.structures import network_input
 FIXED = 0  # the number of the scale that stays 1
 
 _KINDS = {
-    **dict.fromkeys(("relu", "relu6"), "relu"),
+    "relu": "relu",
+    **dict.fromkeys(("relu6", "hardtanh"), "relu6"),
     "leaky_relu": "leaky",
     "silu": "silu",
     **dict.fromkeys(("add", "iadd", "radd"), "sum"),
@@ -31,7 +33,9 @@ _KINDS = {
     **dict.fromkeys(("max_pool2d", "view_as", "contiguous", "clone", "float", "to", "dropout", "dropout2d"), "copy"),
     **dict.fromkeys(("avg_pool2d", "adaptive_avg_pool2d", "interpolate"), "mean"),
 }
-_FLAT_BELOW = {"silu": -8.0, "relu": 0.0}  # Lower inputs give the same output, so a range may end there.
+# Inputs beyond these give the activation's same output, so a range may end there.
+_LIMITS = {"silu": (-8.0, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+_NO_LIMITS = (-math.inf, math.inf)
 
 
 class Site(NamedTuple):
@@ -48,7 +52,7 @@ class Role:
     scales: list[int]  # the number of each channel's scale. Channels that are added have the same one.
     group: int  # Sites of one group have one range, since their integers are only copied from one to the other.
     rounds: bool  # False where the tensor arrives quantised
-    floor: float | None  # below which the activation that follows tells no values apart
+    limits: tuple[float, float]  # beyond which the activation that follows tells no values apart
 
 
 Dataflow = dict[Site, Role]
@@ -61,13 +65,12 @@ class _Node:
     kind: str
     width: int
     inputs: list["_Node"]
-    is_homogeneous: bool = False  # whether scaling an input channel scales the output's alike
     layer: str | None = None  # the path of the convolution or BatchNorm that made it
     returned_by: list[str] = field(default_factory=list)  # innermost first
     readers: list["_Node"] = field(default_factory=list)
 
 
-class _Partition:
+class Partition:
     """Disjoint sets, which are numbered in the order in which they are asked for."""
 
     def __init__(self) -> None:
@@ -112,10 +115,7 @@ class _Recorder(TorchFunctionMode):
             else:
                 kind, layer = _kind(name, args, kwargs, tensor), None
                 read = given if kind in ("sum", "join", "other") else given[:1]
-            inputs = [self.node_of(one) for one in read]
-            self.note(
-                tensor, _Node(kind, _width(tensor), inputs, kind not in ("silu", "other") and name != "relu6", layer)
-            )
+            self.note(tensor, _Node(kind, _width(tensor), [self.node_of(one) for one in read], layer))
         return result
 
     def node_of(self, tensor: Tensor) -> _Node:
@@ -152,6 +152,8 @@ def _kind(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tens
         return kind if len(widths) == 1 or sum(widths) == _width(result) else "other"
     if set(widths) != {_width(result)} or (kind == "sum" and len(widths) != 2):
         return "other"
+    if name == "hardtanh" and (kwargs.get("min_val"), kwargs.get("max_val")) != _LIMITS["relu6"]:
+        return "other"
     return "copy" if name == "interpolate" and kwargs.get("mode") == "nearest" else kind
 
 
@@ -183,8 +185,9 @@ def dataflow(network: nn.Module, images: Tensor, *, rounds_silu: bool = False) -
         with recorder:
             network(network_input(images[:1]))
 
-    groups, quantised = _Partition(), set[_Node]()
+    groups, quantised = Partition(), set[_Node]()
     sites: dict[Site, list[_Node]] = {}
+    in_float = ("other",) if rounds_silu else ("other", "silu")
     for node in recorder.nodes:
         arrives_quantised = quantised.issuperset(node.inputs)
         module = node.layer or next((path for path in node.returned_by if recorder.calls[path] == 1), None)
@@ -194,7 +197,7 @@ def dataflow(network: nn.Module, images: Tensor, *, rounds_silu: bool = False) -
             quantised.add(node)
             for one in node.inputs:
                 groups.unite(one, node)
-        elif module and (node.layer or (arrives_quantised and node.kind not in ("other", "silu" * (not rounds_silu)))):
+        elif module and (node.layer or (arrives_quantised and node.kind not in in_float)):
             quantised.add(node)
             sites.setdefault(Site(module, "output"), []).append(node)
 
@@ -207,7 +210,7 @@ def dataflow(network: nn.Module, images: Tensor, *, rounds_silu: bool = False) -
             [scales.number((nodes[0], channel)) for channel in range(nodes[0].width)],
             groups.number(site),
             site.side == "output" or not quantised.issuperset(nodes),
-            _floor(nodes) if site.side == "output" else None,
+            _limits(nodes, rounds_silu) if site.side == "output" else _NO_LIMITS,
         )
         for site, nodes in sites.items()
     }
@@ -215,17 +218,19 @@ def dataflow(network: nn.Module, images: Tensor, *, rounds_silu: bool = False) -
 
 def _is_fused_relu(node: _Node) -> bool:
     """Returns whether this is a ReLU that its input's range performs, by starting at 0."""
-    return node.kind == "relu" and node.inputs[0].kind not in ("copy", "join") and len(node.inputs[0].readers) == 1
+    if node.kind not in ("relu", "relu6"):
+        return False
+    return node.inputs[0].kind in ("conv", "norm", "sum") and len(node.inputs[0].readers) == 1
 
 
-def _floor(nodes: list[_Node]) -> float | None:
-    kinds = {node.readers[0].kind if len(node.readers) == 1 else "other" for node in nodes}
-    return _FLAT_BELOW.get(kinds.pop()) if len(kinds) == 1 else None
+def _limits(nodes: list[_Node], rounds_silu: bool) -> tuple[float, float]:
+    kind, *others = {node.readers[0].kind if len(node.readers) == 1 else "other" for node in nodes}
+    return _NO_LIMITS if others or (kind == "silu" and rounds_silu) else _LIMITS.get(kind, _NO_LIMITS)
 
 
-def _shared_scales(nodes: list[_Node], sites: Iterable[list[_Node]]) -> _Partition:
+def _shared_scales(nodes: list[_Node], sites: Iterable[list[_Node]]) -> Partition:
     """Returns the sets of (node, channel) that can be rescaled only together. The first cannot be rescaled at all."""
-    scales = _Partition()
+    scales = Partition()
 
     def channels(*some: _Node) -> list[Hashable]:
         return [(node, channel) for node in some for channel in range(node.width)]
@@ -235,7 +240,7 @@ def _shared_scales(nodes: list[_Node], sites: Iterable[list[_Node]]) -> _Partiti
             scales.unite(one, other)
 
     for node in nodes:
-        if not node.is_homogeneous:
+        if node.kind in ("silu", "relu6", "other"):
             tie(channels(node, *node.inputs))
         elif node.kind == "norm":
             tie(channels(*node.inputs))

@@ -180,5 +180,5 @@ def _balanced(flow: Dataflow, ranges: Ranges, harms: dict[Site, Tensor], filters
 def _reach(ranges: Ranges, flow: Dataflow, site: Site) -> Tensor:
     """Returns the largest size that each channel is expected to take."""
     seen = ranges[site]
-    reach = torch.maximum(seen.above(flow[site].floor).reach, _QUIETEST_CHANNEL * (seen.highs - seen.lows))
+    reach = torch.maximum(seen.within(flow[site].limits).reach, _QUIETEST_CHANNEL * (seen.highs - seen.lows))
     return reach.clamp(min=max(_DEAD_CHANNEL * float(reach.max()), 1e-6))

@@ -34,8 +34,8 @@ class ChannelRanges:
     def reach(self) -> Tensor:
         return torch.maximum(-self.lows, self.highs)
 
-    def above(self, floor: float | None) -> "ChannelRanges":
-        return self if floor is None else replace(self, lows=self.lows.clamp(min=floor))
+    def within(self, limits: tuple[float, float]) -> "ChannelRanges":
+        return replace(self, lows=self.lows.clamp(*limits), highs=self.highs.clamp(*limits))
 
     def __truediv__(self, scales: Tensor) -> "ChannelRanges":
         return ChannelRanges(self.lows / scales, self.means / scales, self.highs / scales)

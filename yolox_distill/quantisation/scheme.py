@@ -1,22 +1,24 @@
-"""How each convolution of a network is quantised. Checkpoints of `train --int8` hold this as plain values."""
+"""How each tensor of a network is quantised. Checkpoints of `train --int8` hold this as plain values."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 QUANT_MAX = 255  # Quantised values run from 0 to this. Signed ones are counted from their lowest.
 SYMMETRIC_ZERO_POINT = 128
+HIGHEST_INT8 = 127
 _NARROWEST_RANGE = 1e-6
 _KEYS_IN_RECORDS = {"scale": "step", "zero_point": "zero"}
 
 
 @dataclass(frozen=True)
 class QuantisationParameters:
-    """How a tensor is quantised: a value is `scale × (integer − zero_point)`, times its channel's scale if any."""
+    """How a tensor is quantised: a value is `scale × (integer − zero_point)`, times its channel's scales if any."""
 
     scale: float
     zero_point: int
-    channel_scales: list[float] | None = None  # of an equalised tensor
+    channel_scales: list[float] | None = None  # which the file applies in float, beside a SiLU
+    folded_scales: list[float] | None = None  # which the weights around the tensor take over, so the file has none
 
     @classmethod
     def of_range(
@@ -25,7 +27,7 @@ class QuantisationParameters:
         """Returns the parameters that cover these values, and 0."""
         low, high = min(low, 0.0), max(high, _NARROWEST_RANGE)
         if symmetric:
-            return cls(max(-low, high) / (QUANT_MAX - SYMMETRIC_ZERO_POINT), SYMMETRIC_ZERO_POINT, channel_scales)
+            return cls(max(-low, high) / HIGHEST_INT8, SYMMETRIC_ZERO_POINT, channel_scales)
         scale = (high - low) / QUANT_MAX
         return cls(scale, round(-low / scale), channel_scales)
 
@@ -35,30 +37,24 @@ class LayerScheme:
     """How one convolution is quantised."""
 
     input: QuantisationParameters
-    output: (
-        QuantisationParameters | None
-    )  # after its BatchNorm. TensorRT wants none, since it fuses the activation that follows.
+    output: QuantisationParameters | None  # after its BatchNorm
     input_means: list[float]  # by channel, from which the bias makes up for the weights' rounding
 
     @property
     def is_equalised(self) -> bool:
-        return any(side and side.channel_scales for side in (self.input, self.output))
+        return any(side and (side.channel_scales or side.folded_scales) for side in (self.input, self.output))
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """The int8 convolutions of a network by their paths, and how they were chosen."""
+    """The quantised tensors of a network, by the paths of the modules that read or return them."""
 
     layers: dict[str, LayerScheme]
-    float_layers: list[str]
+    # Only the convolutions' inputs are then quantised, since TensorRT fuses what follows a convolution into it.
     symmetric: bool
-    int8_share: float  # of the convolutions' multiply-adds
     images: int  # that were calibrated on
-
-    @property
-    def highest_weight(self) -> int:
-        """The largest quantised weight. Past 64, x86 CPUs without VNNI overflow as they add two products."""
-        return 127 if self.symmetric else 64
+    highest_weight: int
+    outputs: dict[str, QuantisationParameters] = field(default_factory=dict)  # of additions, leaky ReLUs and the like
 
     @property
     def equalised_layers(self) -> list[str]:
@@ -69,9 +65,7 @@ class Scheme:
         return {
             "symmetric": self.symmetric,
             "highest_weight": self.highest_weight,
-            "float_layers": self.float_layers,
             "equalised_layers": self.equalised_layers,
-            "int8_share": round(self.int8_share, 4),
             "calibration_images": self.images,
         }
 
@@ -81,17 +75,24 @@ class Scheme:
 
     @classmethod
     def of_record(cls, record: Mapping[str, Any]) -> "Scheme":
+        """Returns a checkpoint's scheme. Those of release 0.2 lack some keys, and the layers that stayed in float."""
+
         def parameters(stored: Any) -> Any:
-            return stored and QuantisationParameters(stored["step"], stored["zero"], stored["channel_scales"])
+            keys = ("step", "zero", "channel_scales", "folded_scales")
+            return stored and QuantisationParameters(*map(stored.get, keys))
 
         layers = {
             path: LayerScheme(parameters(one["input"]), parameters(one["output"]), one["input_means"])
             for path, one in record["layers"].items()
         }
-        return cls(**{**record, "layers": layers})
+        outputs = {path: parameters(one) for path, one in record.get("outputs", {}).items()}
+        highest = record.get("highest_weight", highest_weight(record["symmetric"]))
+        return cls(layers, record["symmetric"], record["images"], highest, outputs)
 
     def __str__(self) -> str:
-        return (
-            f"{len(self.layers)} convolutions run in int8, with {self.int8_share:.1%} of the multiply-adds, and "
-            f"{len(self.equalised_layers)} of them are equalised. In float: {', '.join(self.float_layers) or 'none'}"
-        )
+        return f"{len(self.layers)} convolutions run in int8, and {len(self.equalised_layers)} of them are equalised"
+
+
+def highest_weight(symmetric: bool) -> int:
+    """Returns an ONNX file's largest weight. Past 64, x86 CPUs without VNNI overflow as they add two products."""
+    return HIGHEST_INT8 if symmetric else 64

@@ -4,6 +4,7 @@ The simulation follows Jacob et al. (2018), and the correction of the bias Nagel
 """
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -35,9 +36,11 @@ class FakeQuantiser:
     """Quantises a feature map and dequantises it again, in float32 under every precision."""
 
     def __init__(self, parameters: QuantisationParameters, device: torch.device) -> None:
-        scale, zero_point, by_channel = parameters.scale, parameters.zero_point, parameters.channel_scales
+        scale, zero_point = parameters.scale, parameters.zero_point
         self.scale, self.low, self.high = scale, -zero_point * scale, (QUANT_MAX - zero_point) * scale
-        self.channel_scales = torch.tensor(by_channel, device=device)[:, None, None] if by_channel else None
+        given = filter(None, (parameters.channel_scales, parameters.folded_scales))
+        factors: Any = [torch.tensor(scales, device=device)[:, None, None] for scales in given]
+        self.channel_scales: Tensor | None = math.prod(factors) if factors else None
         self.inverse_channel_scales = None if self.channel_scales is None else 1 / self.channel_scales
 
     def equalised(self, values: Tensor) -> Tensor:
@@ -58,12 +61,10 @@ class FakeQuantisedConvolution:
     Each filter has its own scale, so a BatchNorm that is folded in later changes none of its quantised weights.
     """
 
-    def __init__(
-        self, conv: nn.Conv2d, layer: LayerScheme, highest_weight: int, norm: nn.BatchNorm2d | None = None
-    ) -> None:
-        self.norm, self.quantises_bias = norm, layer.output is not None
+    def __init__(self, conv: nn.Conv2d, layer: LayerScheme, scheme: Scheme, norm: nn.BatchNorm2d | None = None) -> None:
+        self.norm, self.quantises_bias = norm, not scheme.symmetric
         self.geometry: tuple[Any, ...] = (conv.stride, conv.padding, conv.dilation, conv.groups)
-        self.quantiser, self.highest_weight = FakeQuantiser(layer.input, conv.weight.device), highest_weight
+        self.quantiser, self.highest_weight = FakeQuantiser(layer.input, conv.weight.device), scheme.highest_weight
 
         def by_weight(of_inputs: Tensor) -> Tensor:
             by_group = of_inputs.view(conv.groups, -1, 1, 1)
@@ -118,6 +119,9 @@ def simulate(network: nn.Module, scheme: Scheme) -> None:
         block = block_of(network, path)
         norm = block.bn if block and type(block.bn) is nn.BatchNorm2d and block.bn.track_running_stats else None
         # Not `forward`, which a float32 island replaces.
-        conv._conv_forward = FakeQuantisedConvolution(conv, layer, scheme.highest_weight, norm)
-        if layer.output:
+        conv._conv_forward = FakeQuantisedConvolution(conv, layer, scheme, norm)
+        if layer.output and not scheme.symmetric:
             (norm or conv).register_forward_hook(FakeQuantiser(layer.output, conv.weight.device).as_hook)
+    device = next(network.parameters()).device
+    for path, parameters in () if scheme.symmetric else scheme.outputs.items():
+        network.get_submodule(path).register_forward_hook(FakeQuantiser(parameters, device).as_hook)

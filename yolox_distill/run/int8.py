@@ -15,8 +15,9 @@ from yolox_distill.data.loading.batches import steps_per_epoch
 from yolox_distill.errors import UserError
 from yolox_distill.exp.base import shape_settings
 from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.exporting.targets import TARGETS
 from yolox_distill.inference.opening import unknown_size
-from yolox_distill.inputs.calibration import refuse_int8_settings, trained_settings
+from yolox_distill.inputs.calibration import check_target, refuse_int8_settings, trained_scheme
 from yolox_distill.inputs.datasets import names_data
 from yolox_distill.inputs.evaluation import relabelled_as_in_training, sample_of_data
 from yolox_distill.inputs.networks import configured_model, input_size_of, overridden_size
@@ -63,12 +64,19 @@ def settle(config: RunConfig, options: TrainOptions) -> RunConfig:
         return config
     if config.is_overridden("int8_max_loss"):
         raise UserError("int8_max_loss limits what export --int8 accepts. Give it there.")
+    if options.target and TARGETS[options.target].layout:
+        raise UserError(
+            f"--int8 adapts a network to the ranges of an ONNX file, and the converter of {options.target} chooses its "
+            "own. Leave --int8 off: export prepares a float checkpoint for that converter."
+        )
     if config.has_own("get_optimizer", "get_lr_scheduler"):
         logger.warning("The Exp's own optimizer or schedule is used. For --int8 it must keep to a low learning rate.")
     # Not the float run's folder, which would be moved aside with the checkpoint in it.
     config = config.with_values(exp_name=f"{config.exp_name}_int8" if config.exp_name else "int8", **_DEFAULTS)
     config = config.with_values(basic_lr_per_img=_PEAK_LEARNING_RATE / config.batch_size, fine_tune_lr_per_img=None)
     resumed = find_resume_checkpoint(config.run_folder, options) if options.resume else None
+    if resumed and options.target and (scheme := trained_scheme(resumed)):
+        check_target(scheme, resumed.path, TARGETS[options.target])
     path = _float_path(resumed, options)
     checkpoint = load_checkpoint(path)
     config = _with_network_of(config, checkpoint, resumed)
@@ -141,13 +149,7 @@ def _with_classes_of(config: RunConfig, checkpoint: Checkpoint, path: Path, lega
 
 
 def _as_in_run(config: RunConfig, resumed: Checkpoint) -> RunConfig:
-    """Returns the configuration with the classes of the run that it resumes, whose rounding cannot change any more."""
-    for key, value in trained_settings(resumed).items():
-        if getattr(config, key) != value:
-            raise UserError(
-                f"{resumed.path} was calibrated with {key} {value}, which even --allow-changes cannot change. Resume "
-                "with that value, or leave --resume out to calibrate anew."
-            )
+    """Returns the configuration with the classes of the run that it resumes."""
     config, names = _with_relabelling_of(config, resumed), resumed.setting("class_names")
     return config.with_values(class_names=names) if names else config
 

@@ -19,6 +19,7 @@ from yolox_distill.data.classes import labels_of
 from yolox_distill.data.loading.batches import TrainBatches
 from yolox_distill.data.loading.loader import BatchLoader, TrainLoader
 from yolox_distill.data.loading.source import Size
+from yolox_distill.exporting.targets import TARGETS
 from yolox_distill.inputs.calibration import SCHEME_KEY, calibrated, calibration_images
 from yolox_distill.models.filter_scale import normalise_filters
 from yolox_distill.models.network import to_channels_last
@@ -61,7 +62,7 @@ def start_fake_quantisation(run: Run) -> dict[str, Any]:
         raise another_network(weights)
     if run.start_weights:
         images = calibration_images(run.config, run.data.tables[0], run.data.labelled, run.config.eval_size)
-        record = calibrated(run.student, images, run.config).as_record()
+        record = calibrated(run.student, images, TARGETS[run.options.target or "cpu"]).as_record()
     shared: dict[str, Any] = run.world.gather(record)[0] or {}
     simulate(run.student, Scheme.of_record(shared))
     for layer in run.student.modules():
