@@ -13,9 +13,10 @@ from yolox_distill.config.options import MAX_DETECTIONS, ExportOptions
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError, naming_the_users_line
 from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.exporting import NEWEST_OPSET
+from yolox_distill.exporting import NEWEST_OPSET, rknn
 from yolox_distill.exporting.formats import Format, output_format
 from yolox_distill.exporting.graph import Deployable, Source
+from yolox_distill.exporting.targets import TARGETS
 from yolox_distill.exporting.verifying import BATCH_SIZES, TOLERANCES, check_nms, check_outputs, drawn_images
 from yolox_distill.inference import CONFIDENCE, NMS_IOU
 from yolox_distill.inference.layouts import ExportInfo, Layout, Suppression, read_output
@@ -46,6 +47,8 @@ class ExportResult:
 @naming_the_users_line()
 def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) -> ExportResult:
     """Exports the checkpoint at `path` in the format that the ending of `output` names."""
+    options = options.for_output(output)
+    target = TARGETS[options.target or "cpu"]
     chosen = output_format(output, decode=options.decode, with_nms=options.with_nms, onnx_flags=options.onnx_flags)
     model = configured_model(path, config, legacy=options.legacy)
     if model.checkpoint is None:
@@ -57,12 +60,14 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
         raise UserError(
             "Slim weights cannot hold the normalisation that --legacy adds. Export to .onnx or .pt2, which can."
         )
-    if not options.int8:
+    if target.name == "rknn":
+        rknn.check_build_folder(output, options.overwrite)
+    if not options.runs_in_int8:
         refuse_int8_settings(config)
     remaps = config.is_overridden("class_map") and config.class_map != model.checkpoint.setting("class_map")
-    if remaps and model.recorded.classes and not options.int8:
+    if remaps and model.recorded.classes and not options.runs_in_int8:
         raise UserError(f"class_map changes the data, and not the classes of {path}. Rename those with class_names.")
-    size, data = model.size, int8_export.open_export_data(model, config) if options.int8 else None
+    size, data = model.size, int8_export.open_export_data(model, config) if options.runs_in_int8 else None
     evaluator = int8_export.int8_evaluator(path, model, config, data, legacy=options.legacy) if data else None
     source = _source(model, config, options, chosen, data)
     info = _with_nms(source.info, options) if options.with_nms else source.info
@@ -78,6 +83,8 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
             result = ExportResult(
                 output, info.classes, size, result.difference, tuple(source.scheme.float_layers), *aps, *times
             )
+        if data and target.name == "rknn":
+            rknn.write_build_folder(output, data.images)
     _announce(output, info, result.difference, source.batch_size, has_graph=chosen.holds_graph)
     return result
 
@@ -96,9 +103,11 @@ def _source(
     else:
         images = drawn_images(size)
     classes, spec = classes or model.class_names(), describe(model.network, size)
-    layout: Layout = "decoded" if options.decode or options.with_nms else "raw"
+    target = TARGETS[options.target or "cpu"]
+    layout: Layout = target.layout or ("decoded" if options.decode or options.with_nms else "raw")
     precision, held_out = "float16" if options.fp16 else "float32", held_out_of(model.checkpoint)
     info = ExportInfo(layout, size, spec.strides, spec.num_classes, classes, None, precision, held_out=held_out)
+    info = replace(info, colour_order=target.colour_order)
     scheme = int8_export.scheme_for_export(model, config, data) if options.int8 else None
     if scheme:
         info = replace(
@@ -106,7 +115,8 @@ def _source(
         )
     architecture = None if chosen.holds_graph else architecture_of(model, config)
     description = ModelInfo(architecture, classes, model.recorded.input_size or size, size, held_out)
-    return Source(model.network, info, images, description, options.opset or NEWEST_OPSET, options.batch_size, scheme)
+    opset = options.opset or NEWEST_OPSET
+    return Source(model.network, info, images, description, opset, options.batch_size, scheme, target)
 
 
 def _is_news(model: Model, config: RunConfig, key: str) -> bool:
