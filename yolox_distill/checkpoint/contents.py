@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 CLASS_OUTPUTS = "head.cls_preds."
 _GRAPH_FILES = {
     ".onnx": "an ONNX file, which only eval and predict take",
+    ".tflite": "a TFLite file, which only eval and predict take",
     ".pt2": "a torch.export program, which is never opened here, since that can run code",
 }
 

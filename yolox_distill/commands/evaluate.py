@@ -31,7 +31,7 @@ class EvalReport:
 
 
 def evaluate(path: Path, config: RunConfig, options: EvalOptions) -> EvalReport:
-    """Scores the checkpoint, ONNX file or release at `path`, and adds what `options` ask for."""
+    """Scores the checkpoint, exported file or release at `path`, and adds what `options` ask for."""
     if options.plots:
         from yolox_distill.evaluators import plots  # matplotlib's figures are slow to import
 

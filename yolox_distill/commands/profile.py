@@ -20,8 +20,7 @@ from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.exporting.costs import Costs, file_costs, network_costs
 from yolox_distill.exporting.onnx import require_onnx
 from yolox_distill.exporting.verifying import drawn_images
-from yolox_distill.inference.onnx_model import is_onnx
-from yolox_distill.inference.opening import unknown_size
+from yolox_distill.inference.opening import is_exported, unknown_size
 from yolox_distill.inputs.networks import (
     architecture_of,
     build_network,
@@ -107,7 +106,7 @@ def profile(subjects: Sequence[Subject], options: ProfileOptions) -> Profile:
 
 def _costs(subject: Subject, device: torch.device, threads: int) -> Costs:
     config, file = subject.config, subject.file
-    if file and is_onnx(file):
+    if file and is_exported(file):
         return file_costs(file, overridden_size(config), device, threads)
     model = file and configured_model(file, config)
     network, size = (model.network, model.size) if model else _untrained(config)
@@ -134,7 +133,7 @@ def _untrained(config: RunConfig) -> tuple[nn.Module, Size]:
 
 def _config_like(path: Path, config: RunConfig) -> RunConfig:
     """Returns a configuration that builds the standard network of a checkpoint."""
-    model = None if is_onnx(path) else configured_model(path, config)
+    model = None if is_exported(path) else configured_model(path, config)
     architecture = model and architecture_of(model, config)
     if not (model and architecture and architecture.backbone == "cspdarknet"):
         raise UserError(f"--budget tries other widths and sizes, which {path} does not allow. Name an Exp instead.")

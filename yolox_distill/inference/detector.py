@@ -25,7 +25,7 @@ from yolox_distill.errors import UserError
 from yolox_distill.inference import BATCH_SIZE, CONFIDENCE, NMS_IOU
 from yolox_distill.inference.detections import Predict, detect_batch
 from yolox_distill.inference.drawing import draw_detections, save_picture
-from yolox_distill.inference.onnx_model import OnnxModel
+from yolox_distill.inference.exported import ExportedModel
 from yolox_distill.inference.opening import Model, fit_to_half, open_model
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
@@ -152,7 +152,7 @@ class Detector:
         batch_size: int = BATCH_SIZE,
         class_agnostic: bool = False,
     ) -> "Detector":
-        """Opens a checkpoint, slim weights, an ONNX file or a release by name, and runs no code from it.
+        """Opens a checkpoint, slim weights, an ONNX or TFLite file or a release by name, and runs no code from it.
 
         Args:
             path: The file, or a release such as "yolox-s".
@@ -191,7 +191,7 @@ class Detector:
         class_agnostic: bool = False,
     ) -> "Detector":
         """Returns a detector of an opened model, whose network it changes in place."""
-        if isinstance(model.network, OnnxModel):
+        if isinstance(model.network, ExportedModel):
             model.network.warn_of_thresholds(confidence, nms_iou)
         size, precision = model.size, model.prepare(precision)
         names = model.class_names() or tuple(map(str, range(model.class_count)))

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from loguru import logger
-from torch import Tensor, nn
+from torch import Tensor
 
 from yolox_distill.data.loading.source import PADDING, Size
 from yolox_distill.errors import UserError, first_line, require
-from yolox_distill.inference.layouts import BRANCHES, VERSION_KEY, ExportInfo, Layout, as_rows, read_output
+from yolox_distill.inference.exported import ExportedModel, describes, shapes, thread_count
+from yolox_distill.inference.layouts import BRANCHES, VERSION_KEY, ExportInfo, Layout, as_rows
 from yolox_distill.precision import Precision
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -32,36 +33,15 @@ _SCORES_INPUT = {
 _YOLOX_STRIDES = ((8, 16, 32), (8, 16, 32, 64))
 _NEAR_ITS_CELL = 1.5  # strides between the typical box's centre and its anchor
 _ONLY_FATAL_MESSAGES = 4  # the others reach us as exceptions
-_EXPORT_AGAIN = "Export the checkpoint with: yolox-distill export -c CKPT --output model.onnx"
 
 
-def is_onnx(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx"
+class OnnxModel(ExportedModel):
+    """An ONNX file, on the GPU where onnxruntime can use it."""
 
+    library = "onnxruntime"
 
-class OnnxModel(nn.Module):
-    """An ONNX file as a module that maps a batch of images to candidates. `size`, where given, must be the file's."""
-
-    def __init__(
-        self,
-        path: Path,
-        precision: Precision,
-        size: Size | None = None,
-        *,
-        legacy: bool = False,
-        threads: int | None = None,
-    ) -> None:
-        super().__init__()
-        if precision.is_half:
-            raise UserError(
-                f"{path} runs in the precision that it was exported in. Leave --fp16 and --bf16 off here; "
-                "export takes --fp16."
-            )
-        if legacy:
-            raise UserError(f"--legacy does not apply to {path}. Export the old weights with --legacy instead.")
-        self.path = path
-        # torch's count respects OMP_NUM_THREADS, which onnxruntime ignores.
-        self._threads = threads or torch.get_num_threads()
+    def _open(self, size: Size | None) -> None:
+        path, precision = self.path, self.precision
         self._session = _open_session(path, precision.device, self._threads)
         on_gpu = _CUDA in self._session.get_providers()
         self.precision = precision if on_gpu else Precision(torch.device("cpu"))
@@ -79,10 +59,7 @@ class OnnxModel(nn.Module):
         own_size = (shape[2], shape[3]) if shape[2] and shape[3] else size
         if own_size is None:
             raise UserError(f"{path} does not fix its input size. Give one with --tsize.")
-        if size not in (None, own_size):
-            raise UserError(
-                f"{path} takes only {own_size[0]}x{own_size[1]} px. Leave --tsize off, or export at the other size."
-            )
+        self._refuse_other_size(size, own_size)
         is_quantised = _QUANTISED_OPERATOR.search(path.read_bytes())
         if is_quantised and (step := _score_step(path)) > _COARSEST_SCORE_STEP:
             raise UserError(
@@ -94,14 +71,6 @@ class OnnxModel(nn.Module):
         # A file that another tool quantised still has the float file's metadata, or none.
         if is_quantised:
             self.info = replace(self.info, precision="int8")
-        self._grid = self.info.grid()
-
-    def forward(self, images: Tensor) -> Tensor:
-        return read_output(self.run(images), self.info.layout, self._grid)
-
-    def run(self, images: Tensor) -> Tensor:
-        """Returns the file's output as rows, for any number of BGR images."""
-        return as_rows(self._outputs(images.flip(1) if self.info.colour_order == "RGB" else images), self.info.layout)
 
     def _outputs(self, images: Tensor) -> list[Tensor]:
         array = np.ascontiguousarray(images.cpu().numpy(), dtype=_INPUT_TYPES[self._input.type])
@@ -112,37 +81,16 @@ class OnnxModel(nn.Module):
             outputs = zip(*(self._session.run(None, {self._input.name: batch}) for batch in batches), strict=True)
             return [torch.from_numpy(np.concatenate(output)[: len(array)]).float() for output in outputs]
         except Exception as error:  # onnxruntime's exceptions share no other base
-            raise UserError(f"onnxruntime cannot run {self.path}: {first_line(error)}. {_EXPORT_AGAIN}") from error
+            raise UserError(f"onnxruntime cannot run {self.path}: {first_line(error)}. {self._export_again}") from error
 
     @property
     def runtime(self) -> str:
-        return f"onnxruntime, {self._session.get_providers()[0]}, {self._threads} thread{'s' * (self._threads > 1)}"
+        return f"onnxruntime, {self._session.get_providers()[0]}, {thread_count(self._threads)}"
 
     def blank_pass(self) -> tuple[Callable[[], object], int]:
-        """Returns a call that runs onnxruntime alone on blank images, to be timed, and the number of those images."""
         batch = self._fixed_batch or 1
         images = np.full((batch, 3, *self.info.size), PADDING, _INPUT_TYPES[self._input.type])
         return lambda: self._session.run(None, {self._input.name: images}), batch
-
-    def warn_of_thresholds(self, confidence: float, nms_iou: float) -> None:
-        """Warns if the NMS inside the file is stricter than these default thresholds."""
-        if message := self._stricter_than(confidence, nms_iou):
-            logger.warning(message)
-
-    def refuse_looser_thresholds(self, confidence: float, nms_iou: float) -> None:
-        """Stops if the NMS inside the file is stricter than these thresholds, which the user asked for."""
-        if message := self._stricter_than(confidence, nms_iou):
-            raise UserError(message)
-
-    def _stricter_than(self, confidence: float, nms_iou: float) -> str | None:
-        """Returns a message if the file's NMS drops what these thresholds would keep, which nothing brings back."""
-        own = self.info.nms
-        if not (own and (confidence < own.confidence or nms_iou > own.iou)):
-            return None
-        return (
-            f"{self.path} has its own NMS, which drops scores below {own.confidence:g} and overlaps above "
-            f"{own.iou:g}. For looser thresholds, export it again."
-        )
 
     def _describe(self, size: Size) -> ExportInfo:
         outputs = self._outputs(torch.full((1, 3, *size), float(PADDING)))
@@ -155,13 +103,7 @@ class OnnxModel(nn.Module):
                 else f"{self.path} has no metadata. It is read in the {info.layout} layout, from BGR 0 to 255"
             )
             return replace(info, precision=_INPUT_TYPES[self._input.type].__name__)
-        try:
-            info = ExportInfo.from_metadata(metadata)
-            if info.size != size or not _fits(info, outputs):
-                raise ValueError(f"it does not describe an input of {list(size)} and an output of {_shapes(outputs)}")
-        except (KeyError, TypeError, ValueError) as error:
-            raise UserError(f"The metadata of {self.path} cannot be used ({error}). {_EXPORT_AGAIN}") from error
-        return info
+        return self._recorded(metadata, size, outputs)
 
     def _recognise(self, output: Tensor, size: Size) -> ExportInfo:
         """Returns the layout of YOLOX's export, which has no metadata, as its output for a blank image shows it."""
@@ -190,9 +132,9 @@ class OnnxModel(nn.Module):
         layout: Layout = "branches" if is_split else "levels"
         channels = sum(output.shape[1] for output in outputs[: len(BRANCHES) if is_split else 1] if output.dim() == 4)
         options = (ExportInfo(layout, size, strides, channels - 5, held_out="") for strides in _YOLOX_STRIDES)
-        info = next((option for option in options if _fits(option, outputs)), None)
+        info = next((option for option in options if describes(option, outputs)), None)
         if info is None:
-            raise self._foreign(f"its {len(outputs)} outputs are {_shapes(outputs)}, not YOLOX's levels or branches")
+            raise self._foreign(f"its {len(outputs)} outputs are {shapes(outputs)}, not YOLOX's levels or branches")
         rows = as_rows(outputs, layout)
         # YOLOv5 is cut into maps of such shapes too, but passes its boxes through the sigmoid as well.
         if self._recognise(rows, size).layout != "raw" or ((rows >= 0) & (rows <= 1)).all():
@@ -200,15 +142,7 @@ class OnnxModel(nn.Module):
         return info
 
     def _foreign(self, reason: str) -> UserError:
-        return UserError(f"{self.path} is not laid out as YOLOX's ONNX files are: {reason}. {_EXPORT_AGAIN}")
-
-
-def _fits(info: ExportInfo, outputs: Sequence[Tensor]) -> bool:
-    return list(info.outputs.values()) == [output.shape[1:] for output in outputs]
-
-
-def _shapes(outputs: Sequence[Tensor]) -> str:
-    return ", ".join(str(list(output.shape)) for output in outputs)
+        return UserError(f"{self.path} is not laid out as YOLOX's ONNX files are: {reason}. {self._export_again}")
 
 
 def _open_session(path: Path, device: torch.device, threads: int) -> Any:

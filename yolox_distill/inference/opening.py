@@ -14,23 +14,26 @@ from yolox_distill.checkpoint.weights import load_for_inference, read_architectu
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
-from yolox_distill.inference.onnx_model import OnnxModel, is_onnx
+from yolox_distill.inference.exported import ExportedModel
+from yolox_distill.inference.onnx_model import OnnxModel
+from yolox_distill.inference.tflite_model import TfliteModel
 from yolox_distill.models.blocks import fold_batch_norm
 from yolox_distill.models.network import describe, to_channels_last
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import make_islands
 
 _PROBE_SIZE = (640, 640)  # for counting the classes of a network whose size is unknown
+_RUNTIMES: dict[str, type[ExportedModel]] = {".onnx": OnnxModel, ".tflite": TfliteModel}
 
 
 @dataclass
 class Model:
-    """A trained network in eval mode, from a checkpoint or an ONNX file."""
+    """A trained network in eval mode, from a checkpoint or an exported file."""
 
     path: Path
     network: nn.Module
     recorded: ModelInfo  # what the file says about itself
-    checkpoint: Checkpoint | None  # None for an ONNX file
+    checkpoint: Checkpoint | None  # None for an exported file
     classes: Sequence[str] | None  # the names that the user or the file gave
     given_size: Size | None  # the size that the user, the file or its release gave
 
@@ -43,7 +46,7 @@ class Model:
 
     @cached_property
     def class_count(self) -> int:
-        if isinstance(self.network, OnnxModel):
+        if isinstance(self.network, ExportedModel):
             return self.network.info.class_count
         return describe(self.network, self.given_size or _PROBE_SIZE).num_classes
 
@@ -66,8 +69,8 @@ class Model:
         return None
 
     def prepare(self, precision: Precision) -> Precision:
-        """Makes the network fast, in place, and returns the precision to run it under: an ONNX file has its own."""
-        if isinstance(self.network, OnnxModel):
+        """Makes the network fast, in place, and returns the precision to run it under: an exported file has its own."""
+        if isinstance(self.network, ExportedModel):
             return self.network.precision
         fold_batch_norm(self.network)
         to_channels_last(self.network.to(precision.device))
@@ -84,19 +87,19 @@ def open_model(
     legacy: bool = False,
     exp_flag: str = "-f",
 ) -> Model:
-    """Opens an ONNX file, a checkpoint, slim weights or a release by name, and runs no code from it.
+    """Opens an ONNX or TFLite file, a checkpoint, slim weights or a release by name, and runs no code from it.
 
     Args:
-        precision: Matters only to an ONNX file, which is bound to its device when it is opened.
+        precision: Matters only to an exported file, which is bound to its device when it is opened.
         size, classes: Replace what the file records.
         network: A custom network, which receives the weights. By default the standard one that they imply is built.
         legacy: The weights expect normalised RGB.
         exp_flag: The flag that names a custom network's Exp, for messages.
     """
-    if isinstance(source, Path) and is_onnx(source):
+    if isinstance(source, Path) and is_exported(source):
         if network is not None:
             raise UserError(f"{source} holds its own network. Leave network= out.")
-        opened = OnnxModel(source, precision, size, legacy=legacy)
+        opened = open_exported(source, precision, size, legacy=legacy)
         info = ModelInfo(classes=opened.info.classes, test_size=opened.info.size)
         return Model(source, opened, info, None, info.classes if classes is None else classes, info.test_size)
     checkpoint = source if isinstance(source, Checkpoint) else load_checkpoint(source)
@@ -108,6 +111,18 @@ def open_model(
     info = checkpoint.info
     size = size or info.test_size or release_size(checkpoint)
     return Model(checkpoint.path, network, info, checkpoint, info.classes if classes is None else classes, size)
+
+
+def is_exported(path: Path) -> bool:
+    """Returns whether the file's ending is one that a runtime opens."""
+    return path.suffix.lower() in _RUNTIMES
+
+
+def open_exported(
+    path: Path, precision: Precision, size: Size | None = None, *, legacy: bool = False, threads: int | None = None
+) -> ExportedModel:
+    """Opens a file in the runtime that its ending names."""
+    return _RUNTIMES[path.suffix.lower()](path, precision, size, legacy=legacy, threads=threads)
 
 
 def unknown_size(path: Path) -> UserError:

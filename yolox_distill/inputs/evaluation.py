@@ -22,7 +22,7 @@ from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp import Exp
 from yolox_distill.exp.run_config import Layer, RunConfig
-from yolox_distill.inference.onnx_model import OnnxModel
+from yolox_distill.inference.exported import ExportedModel
 from yolox_distill.inference.opening import Model, fit_to_half
 from yolox_distill.inputs.class_order import names_by_data
 from yolox_distill.inputs.datasets import EVAL_BATCH_SIZE, evaluator_for, open_data
@@ -43,13 +43,13 @@ class Evaluation:
 
     @property
     def precision_name(self) -> str:
-        """The name of the type that the network runs in. An ONNX file brings its own."""
-        return self.network.info.precision if isinstance(self.network, OnnxModel) else self.precision.name
+        """The name of the type that the network runs in. An exported file brings its own."""
+        return self.network.info.precision if isinstance(self.network, ExportedModel) else self.precision.name
 
     @property
     def runs_in(self) -> str:
         where = str(self.precision).replace(self.precision.name, self.precision_name, 1)
-        return f"{where}, through onnxruntime" if isinstance(self.network, OnnxModel) else where
+        return f"{where}, through {self.network.library}" if isinstance(self.network, ExportedModel) else where
 
     def scores(self) -> Scores:
         return self.evaluator.evaluate(self.network, self.precision)
@@ -91,7 +91,7 @@ def prepare_evaluation(
     evaluator = evaluator_for(opened, annotations, dataset, config.override_or("batch_size", EVAL_BATCH_SIZE))
     evaluator = replace(evaluator, labels=labels_of(names, classes) if names else None)
     evaluation = Evaluation(model.network, evaluator, precision_of_model)
-    if isinstance(model.network, OnnxModel):
+    if isinstance(model.network, ExportedModel):
         model.network.warn_of_thresholds(evaluator.confidence, evaluator.nms_iou)
     elif precision.is_half:
         fit_to_half(model.network, network_input(evaluator[0].images.to(precision.device)), precision)

@@ -21,7 +21,7 @@ from yolox_distill.data.splitting.released import released_train_and_val
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.inference.onnx_model import OnnxModel
+from yolox_distill.inference.exported import ExportedModel
 from yolox_distill.inference.opening import Model
 
 Record = Mapping[str, Any]
@@ -37,8 +37,8 @@ def run_record(checkpoint: Checkpoint | None) -> Record:
 
 
 def model_record(model: Model) -> Record:
-    """Returns the same for a checkpoint or an ONNX file."""
-    if isinstance(model.network, OnnxModel):
+    """Returns the same for a checkpoint or an exported file."""
+    if isinstance(model.network, ExportedModel):
         return {"held_out": model.network.info.held_out}
     return run_record(model.checkpoint)
 

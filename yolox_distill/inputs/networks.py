@@ -18,9 +18,9 @@ from yolox_distill.exp.review import refuse_own_loss
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.inference import BATCH_SIZE, CONFIDENCE, NMS_IOU
 from yolox_distill.inference.detector import Detector
+from yolox_distill.inference.exported import ExportedModel
 from yolox_distill.inference.hub_detector import HubDetector
-from yolox_distill.inference.onnx_model import OnnxModel, is_onnx
-from yolox_distill.inference.opening import Model, open_model
+from yolox_distill.inference.opening import Model, is_exported, open_model
 from yolox_distill.inputs.datasets import open_data
 from yolox_distill.models.blocks import get_activation
 from yolox_distill.models.darknet import YOLOFPN
@@ -80,9 +80,9 @@ def configured_model(
     that describes the network is applied where the file leaves it open, and else must be true of the file.
     """
     classes = config.override_or("class_names")
-    if is_onnx(path):
+    if is_exported(path):
         model = open_model(path, precision, size=overridden_size(config), classes=classes, legacy=legacy)
-        assert isinstance(model.network, OnnxModel)
+        assert isinstance(model.network, ExportedModel)
         model.network.refuse_looser_thresholds(config.override_or("test_conf", 1.0), config.override_or("nmsthre", 0.0))
         if fixed := list(filter(config.is_overridden, (*SHAPE_SETTINGS, "fp32_modules"))):
             raise UserError(f"{fixed[0]} cannot change the network in {path}. Leave it out, or give it to export.")

@@ -80,7 +80,7 @@ def file_teacher(path: Path, config: RunConfig, legacy: bool) -> TeacherSource:
     """Returns the teacher in a checkpoint or a release, whose network the configuration builds if it is custom."""
     model = configured_model(path, config, legacy=legacy and not named_release(path), exp_flag="--teacher-exp")
     if model.checkpoint is None:
-        raise UserError(f"{path} is an ONNX file, which cannot teach. Pass the checkpoint that it was exported from.")
+        raise UserError(f"{path} is an export, which cannot teach. Pass the checkpoint that it was exported from.")
     count = model.checkpoint.class_count or config.num_classes or len(model.classes or ()) or None
     sha256, architecture = file_hash(model.path), architecture_of(model, config)
     return TeacherSource(str(path), model.network, sha256, model.classes, count, model.checkpoint, architecture)
