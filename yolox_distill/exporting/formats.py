@@ -8,7 +8,7 @@ from pathlib import Path
 from yolox_distill.atomic import check_writable, explaining_failure
 from yolox_distill.checkpoint.contents import ModelInfo, description, load_checkpoint, write_slim
 from yolox_distill.errors import UserError
-from yolox_distill.exporting import onnx
+from yolox_distill.exporting import onnx, tflite
 from yolox_distill.exporting.graph import Deployable, Run, Source, is_program, read_program, write_program
 from yolox_distill.inference.layouts import ExportInfo
 from yolox_distill.inference.opening import open_model
@@ -42,6 +42,7 @@ def _is_slim(path: Path) -> bool:
 
 FORMATS = {
     ".onnx": Format(onnx.write_onnx, onnx.read_onnx, onnx.is_export, add_nms=onnx.add_nms),
+    ".tflite": Format(tflite.write_tflite, tflite.read_tflite, tflite.is_export),
     ".pt2": Format(write_program, read_program, is_program),
     ".pth": Format(_write_weights, _read_weights, _is_slim, holds_graph=False),
     ".safetensors": Format(_write_weights, _read_weights, _is_slim, holds_graph=False),
