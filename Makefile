@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+RKNN_VENV ?= $(VENV)/rknn
 OUT := YOLOX_outputs
 # docs/performance.md explains the two variables of glibc.
 PYTEST = OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=2147483647 \
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 HALF = $(shell $(BIN)/python -c "import torch; print('--fp16' * torch.cuda.is_available())")
 
-.PHONY: demo test test-fast lint installs gpu-check gpu-kit starters docs
+.PHONY: demo test test-fast devices lint installs gpu-check gpu-kit starters docs
 
 # The overrides make the teacher half as wide as YOLOX-s and the runs short, so that two cores suffice.
 demo: $(VENV)/installed
@@ -20,10 +21,13 @@ demo: $(VENV)/installed
 		$(foreach run,teacher student_alone student_distilled,-c $(OUT)/demo_$(run)/best_ckpt.pth)
 
 test: $(VENV)/installed-dev
-	$(PYTEST)
+	$(PYTEST) -m "not devices"
 
 test-fast: $(VENV)/installed-dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not devices"
+
+devices: $(VENV)/installed-devices $(RKNN_VENV)/installed
+	YOLOX_DISTILL_RKNN_PYTHON=$(abspath $(RKNN_VENV))/bin/python $(PYTEST) -m devices
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -60,3 +64,16 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[dev]"
 	@touch $@ $(VENV)/installed
+
+$(VENV)/installed-devices: $(VENV)/installed-dev
+	$(BIN)/python -m pip install -e ".[dev,ethos-u]"
+	@touch $@
+
+# The toolkit pins old releases of numpy, onnx, protobuf and torch. It imports pkg_resources, which setuptools has
+# dropped, and its OpenCV needs a system library that a server may lack.
+$(RKNN_VENV)/installed: | $(BIN)/python
+	$(PYTHON) -m venv $(RKNN_VENV)
+	$(RKNN_VENV)/bin/python -m pip install "rknn-toolkit2==2.5.0" "setuptools<81"
+	$(RKNN_VENV)/bin/python -m pip uninstall --yes opencv-python
+	$(RKNN_VENV)/bin/python -m pip install opencv-python-headless "numpy<2"
+	@touch $@

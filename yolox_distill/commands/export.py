@@ -1,10 +1,12 @@
 """Writing a checkpoint's network as a file to deploy, which appears only once it has agreed with PyTorch."""
 
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from loguru import logger
+from torch import nn
 
 from yolox_distill.atomic import check_output, explaining_failure, replacing
 from yolox_distill.checkpoint.contents import ModelInfo
@@ -16,7 +18,7 @@ from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.exporting import NEWEST_OPSET, rknn
 from yolox_distill.exporting.formats import Format, output_format
 from yolox_distill.exporting.graph import Deployable, Source
-from yolox_distill.exporting.targets import TARGETS
+from yolox_distill.exporting.targets import TARGETS, Target
 from yolox_distill.exporting.verifying import BATCH_SIZES, TOLERANCES, check_nms, check_outputs, drawn_images
 from yolox_distill.inference import CONFIDENCE, NMS_IOU
 from yolox_distill.inference.layouts import ExportInfo, Layout, Suppression, read_output
@@ -27,6 +29,7 @@ from yolox_distill.inputs.evaluation import sample_of_data
 from yolox_distill.inputs.lineage import held_out_of
 from yolox_distill.inputs.networks import architecture_of, configured_model
 from yolox_distill.models.network import describe
+from yolox_distill.quantisation.equalising import equalised
 from yolox_distill.quantisation.simulation import simulated
 from yolox_distill.structures import network_input
 
@@ -68,13 +71,20 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
     if remaps and model.recorded.classes and not options.runs_in_int8:
         raise UserError(f"class_map changes the data, and not the classes of {path}. Rename those with class_names.")
     size, data = model.size, int8_export.open_export_data(model, config) if options.runs_in_int8 else None
+    if options.runs_in_int8:
+        _warn_of_silu(model, config, target)
+    if target.int8 == "toolchain" and data is None:
+        raise UserError(
+            f"The target {target.name} runs in int8, for which the network is prepared on images. Pass --data PATH: "
+            "the training data, or a folder of such images."
+        )
     evaluator = int8_export.int8_evaluator(path, model, config, data, legacy=options.legacy) if data else None
     source = _source(model, config, options, chosen, data)
     info = _with_nms(source.info, options) if options.with_nms else source.info
     logger.info(f"Exporting {path} at {size[0]}x{size[1]} px, in {info.precision}")
     remedy = "Make room or fix the folder. Nothing was replaced."
     with explaining_failure(output, remedy), replacing(output, keep_suffix=True) as draft:
-        result = ExportResult(output, info.classes, size, _write_and_verify(chosen, source, info, draft))
+        result = ExportResult(output, info.classes, size, _write_and_verify(chosen, model, source, info, draft))
         if source.scheme:
             aps = int8_export.score_int8(
                 model, draft, evaluator, config.int8_max_loss, has_labels=not (data and data.unlabeled)
@@ -86,7 +96,18 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
         if data and target.name == "rknn":
             rknn.write_build_folder(output, data.images)
     _announce(output, info, result.difference, source.batch_size, has_graph=chosen.holds_graph)
+    if target.name == "rknn":
+        build = shlex.join(["python", str(rknn.script_path(output)), "rk3588"])
+        logger.info(f"Where rknn-toolkit2 is installed, build the .rknn file for your chip, as in: {build}")
     return result
+
+
+def _warn_of_silu(model: Model, config: RunConfig, target: Target) -> None:
+    if target.activation and any(isinstance(layer, nn.SiLU) for layer in model.network.modules()):
+        logger.warning(
+            f"{model.path} uses SiLU, which suits {target.name} badly: in int8 it is slower than ReLU, and can lose "
+            f"much of its AP. Distil it into a ReLU network: {target.training_command(model.path, config.data_dir)}"
+        )
 
 
 def _source(
@@ -107,7 +128,7 @@ def _source(
     layout: Layout = target.layout or ("decoded" if options.decode or options.with_nms else "raw")
     precision, held_out = "float16" if options.fp16 else "float32", held_out_of(model.checkpoint)
     info = ExportInfo(layout, size, spec.strides, spec.num_classes, classes, None, precision, held_out=held_out)
-    info = replace(info, colour_order=target.colour_order)
+    info = replace(info, colour_order=target.colour_order, dimensions="NHWC" if target.suffix == ".tflite" else "NCHW")
     scheme = int8_export.scheme_for_export(model, config, data) if options.int8 else None
     if scheme:
         info = replace(
@@ -116,7 +137,8 @@ def _source(
     architecture = None if chosen.holds_graph else architecture_of(model, config)
     description = ModelInfo(architecture, classes, model.recorded.input_size or size, size, held_out)
     opset = options.opset or NEWEST_OPSET
-    return Source(model.network, info, images, description, opset, options.batch_size, scheme, target)
+    network = equalised(model.network, data.images) if data and target.int8 == "toolchain" else model.network
+    return Source(network, info, images, description, opset, options.batch_size, scheme, target)
 
 
 def _is_news(model: Model, config: RunConfig, key: str) -> bool:
@@ -131,10 +153,10 @@ def _with_nms(info: ExportInfo, options: ExportOptions) -> ExportInfo:
     return replace(info, layout="nms", nms=Suppression(confidence, iou, most, options.class_agnostic))
 
 
-def _write_and_verify(chosen: Format, source: Source, info: ExportInfo, path: Path) -> float:
+def _write_and_verify(chosen: Format, model: Model, source: Source, info: ExportInfo, path: Path) -> float:
     """Returns the file's difference from PyTorch."""
     with torch.no_grad():
-        expected, unrounded = Deployable(source.network, source.info)(source.images), None
+        expected, unrounded = Deployable(model.network, source.info)(source.images), None
         if source.scheme:
             rounding = simulated(source.network, source.scheme)
             expected, unrounded = Deployable(rounding, source.info)(source.images), expected
@@ -149,9 +171,11 @@ def _write_and_verify(chosen: Format, source: Source, info: ExportInfo, path: Pa
 
 
 def _announce(output: Path, info: ExportInfo, difference: float, batch_size: int | None, *, has_graph: bool) -> None:
-    (height, width), (rows, columns) = info.size, info.output_shape
     batch, reference = batch_size or "batch", "its simulation in PyTorch" if info.int8 else "PyTorch's"
-    shapes = f", from [{batch}, 3, {height}, {width}] to [{batch}, {rows}, {columns}] in the {info.layout} layout"
+    image, outputs = (*info.size, 3) if info.dimensions == "NHWC" else (3, *info.size), list(info.outputs.values())
+    given = f"{len(outputs)} outputs" if len(outputs) > 1 else f"[{batch}, {', '.join(map(str, outputs[0]))}]"
+    colours = " in RGB" * (info.colour_order == "RGB")
+    shapes = f", from [{batch}, {', '.join(map(str, image))}]{colours} to {given} in the {info.layout} layout"
     share = TOLERANCES[info.precision][0]
     logger.success(
         f"Wrote {output}: {output.stat().st_size / 1e6:.1f} MB{shapes if has_graph else ''}. On batches of "

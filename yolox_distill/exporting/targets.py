@@ -1,6 +1,8 @@
 """The table of targets: what each runtime or NPU wants of a file. It imports no torch, since flags are made of it."""
 
+import shlex
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 TargetName = Literal["cpu", "openvino", "tensorrt", "rknn", "hailo", "tflite", "ethos-u"]
@@ -22,6 +24,11 @@ class Target:
     int8: Literal["optional", "always", "toolchain"] = "optional"
     symmetric: bool = False  # int8 activations have the zero point 0
     activation: Literal["relu"] | None = None  # the one to train with
+
+    def training_command(self, teacher: Path, data: str | None) -> str:
+        """Returns the command that distils a network into one that suits this target."""
+        words = ["-f", "EXP", "--teacher", str(teacher), "--data", data or "PATH", "--target", self.name]
+        return f"yolox-distill train {shlex.join(words)}"
 
 
 _TFLITE = Target("tflite", ".tflite", "branches", batch_size=1, activation="relu")
