@@ -29,7 +29,6 @@ from yolox_distill.inputs.evaluation import sample_of_data
 from yolox_distill.inputs.lineage import held_out_of
 from yolox_distill.inputs.networks import architecture_of, configured_model
 from yolox_distill.models.network import describe
-from yolox_distill.quantisation.equalising import equalised
 from yolox_distill.quantisation.simulation import simulated
 from yolox_distill.structures import network_input
 
@@ -40,7 +39,6 @@ class ExportResult:
     classes: tuple[str, ...] | None
     size: Size  # height and width of the input
     difference: float  # from PyTorch: the largest, or in float16 and int8 the largest among nine anchors in ten
-    float_layers: tuple[str, ...] | None = None  # the convolutions of an int8 file that stay in float
     float_ap: float | None = None  # of the checkpoint and of its int8 file, where the data has labels
     int8_ap: float | None = None
     float_ms: float | None = None  # for one image in onnxruntime here, of a float file and of the int8 file
@@ -84,15 +82,11 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
     logger.info(f"Exporting {path} at {size[0]}x{size[1]} px, in {info.precision}")
     remedy = "Make room or fix the folder. Nothing was replaced."
     with explaining_failure(output, remedy), replacing(output, keep_suffix=True) as draft:
-        result = ExportResult(output, info.classes, size, _write_and_verify(chosen, model, source, info, draft))
-        if source.scheme:
-            aps = int8_export.score_int8(
-                model, draft, evaluator, config.int8_max_loss, has_labels=not (data and data.unlabeled)
-            )
-            times = int8_export.time_int8(source, info, draft)
-            result = ExportResult(
-                output, info.classes, size, result.difference, tuple(source.scheme.float_layers), *aps, *times
-            )
+        result = ExportResult(output, info.classes, size, _write_and_verify(chosen, source, info, draft))
+        if options.runs_in_int8:
+            aps = int8_export.score_int8(model, source, draft, evaluator, config, data)
+            times = int8_export.time_int8(source, info, draft) if source.scheme else (None, None)
+            result = ExportResult(output, info.classes, size, result.difference, *aps, *times)
         if data and target.name == "rknn":
             rknn.write_build_folder(output, data.images)
     _announce(output, info, result.difference, source.batch_size, has_graph=chosen.holds_graph)
@@ -129,7 +123,7 @@ def _source(
     precision, held_out = "float16" if options.fp16 else "float32", held_out_of(model.checkpoint)
     info = ExportInfo(layout, size, spec.strides, spec.num_classes, classes, None, precision, held_out=held_out)
     info = replace(info, colour_order=target.colour_order, dimensions="NHWC" if target.suffix == ".tflite" else "NCHW")
-    scheme = int8_export.scheme_for_export(model, config, data) if options.int8 else None
+    scheme = int8_export.scheme_for_export(model, target, data) if options.int8 else None
     if scheme:
         info = replace(
             info, precision="int8", int8=scheme.summary() | {"trained": bool(trained_scheme(model.checkpoint))}
@@ -137,7 +131,7 @@ def _source(
     architecture = None if chosen.holds_graph else architecture_of(model, config)
     description = ModelInfo(architecture, classes, model.recorded.input_size or size, size, held_out)
     opset = options.opset or NEWEST_OPSET
-    network = equalised(model.network, data.images) if data and target.int8 == "toolchain" else model.network
+    network = int8_export.network_for_converter(model, target, data.images) if data and target.layout else model.network
     return Source(network, info, images, description, opset, options.batch_size, scheme, target)
 
 
@@ -153,10 +147,10 @@ def _with_nms(info: ExportInfo, options: ExportOptions) -> ExportInfo:
     return replace(info, layout="nms", nms=Suppression(confidence, iou, most, options.class_agnostic))
 
 
-def _write_and_verify(chosen: Format, model: Model, source: Source, info: ExportInfo, path: Path) -> float:
+def _write_and_verify(chosen: Format, source: Source, info: ExportInfo, path: Path) -> float:
     """Returns the file's difference from PyTorch."""
     with torch.no_grad():
-        expected, unrounded = Deployable(model.network, source.info)(source.images), None
+        expected, unrounded = Deployable(source.network, source.info)(source.images), None
         if source.scheme:
             rounding = simulated(source.network, source.scheme)
             expected, unrounded = Deployable(rounding, source.info)(source.images), expected

@@ -1,10 +1,12 @@
-"""What `export --int8` adds: calibrating, scoring the file against its float network, and timing both."""
+"""What an export that runs in int8 adds: calibrating, scoring the file against its float network, and timing both."""
 
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from loguru import logger
-from torch import Tensor
+from torch import Tensor, nn
 
 from yolox_distill.data.table import Annotations
 from yolox_distill.data.unlabeled import read_unlabeled
@@ -13,15 +15,18 @@ from yolox_distill.evaluators.evaluator import REFERENCE_SCORE, Evaluator
 from yolox_distill.exp.run_config import Layer, RunConfig
 from yolox_distill.exporting.costs import int8_latencies
 from yolox_distill.exporting.graph import Source
+from yolox_distill.exporting.targets import Target
 from yolox_distill.inference.layouts import ExportInfo
-from yolox_distill.inference.onnx_model import OnnxModel
-from yolox_distill.inference.opening import Model
-from yolox_distill.inputs.calibration import calibrated, calibration_images, trained_scheme, trained_settings
+from yolox_distill.inference.opening import Model, open_model
+from yolox_distill.inputs.calibration import calibrated, calibration_images, check_target, trained_scheme
 from yolox_distill.inputs.datasets import DATA_SETTINGS, evaluator_for, names_data, open_data
 from yolox_distill.inputs.evaluation import prepare_evaluation
 from yolox_distill.inputs.networks import CPU
-from yolox_distill.quantisation.calibration import CALIBRATION_IMAGES
+from yolox_distill.quantisation.calibration import CALIBRATION_IMAGES, min_max_scheme
+from yolox_distill.quantisation.equalising import equalised
+from yolox_distill.quantisation.preparing import prepared
 from yolox_distill.quantisation.scheme import Scheme
+from yolox_distill.quantisation.simulation import simulated
 
 _NOISE = 0.01  # of AP, which is never refused
 _WORTH_TRAINING = 0.03  # as a share of the AP
@@ -60,21 +65,23 @@ def open_export_data(model: Model, config: RunConfig) -> ExportData | None:
     return ExportData(calibration_images(config, table, dataset, model.size), unscored=frozenset(table.paths))
 
 
-def scheme_for_export(model: Model, config: RunConfig, data: ExportData | None) -> Scheme:
+def scheme_for_export(model: Model, target: Target, data: ExportData | None) -> Scheme:
     """Returns the scheme that the checkpoint was trained with, or else calibrates one."""
-    scheme = trained_scheme(model.checkpoint)
-    if scheme and model.checkpoint:
-        for key, value in trained_settings(model.checkpoint).items():
-            if config.is_set(key) and getattr(config, key) != value:
-                raise UserError(
-                    f"{model.path} was trained with {key} {value}. "
-                    "Leave the setting out here, or give it to train --int8."
-                )
+    if scheme := trained_scheme(model.checkpoint):
+        check_target(scheme, model.path, target)
         logger.info(f"Using the ranges that {model.path} was trained with. {scheme}")
         return scheme
     if data is None:
         raise UserError("--int8 calibrates on images. Pass --data PATH: the training data, or a folder of such images.")
-    return calibrated(model.network, data.images, config)
+    return calibrated(model.network, data.images, target)
+
+
+def network_for_converter(model: Model, target: Target, images: Tensor) -> nn.Module:
+    """Returns the float network to write for a target whose own converter quantises it. It may be inexact."""
+    logger.info(f"Equalising on {len(images)} images")
+    if target.name == "hailo":  # Its compiler clips, and corrects biases, by itself.
+        return equalised(model.network, images)
+    return prepared(model.network, images, symmetric_weights=target.name != "rknn")
 
 
 def int8_evaluator(path: Path, model: Model, config: RunConfig, data: ExportData, *, legacy: bool) -> Evaluator | None:
@@ -92,36 +99,54 @@ def int8_evaluator(path: Path, model: Model, config: RunConfig, data: ExportData
 
 
 def score_int8(
-    model: Model, file: Path, evaluator: Evaluator | None, max_loss: float, *, has_labels: bool
+    model: Model, source: Source, file: Path, evaluator: Evaluator | None, config: RunConfig, data: ExportData | None
 ) -> tuple[float, float] | tuple[None, None]:
-    """Returns the AP of the float network and of its int8 file, or stops if that has lost more than `max_loss` of it.
+    """Returns the AP of the float network and of its int8 file, or stops if that has lost too much of it.
+
+    A float file that its toolchain will quantise is scored by a simulation of that.
 
     Without labels there is no AP. The limit then holds for AP50 against the float network's detections, since at
     stricter overlaps that figure falls far more than accuracy does.
     """
-    if evaluator is None:
+    if evaluator is None or data is None:
         logger.warning(
             "The file is not scored. That takes --data PATH, with images in which the network finds objects."
         )
         return None, None
-    rounded = OnnxModel(file, CPU)
-    if nms := rounded.info.nms:  # Both get the file's thresholds.
-        evaluator = replace(evaluator, confidence=nms.confidence, nms_iou=nms.iou)
+    target, max_loss, has_labels = source.target, config.int8_max_loss, data.unlabeled is None
+    rounded: Any
+    if target.int8 == "toolchain":
+        rounded, form = simulated(source.network, min_max_scheme(source.network, data.images)), "simulated int8"
+    else:
+        rounded, form = open_model(file, CPU).network, "int8"
+        if nms := rounded.info.nms:  # Both get the file's thresholds.
+            evaluator = replace(evaluator, confidence=nms.confidence, nms_iou=nms.iou)
     key, name = ("AP", "AP") if has_labels else ("AP50", "agreement with the float network")
     before, after = (evaluator.evaluate(network, CPU).figures[key] or 0.0 for network in (model.network, rounded))
     images = len(evaluator.annotations)
-    logger.info(f"On {images} images, {name} is {100 * before:.2f} in float and {100 * after:.2f} in int8")
-    loss, remedy = before - after, f"Win it back by training: yolox-distill train --int8 -c {model.path} --data PATH"
-    if trained_scheme(model.checkpoint):
-        remedy = "Train with --int8 for longer (max_epoch), or with more layers in int8_float_layers."
+    logger.info(f"On {images} images, {name} is {100 * before:.2f} in float and {100 * after:.2f} in {form}")
+    loss, remedy = before - after, _remedy(model, target, config.data_dir)
     if loss > max(_NOISE, max_loss * before):
         raise UserError(
-            f"In int8, {name} falls from {100 * before:.1f} to {100 * after:.1f}, so nothing was written. {remedy}\n"
+            f"In {form}, {name} falls from {100 * before:.1f} to {100 * after:.1f}, so nothing was written. {remedy}\n"
             f"To accept a loss of {loss / before:.0%}, raise int8_max_loss, which is {max_loss:g}."
         )
     if has_labels and loss > max(_NOISE, _WORTH_TRAINING * before):
         logger.warning(f"int8 loses {100 * loss:.1f} AP of {100 * before:.1f}. {remedy}")
     return (before, after) if has_labels else (None, None)
+
+
+def _remedy(model: Model, target: Target, data: str | None) -> str:
+    """Returns how to get a network that loses less on this target."""
+    if any(isinstance(layer, nn.SiLU) for layer in model.network.modules()):
+        command = target.training_command(model.path, data) + " act relu" * (not target.activation)
+        return f"Its SiLU cannot be equalised exactly. Distil it into a ReLU network: {command}"
+    if target.layout:
+        return "Calibrate on images like those that are scored, and keep custom layers to those of docs/int8.md."
+    if trained_scheme(model.checkpoint):
+        return "Train with --int8 for longer, by max_epoch."
+    words = ["--int8", "-c", str(model.path), "--data", data or "PATH", "--target", target.name]
+    return f"Win it back by training: yolox-distill train {shlex.join(words)}"
 
 
 def time_int8(source: Source, info: ExportInfo, file: Path) -> tuple[float, float] | tuple[None, None]:

@@ -129,7 +129,9 @@ class _Writer:
 
     def add_other(self, node: Any, keeps_range: bool) -> None:
         """Adds a node that is no convolution. If it only picks among quantised values, its output keeps their range."""
-        shared, *others = {self.ranges.get(name) for name in node.input[: None if node.op_type == "Concat" else 1]} or [None]
+        shared, *others = {self.ranges.get(name) for name in node.input[: None if node.op_type == "Concat" else 1]} or [
+            None
+        ]
         if node.op_type == "Relu" and shared and shared[1] == 0:
             self.renamed[node.output[0]] = node.input[0]  # A range that starts at 0 has done its work.
             return

@@ -90,8 +90,7 @@ def write_onnx(source: Source, path: Path) -> None:
         value.type.tensor_type.shape.dim[0].dim_param = _BATCH
     lower(model, source.opset)
     if source.scheme:
-        with exporting("onnxruntime's quantiser"):
-            model = quantise(model, source.scheme, source.images[[0] * (source.batch_size or 1)])
+        quantise(model, source.scheme)
     if source.info.colour_order == "RGB":
         reverse_colours(model.graph)
     _save(model, source.info, path)

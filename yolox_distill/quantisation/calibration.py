@@ -104,7 +104,9 @@ def _scheme(empty: Scheme, parameters: Parameters, ranges: Ranges, folded: Scale
         for site, one in parameters.items()
         if site.side == "input"
     }
-    return replace(empty, layers=layers, outputs={at.path: one for at, one in parameters.items() if at.path not in layers})
+    return replace(
+        empty, layers=layers, outputs={at.path: one for at, one in parameters.items() if at.path not in layers}
+    )
 
 
 def _with_channel_scales(network: nn.Module, flow: Dataflow, ranges: Ranges, symmetric: bool) -> Parameters:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -112,7 +113,7 @@ def backward_passes(network: nn.Module, sites: Iterable[Site], images: Tensor) -
 
 def layer_calls(samples: list[Sample]) -> Iterator[tuple[Sample, Sample]]:
     """Yields the input and the output of each convolution that ran."""
-    for before, after in zip(samples, samples[1:], strict=False):
+    for before, after in pairwise(samples):
         if before.site.side == "input" and after.site == Site(before.site.path, "output"):
             yield before, after
 

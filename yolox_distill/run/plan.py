@@ -152,7 +152,8 @@ class Plan:
 def _upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a run's record in today's form. Nothing else knows how the records of earlier releases differ."""
     record = dict(record)
-    settings = record["settings"] = {"teacher_size": None} | record["settings"]
+    known = {key: value for key, value in record["settings"].items() if key in SETTINGS}  # 0.2 had more for int8.
+    settings = record["settings"] = {"teacher_size": None} | known
     if "start" not in record:
         # Release 0.1 knew neither pruning nor filter norms, never stopped distilling by itself, left the other sizes
         # alone when input_size changed, and had another fine_tune_lr_per_img in its starter files.
