@@ -73,7 +73,7 @@ $(VENV)/installed-devices: $(VENV)/installed-dev
 # dropped, and its OpenCV needs a system library that a server may lack.
 $(RKNN_VENV)/installed: | $(BIN)/python
 	$(PYTHON) -m venv $(RKNN_VENV)
-	$(RKNN_VENV)/bin/python -m pip install "rknn-toolkit2==2.5.0" "setuptools<81"
+	$(RKNN_VENV)/bin/python -m pip install --no-compile "rknn-toolkit2==2.5.0" "setuptools<81"
 	$(RKNN_VENV)/bin/python -m pip uninstall --yes opencv-python
 	$(RKNN_VENV)/bin/python -m pip install opencv-python-headless "numpy<2"
 	@touch $@
