@@ -1,6 +1,7 @@
 """What networks cost, and the choice among several students."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.inference import small
 from tests.support.commands import command
 from tests.support.plans import Frontier, ModelScores, Point, largest_within
 from yolox_distill.exporting.costs import Costs
+from yolox_distill.exporting.formats import FORMATS
 
 pytest.importorskip("onnxscript")
 
@@ -22,7 +24,7 @@ def by_formula(monkeypatch):
         parameters = sum(parameter.numel() for parameter in written.pop().network.parameters())
         return Costs(size, parameters, 1.0, 1, parameters / 1e6 * size[0] * size[1] / 1024, "a formula")
 
-    monkeypatch.setattr("yolox_distill.exporting.costs.write_onnx", lambda source, _: written.append(source))
+    monkeypatch.setitem(FORMATS, ".onnx", replace(FORMATS[".onnx"], write=lambda source, _: written.append(source)))
     monkeypatch.setattr("yolox_distill.exporting.costs.file_costs", file_costs)
 
 
@@ -114,6 +116,10 @@ def test_a_students_verdict_names_the_methods_that_really_ran():
         (["profile", "yolox-s", "--budget", "0"], "above 0"),
         (["profile", "yolox-s", "--budget", "5", "--tsize", "64"], "leave --tsize out"),
         (["profile", "yolox-s", "max_epoch", "3"], "no effect on profile"),
+        (["profile", "yolox-s", "--target", "rknn"], "gives outputs, and no time"),
+        (["profile", "yolox-s", "--target", "hailo"], "Hailo's own compiler"),
+        (["profile", "yolox-s", "--target", "tensorrt"], "trtexec"),
+        (["profile", "yolox-s", "--target", "ethos-u", "--threads", "2"], "Leave --threads off"),
         (["compare", "--student", "width"], "takes pairs"),
         (["compare", "--student", "other.json"], "does not list students"),
         (["compare", "-n", "yolox-s", "--student", "widht 1"], "Did you mean 'width'"),

@@ -17,9 +17,10 @@ from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError
 from yolox_distill.exp.base import shape_settings
 from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.exporting.costs import Costs, file_costs, network_costs
-from yolox_distill.exporting.onnx import require_onnx
+from yolox_distill.exporting.costs import Costs, check_timing, file_costs, network_costs
+from yolox_distill.exporting.targets import TARGETS, Target
 from yolox_distill.exporting.verifying import drawn_images
+from yolox_distill.inference.exported import ExportedModel
 from yolox_distill.inference.opening import is_exported, unknown_size
 from yolox_distill.inputs.networks import (
     architecture_of,
@@ -39,7 +40,7 @@ _FEWEST_ROWS, _MOST_ROWS = 2, 40  # of cells at the largest stride
 
 @dataclass(frozen=True)
 class Subject:
-    """One thing to profile: an Exp's untrained network, or with `file` a checkpoint or an ONNX file."""
+    """One thing to profile: an Exp's untrained network, or with `file` a checkpoint or an exported file."""
 
     name: str
     config: RunConfig
@@ -59,20 +60,35 @@ class Profile:
     budget_ms: float | None
 
     def report(self) -> str:
+        costs = [entry.costs for entry in self.entries]
+        header = ["model", "input", "parameters", "GFLOPs", "file", "latency"]
         rows = [
             [
                 entry.name,
-                "{}x{}".format(*entry.costs.input_size),
-                f"{entry.costs.parameters / 1e6:.2f} M",
-                f"{entry.costs.gflops:.2f}",
-                f"{entry.costs.file_bytes / 1e6:.1f} MB",
-                f"{entry.costs.latency_ms:.1f} ms",
+                "{}x{}".format(*one.input_size),
+                f"{one.parameters / 1e6:.2f} M",
+                f"{one.gflops:.2f}",
+                f"{one.file_bytes / 1e6:.1f} MB",
+                f"{one.latency_ms:.1f} ms",
             ]
-            for entry in self.entries
+            for entry, one in zip(self.entries, costs, strict=True)
         ]
+        note = f"Latency is for one image, without NMS, in {costs[0].runtime}."
+        if costs[0].estimated_cycles is not None:
+            header[-1:] = ["estimate", "cycles", "CPU operators"]
+            rows = [
+                [*row, f"{one.estimated_cycles:,}", str(one.cpu_operators)]
+                for row, one in zip(rows, costs, strict=True)
+            ]
+            note = (
+                f"Nothing was timed: this is {costs[0].runtime}.\n"
+                "It is for one image, without NMS and without the operators that are left to the CPU."
+            )
+        elif len({one.runtime for one in costs}) > 1:
+            header, rows = [*header, "runtime"], [[*row, one.runtime] for row, one in zip(rows, costs, strict=True)]
+            note = "Latency is for one image, without NMS."
         title = f"The largest input of each width within {self.budget_ms:g} ms\n" if self.budget_ms else ""
-        figures = table(["model", "input", "parameters", "GFLOPs", "ONNX file", "latency"], rows)
-        return f"{title}{figures}\nLatency is for one image, without NMS, in {self.entries[0].costs.runtime}."
+        return f"{title}{table(header, rows)}\n{note}"
 
     def as_json(self) -> dict[str, Any]:
         models = [{"name": one.name, **asdict(one.costs), "settings": dict(one.settings)} for one in self.entries]
@@ -81,13 +97,14 @@ class Profile:
 
 def profile(subjects: Sequence[Subject], options: ProfileOptions) -> Profile:
     """Returns each subject's costs; or with a budget, those of its narrower forms at the largest size that fits."""
-    require_onnx()
-    measure = partial(_costs, device=Precision.choose(options.device).device, threads=options.threads)
+    device = Precision.choose(options.device).device
+    # Every file is opened before the first is timed, so that a fault shows at once.
+    for one in subjects:
+        check_timing(_target(one, options), device, options.threads)
+        if one.file and not options.budget:
+            _check_file(one.file, one.config, _target(one, options))
+    measure = partial(_costs, options=options, device=device)
     if not options.budget:
-        # Every file is opened before the first is timed, so that a fault shows at once.
-        for one in subjects:
-            if one.file and not configured_model(one.file, one.config).given_size:
-                raise unknown_size(one.file)
         entries = [
             Entry(one.name, costs := measure(one), {} if one.file else _student_settings(one, costs.input_size))
             for one in subjects
@@ -104,14 +121,32 @@ def profile(subjects: Sequence[Subject], options: ProfileOptions) -> Profile:
     return Profile([entry for entry in found if entry], options.budget)
 
 
-def _costs(subject: Subject, device: torch.device, threads: int) -> Costs:
-    config, file = subject.config, subject.file
+def _target(subject: Subject, options: ProfileOptions) -> Target:
+    """Returns the target that was asked for, else that of a TFLite file's ending, else the CPU."""
+    is_tflite = subject.file and subject.file.suffix.lower() == TARGETS["tflite"].suffix
+    return TARGETS[options.target or ("tflite" if is_tflite else "cpu")]
+
+
+def _check_file(path: Path, config: RunConfig, target: Target) -> None:
+    model = configured_model(path, config)
+    if not model.given_size:
+        raise unknown_size(path)
+    if isinstance(model.network, ExportedModel):
+        remedy = f"Pass its checkpoint, or export that with --target {target.name}."
+        if path.suffix.lower() != target.suffix:
+            raise UserError(f"The target {target.name} runs {target.suffix} files, and not {path}. {remedy}")
+        if target.int8 == "always" and model.network.info.precision != "int8":
+            raise UserError(f"The target {target.name} runs only int8, and {path} is in float. {remedy}")
+
+
+def _costs(subject: Subject, options: ProfileOptions, device: torch.device) -> Costs:
+    config, file, target = subject.config, subject.file, _target(subject, options)
     if file and is_exported(file):
-        return file_costs(file, overridden_size(config), device, threads)
+        return file_costs(file, overridden_size(config), device, options.threads, target)
     model = file and configured_model(file, config)
     network, size = (model.network, model.size) if model else _untrained(config)
     logger.info(f"Exporting and timing {subject.name} at {size[0]}x{size[1]} px")
-    return network_costs(network, size, device, threads)
+    return network_costs(network, size, device, options.threads, target)
 
 
 def _untrained(config: RunConfig) -> tuple[nn.Module, Size]:

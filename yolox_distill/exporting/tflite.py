@@ -1,5 +1,7 @@
 """Making TFLite files through litert-torch, and quantising them through ai-edge-quantizer."""
 
+from collections.abc import Container
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from yolox_distill.inference.tflite_model import (
 )
 from yolox_distill.precision import Precision
 
+CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 _SIGNATURE = "serving_default"
 _PIXEL_RANGE = (0.0, 255.0)  # An int8 input is then each pixel less 128.
 
@@ -38,7 +41,8 @@ class _ChannelsLast(nn.Module):
 
 def require_tflite() -> Any:
     """Returns litert_torch, or stops if it or another package that an export needs is missing."""
-    return [require(name, "tflite", "Exporting to TFLite") for name in ("ai_edge_quantizer", "litert_torch")][-1]
+    with native_stderr_dropped(), exporting("litert-torch"):
+        return [require(name, "tflite", "Exporting to TFLite") for name in ("ai_edge_quantizer", "litert_torch")][-1]
 
 
 def write_tflite(source: Source, path: Path) -> None:
@@ -50,7 +54,7 @@ def write_tflite(source: Source, path: Path) -> None:
     _name_tensors(model)
     if source.info.precision == "int8":
         model = _quantised(model, source)
-    _add_metadata(model, source.info)
+    _add_metadata(model, replace(source.info, dimensions="NHWC"))
     path.write_bytes(utils.convert_object_to_bytearray(model))
 
 
@@ -60,6 +64,12 @@ def read_tflite(_: Source, path: Path) -> Run:
 
 def is_export(path: Path) -> bool:
     return VERSION_KEY in metadata_of(read_flatbuffer(path))
+
+
+def operators(model: Any, kinds: Container[str]) -> list[Any]:
+    """Returns the model's operators of these kinds, in the order in which they run."""
+    name = flatbuffer_utils().opcode_to_name
+    return [operator for operator in model.subgraphs[0].operators if name(model, operator.opcodeIndex) in kinds]
 
 
 def _name_tensors(model: Any) -> None:
