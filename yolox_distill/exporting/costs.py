@@ -77,6 +77,7 @@ def network_costs(
     # An NPU's time does not depend on the ranges, so drawn images may calibrate them.
     precision = "int8" if target.int8 == "always" else "float32"
     info = ExportInfo(target.layout or "raw", size, spec.strides, spec.num_classes, precision=precision)
+    info = replace(info, dimensions="NHWC" if target.suffix == ".tflite" else "NCHW")
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, f"model{target.suffix}")
         FORMATS[target.suffix].write(Source(network, info, images, ModelInfo(), batch_size=1, target=target), file)

@@ -50,6 +50,7 @@ class Source:
     batch_size: int | None = None  # None for any
     scheme: Scheme | None = None  # where the precision is int8
     target: Target = TARGETS["cpu"]
+    calibration: Tensor | None = None  # uint8 images, from whose extremes a TFLite file takes its ranges
 
 
 class Deployable(nn.Module):

@@ -1,7 +1,9 @@
 """Making TFLite files through litert-torch, and quantising them through ai-edge-quantizer."""
 
+from collections import Counter
 from collections.abc import Container
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from yolox_distill.precision import Precision
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 _SIGNATURE = "serving_default"
 _PIXEL_RANGE = (0.0, 255.0)  # An int8 input is then each pixel less 128.
+_FLAT_LOGIT = 6.5  # An int8 sigmoid has steps of 1/256, and so gives its last value from 6.24 on.
 
 
 class _ChannelsLast(nn.Module):
@@ -47,14 +50,15 @@ def require_tflite() -> Any:
 
 def write_tflite(source: Source, path: Path) -> None:
     converter, utils = require_tflite(), flatbuffer_utils()
-    module = _ChannelsLast(simplified(source), source.info)
+    module = _ChannelsLast(simplified(replace(source, scheme=None)), source.info)
     with exporting("litert-torch"), native_stderr_dropped(), torch.no_grad():
         converted = converter.convert(module, sample_kwargs={INPUT_NAME: torch.zeros(1, *source.info.size, 3)})
         model = utils.read_model_from_bytearray(converted.model_content())
     _name_tensors(model)
     if source.info.precision == "int8":
-        model = _quantised(model, source)
-    _add_metadata(model, replace(source.info, dimensions="NHWC"))
+        typical = source.images.permute(0, 2, 3, 1) if source.calibration is None else source.calibration
+        model = _quantised(model, typical)
+    _add_metadata(model, source.info)
     path.write_bytes(utils.convert_object_to_bytearray(model))
 
 
@@ -88,24 +92,40 @@ def _add_metadata(model: Any, info: ExportInfo) -> None:
         model.buffers.append(schema.BufferT(np.frombuffer(text.encode(), np.uint8)))
 
 
-def _quantised(model: Any, source: Source) -> Any:
-    """Returns the model with every tensor in int8."""
-    from ai_edge_quantizer import Quantizer, recipe
+def _quantised(model: Any, images: Tensor) -> Any:
+    """Returns the model with every tensor in int8, in a range that covers its extremes on these images."""
+    from ai_edge_quantizer import Quantizer, calibrator, recipe, recipe_manager
+    from ai_edge_quantizer.utils.qsv_utils import min_max_update
 
-    utils = flatbuffer_utils()
+    utils, manager = flatbuffer_utils(), recipe_manager.RecipeManager()
+    contents = utils.convert_object_to_bytearray(model)
+    samples = [{INPUT_NAME: image[None].float().contiguous().numpy()} for image in images]
     with exporting("ai-edge-quantizer"), native_stderr_dropped():
-        quantiser = Quantizer(utils.convert_object_to_bytearray(model), recipe.static_wi8_ai8())
-        samples = [{INPUT_NAME: image[None].contiguous().numpy()} for image in source.images.permute(0, 2, 3, 1)]
-        ranges = quantiser.calibrate({_SIGNATURE: samples}, num_threads=torch.get_num_threads())
-        for name, (low, high) in {INPUT_NAME: _PIXEL_RANGE}.items():
-            ranges[name] |= {
-                "min": np.full_like(ranges[name]["min"], low),
-                "max": np.full_like(ranges[name]["max"], high),
-            }
-        result = quantiser.quantize(ranges, enable_progress_report=False)
+        manager.load_quantization_recipe(recipe.static_wi8_ai8())
+        # Its default, a moving average, is mostly the first image's range.
+        observer = calibrator.Calibrator(contents, torch.get_num_threads(), qsv_update_func=min_max_update)
+        observer.calibrate({_SIGNATURE: samples}, manager)
+        ranges = observer.get_model_qsvs()
+        _fit_ranges(model, ranges)
+        result = Quantizer(contents, recipe.static_wi8_ai8()).quantize(ranges, enable_progress_report=False)
     model = utils.read_model_from_bytearray(result.quantized_model)
     _refuse_float_operators(model)
     return model
+
+
+def _fit_ranges(model: Any, ranges: dict[str, dict[str, np.ndarray]]) -> None:
+    """Gives the input the range of pixels, and ends the ranges before a sigmoid or a SiLU where those are flat."""
+    graph, products = model.subgraphs[0], {frozenset(one.inputs) for one in operators(model, ["MUL"])}
+    readers = Counter(chain(graph.outputs, *(operator.inputs for operator in graph.operators)))
+    pixels = ranges[INPUT_NAME]
+    pixels["min"], pixels["max"] = (np.full_like(pixels["min"], end) for end in _PIXEL_RANGE)
+    for sigmoid in operators(model, ["LOGISTIC"]):
+        (logits,), (share,) = sigmoid.inputs, sigmoid.outputs
+        is_silu = {logits, share} in products and readers[share] == 1
+        if readers[logits] == 1 + is_silu:
+            seen = ranges[graph.tensors[logits].name.decode()]
+            seen["min"] = seen["min"].clip(min=-_FLAT_LOGIT)
+            seen["max"] = seen["max"] if is_silu else seen["max"].clip(max=_FLAT_LOGIT)
 
 
 def _refuse_float_operators(model: Any) -> None:
