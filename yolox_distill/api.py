@@ -97,7 +97,7 @@ def evaluate(checkpoint: str | Path, *, exp: AnyExp | None = None, **keywords: A
     """Scores a network on a dataset.
 
     Args:
-        checkpoint: A checkpoint, an exported ONNX file or a release such as "yolox-s".
+        checkpoint: A checkpoint, an exported ONNX or TFLite file or a release such as "yolox-s".
         exp: The Exp, which only a custom network or dataset needs.
     """
     options, path = _options(EvalOptions, keywords), _path("checkpoint", checkpoint)

@@ -23,7 +23,7 @@ COMMANDS = {
     "eval": (inference.eval_arguments, inference.evaluate, "score a checkpoint on a dataset"),
     "predict": (inference.predict_arguments, inference.predict, "detect objects in an image, a folder or a video"),
     "label": (inference.label_arguments, inference.label, "write a teacher's detections as a COCO dataset"),
-    "export": (inference.export_arguments, inference.export, "write ONNX, a torch.export program or slim weights"),
+    "export": (inference.export_arguments, inference.export, "write ONNX, TFLite, a .pt2 or slim weights"),
     "profile": (inference.profile_arguments, inference.profile, "give size and latency, or the sizes within a budget"),
     "new": (training.new_arguments, training.new, "write a starter Exp file"),
     "check-data": (training.check_data_arguments, training.check_data, "count, decode and draw a dataset"),

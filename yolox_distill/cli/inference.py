@@ -133,7 +133,7 @@ def label(args: argparse.Namespace) -> None:
 
 def profile_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    help = "Exp files, presets such as yolox-s, checkpoints or ONNX files; then settings, as in: num_classes 3"
+    help = "Exp files, presets such as yolox-s, checkpoints or exported files; then settings, as in: num_classes 3"
     add("overrides", nargs="*", metavar="MODEL", help=help)
     arguments.add_exp_file(parser, "an Exp; it builds -c")
     add("-n", "--name", dest="names", action="append", default=[], metavar="NAME", help="a preset")
@@ -150,7 +150,7 @@ def profile(args: argparse.Namespace) -> None:
     names = [*args.names, *(word for word in words[:count] if _is_name(word))]
     files = [Path(word).expanduser() for word in words[:count] if not _is_name(word)]
     if missing := [file for file in files if not file.is_file()]:
-        raise UserError(f"There is no file {missing[0]}. Name an Exp file, a checkpoint, an ONNX file or a preset.")
+        raise UserError(f"There is no file {missing[0]}. Name an Exp file, a checkpoint, an export or a preset.")
     args.overrides, args.files = words[count:], files
     arguments.check_json_output(args)
     from yolox_distill.commands.profile import Subject, profile

@@ -29,6 +29,7 @@ from yolox_distill.inputs.evaluation import sample_of_data
 from yolox_distill.inputs.lineage import held_out_of
 from yolox_distill.inputs.networks import architecture_of, configured_model
 from yolox_distill.models.network import describe
+from yolox_distill.quantisation.calibration import min_max_scheme
 from yolox_distill.quantisation.simulation import simulated
 from yolox_distill.structures import network_input
 
@@ -39,7 +40,7 @@ class ExportResult:
     classes: tuple[str, ...] | None
     size: Size  # height and width of the input
     difference: float  # from PyTorch: the largest, or in float16 and int8 the largest among nine anchors in ten
-    float_ap: float | None = None  # of the checkpoint and of its int8 file, where the data has labels
+    float_ap: float | None = None  # of the checkpoint and of its int8 file or simulation, where the data has labels
     int8_ap: float | None = None
     float_ms: float | None = None  # for one image in onnxruntime here, of a float file and of the int8 file
     int8_ms: float | None = None
@@ -52,30 +53,8 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
     target = TARGETS[options.target or "cpu"]
     chosen = output_format(output, decode=options.decode, with_nms=options.with_nms, onnx_flags=options.onnx_flags)
     model = configured_model(path, config, legacy=options.legacy)
-    if model.checkpoint is None:
-        raise UserError(f"{path} is an export already. Pass the checkpoint that it was exported from.")
-    if output.exists() and output.samefile(model.path):
-        raise UserError(f"{output} is the checkpoint itself. Give --output another name.")
-    check_output(output, "an earlier export", chosen.is_export, options.overwrite)
-    if options.legacy and not (chosen.holds_graph or model.checkpoint.is_ours):
-        raise UserError(
-            "Slim weights cannot hold the normalisation that --legacy adds. Export to .onnx or .pt2, which can."
-        )
-    if target.name == "rknn":
-        rknn.check_build_folder(output, options.overwrite)
-    if not options.runs_in_int8:
-        refuse_int8_settings(config)
-    remaps = config.is_overridden("class_map") and config.class_map != model.checkpoint.setting("class_map")
-    if remaps and model.recorded.classes and not options.runs_in_int8:
-        raise UserError(f"class_map changes the data, and not the classes of {path}. Rename those with class_names.")
-    size, data = model.size, int8_export.open_export_data(model, config) if options.runs_in_int8 else None
-    if options.runs_in_int8:
-        _warn_of_silu(model, config, target)
-    if target.int8 == "toolchain" and data is None:
-        raise UserError(
-            f"The target {target.name} runs in int8, for which the network is prepared on images. Pass --data PATH: "
-            "the training data, or a folder of such images."
-        )
+    _refuse_mistakes(model, output, config, options, chosen)
+    size, data = model.size, _int8_data(model, config, target) if options.runs_in_int8 else None
     evaluator = int8_export.int8_evaluator(path, model, config, data, legacy=options.legacy) if data else None
     source = _source(model, config, options, chosen, data)
     info = _with_nms(source.info, options) if options.with_nms else source.info
@@ -85,23 +64,55 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
         result = ExportResult(output, info.classes, size, _write_and_verify(chosen, source, info, draft))
         if options.runs_in_int8:
             aps = int8_export.score_int8(model, source, draft, evaluator, config, data)
-            times = int8_export.time_int8(source, info, draft) if source.scheme else (None, None)
+            # Other targets have runtimes of their own, of which onnxruntime's time would say nothing.
+            times = int8_export.time_int8(source, info, draft) if target.name == "cpu" else (None, None)
             result = ExportResult(output, info.classes, size, result.difference, *aps, *times)
         if data and target.name == "rknn":
             rknn.write_build_folder(output, data.images)
-    _announce(output, info, result.difference, source.batch_size, has_graph=chosen.holds_graph)
+    _announce(output, info, result.difference, source, has_graph=chosen.holds_graph)
     if target.name == "rknn":
         build = shlex.join(["python", str(rknn.script_path(output)), "rk3588"])
         logger.info(f"Where rknn-toolkit2 is installed, build the .rknn file for your chip, as in: {build}")
     return result
 
 
-def _warn_of_silu(model: Model, config: RunConfig, target: Target) -> None:
+def _refuse_mistakes(model: Model, output: Path, config: RunConfig, options: ExportOptions, chosen: Format) -> None:
+    """Stops before the work if the model, the settings or the files that are there do not allow this export."""
+    if model.checkpoint is None:
+        raise UserError(f"{model.path} is an export already. Pass the checkpoint that it was exported from.")
+    if output.exists() and output.samefile(model.path):
+        raise UserError(f"{output} is the checkpoint itself. Give --output another name.")
+    if options.legacy and not (chosen.holds_graph or model.checkpoint.is_ours):
+        raise UserError(
+            "Slim weights cannot hold the normalisation that --legacy adds. Export to .onnx or .pt2, which can."
+        )
+    if not options.runs_in_int8:
+        refuse_int8_settings(config)
+        remaps = config.is_overridden("class_map") and config.class_map != model.checkpoint.setting("class_map")
+        if remaps and model.recorded.classes:
+            raise UserError(
+                f"class_map changes the data, and not the classes of {model.path}. Rename those with class_names."
+            )
+    chosen.require()
+    check_output(output, "an earlier export", chosen.is_export, options.overwrite)
+    if options.target == "rknn":
+        rknn.check_build_folder(output, options.overwrite)
+
+
+def _int8_data(model: Model, config: RunConfig, target: Target) -> int8_export.ExportData | None:
+    """Returns the data of a file that will run in int8, after saying so if the network suits the target badly."""
     if target.activation and any(isinstance(layer, nn.SiLU) for layer in model.network.modules()):
         logger.warning(
             f"{model.path} uses SiLU, which suits {target.name} badly: in int8 it is slower than ReLU, and can lose "
             f"much of its AP. Distil it into a ReLU network: {target.training_command(model.path, config.data_dir)}"
         )
+    data = int8_export.open_export_data(model, config)
+    if target.quantises_by_converter and data is None:
+        raise UserError(
+            f"For int8 on {target.name}, the network is calibrated on images. Pass --data PATH: the training data, or "
+            "a folder of such images."
+        )
+    return data
 
 
 def _source(
@@ -123,16 +134,25 @@ def _source(
     precision, held_out = "float16" if options.fp16 else "float32", held_out_of(model.checkpoint)
     info = ExportInfo(layout, size, spec.strides, spec.num_classes, classes, None, precision, held_out=held_out)
     info = replace(info, colour_order=target.colour_order, dimensions="NHWC" if target.suffix == ".tflite" else "NCHW")
-    scheme = int8_export.scheme_for_export(model, target, data) if options.int8 else None
-    if scheme:
-        info = replace(
-            info, precision="int8", int8=scheme.summary() | {"trained": bool(trained_scheme(model.checkpoint))}
-        )
     architecture = None if chosen.holds_graph else architecture_of(model, config)
     description = ModelInfo(architecture, classes, model.recorded.input_size or size, size, held_out)
     opset = options.opset or NEWEST_OPSET
-    network = int8_export.network_for_converter(model, target, data.images) if data and target.layout else model.network
-    return Source(network, info, images, description, opset, options.batch_size, scheme, target)
+    source = Source(model.network, info, images, description, opset, options.batch_size, target=target)
+    return _for_int8(source, model, data) if options.runs_in_int8 else source
+
+
+def _for_int8(source: Source, model: Model, data: int8_export.ExportData | None) -> Source:
+    """Returns the source with its int8 scheme, or with the network that is prepared for the target's converter."""
+    target, info = source.target, source.info
+    if not (data and target.quantises_by_converter):
+        scheme = int8_export.scheme_for_export(model, target, data)
+        summary = scheme.summary() | {"trained": bool(trained_scheme(model.checkpoint))}
+        return replace(source, scheme=scheme, info=replace(info, precision="int8", int8=summary))
+    source = replace(source, network=int8_export.network_for_converter(model, target, data.images))
+    if target.int8 == "toolchain":
+        return source
+    info = replace(info, precision="int8", int8={"calibration_images": len(data.images)})
+    return replace(source, info=info, calibration=data.images)
 
 
 def _is_news(model: Model, config: RunConfig, key: str) -> bool:
@@ -151,8 +171,9 @@ def _write_and_verify(chosen: Format, source: Source, info: ExportInfo, path: Pa
     """Returns the file's difference from PyTorch."""
     with torch.no_grad():
         expected, unrounded = Deployable(source.network, source.info)(source.images), None
-        if source.scheme:
-            rounding = simulated(source.network, source.scheme)
+        scheme = source.scheme if source.calibration is None else min_max_scheme(source.network, source.calibration)
+        if scheme:
+            rounding = simulated(source.network, scheme)
             expected, unrounded = Deployable(rounding, source.info)(source.images), expected
     chosen.write(source, path)
     run = chosen.read(source, path)
@@ -164,8 +185,10 @@ def _write_and_verify(chosen: Format, source: Source, info: ExportInfo, path: Pa
     return difference
 
 
-def _announce(output: Path, info: ExportInfo, difference: float, batch_size: int | None, *, has_graph: bool) -> None:
-    batch, reference = batch_size or "batch", "its simulation in PyTorch" if info.int8 else "PyTorch's"
+def _announce(output: Path, info: ExportInfo, difference: float, source: Source, *, has_graph: bool) -> None:
+    batch, reference = source.batch_size or "batch", "its simulation in PyTorch" if info.int8 else "PyTorch's"
+    if source.target.int8 == "toolchain":
+        reference = "PyTorch's, for the network as it is prepared for int8"
     image, outputs = (*info.size, 3) if info.dimensions == "NHWC" else (3, *info.size), list(info.outputs.values())
     given = f"{len(outputs)} outputs" if len(outputs) > 1 else f"[{batch}, {', '.join(map(str, outputs[0]))}]"
     colours = " in RGB" * (info.colour_order == "RGB")

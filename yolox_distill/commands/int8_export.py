@@ -149,11 +149,8 @@ def _remedy(model: Model, target: Target, data: str | None) -> str:
     return f"Win it back by training: yolox-distill train {shlex.join(words)}"
 
 
-def time_int8(source: Source, info: ExportInfo, file: Path) -> tuple[float, float] | tuple[None, None]:
+def time_int8(source: Source, info: ExportInfo, file: Path) -> tuple[float, float]:
     """Returns the time of a float file and of the int8 file, and says which is the faster."""
-    if source.scheme and source.scheme.symmetric:
-        logger.info("onnxruntime only simulates the symmetric form, so time this file where it will run")
-        return None, None
     in_float, in_int8 = int8_latencies(source, info, file)
     times = f"one image takes {in_int8:.1f} ms in int8 and {in_float:.1f} ms in float, in onnxruntime on this CPU"
     if in_int8 > in_float:

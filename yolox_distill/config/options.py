@@ -155,7 +155,7 @@ class ExportOptions(OutputOptions):
     nms_iou: float | None = flag(None, f"with --with-nms, the IoU threshold (default: {NMS_IOU})", "--nms")
     max_detections: int | None = flag(None, f"with --with-nms, the rows an image (default: {MAX_DETECTIONS})")
     class_agnostic: bool = flag(False, f"with --with-nms, {_ACROSS_CLASSES}")
-    int8: bool = flag(False, "convolutions in int8, calibrated on the training images of --data")
+    int8: bool = flag(False, "quantise to int8, calibrated on the training images of --data")
     opset: int | None = flag(None, f"ONNX's opset, from {OLDEST_OPSET} (default: {NEWEST_OPSET})", "-o", "--opset")
     batch_size: int | None = flag(None, "fix the number of images (default: any)", "-b", "--batch-size")
     fp16: bool = flag(False, "weights in float16; input and output stay float32")
@@ -226,8 +226,8 @@ class ExportOptions(OutputOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TimingOptions(OutputOptions):
-    budget: float | None = flag(None, "the milliseconds that an image may take in onnxruntime")
-    threads: int = flag(1, "onnxruntime's threads (default: 1)")
+    budget: float | None = flag(None, "the milliseconds that an image may take")
+    threads: int = flag(1, "the runtime's threads (default: 1)")
 
     def __post_init__(self) -> None:
         if self.budget is not None and not 0 < self.budget < float("inf"):

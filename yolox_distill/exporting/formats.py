@@ -24,6 +24,7 @@ class Format:
     is_export: Callable[[Path], bool]  # whether `write` made this file, so that it may be replaced
     holds_graph: bool = True  # and so can decode, and normalise for --legacy
     add_nms: Callable[[ExportInfo, Path], None] | None = None
+    require: Callable[[], object] = lambda: None  # stops if a package that `write` needs is missing
 
 
 def _write_weights(source: Source, path: Path) -> None:
@@ -41,8 +42,8 @@ def _is_slim(path: Path) -> bool:
 
 
 FORMATS = {
-    ".onnx": Format(onnx.write_onnx, onnx.read_onnx, onnx.is_export, add_nms=onnx.add_nms),
-    ".tflite": Format(tflite.write_tflite, tflite.read_tflite, tflite.is_export),
+    ".onnx": Format(onnx.write_onnx, onnx.read_onnx, onnx.is_export, add_nms=onnx.add_nms, require=onnx.require_onnx),
+    ".tflite": Format(tflite.write_tflite, tflite.read_tflite, tflite.is_export, require=tflite.require_tflite),
     ".pt2": Format(write_program, read_program, is_program),
     ".pth": Format(_write_weights, _read_weights, _is_slim, holds_graph=False),
     ".safetensors": Format(_write_weights, _read_weights, _is_slim, holds_graph=False),

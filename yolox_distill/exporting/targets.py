@@ -25,6 +25,11 @@ class Target:
     symmetric: bool = False  # int8 activations have the zero point 0
     activation: Literal["relu"] | None = None  # the one to train with
 
+    @property
+    def quantises_by_converter(self) -> bool:
+        """Whether int8 comes from the converter of the target's maker, which is given a float network."""
+        return self.int8 == "toolchain" or self.suffix == ".tflite"
+
     def training_command(self, teacher: Path, data: str | None) -> str:
         """Returns the command that distils a network into one that suits this target."""
         words = ["-f", "EXP", "--teacher", str(teacher), "--data", data or "PATH", "--target", self.name]
