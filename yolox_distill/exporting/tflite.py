@@ -22,11 +22,11 @@ from yolox_distill.inference.tflite_model import (
     read_flatbuffer,
 )
 from yolox_distill.precision import Precision
+from yolox_distill.quantisation.gating import FLAT_LOGIT
 
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 _SIGNATURE = "serving_default"
 _PIXEL_RANGE = (0.0, 255.0)  # An int8 input is then each pixel less 128.
-_FLAT_LOGIT = 6.5  # An int8 sigmoid has steps of 1/256, and so gives its last value from 6.24 on.
 
 
 class _ChannelsLast(nn.Module):
@@ -124,8 +124,8 @@ def _fit_ranges(model: Any, ranges: dict[str, dict[str, np.ndarray]]) -> None:
         is_silu = {logits, share} in products and readers[share] == 1
         if readers[logits] == 1 + is_silu:
             seen = ranges[graph.tensors[logits].name.decode()]
-            seen["min"] = seen["min"].clip(min=-_FLAT_LOGIT)
-            seen["max"] = seen["max"] if is_silu else seen["max"].clip(max=_FLAT_LOGIT)
+            seen["min"] = seen["min"].clip(min=-FLAT_LOGIT)
+            seen["max"] = seen["max"] if is_silu else seen["max"].clip(max=FLAT_LOGIT)
 
 
 def _refuse_float_operators(model: Any) -> None:

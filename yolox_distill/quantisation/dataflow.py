@@ -26,7 +26,7 @@ FIXED = 0  # the number of the scale that stays 1
 _KINDS = {
     "relu": "relu",
     **dict.fromkeys(("relu6", "hardtanh"), "relu6"),
-    "leaky_relu": "leaky",
+    **dict.fromkeys(("leaky_relu", "gated_silu"), "leaky"),
     "silu": "silu",
     **dict.fromkeys(("add", "iadd", "radd"), "sum"),
     **dict.fromkeys(("cat", "concat", "concatenate"), "join"),

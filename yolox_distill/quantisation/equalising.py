@@ -14,8 +14,10 @@ from loguru import logger
 from torch import Tensor, nn
 
 from yolox_distill.quantisation.dataflow import FIXED, Dataflow, Site, convolutions, dataflow, folded_copy
+from yolox_distill.quantisation.gating import GatedSiLU
 from yolox_distill.quantisation.measuring import MEASURED_IMAGES, Ranges, backward_passes, layer_calls, observed_ranges
 from yolox_distill.quantisation.scheme import QUANT_MAX
+from yolox_distill.quantisation.simulation import block_of
 from yolox_distill.structures import network_input
 
 Scales = dict[Site, Tensor]  # by which the channels at a site are divided
@@ -84,6 +86,8 @@ def rescale(network: nn.Module, scales: Scales) -> None:
         else:
             for tensor in (one for one in (layer.weight, layer.bias) if one is not None):
                 tensor.movedim(0, -1).div_(by_channel)
+            if (block := block_of(network, path)) and isinstance(block.act, GatedSiLU):
+                block.act.scales *= by_channel.view(-1, 1, 1, 1)
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from yolox_distill.quantisation.calibration import Parameters, clipped, extremes
 from yolox_distill.quantisation.dataflow import FIXED, Dataflow, Partition, Site, dataflow, folded_copy
 from yolox_distill.quantisation.equalising import channel_scales, rescale
+from yolox_distill.quantisation.gating import gate_uneven_blocks
 from yolox_distill.quantisation.measuring import observed_ranges
 from yolox_distill.quantisation.scheme import HIGHEST_INT8, QUANT_MAX
 from yolox_distill.quantisation.simulation import block_of
@@ -34,6 +35,7 @@ def prepared(network: nn.Module, images: Tensor, *, symmetric_weights: bool = Tr
     """
     network = folded_copy(network)
     images = images.to(next(network.parameters()).device)
+    gate_uneven_blocks(network, images)
     flow = dataflow(network, images)
     ranges = observed_ranges(network, flow, images)
     scales = channel_scales(network, flow, ranges, images, QUANT_MAX / HIGHEST_INT8, corrects_bias=True)
