@@ -87,7 +87,7 @@ def rescale(network: nn.Module, scales: Scales) -> None:
             for tensor in (one for one in (layer.weight, layer.bias) if one is not None):
                 tensor.movedim(0, -1).div_(by_channel)
             if (block := block_of(network, path)) and isinstance(block.act, GatedSiLU):
-                block.act.scales *= by_channel.view(-1, 1, 1, 1)
+                block.act.scales *= by_channel[:, None, None]
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ _UNEVEN = 3.0  # the widest channel over the median one
 
 @wrap_torch_function(lambda x, scales: (x,))  # so that the dataflow sees one activation
 def gated_silu(x: Tensor, scales: Tensor) -> Tensor:
-    return x * F.conv2d(x, scales, groups=x.shape[1]).sigmoid()
+    return x * F.conv2d(x, scales.view(-1, 1, 1, 1), groups=x.shape[1]).sigmoid()
 
 
 class GatedSiLU(nn.Module):
@@ -30,7 +30,7 @@ class GatedSiLU(nn.Module):
 
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
-        self.register_buffer("scales", conv.weight.new_ones(conv.out_channels, 1, 1, 1))
+        self.register_buffer("scales", conv.weight.new_ones(1, conv.out_channels, 1, 1))
 
     def forward(self, x: Tensor) -> Tensor:
         return gated_silu(x, self.scales)
