@@ -16,6 +16,7 @@ from yolox_distill.models.blocks import Focus
 from yolox_distill.quantisation.dataflow import FIXED, Dataflow, Site, dataflow, folded_copy
 from yolox_distill.quantisation.equalising import Scales, channel_scales, rescale
 from yolox_distill.quantisation.measuring import (
+    CLIPPING_WEIGHT,
     MEASURED_IMAGES,
     ChannelRanges,
     Ranges,
@@ -39,7 +40,6 @@ CALIBRATION_IMAGES = 64
 _HARMLESS = 2e-4  # a squared error of the detections, relative to their squared scores
 _QUIETEST_CHANNEL = 0.25  # of the median one. A channel that was quiet on these images may not be on others.
 _KEPT_SHARES = 0.87 ** torch.arange(10.0)  # of either end of a range
-_CLIPPING_WEIGHT = 16.0  # Clipped values lie side by side and err one way, so their errors add up.
 
 
 def calibrate(network: nn.Module, images: Tensor, *, symmetric: bool = False) -> Scheme:
@@ -61,8 +61,8 @@ def calibrate(network: nn.Module, images: Tensor, *, symmetric: bool = False) ->
     rescale(network, folded)
     ranges |= {site: ranges[site] / scales for site, scales in folded.items()}
 
-    options = [extremes(flow, ranges, symmetric), _with_channel_scales(network, flow, ranges, symmetric)]
-    plain, scaled = clipped(network, flow, images, options, symmetric)
+    options = [_extremes(flow, ranges, symmetric), _with_channel_scales(network, flow, ranges, symmetric)]
+    plain, scaled = _clipped(network, flow, images, options, symmetric)
     if scaled:
         schemes = [_scheme(empty, one, ranges, {}) for one in (plain, plain | scaled)]
         gains = _gains(network, flow, images[:MEASURED_IMAGES], schemes)
@@ -81,10 +81,10 @@ def min_max_scheme(network: nn.Module, images: Tensor) -> Scheme:
         site: replace(seen, means=torch.zeros_like(seen.means))
         for site, seen in observed_ranges(network, flow, images).items()
     }
-    return _scheme(Scheme({}, False, len(images), HIGHEST_INT8), extremes(flow, ranges, False), ranges, {})
+    return _scheme(Scheme({}, False, len(images), HIGHEST_INT8), _extremes(flow, ranges, False), ranges, {})
 
 
-def extremes(flow: Dataflow, ranges: Ranges, symmetric: bool) -> Parameters:
+def _extremes(flow: Dataflow, ranges: Ranges, symmetric: bool) -> Parameters:
     """Returns the parameters that cover all that was seen in each site's group."""
     ends: dict[int, list[float]] = defaultdict(list)
     for site, role in flow.items():
@@ -134,7 +134,7 @@ def _by_channel(seen: ChannelRanges, symmetric: bool, strength: float) -> Quanti
 
 
 @torch.no_grad()
-def clipped(
+def _clipped(
     network: nn.Module, flow: Dataflow, images: Tensor, options: list[Parameters], symmetric: bool
 ) -> list[Parameters]:
     """Returns the options with narrower ranges, wherever finer steps gain more than clipping the extremes loses."""
@@ -175,7 +175,7 @@ def _narrowed(qparams: QuantisationParameters, weights: Tensor, symmetric: bool)
     lows, highs = (shares * values[[0, -1]]).split(1, dim=1)
     rounding = ((highs - lows) / QUANT_MAX).square() / 12
     clipping = (values - values.clamp(lows, highs)).square()
-    best = int(((rounding + _CLIPPING_WEIGHT * clipping) * weights).sum(1).argmin())
+    best = int(((rounding + CLIPPING_WEIGHT * clipping) * weights).sum(1).argmin())
     narrowed = QuantisationParameters.of_range(float(lows[best]), float(highs[best]), symmetric, qparams.channel_scales)
     return narrowed if best else qparams
 

@@ -53,6 +53,7 @@ class Role:
     group: int  # Sites of one group have one range, since their integers are only copied from one to the other.
     rounds: bool  # False where the tensor arrives quantised
     limits: tuple[float, float]  # beyond which the activation that follows tells no values apart
+    readers: list[Site]  # the convolutions that read a ReLU which follows, if nothing else does
 
 
 Dataflow = dict[Site, Role]
@@ -211,6 +212,7 @@ def dataflow(network: nn.Module, images: Tensor, *, rounds_silu: bool = False) -
             groups.number(site),
             site.side == "output" or not quantised.issuperset(nodes),
             _limits(nodes, rounds_silu) if site.side == "output" else _NO_LIMITS,
+            _readers(nodes, sites),
         )
         for site, nodes in sites.items()
     }
@@ -226,6 +228,14 @@ def _is_fused_relu(node: _Node) -> bool:
 def _limits(nodes: list[_Node], rounds_silu: bool) -> tuple[float, float]:
     kind, *others = {node.readers[0].kind if len(node.readers) == 1 else "other" for node in nodes}
     return _NO_LIMITS if others or (kind == "silu" and rounds_silu) else _LIMITS.get(kind, _NO_LIMITS)
+
+
+def _readers(nodes: list[_Node], sites: dict[Site, list[_Node]]) -> list[Site]:
+    if len(nodes) > 1 or [one.kind for one in nodes[0].readers] != ["relu"]:
+        return []
+    (relu,) = nodes[0].readers
+    found = [Site(one.layer or "", "input") for one in relu.readers]
+    return found if all(sites.get(site) == [relu] for site in found) else []
 
 
 def _shared_scales(nodes: list[_Node], sites: Iterable[list[_Node]]) -> Partition:

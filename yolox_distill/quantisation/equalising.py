@@ -149,7 +149,7 @@ def _balanced(flow: Dataflow, ranges: Ranges, harms: dict[Site, Tensor], filters
     """
     numbers = torch.tensor([number for site in harms for number in flow[site].scales])
     groups = torch.tensor([flow[site].group for site in harms for _ in flow[site].scales])
-    reach = torch.cat([_reach(ranges, flow, site) for site in harms]).double()
+    reach = torch.cat([expected_reach(ranges, flow, site) for site in harms]).double()
     harm = torch.cat(list(harms.values())).double()
 
     def by_group(terms: Tensor, reduce: str) -> Tensor:
@@ -177,7 +177,7 @@ def _balanced(flow: Dataflow, ranges: Ranges, harms: dict[Site, Tensor], filters
     return values
 
 
-def _reach(ranges: Ranges, flow: Dataflow, site: Site) -> Tensor:
+def expected_reach(ranges: Ranges, flow: Dataflow, site: Site) -> Tensor:
     """Returns the largest size that each channel is expected to take."""
     seen = ranges[site]
     reach = torch.maximum(seen.within(flow[site].limits).reach, _QUIETEST_CHANNEL * (seen.highs - seen.lows))

@@ -20,6 +20,7 @@ from yolox_distill.quantisation.dataflow import Site
 from yolox_distill.structures import Predictions, network_input
 
 MEASURED_IMAGES = 32
+CLIPPING_WEIGHT = 16.0  # Clipped values lie side by side and err one way, so their errors add up.
 _BOX_WEIGHT = 2.0
 
 

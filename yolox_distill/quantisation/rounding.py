@@ -1,0 +1,77 @@
+"""Rounding a float network's weights to the steps that a converter will choose, so that it rounds nothing more.
+
+The weights that are still to be rounded make up for the error of each one before (Frantar et al. 2023, GPTQ), and the
+bias for the mean error that is left (Nagel et al. 2019).
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from yolox_distill.quantisation.dataflow import Site
+from yolox_distill.quantisation.measuring import observing
+from yolox_distill.quantisation.scheme import HIGHEST_INT8, QUANT_MAX
+from yolox_distill.structures import network_input
+
+_LONGEST_FILTER = 600  # Longer ones round to the nearest step: they lose little, and the work grows with the square.
+_POSITIONS = 1024  # that are taken from one image
+_DAMPING = 0.01  # of the inputs' mean variance
+
+
+@torch.no_grad()
+def round_weights(network: nn.Module, inputs: list[Site], images: Tensor, symmetric: bool) -> None:
+    """Rounds the filters of the convolutions at `inputs`, in place: to ±127 steps, or else to 255 between their ends."""
+    convs: dict[Site, Any] = {site: network.get_submodule(site.path) for site in inputs}
+    moments: dict[Site, list[Any]] = defaultdict(lambda: [0, 0.0, 0.0])
+    random = torch.Generator().manual_seed(0)
+
+    def visit(site: Site, values: Tensor) -> None:
+        conv, sums = convs[site], moments[site]
+        if isinstance(conv.padding, str):
+            patches = F.unfold(values, conv.kernel_size, conv.dilation, [side // 2 for side in conv.kernel_size])
+        else:
+            patches = F.unfold(values, conv.kernel_size, conv.dilation, conv.padding, conv.stride)
+        some = torch.randperm(patches.shape[2], generator=random)[:_POSITIONS]
+        patches = patches[0, :, some].unflatten(0, (conv.groups, -1)).double()
+        sums[0] += len(some)
+        sums[1] += patches.sum(2, keepdim=True)
+        if patches.shape[1] <= _LONGEST_FILTER:
+            sums[2] += patches @ patches.mT
+
+    with observing(network, inputs, visit):
+        for image in images.split(1):
+            network(network_input(image))
+    for site, (count, total, products) in moments.items():
+        conv, means = convs[site], total / count
+        exact = conv.weight.flatten(1).unflatten(0, (conv.groups, -1)).double()
+        covariance = products / count - means @ means.mT if isinstance(products, Tensor) else None
+        rounded = _rounded(exact, covariance, symmetric)
+        correction = ((exact - rounded) @ means).flatten().float()
+        conv.weight.copy_(rounded.view(conv.weight.shape))
+        conv.bias = nn.Parameter(correction if conv.bias is None else conv.bias + correction, False)
+
+
+def _rounded(exact: Tensor, covariance: Tensor | None, symmetric: bool) -> Tensor:
+    """Returns weights as [groups, filters, inputs] in whole steps. The ends of each filter stay, as they set those."""
+    low, high = exact.amin(2, keepdim=True).clamp(max=0), exact.amax(2, keepdim=True).clamp(min=0)
+    if symmetric:
+        high = torch.maximum(-low, high)
+        low = -high
+    step = ((high - low) / (2 * HIGHEST_INT8 if symmetric else QUANT_MAX)).clamp(min=1e-30)
+    nearest = (exact / step).round()
+    if covariance is None:
+        return nearest * step
+    is_end = (exact == low) | (exact == high)
+    least, most = (torch.where(is_end, nearest, (end / step).round()) for end in (low, high))
+    variances = covariance.diagonal(dim1=1, dim2=2)
+    variances += _DAMPING * variances.mean(1, keepdim=True) + 1e-6
+    spread = torch.linalg.cholesky(torch.linalg.inv(covariance), upper=True)
+    steps = exact / step
+    for at in range(exact.shape[2]):
+        whole = steps[..., at].round().clamp(least[..., at], most[..., at])
+        shares = spread[:, None, at, at:] / spread[:, None, at, at, None]
+        steps[..., at:] -= (steps[..., at] - whole)[..., None] * shares
+    return steps.round() * step
