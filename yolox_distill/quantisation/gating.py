@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import wrap_torch_function
 
-from yolox_distill.quantisation.dataflow import Site
+from yolox_distill.quantisation.dataflow import FIXED, Site, convolutions, dataflow
 from yolox_distill.quantisation.measuring import observed_ranges
 from yolox_distill.quantisation.simulation import block_of
 
@@ -38,14 +38,14 @@ class GatedSiLU(nn.Module):
 
 def gate_uneven_blocks(network: nn.Module, images: Tensor) -> None:
     """Gates, in place, the SiLU of each block with folded BatchNorm in which a few channels dwarf the others."""
-    blocks = {
-        Site(f"{path}.conv", "output"): block
-        for path, _ in network.named_modules()
-        if (block := block_of(network, f"{path}.conv"))
-        and isinstance(block.act, nn.SiLU)
-        and type(block.bn) is nn.Identity
-    }
+    found = {Site(path, "output"): block_of(network, path) for path in convolutions(network)}
+    smooth = {site: block for site, block in found.items() if block and isinstance(block.act, nn.SiLU)}
+    blocks, replaced = {site: block for site, block in smooth.items() if type(block.bn) is nn.Identity}, {}
     for site, seen in observed_ranges(network, blocks, images).items() if blocks else ():
         reach = seen.within((-FLAT_LOGIT, math.inf)).reach
         if reach.max() > _UNEVEN * reach.median():
-            blocks[site].act = GatedSiLU(blocks[site].conv)
+            replaced[site], blocks[site].act = blocks[site].act, GatedSiLU(blocks[site].conv)
+    # Channels that are added to those of a plain SiLU stay as they are, and a gate would only cost time.
+    for site, role in dataflow(network, images).items() if replaced else ():
+        if site in replaced and set(role.scales) == {FIXED}:
+            blocks[site].act = replaced[site]
