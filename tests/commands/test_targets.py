@@ -100,7 +100,7 @@ def test_the_file_for_rknn_takes_rgb_and_gives_levels_through_npu_operators(rknn
     assert json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])["colour_order"] == "RGB"
     assert {node.op_type for node in model.graph.node} == {
         "Conv",
-        "Relu",
+        "Clip",
         "Add",
         "MaxPool",
         "Concat",
@@ -144,6 +144,7 @@ def test_the_folder_for_rknn_is_replaced_only_while_its_script_is_unedited(tiny_
     # With --legacy, the first layer is no convolution that could take the colours in the other order.
     settings = {"exp": toy.Exp, "legacy": True, "test_size": 64, "target": "rknn", "int8_max_loss": 1}
     settings["data"] = shutil.copytree(tiny_data / "val2017", tmp_path / "photos")
+    settings["class_names"] = toy.CLASSES
     export, folder = partial(yd.export, weights, tmp_path / "m.onnx", **settings), tmp_path / "m_rknn"
     folder.mkdir()
     for name in ("build.py", "calibration_40.png", "notes.txt"):
