@@ -26,6 +26,7 @@ class OnnxDetector:
         metadata = self.session.get_modelmeta().custom_metadata_map
         self.layout = metadata["layout"]
         self.names, self.size, strides = (json.loads(metadata[key]) for key in ("class_names", "input_size", "strides"))
+        self.is_rgb = json.loads(metadata["preprocessing"])["colour_order"] == "RGB"
         batch = self.session.get_inputs()[0].shape[0]
         self.batch_size = batch if isinstance(batch, int) else 1
         height, width = self.size
@@ -35,18 +36,26 @@ class OnnxDetector:
         """Maps a BGR image, [height, width, 3] in uint8, to rows of x1, y1, x2, y2, score and class, best first."""
         height, width = image.shape[:2]
         scale = min(self.size[0] / height, self.size[1] / width)
+        image = image[..., ::-1] if self.is_rgb else image
         fitted = resized(image, max(int(height * scale), 1), max(int(width * scale), 1))
         batch = np.full((self.batch_size, 3, *self.size), 114, np.float32)
         batch[0, :, : fitted.shape[0], : fitted.shape[1]] = fitted.transpose(2, 0, 1)
-        rows = self.session.run(None, {"images": batch})[0][0]
+        outputs = [output[0] for output in self.session.run(None, {"images": batch})]
+        rows = self.joined(outputs) if self.layout in ("levels", "branches") else outputs[0]
         rows = rows[rows[:, 5] >= 0] if self.layout == "nms" else self.candidates(rows)
         rows = suppressed(rows[rows[:, 4] >= self.confidence], self.nms_iou)
         rows[:, :4] = (rows[:, :4] / scale).clip(0, [width, height] * 2)
         return rows[(rows[:, 2:4] > rows[:, :2]).all(axis=1)]
 
+    def joined(self, maps: list[np.ndarray]) -> np.ndarray:
+        """Returns the raw layout's rows from the maps of a file for an NPU."""
+        step = 3 if self.layout == "branches" else 1
+        levels = (np.concatenate(maps[at : at + step]) for at in range(0, len(maps), step))
+        return np.concatenate([level.reshape(len(level), -1).T for level in levels])
+
     def candidates(self, rows: np.ndarray) -> np.ndarray:
         centres, sizes, classes = rows[:, :2], rows[:, 2:4], rows[:, 5:]
-        if self.layout == "raw":
+        if self.layout != "decoded":
             cells, strides = self.anchors[:, :2], self.anchors[:, 2:]
             centres, sizes = (centres + cells) * strides, np.exp(sizes) * strides
         scores = rows[:, 4] * classes.max(axis=1)

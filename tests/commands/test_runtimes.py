@@ -1,7 +1,9 @@
 """Exported files in OpenCV, in OpenVINO and in the example for devices."""
 
 import runpy
+import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import cv2
@@ -24,6 +26,8 @@ FILES = {
     "old": {"opset": 11, "batch_size": 2},
     "nms": {"opset": 11, "with_nms": True, "class_agnostic": True, "confidence": 0.2},
     "int8": {"int8": True, "opset": 13},
+    "levels": {"target": "rknn", "int8_max_loss": 1.0},
+    "branches": {"target": "hailo", "int8_max_loss": 1.0},
 }
 
 
@@ -36,10 +40,11 @@ def network():
 def folder(network, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
     checkpoint = small.small_checkpoint(folder / "small.pth", network)
+    (folder / "images").mkdir()
     for index, image in enumerate(PIXELS.numpy()):
-        cv2.imwrite(str(folder / f"{index}.png"), image)
+        cv2.imwrite(str(folder / "images" / f"{index}.png"), image)
     for name, keywords in FILES.items():
-        data = {"data": folder} if name == "int8" else {}
+        data = {"data": folder / "images"} if name in ("int8", "levels", "branches") else {}
         yd.export(checkpoint, folder / f"{name}.onnx", exp=small.Exp, **keywords, **data)
     return folder
 
@@ -65,6 +70,18 @@ def test_openvino_agrees_with_pytorch(name, limit, folder, network, monkeypatch)
     core = pytest.importorskip("openvino").Core()
     compiled = core.compile_model(folder / f"{name}.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     assert distance(compiled(IMAGES)[0], outputs(network, PIXELS)) < limit
+
+
+def test_profile_times_a_file_in_openvino_without_its_telemetry(folder):
+    if not find_spec("openvino"):
+        pytest.skip("OpenVINO is not installed")
+    code = (
+        "import atexit, sys; from yolox_distill.cli import main;"
+        "atexit.register(lambda: print([name for name in sys.modules if name.startswith('openvino_telemetry')])); main()"
+    )
+    words = ["profile", folder / "old.onnx", "--target", "openvino"]
+    printed = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, check=True).stdout
+    assert printed.endswith("in OpenVINO, CPU, 1 thread.\n[]\n")
 
 
 def test_the_nms_in_a_file_can_cross_classes(folder):
