@@ -77,7 +77,7 @@ def test_profile_times_a_file_in_openvino_without_its_telemetry(folder):
         pytest.skip("OpenVINO is not installed")
     code = (
         "import atexit, sys; from yolox_distill.cli import main;"
-        "atexit.register(lambda: print([name for name in sys.modules if name.startswith('openvino_telemetry')])); main()"
+        "atexit.register(lambda: print([one for one in sys.modules if one.startswith('openvino_telemetry')])); main()"
     )
     words = ["profile", folder / "old.onnx", "--target", "openvino"]
     printed = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, check=True).stdout
