@@ -72,7 +72,7 @@ def test_the_best_start_at_hand_is_chosen_and_logged(
     monkeypatch.chdir(files)
     tiny_exp.pretrained = pretrained
     assert start_of(tiny_exp, teacher=teacher, checkpoint=checkpoint and Path(checkpoint)) == start
-    assert any(f"The student starts {start}" in line for line in logged)
+    assert any(f"The {'student' if teacher else 'network'} starts {start}" in line for line in logged)
 
 
 def test_a_teacher_that_finds_little_is_no_start(tiny_exp, files, monkeypatch):
@@ -265,14 +265,7 @@ def test_an_exp_with_its_own_loader_is_pruned_and_compared(tiny_overrides, tiny_
     assert len({loop.folder.path for loop in loops}) == 2
 
 
-def test_an_exps_own_attributes_may_have_the_names_of_newer_settings(tiny_exp, logged):
-    tiny_exp.pretrained, tiny_exp.class_map = True, {"crate": 0}
-    tiny_exp.merge(["pretrained", "False"])
-    plan = planned(tiny_exp)
-    assert (plan.start.kind, len(plan.classes), plan.settings.pretrained, plan.settings.class_map) == (
-        "scratch",
-        4,
-        False,
-        {"crate": 0},
-    )
-    assert sum("is left to its own code" in line for line in logged) == 2
+def test_an_exps_own_attribute_may_not_have_the_name_of_a_setting(tiny_exp):
+    tiny_exp.class_map = {"crate": 0}
+    with pytest.raises(UserError, match=r"class_map must be a dict.*If that attribute is your own, rename it"):
+        planned(tiny_exp)

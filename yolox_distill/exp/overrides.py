@@ -45,7 +45,10 @@ class OverridableSettings(Settings):
     def checked_settings(self) -> dict[str, Any]:
         """Returns every setting in its declared type, or says which one is wrong."""
         hints = setting_types().items()
-        return {key: checked(f"The Exp's {key}", getattr(self, key), hint, conform) for key, hint in hints}
+        try:
+            return {key: checked(f"The Exp's {key}", getattr(self, key), hint, conform) for key, hint in hints}
+        except UserError as error:
+            raise UserError(f"{error} If that attribute is your own, rename it.") from None
 
     def own_settings(self) -> dict[str, Any]:
         """Returns the plain values that the user's subclass adds."""
