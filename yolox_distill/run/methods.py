@@ -27,6 +27,7 @@ Losses = Mapping[str, DistillLoss]
 _DEFAULT_RECIPES: dict[str, DefaultRecipe] = {
     "scratch": (("objectness", "cwd", "backbone", LAD), ("backbone",)),
     "pruned": (("objectness", "cwd", "backbone", LAD), ()),
+    "converted": (("objectness", "cwd"), ()),
     "trained": (("objectness", "cwd"), ()),
 }
 

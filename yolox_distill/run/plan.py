@@ -20,13 +20,17 @@ _MEANT_TO_CHANGE = ("max_epoch", "patience", "eval_interval")
 class Start:
     """The weights that a network begins its run with."""
 
-    kind: Literal["scratch", "trained", "pruned"] = "scratch"
+    kind: Literal["scratch", "trained", "pruned", "converted"] = "scratch"  # the last, to another activation
     name: str | None = None
     sha256: str | None = None
     classes: tuple[str, ...] | None = None  # of nameless weights, where the data shows another order than its own
+    activations: tuple[str, str] | None = None  # that of the weights and the network's, where they differ
 
     def __str__(self) -> str:
-        return "from scratch" if self.kind == "scratch" else f"{'pruned ' * (self.kind == 'pruned')}from {self.name}"
+        if self.kind == "scratch":
+            return "from scratch"
+        change = " (refitted from {} to {})".format(*self.activations) if self.activations else ""
+        return f"{'pruned ' * (self.kind == 'pruned')}from {self.name}{change}"
 
 
 @dataclass(frozen=True)
@@ -127,8 +131,9 @@ class Plan:
         plain = ("accumulate", "precision", "ranks", "legacy_teacher", "stops_when_overtaken", "train_data", "val_data")
         made = {key: getattr(self, key) for key in plain} | {"start": self.start.sha256, "losses": self.methods.weights}
         # Only where they apply, so that a comparison still finds the runs that it made without them.
-        rare = {"teacher_orders": self.teacher_orders, "standardised": self.standardised}
-        rare = {key: value for key, value in (rare | {"start_order": self.start.classes}).items() if value}
+        rare: dict[str, Any] = {"teacher_orders": self.teacher_orders, "standardised": self.standardised}
+        rare |= {"start_order": self.start.classes, "start_activations": self.start.activations}
+        rare = {key: value for key, value in rare.items() if value}
         return {"teacher": self.teacher and self.teacher["sha256"]} | settings | self.own_settings | made | rare
 
     def changes_since(self, saved: "Plan") -> dict[str, str]:

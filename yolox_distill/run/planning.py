@@ -125,6 +125,8 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
         data = replace(data, unlabeled=None)
 
     can_be_overtaken = bool(data.labelled and teacher and teacher.knows_every_class and teachers.ap is not None)
+    # A student with another activation starts close to its teacher, and needs it to the end to get there.
+    may_stop = is_default and can_be_overtaken and not start.activations
     started_from = str(options.checkpoint.resolve()) if options.checkpoint else None
     plan = Plan(
         settings=config.values,
@@ -147,7 +149,7 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
         methods=chosen,
         standardised=methods.standardises(offered, chosen),
         learns_labels=not float_self,
-        stops_when_overtaken=is_default and can_be_overtaken and (not taught or taught.stops_when_overtaken),
+        stops_when_overtaken=may_stop and (not taught or taught.stops_when_overtaken),
         train_data=data.fingerprint(),
         val_data=fingerprint(data.val),
         **data.record,

@@ -51,17 +51,25 @@ class Student:
     base: Architecture  # the standard network of its Exp's settings
 
     def start_from(self, name: str, weights: Checkpoint, given: Architecture | None = None) -> StartWeights:
-        """Returns the start from these weights: pruned out of them if they are larger, else as they are.
+        """Returns the start from these weights: pruned if they are larger, converted if only their activation differs.
 
         `given` is their architecture, where more than the file tells it.
         """
-        own, given = self.architecture, given or _standard_architecture(weights)
-        is_larger = own and given and can_prune(given, own) and shape_of(given) != shape_of(own)
-        return StartWeights(Start("pruned" if is_larger else "trained", name, file_hash(weights.path)), weights, given)
+        # Tensors show no activation, so a file of YOLOX's is taken to have the network's own, unless it is pruned.
+        knows_activation = bool(given or weights.info.architecture or named_release(name))
+        own, given, sha256 = self.architecture, given or _standard_architecture(weights), file_hash(weights.path)
+        start = Start("trained", name, sha256)
+        if own and given and can_prune(given, own):
+            activations = (given.act, own.act) if given.act != own.act else None
+            if shape_of(given) != shape_of(own):
+                start = Start("pruned", name, sha256, activations=activations)
+            elif activations and knows_activation:
+                start = Start("converted", name, sha256, activations=activations)
+        return StartWeights(start, weights, given)
 
     def misfit(self, offer: StartWeights) -> str | None:
         """Returns why the start cannot be used, if so. Only class outputs and custom layers may go unloaded."""
-        if offer.start.kind == "pruned":
+        if offer.start.kind != "trained":
             return None
         saved, own = offer.weights.weights, dict(self.network.named_parameters())
         share = share_loaded(self.network, saved)
@@ -94,34 +102,47 @@ def choose_start(
     without that teacher, against which this one is judged, would have none.
     """
     if options.checkpoint:
-        name = str(options.checkpoint)
-        offer = student.start_from(name, _plain(name, load_checkpoint(name), options))
+        name, weights = str(options.checkpoint), load_checkpoint(options.checkpoint)
+        as_teacher = (one.architecture for one in teachers.sources if one.sha256 == file_hash(weights.path))
+        offer = student.start_from(name, _plain(name, weights, options), next(as_teacher, None))
         student.require(offer, "Give the Exp its depth and width or smaller ones, or pass it as --teacher, not -c.")
         return _in_shown_order(offer, student, probe)
+    if config.pretrained is None and config.is_set("pretrained"):
+        return None
+    pretrained = _pretrained(config.pretrained, config, student) if config.pretrained else None
+    offers = _teachers_weights(teachers, options, student)
+
+    # Another activation is learnt soonest from weights that know the task already.
+    converting = (offer for offer, knows_classes in offers if knows_classes and offer.start.activations)
+    has_own_activation = pretrained and pretrained.weights.info.architecture and not pretrained.start.activations
+    if not has_own_activation and (offer := next(converting, None)):
+        return offer
     if config.pretrained is None:
         return None
-    pretrained = _pretrained(config.pretrained, config, student)
-    if pretrained and pretrained.start.kind == "trained":
+    if pretrained and pretrained.start.kind != "pruned":
         return _in_shown_order(pretrained, student, probe)
+    for offer, knows_classes in offers:
+        # A teacher that began from scratch, or has the other kind of convolution, passes on less than COCO does.
+        was_fine_tuned = offer.weights.contents.get("run", {}).get("fine_tuning", True)
+        assert offer.architecture and student.architecture
+        same_kind = offer.architecture.depthwise == student.architecture.depthwise
+        if knows_classes and was_fine_tuned and same_kind and offer.start.kind == "pruned":
+            return offer
+    return _in_shown_order(pretrained, student, probe) if pretrained else next((offer for offer, _ in offers), None)
 
-    preferred, others = list[StartWeights](), list[StartWeights]()
-    finds_nothing = teachers.ap is not None and teachers.ap < NEAR_ZERO_AP
+
+def _teachers_weights(teachers: Teachers, options: TrainOptions, student: Student) -> list[tuple[StartWeights, bool]]:
+    """Returns the start that each fitting teacher would give, and whether that teacher knows the classes."""
+    offers, finds_nothing = [], teachers.ap is not None and teachers.ap < NEAR_ZERO_AP
     for source, member in zip(teachers.sources, teachers.frozen.members if teachers.frozen else (), strict=True):
         if not (source.checkpoint and source.architecture) or (member.knows_every_class and finds_nothing):
             continue
         named = replace(source.checkpoint.info, classes=tuple(name or "" for name in source.classes or ()) or None)
-        offer = student.start_from(
-            source.name, _plain(source.name, replace(source.checkpoint, info=named), options), source.architecture
-        )
+        weights = _plain(source.name, replace(source.checkpoint, info=named), options)
+        offer = student.start_from(source.name, weights, source.architecture)
         if student.architecture and not student.misfit(offer):
-            # A teacher that began from scratch, or has the other kind of convolution, passes on less than COCO does.
-            was_fine_tuned = source.checkpoint.contents.get("run", {}).get("fine_tuning", True)
-            same_kind = source.architecture.depthwise == student.architecture.depthwise
-            is_preferred = member.knows_every_class and was_fine_tuned and same_kind and offer.start.kind == "pruned"
-            (preferred if is_preferred else others).append(offer)
-    if pretrained and not preferred:
-        return _in_shown_order(pretrained, student, probe)
-    return next(iter((*preferred, *others)), None)
+            offers.append((offer, member.knows_every_class))
+    return offers
 
 
 def _pretrained(name: str, config: RunConfig, student: Student) -> StartWeights | None:
