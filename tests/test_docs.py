@@ -11,7 +11,6 @@ import torch
 import torchvision
 
 import yolox_distill
-import yolox_distill as yd
 from tests.support.builders import tiny_network
 from tests.support.commands import command, flags, parser_of
 from tests.support.plans import requested
@@ -130,7 +129,7 @@ def test_the_python_blocks_run_and_so_do_the_hooks_that_they_define(page, reader
         "test_size": 64,
         "teacher_check_images": 0,
     }
-    monkeypatch.setitem(vars(yolox_distill), "train", lambda exp, **keywords: yd.train(exp, **keywords | tiny))
+    monkeypatch.setitem(vars(yolox_distill), "train", lambda exp, **keywords: train(exp, **keywords | tiny))
     monkeypatch.setattr(torchvision.models, "resnet18", lambda weights: resnet())
 
     names = {"__name__": "__main__"}

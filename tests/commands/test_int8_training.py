@@ -82,7 +82,7 @@ def test_a_run_on_images_alone_resumes_exactly(fp16, checkpoint, tiny_data, tmp_
     changed = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017", int8_symmetric=True, **rounding)
     with pytest.raises(UserError, match="calibrated with int8_symmetric False"):
         yd.train(changed, int8=True, resume=True, allow_changes=True, fp16=fp16)
-    exp.merge(["exp_name", "int8"])
+    exp = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017", exp_name="int8")
     with pytest.raises(UserError, match="Resume it with that flag"):
         yd.train(exp, resume=True)
 

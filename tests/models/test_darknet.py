@@ -68,9 +68,11 @@ def test_its_weights_teach_without_an_exp(weights, tiny_exp):
 
 
 @pytest.mark.parametrize("preset", [None, "yolov3"])
-def test_its_weights_open_as_the_peers_network(weights, preset, tiny_data):
+def test_its_weights_open_as_the_peers_network(weights, network, preset, tiny_data):
     opened = evaluated(weights, exp=preset, data=tiny_data, test_size=32).network
-    assert_is_the_peers("Darknet53", opened, 1e3 * opened(image()).raw_boxes.detach(), opened.backbone)
+    with torch.no_grad():
+        found, expected = 1e3 * opened(image()).raw_boxes, network(image()).raw_boxes
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3 * float(expected.abs().max()))
 
 
 def test_its_weights_are_scored_and_exported(weights, tiny_data, tmp_path):
