@@ -12,3 +12,7 @@ for file in $(grep -rlE '^"""A (custom )?network .* exports in a moment' tests -
     grep -q 'depth, width' "$file" ||
         sed -i 's|^class Exp(Base):$|&\n    depth, width = 0.33, 1 / 64  # of the standard network that a custom one is compared with\n|' "$file"
 done
+# The test of timing itself needs the real number of passes.
+for file in $(grep -rl '^def test_latency_is_the_median' tests --include='*.py'); do
+    grep -q 'mark.full_size' "$file" || sed -i 's/^def test_latency_is_the_median/@pytest.mark.full_size\n&/' "$file"
+done
