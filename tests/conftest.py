@@ -1,5 +1,6 @@
 import gc
 import os
+import sqlite3
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from tests.support import light
 from tests.support.builders import tiny_network
 from yolox_distill.data.synthetic import write_sample
 from yolox_distill.exp import Exp
-from yolox_distill.inference import latency
+from yolox_distill.exporting import costs
 from yolox_distill.models import pruning
 from yolox_distill.training import pictures
 
@@ -33,12 +34,25 @@ def small_side_work(request, monkeypatch):
     if request.node.get_closest_marker("full_size"):
         return
     for module, sizes in (
-        (latency, {"_WARM_UP_PASSES": 1, "_TIMED_PASSES": 2, "_LEAST_SECONDS": 0}),
+        (costs, {"_WARM_UP_PASSES": 1, "_TIMED_PASSES": 2, "_LEAST_SECONDS": 0}),
         (pictures, {"_SIDE": 64}),
         (pruning, {"_MOST_IMAGES": 32}),
     ):
         for name, size in sizes.items():
-            monkeypatch.setattr(module, name, size, raising=False)  # After a rename, the tests are only slower.
+            monkeypatch.setattr(module, name, size)
+
+
+@pytest.fixture(autouse=True)
+def unsynced_cache(monkeypatch):
+    """Spares the cache of thumbnails its waits for the disk, which would take longer than most tests."""
+    connect = sqlite3.connect
+
+    def unsynced(*arguments, **options):
+        database = connect(*arguments, **options)
+        database.execute("PRAGMA synchronous = OFF")
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", unsynced)
 
 
 @pytest.fixture(scope="session")

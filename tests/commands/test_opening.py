@@ -70,14 +70,14 @@ def test_the_size_comes_from_an_override_the_file_or_the_exp(ours, tiny_teacher,
         (tiny_teacher, overridden("input_size 128 width 0.125 depthwise False", get_exp(exp_name="yolox-nano")), 128),
         (tiny_teacher, overridden("width 0.125 depthwise False", get_exp(exp_name="yolox-nano")), 416),
     ):
-        assert yd.export(file, tmp_path / "slim.pth", exp=exp, overwrite=True).size == (side, side)
+        assert yd.export(file, tmp_path / "slim.pth", exp=exp).size == (side, side)
 
 
 def test_a_releases_file_is_known_by_its_name_network_and_classes(tmp_path):
     for name, count, size in (("yolox_nano", 80, (416, 416)), ("yolox_s", 80, None), ("yolox_nano", 3, None)):
         torch.save({"model": tiny_network(0.25, count, depthwise=True).state_dict()}, file := tmp_path / f"{name}.pth")
         with nullcontext() if size else pytest.raises(UserError, match="does not record its input size"):
-            assert yd.export(file, tmp_path / "slim.pth", overwrite=True).size == size
+            assert yd.export(file, tmp_path / "slim.pth").size == size
             assert yd.Detector.load(file).size == size
 
 

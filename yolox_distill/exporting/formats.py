@@ -37,7 +37,7 @@ def _read_weights(source: Source, path: Path) -> Run:
 
 def _is_slim(path: Path) -> bool:
     """Returns whether the file holds only weights and their description, and no state of a run."""
-    return load_checkpoint(path).contents.keys() == {"model", *description(ModelInfo())}
+    return load_checkpoint(path).contents.keys() - {"held_out"} == {"model", *description(ModelInfo())}
 
 
 FORMATS = {
