@@ -8,7 +8,7 @@ from pathlib import Path
 from yolox_distill.atomic import check_writable, explaining_failure
 from yolox_distill.checkpoint.contents import ModelInfo, description, load_checkpoint, write_slim
 from yolox_distill.errors import UserError
-from yolox_distill.exporting import onnx
+from yolox_distill.exporting import onnx, tflite
 from yolox_distill.exporting.graph import Deployable, Run, Source, is_program, read_program, write_program
 from yolox_distill.inference.layouts import ExportInfo
 from yolox_distill.inference.opening import open_model
@@ -24,6 +24,7 @@ class Format:
     is_export: Callable[[Path], bool]  # whether `write` made this file, so that it may be replaced
     holds_graph: bool = True  # and so can decode, and normalise for --legacy
     add_nms: Callable[[ExportInfo, Path], None] | None = None
+    require: Callable[[], object] = lambda: None  # stops if a package that `write` needs is missing
 
 
 def _write_weights(source: Source, path: Path) -> None:
@@ -41,7 +42,8 @@ def _is_slim(path: Path) -> bool:
 
 
 FORMATS = {
-    ".onnx": Format(onnx.write_onnx, onnx.read_onnx, onnx.is_export, add_nms=onnx.add_nms),
+    ".onnx": Format(onnx.write_onnx, onnx.read_onnx, onnx.is_export, add_nms=onnx.add_nms, require=onnx.require_onnx),
+    ".tflite": Format(tflite.write_tflite, tflite.read_tflite, tflite.is_export, require=tflite.require_tflite),
     ".pt2": Format(write_program, read_program, is_program),
     ".pth": Format(_write_weights, _read_weights, _is_slim, holds_graph=False),
     ".safetensors": Format(_write_weights, _read_weights, _is_slim, holds_graph=False),
