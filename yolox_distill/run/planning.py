@@ -20,9 +20,10 @@ from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp.base import architecture_in
 from yolox_distill.exp.run_config import Layer, RunConfig
 from yolox_distill.exporting.costs import parameter_count
+from yolox_distill.exporting.targets import TARGETS
 from yolox_distill.inputs.class_order import ClassProbe
 from yolox_distill.inputs.datasets import evaluator_for
-from yolox_distill.inputs.networks import build_network, standard_architecture
+from yolox_distill.inputs.networks import build_network, refuse_ignored_shape, standard_architecture
 from yolox_distill.inputs.teacher_check import Teachers, checked_teachers
 from yolox_distill.inputs.teachers import (
     TeacherSource,
@@ -71,7 +72,7 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
     _check_options(config, options, world)
     resumed = resume.find_resume_checkpoint(config.run_folder, options) if options.resume else None
     saved, precision = Plan.of(resumed), options.precision()
-    config = _with_seed_and_kept_settings(config, saved, world)
+    config = with_activation(_with_seed_and_kept_settings(config, saved, world), options)
     precision.activate()
     ranks = f", on {world.size} ranks" * (world.size > 1)
     logger.info(f"Training in {precision}, with seed {config.seed}{ranks}")
@@ -161,6 +162,16 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
     return Run(plan, config, options, precision, world, *opened)
 
 
+def with_activation(config: RunConfig, options: TrainOptions) -> RunConfig:
+    """Returns the configuration with the activation that --target asks for, if it asks for one."""
+    wanted = TARGETS[options.target].activation if options.target else None
+    # With --int8, the activation is the checkpoint's.
+    if wanted and config.act != wanted and (options.int8 or config.is_overridden("act")):
+        remedy = "Train it in float with this --target first" if options.int8 else "Leave act out, or --target"
+        raise UserError(f"The target {options.target} takes {wanted}, and this network has {config.act}. {remedy}.")
+    return config.with_values(Layer.OVERRIDE, act=wanted) if wanted else config
+
+
 def with_learning_rate(config: RunConfig, start: Start) -> RunConfig:
     """Returns the configuration with the rate for this start, unless an override gives `basic_lr_per_img`."""
     is_fine_tuning = start.kind != "scratch" and config.fine_tune_lr_per_img
@@ -194,6 +205,8 @@ def _build_student(
     config: RunConfig, sources: Sequence[TeacherSource], device: torch.device
 ) -> tuple[nn.Module, NetworkSpec, RunConfig]:
     student, classes = build_network(config).float(), config.num_classes
+    if config.is_overridden("act"):
+        refuse_ignored_shape(config, student)
     # A part that get_model() put in eval mode stays in it for the whole run.
     if not student.training:
         student.train()

@@ -40,6 +40,7 @@ class StartWeights:
     start: Start
     weights: Checkpoint
     architecture: Architecture | None  # None unless they are a standard YOLOX's
+    records_activation: bool  # Tensors show none, so the file, a release's name or a teacher's Exp must tell it.
 
 
 @dataclass(frozen=True)
@@ -55,17 +56,17 @@ class Student:
 
         `given` is their architecture, where more than the file tells it.
         """
-        # Tensors show no activation, so a file of YOLOX's is taken to have the network's own, unless it is pruned.
-        knows_activation = bool(given or weights.info.architecture or named_release(name))
+        # Any other file is taken to have the network's own activation, or SiLU if it is pruned.
+        records_activation = bool(given or weights.info.architecture or named_release(name))
         own, given, sha256 = self.architecture, given or _standard_architecture(weights), file_hash(weights.path)
         start = Start("trained", name, sha256)
         if own and given and can_prune(given, own):
             activations = (given.act, own.act) if given.act != own.act else None
             if shape_of(given) != shape_of(own):
                 start = Start("pruned", name, sha256, activations=activations)
-            elif activations and knows_activation:
+            elif activations and records_activation:
                 start = Start("converted", name, sha256, activations=activations)
-        return StartWeights(start, weights, given)
+        return StartWeights(start, weights, given, records_activation)
 
     def misfit(self, offer: StartWeights) -> str | None:
         """Returns why the start cannot be used, if so. Only class outputs and custom layers may go unloaded."""
@@ -114,7 +115,7 @@ def choose_start(
 
     # Another activation is learnt soonest from weights that know the task already.
     converting = (offer for offer, knows_classes in offers if knows_classes and offer.start.activations)
-    has_own_activation = pretrained and pretrained.weights.info.architecture and not pretrained.start.activations
+    has_own_activation = pretrained and pretrained.records_activation and not pretrained.start.activations
     if not has_own_activation and (offer := next(converting, None)):
         return offer
     if config.pretrained is None:
