@@ -20,9 +20,10 @@ from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp.base import architecture_in
 from yolox_distill.exp.run_config import Layer, RunConfig
 from yolox_distill.exporting.costs import parameter_count
+from yolox_distill.exporting.targets import TARGETS
 from yolox_distill.inputs.class_order import ClassProbe
 from yolox_distill.inputs.datasets import evaluator_for
-from yolox_distill.inputs.networks import build_network, standard_architecture
+from yolox_distill.inputs.networks import build_network, refuse_ignored_shape, standard_architecture
 from yolox_distill.inputs.teacher_check import Teachers, checked_teachers
 from yolox_distill.inputs.teachers import (
     TeacherSource,
@@ -71,7 +72,7 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
     _check_options(config, options, world)
     resumed = resume.find_resume_checkpoint(config.run_folder, options) if options.resume else None
     saved, precision = Plan.of(resumed), options.precision()
-    config = _with_seed_and_kept_settings(config, saved, world)
+    config = with_activation(_with_seed_and_kept_settings(config, saved, world), options)
     precision.activate()
     ranks = f", on {world.size} ranks" * (world.size > 1)
     logger.info(f"Training in {precision}, with seed {config.seed}{ranks}")
@@ -125,6 +126,8 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
         data = replace(data, unlabeled=None)
 
     can_be_overtaken = bool(data.labelled and teacher and teacher.knows_every_class and teachers.ap is not None)
+    # A student with another activation starts close to its teacher, and needs it to the end to get there.
+    may_stop = is_default and can_be_overtaken and not start.activations
     started_from = str(options.checkpoint.resolve()) if options.checkpoint else None
     plan = Plan(
         settings=config.values,
@@ -147,7 +150,7 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
         methods=chosen,
         standardised=methods.standardises(offered, chosen),
         learns_labels=not float_self,
-        stops_when_overtaken=is_default and can_be_overtaken and (not taught or taught.stops_when_overtaken),
+        stops_when_overtaken=may_stop and (not taught or taught.stops_when_overtaken),
         train_data=data.fingerprint(),
         val_data=fingerprint(data.val),
         **data.record,
@@ -157,6 +160,16 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
         resume.refuse_changes(saved, plan, data.dataset, resumed.path, options.allow_changes)
     opened = resumed, data, evaluator, student, info, start_weights, teacher, offered
     return Run(plan, config, options, precision, world, *opened)
+
+
+def with_activation(config: RunConfig, options: TrainOptions) -> RunConfig:
+    """Returns the configuration with the activation that --target asks for, if it asks for one."""
+    wanted = TARGETS[options.target].activation if options.target else None
+    # With --int8, the activation is the checkpoint's.
+    if wanted and config.act != wanted and (options.int8 or config.is_overridden("act")):
+        remedy = "Train it in float with this --target first" if options.int8 else "Leave act out, or --target"
+        raise UserError(f"The target {options.target} takes {wanted}, and this network has {config.act}. {remedy}.")
+    return config.with_values(Layer.OVERRIDE, act=wanted) if wanted else config
 
 
 def with_learning_rate(config: RunConfig, start: Start) -> RunConfig:
@@ -192,6 +205,8 @@ def _build_student(
     config: RunConfig, sources: Sequence[TeacherSource], device: torch.device
 ) -> tuple[nn.Module, NetworkSpec, RunConfig]:
     student, classes = build_network(config).float(), config.num_classes
+    if config.is_overridden("act"):
+        refuse_ignored_shape(config, student)
     # A part that get_model() put in eval mode stays in it for the whole run.
     if not student.training:
         student.train()
