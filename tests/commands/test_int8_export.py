@@ -20,14 +20,14 @@ from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.inference.onnx_model import OnnxModel
-from yolox_distill.quantisation.calibration import calibrate
+from yolox_distill.quantisation.calibration import calibrate, min_max_scheme
 from yolox_distill.quantisation.scheme import QuantisationParameters, Scheme
 from yolox_distill.quantisation.simulation import FakeQuantiser, simulated
 from yolox_distill.structures import network_input
 
 onnx, onnxruntime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))
 # The symmetric form is not timed against a float file, which spares a second export.
-QUICK = {"exp": toy.Exp, "int8": True, "int8_symmetric": True, "int8_float_layers": ()}
+QUICK = {"exp": toy.Exp, "int8": True, "target": "tensorrt"}
 
 
 def training_pixels(data):
@@ -75,6 +75,16 @@ def file_outputs(file, pixels):
     return onnxruntime.InferenceSession(file).run(None, {"images": network_input(pixels).contiguous().numpy()})[0]
 
 
+def kernels(file):
+    """Counts the operators that onnxruntime runs."""
+    options = onnxruntime.SessionOptions()
+    # The last level turns some products into convolutions, on some CPUs.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath, options.log_severity_level = str(file.with_stem("optimised")), 3
+    onnxruntime.InferenceSession(file, options)
+    return Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
+
+
 def distance(first, second):
     return np.abs(first - second).mean()
 
@@ -90,17 +100,12 @@ def test_rounding_and_its_gradient_are_torchs_in_float32(dtype):
     assert (ours != torchs).sum() <= 1 and 0 < ours.sum() < 1000
 
 
-def test_measuring_finds_the_wide_channel_and_equalising_cures_it(network, pixels):
-    exact = outputs(network, pixels)
-    plain = calibrate(network, pixels, float_layers=(), equalise=False)
-    assert (len(plain.layers), plain.int8_share, plain.equalised_layers) == (small.CONVOLUTIONS, 1, [])
-    equalised = calibrate(network, pixels, float_layers=())
-    assert set(small.WIDE) <= set(equalised.equalised_layers)
-    before, after = (distance(outputs(simulated(network, scheme), pixels), exact) for scheme in (plain, equalised))
+def test_channel_scales_cure_a_wide_channel_of_silu(network, pixels):
+    exact, equalised = outputs(network, pixels), calibrate(network, pixels)
+    assert len(equalised.layers) == small.CONVOLUTIONS and set(small.WIDE) <= set(equalised.equalised_layers)
+    schemes = min_max_scheme(network, pixels), equalised
+    before, after = (distance(outputs(simulated(network, scheme), pixels), exact) for scheme in schemes)
     assert after < before / 3
-    # The stem costs too much to stay in float.
-    measured = calibrate(network, pixels, equalise=False)
-    assert small.WIDE[1] in measured.float_layers and 0.9 <= measured.int8_share < 1
     assert Scheme.of_record(json.loads(json.dumps(equalised.as_record()))) == equalised
     assert np.array_equal(outputs(network, pixels), exact)
 
@@ -112,26 +117,19 @@ def test_the_file_runs_in_int8_as_simulated(
     monkeypatch.setattr(
         "yolox_distill.exporting.costs.file_latency_ms", lambda file: {"float32": 2.0, "int8": 3.0}[file.info.precision]
     )
-    file, by_hand = tmp_path / "int8.onnx", ["backbone.2.conv1.conv", "head.obj_preds.0"]
-    patterns = ("backbone.2.conv1", "*obj_preds*")
-    result = yd.export(checkpoint, file, exp=small.Exp, data=tiny_data, int8=True, opset=13, int8_float_layers=patterns)
-    assert list(result.float_layers) == by_hand
+    file = tmp_path / "int8.onnx"
+    result = yd.export(checkpoint, file, exp=small.Exp, data=tiny_data, int8=True, opset=13)
     assert (result.float_ms, result.int8_ms) == (2, 3) and any("slower than float" in line for line in logged)
     found, exact = file_outputs(file, pixels), outputs(network, pixels)
     simulation = outputs(simulated(network, schemes[-1]), pixels)
     assert distance(found, simulation) < 0.1 * distance(found, exact) < 0.005
 
-    options = onnxruntime.SessionOptions()
-    # The last level turns some products into convolutions, on some CPUs.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimised.onnx"), 3
-    onnxruntime.InferenceSession(file, options)
-    kinds = Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
-    assert (kinds["QLinearConv"], kinds["Conv"] + kinds["FusedConv"]) == (small.CONVOLUTIONS - 2, 2)
+    kinds = kernels(file)
+    assert (kinds["QLinearConv"], kinds["Conv"] + kinds["FusedConv"]) == (small.CONVOLUTIONS, 0)
 
     model = onnx.load(file)
     summary = json.loads({entry.key: entry.value for entry in model.metadata_props}["int8"])
-    assert (summary["float_layers"], summary["calibration_images"], summary["trained"]) == (by_hand, 12, False)
+    assert (summary["calibration_images"], summary["trained"]) == (12, False)
     assert [(entry.domain, entry.version) for entry in model.opset_import] == [("", 13)]
     report = scored(tmp_path, "-c", file, "--data", tiny_data)
     assert (report["precision"], report["AP"]) == ("int8", pytest.approx(result.int8_ap))
@@ -142,13 +140,27 @@ def test_the_file_runs_in_int8_as_simulated(
 
 
 @pytest.mark.slow
+def test_a_relu_network_stays_in_integers_from_its_input_to_its_last_convolutions(schemes, pixels, tiny_data, tmp_path):
+    network = small.small_network(network_input(pixels), wide=True, exp=small.ReluExp)
+    network.backbone[2].conv1.bn.weight.data[0], network.backbone[2].conv1.bn.bias.data[0] = 1e-12, 1.0  # a dead filter
+    checkpoint, file = small.small_checkpoint(tmp_path / "relu.pth", network), tmp_path / "int8.onnx"
+    yd.export(checkpoint, file, exp=small.ReluExp, data=tiny_data, int8=True, target="openvino")
+    kinds = kernels(file)
+    counted = ("QuantizeLinear", "QLinearConv", "QLinearAdd", "QLinearLeakyRelu", "DequantizeLinear", "Mul", "Relu")
+    assert [kinds[kind] for kind in counted] == [1, small.CONVOLUTIONS, 1, 1, 3, 0, 0]
+    found, exact = file_outputs(file, pixels), outputs(network, pixels)
+    simulation = outputs(simulated(network, schemes[-1]), pixels)
+    assert distance(found, simulation) < 0.3 * distance(found, exact) < 0.01
+
+
+@pytest.mark.slow
 def test_the_symmetric_form_from_a_folder_of_images(schemes, network, checkpoint, pixels, tiny_data, tmp_path):
     folder, file = shutil.copytree(tiny_data / "train2017", tmp_path / "photos"), tmp_path / "int8.onnx"
-    result = yd.export(checkpoint, file, exp=small.Exp, data=folder, int8=True, int8_symmetric=True)
+    result = yd.export(checkpoint, file, exp=small.Exp, data=folder, int8=True, target="tensorrt")
     graph = onnx.load(file).graph
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     zeros = [constants[node.input[2]] for node in graph.node if node.op_type.endswith("uantizeLinear")]
-    assert len(zeros) == 3 * (small.CONVOLUTIONS - len(result.float_layers)) and result.int8_ap is None
+    assert len(zeros) == 3 * small.CONVOLUTIONS and result.int8_ap is None
     assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
     assert all(constants[node.input[2]].dtype == np.float32 for node in graph.node if node.op_type == "Conv")
     simulation = outputs(simulated(network, schemes[-1]), pixels)
@@ -165,7 +177,7 @@ def test_a_large_loss_is_refused_and_leaves_the_earlier_file(checkpoint, tiny_da
     data = shutil.copytree(tiny_data, tmp_path / "data", ignore=shutil.ignore_patterns("*val2017*"))
     monkeypatch.setattr(Evaluator, "evaluate", evaluate)
     file.write_text("earlier")
-    with pytest.raises(UserError, match=r"falls from 30\.0 to 5\.0.* train --int8"):
+    with pytest.raises(UserError, match=r"falls from 30\.0 to 5\.0.* train -f EXP --teacher .* --target cpu act relu"):
         yd.export(checkpoint, file, exp=small.Exp, data=data, int8=True, with_nms=True, batch_size=2, overwrite=True)
     assert file.read_text() == "earlier" and sorted(tmp_path.iterdir()) == [file, data]
     assert scored == [2, 2]  # 15 % of the twelve training images
@@ -207,16 +219,10 @@ def test_without_a_train_split_no_image_both_calibrates_and_scores(toy_file, tin
         ("a.onnx --int8 --opset 12", "from 13 to 18 for int8"),
         ("a.onnx --opset 19", "from 11 to 18"),
         ("a.onnx --class-agnostic", "Add --with-nms"),
-        ("a.onnx int8_symmetric True", "Add --int8"),
+        ("a.onnx int8_max_loss 0.5", "Add --int8"),
     ],
 )
 def test_mistakes_are_named(words, message, checkpoint, tmp_path, capsys):
     name, *flags = words.split()
     assert command("export", "-c", checkpoint, "-f", small.__file__, "--output", tmp_path / name, *flags) == 1
     assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
-
-
-def test_float_layers_must_exist_and_leave_something(network, pixels):
-    for pattern, message in (("head.obj_pred.0", "Did you mean 'head.obj_preds.0'"), ("*", "every convolution")):
-        with pytest.raises(UserError, match=message):
-            calibrate(network, pixels[:1], float_layers=[pattern], equalise=False)

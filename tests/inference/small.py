@@ -24,18 +24,24 @@ class Exp(Base):
     depth, width = 0.33, 1 / 64  # of the standard network that a custom one is compared with
 
     def get_model(self):
-        layers = [Focus(3, 8, 3), DWConv(8, 8, 3, 2), Bottleneck(8, 8), SPPBottleneck(8, 8), nn.MaxPool2d(4)]
+        act = self.act
+        layers = [Focus(3, 8, 3, act=act), DWConv(8, 8, 3, 2, act), Bottleneck(8, 8, act=act)]
+        layers += [SPPBottleneck(8, 8, activation=act), nn.MaxPool2d(4)]
         backbone = Backbone(*layers, nn.Upsample(scale_factor=2))
-        head = YOLOXHead(len(CLASSES), 1 / 32, strides=(8,), in_channels=(256,))
+        head = YOLOXHead(len(CLASSES), 1 / 32, strides=(8,), in_channels=(256,), act=act)
         head.reg_convs[0] = nn.Sequential(BaseConv(8, 8, 1, act="relu"), BaseConv(8, 8, 1, act="lrelu"))
         return YOLOX(backbone, head)
 
 
+class ReluExp(Exp):
+    act = "relu"
+
+
 @torch.no_grad()
-def small_network(images, wide=False):
+def small_network(images, wide=False, exp=Exp):
     """With the statistics of `images`. If `wide`, one channel between the layers in WIDE dwarfs the others."""
     torch.manual_seed(0)
-    network = Exp().get_model()
+    network = exp().get_model()
     network.head.initialize_biases(0.5)
     network.head.reg_preds[0].bias[2:] = 1.2  # boxes wide enough to overlap their neighbours
     if wide:

@@ -70,6 +70,6 @@ def test_the_learning_rate_follows_the_start(kind, overrides, rate):
 
 
 def test_a_plan_names_only_the_changes_that_make_it_another_run():
-    now = plan_of("max_epoch", "9", "print_interval", "3", "distill", "pkd", "int8_symmetric", "True", "gamma", "0.5")
+    now = plan_of("max_epoch", "9", "print_interval", "3", "distill", "pkd", "int8_max_loss", "0.5", "gamma", "0.5")
     assert now.changes_since(plan_of()) == {"gamma": "gamma was 0.1, is 0.5"}
-    assert replace(now, int8=True).changes_since(plan_of(int8=True)).keys() == {"gamma", "int8_symmetric"}
+    assert replace(now, int8=True).changes_since(plan_of(int8=True)).keys() == {"gamma", "int8_max_loss"}

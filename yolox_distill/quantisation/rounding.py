@@ -23,7 +23,7 @@ _DAMPING = 0.01  # of the inputs' mean variance
 
 @torch.no_grad()
 def round_weights(network: nn.Module, inputs: list[Site], images: Tensor, symmetric: bool) -> None:
-    """Rounds the filters of the convolutions at `inputs`, in place: to ±127 steps, or else to 255 between their ends."""
+    """Rounds the convolutions at `inputs`, in place: each filter to ±127 steps, or else to 255 between its ends."""
     convs: dict[Site, Any] = {site: network.get_submodule(site.path) for site in inputs}
     moments: dict[Site, list[Any]] = defaultdict(lambda: [0, 0.0, 0.0])
     random = torch.Generator().manual_seed(0)
