@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from yolox_distill.quantisation.dataflow import FIXED, Dataflow, Partition, Site, dataflow, folded_copy
 from yolox_distill.quantisation.equalising import channel_scales, expected_reach, rescale
+from yolox_distill.quantisation.gating import gate_uneven_blocks
 from yolox_distill.quantisation.measuring import (
     CLIPPING_WEIGHT,
     MEASURED_IMAGES,
@@ -46,6 +47,7 @@ def prepared(network: nn.Module, images: Tensor, *, symmetric_weights: bool = Tr
     """
     original, network = network, folded_copy(network)
     images = images.to(next(network.parameters()).device)
+    gate_uneven_blocks(network, images)
     flow = dataflow(network, images)
     ranges = observed_ranges(network, flow, images)
     ties = _ties(flow)
