@@ -1,5 +1,6 @@
 import gc
 import os
+import sqlite3
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -38,7 +39,20 @@ def small_side_work(request, monkeypatch):
         (pruning, {"_MOST_IMAGES": 32}),
     ):
         for name, size in sizes.items():
-            monkeypatch.setattr(module, name, size, raising=False)  # After a rename, the tests are only slower.
+            monkeypatch.setattr(module, name, size)
+
+
+@pytest.fixture(autouse=True)
+def unsynced_cache(monkeypatch):
+    """Spares the cache of thumbnails its waits for the disk, which would take longer than most tests."""
+    connect = sqlite3.connect
+
+    def unsynced(*arguments, **options):
+        database = connect(*arguments, **options)
+        database.execute("PRAGMA synchronous = OFF")
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", unsynced)
 
 
 @pytest.fixture(scope="session")
