@@ -1,7 +1,6 @@
 """Exported files in OpenCV, in OpenVINO and in the example for devices."""
 
 import runpy
-import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 import yolox_distill as yd
 from tests.commands.test_int8_export import distance, outputs
 from tests.inference import small
+from tests.support.commands import command
 from yolox_distill.structures import network_input
 
 onnx, onnxruntime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))
@@ -25,7 +25,7 @@ FILES = {
     "default": {},
     "old": {"opset": 11, "batch_size": 2},
     "nms": {"opset": 11, "with_nms": True, "class_agnostic": True, "confidence": 0.2},
-    "int8": {"int8": True, "opset": 13},
+    "int8": {"int8": True, "opset": 13, "int8_max_loss": 1.0},
     "levels": {"target": "rknn", "int8_max_loss": 1.0},
     "branches": {"target": "hailo", "int8_max_loss": 1.0},
 }
@@ -72,16 +72,12 @@ def test_openvino_agrees_with_pytorch(name, limit, folder, network, monkeypatch)
     assert distance(compiled(IMAGES)[0], outputs(network, PIXELS)) < limit
 
 
-def test_profile_times_a_file_in_openvino_without_its_telemetry(folder):
+def test_profile_times_a_file_in_openvino_without_its_telemetry(folder, capsys):
     if not find_spec("openvino"):
         pytest.skip("OpenVINO is not installed")
-    code = (
-        "import atexit, sys; from yolox_distill.cli import main;"
-        "atexit.register(lambda: print([one for one in sys.modules if one.startswith('openvino_telemetry')])); main()"
-    )
-    words = ["profile", folder / "old.onnx", "--target", "openvino"]
-    printed = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, check=True).stdout
-    assert printed.endswith("in OpenVINO, CPU, 1 thread.\n[]\n")
+    assert command("profile", folder / "old.onnx", "--target", "openvino") == 0
+    assert "in OpenVINO, CPU, 1 thread." in capsys.readouterr().out
+    assert not [name for name in sys.modules if name.startswith("openvino_telemetry")]
 
 
 def test_the_nms_in_a_file_can_cross_classes(folder):

@@ -98,19 +98,30 @@ def _quantised(model: Any, images: Tensor) -> Any:
     from ai_edge_quantizer.utils.qsv_utils import min_max_update
 
     utils, manager = flatbuffer_utils(), recipe_manager.RecipeManager()
-    contents = utils.convert_object_to_bytearray(model)
+    kinds = utils.BuiltinOperator
+    leaky = [at for at, code in enumerate(model.operatorCodes) if code.builtinCode == kinds.LEAKY_RELU]
     samples = [{INPUT_NAME: image[None].float().contiguous().numpy()} for image in images]
     with exporting("ai-edge-quantizer"), native_stderr_dropped():
         manager.load_quantization_recipe(recipe.static_wi8_ai8())
+        contents = utils.convert_object_to_bytearray(model)
         # Its default, a moving average, is mostly the first image's range.
         observer = calibrator.Calibrator(contents, torch.get_num_threads(), qsv_update_func=min_max_update)
         observer.calibrate({_SIGNATURE: samples}, manager)
         ranges = observer.get_model_qsvs()
         _fit_ranges(model, ranges)
-        result = Quantizer(contents, recipe.static_wi8_ai8()).quantize(ranges, enable_progress_report=False)
+        # LiteRT and Vela have an int8 leaky ReLU, but the quantiser knows none. A hard swish needs the same of it.
+        _set_kind(model, leaky, kinds.HARD_SWISH)
+        quantiser = Quantizer(utils.convert_object_to_bytearray(model), recipe.static_wi8_ai8())
+        result = quantiser.quantize(ranges, enable_progress_report=False)
     model = utils.read_model_from_bytearray(result.quantized_model)
+    _set_kind(model, leaky, kinds.LEAKY_RELU)
     _refuse_float_operators(model)
     return model
+
+
+def _set_kind(model: Any, codes: list[int], kind: int) -> None:
+    for at in codes:
+        model.operatorCodes[at].builtinCode = model.operatorCodes[at].deprecatedBuiltinCode = kind
 
 
 def _fit_ranges(model: Any, ranges: dict[str, dict[str, np.ndarray]]) -> None:
