@@ -160,7 +160,7 @@ def test_the_symmetric_form_from_a_folder_of_images(schemes, network, checkpoint
     graph = onnx.load(file).graph
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     zeros = [constants[node.input[2]] for node in graph.node if node.op_type.endswith("uantizeLinear")]
-    assert len(zeros) == 3 * small.CONVOLUTIONS and result.int8_ap is None
+    assert len(zeros) == 3 * small.CONVOLUTIONS - 4 and result.int8_ap is None  # Two inputs are read twice.
     assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
     assert all(constants[node.input[2]].dtype == np.float32 for node in graph.node if node.op_type == "Conv")
     simulation = outputs(simulated(network, schemes[-1]), pixels)

@@ -17,7 +17,6 @@ from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.structures import network_input
 
 SHORT = {"max_epoch": 2, "batch_size": 4, "data_num_workers": 0, "seed": 0, "teacher_check_images": 0}
-ROUGH = {"int8_float_layers": (), "int8_equalise": False}
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +53,7 @@ def test_training_nears_the_float_network_and_validates_what_is_exported(
         return evaluate(evaluator, predict, *args, **kwargs)
 
     monkeypatch.setattr(Evaluator, "evaluate", noting)
-    exp = small_exp(tmp_path, data_dir=tiny_data, max_epoch=20, hsv_prob=0, basic_lr_per_img=1e-3, **ROUGH)
+    exp = small_exp(tmp_path, data_dir=tiny_data, max_epoch=20, hsv_prob=0, basic_lr_per_img=1e-3)
     result = yd.train(exp, int8=True, checkpoint=checkpoint)
     calibrated, *_, trained = validated
     exact = outputs(network, pixels)
@@ -65,23 +64,21 @@ def test_training_nears_the_float_network_and_validates_what_is_exported(
     plain.load_state_dict(last.weights)
     file = yd.export(last.path, tmp_path / "int8.onnx", exp=small.Exp, int8=True).path
     assert distance(file_outputs(file, pixels), trained) < 0.2 * distance(trained, outputs(plain, pixels))
-    with pytest.raises(UserError, match="was trained with int8_symmetric False"):
-        yd.export(last.path, file, exp=small.Exp, int8=True, int8_symmetric=True)
+    with pytest.raises(UserError, match="rounding of --target cpu"):
+        yd.export(last.path, file, exp=small.Exp, int8=True, target="tensorrt")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fp16", [False, True])
 def test_a_run_on_images_alone_resumes_exactly(fp16, checkpoint, tiny_data, tmp_path):
-    rounding = ROUGH if fp16 else {}  # Measuring each layer takes most of the time, so once is enough.
-    exp = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017", **rounding)
+    exp = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017", act="relu" if fp16 else "silu")
     options = {"int8": True, "checkpoint": checkpoint, "fp16": fp16}
     unbroken = run_outcome(yd.train(exp, **options).folder)
     assert unbroken["/latest_ckpt.pth/training/meter/skipped"] <= fp16  # Its loss scale may back off once.
     stop_after(2, exp, **options)
     assert not differences(unbroken, run_outcome(yd.train(exp, int8=True, resume=True, fp16=fp16).folder))
-    changed = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017", int8_symmetric=True, **rounding)
-    with pytest.raises(UserError, match="calibrated with int8_symmetric False"):
-        yd.train(changed, int8=True, resume=True, allow_changes=True, fp16=fp16)
+    with pytest.raises(UserError, match="rounding of --target cpu"):
+        yd.train(exp, int8=True, resume=True, allow_changes=True, fp16=fp16, target="tensorrt")
     exp = small_exp(tmp_path, unlabeled_dir=tiny_data / "train2017", exp_name="int8")
     with pytest.raises(UserError, match="Resume it with that flag"):
         yd.train(exp, resume=True)
@@ -90,25 +87,25 @@ def test_a_run_on_images_alone_resumes_exactly(fp16, checkpoint, tiny_data, tmp_
 @pytest.mark.slow
 def test_another_teacher_teaches_beside_the_labels(checkpoint, tiny_data, tmp_path):
     teacher = {"teacher": checkpoint, "teacher_exp": small.__file__}
-    result = yd.train(small_exp(tmp_path), data=tiny_data, int8=True, checkpoint=checkpoint, **teacher, **ROUGH)
+    result = yd.train(small_exp(tmp_path), data=tiny_data, int8=True, checkpoint=checkpoint, **teacher)
     assert result.methods == ("objectness", "cwd") and " iou " in (result.folder / "train_log.txt").read_text()
 
 
 @pytest.mark.slow
 def test_two_ranks_take_the_network_from_the_checkpoint_and_leave_the_float_run_alone(tiny_data, tmp_path):
     torch.save({"model": tiny_network(0.0625, num_classes=4).state_dict()}, tmp_path / "float.pth")
-    settings = "input_size 64 max_epoch 1 data_num_workers 0 int8_float_layers head int8_equalise False"
+    settings = "input_size 64 max_epoch 1 data_num_workers 0"
     words = ["--int8", "-c", tmp_path / "float.pth", "--data", tiny_data, "output_dir", tmp_path]
     run_two_ranks(tmp_path, [*words, *settings.split()])
     saved = load_checkpoint(tmp_path / "faulty_exp_int8/latest_ckpt.pth")
     tiny_network(0.0625, num_classes=4).load_state_dict(saved.weights)
     record = saved.contents["run"]
-    assert record["ranks"] == 2 and "head.obj_preds.0" in record["int8_scheme"]["float_layers"]
+    assert record["ranks"] == 2 and "head.obj_preds.0" in record["int8_scheme"]["layers"]
 
 
 def test_the_settings_of_int8_are_no_part_of_a_float_run(light_exp):
     stop_after(1, light_exp)
-    light_exp.int8_equalise = False
+    light_exp.int8_max_loss = 0.5
     assert planned(light_exp, resume=True).settings.seed == 0
 
 
@@ -116,7 +113,8 @@ def test_mistakes_are_named(checkpoint, tiny_data, tmp_path, capsys):
     words = ["-f", small.__file__, "--data", tiny_data, "output_dir", tmp_path]
     for more, message in (
         (["train", "--int8"], "Name its checkpoint with -c"),
-        (["train", "int8_symmetric", "True"], "Add --int8"),
+        (["train", "int8_max_loss", "0.5"], "Add --int8"),
+        (["train", "--int8", "--target", "rknn"], "chooses its own"),
         (["compare", "--int8", "-c", checkpoint], "Leave --int8 off"),
     ):
         assert command(*more, *words) == 1
