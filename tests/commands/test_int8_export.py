@@ -156,7 +156,7 @@ def test_a_relu_network_stays_in_integers_from_its_input_to_its_last_convolution
 @pytest.mark.slow
 def test_the_symmetric_form_from_a_folder_of_images(schemes, network, checkpoint, pixels, tiny_data, tmp_path):
     folder, file = shutil.copytree(tiny_data / "train2017", tmp_path / "photos"), tmp_path / "int8.onnx"
-    result = yd.export(checkpoint, file, exp=small.Exp, data=folder, int8=True, target="tensorrt")
+    result = yd.export(checkpoint, file, exp=small.Exp, data=folder, int8=True, target="tensorrt", int8_max_loss=0.2)
     graph = onnx.load(file).graph
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     zeros = [constants[node.input[2]] for node in graph.node if node.op_type.endswith("uantizeLinear")]

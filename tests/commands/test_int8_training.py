@@ -53,6 +53,8 @@ def test_training_nears_the_float_network_and_validates_what_is_exported(
         return evaluate(evaluator, predict, *args, **kwargs)
 
     monkeypatch.setattr(Evaluator, "evaluate", noting)
+    # A rough start, which leaves something to win back.
+    monkeypatch.setattr("yolox_distill.quantisation.calibration._with_channel_scales", lambda *_: {})
     exp = small_exp(tmp_path, data_dir=tiny_data, max_epoch=20, hsv_prob=0, basic_lr_per_img=1e-3)
     result = yd.train(exp, int8=True, checkpoint=checkpoint)
     calibrated, *_, trained = validated
