@@ -156,11 +156,11 @@ def test_a_relu_network_stays_in_integers_from_its_input_to_its_last_convolution
 @pytest.mark.slow
 def test_the_symmetric_form_from_a_folder_of_images(schemes, network, checkpoint, pixels, tiny_data, tmp_path):
     folder, file = shutil.copytree(tiny_data / "train2017", tmp_path / "photos"), tmp_path / "int8.onnx"
-    result = yd.export(checkpoint, file, exp=small.Exp, data=folder, int8=True, target="tensorrt")
+    result = yd.export(checkpoint, file, exp=small.Exp, data=folder, int8=True, target="tensorrt", int8_max_loss=0.2)
     graph = onnx.load(file).graph
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     zeros = [constants[node.input[2]] for node in graph.node if node.op_type.endswith("uantizeLinear")]
-    assert len(zeros) == 3 * small.CONVOLUTIONS and result.int8_ap is None
+    assert len(zeros) == 3 * small.CONVOLUTIONS - 4 and result.int8_ap is None  # Two inputs are read twice.
     assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
     assert all(constants[node.input[2]].dtype == np.float32 for node in graph.node if node.op_type == "Conv")
     simulation = outputs(simulated(network, schemes[-1]), pixels)
