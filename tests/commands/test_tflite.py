@@ -97,12 +97,12 @@ def test_the_example_needs_neither_torch_nor_this_package(folder):
     subprocess.run([sys.executable, "-c", code, EXAMPLE, folder / "int8.tflite"], check=True)
 
 
-def test_labels_from_a_file_score_it_in_full_and_predict_runs_it(folder, tmp_path, capfd):
+def test_predict_label_and_eval_run_a_file(folder, tmp_path, capfd):
     file, images = folder / "int8.tflite", shutil.copytree(folder / "images", tmp_path / "images")
     assert command("predict", "-c", file, images, "--output", tmp_path / "found") == 0
-    assert command("label", images, "--teacher", file, "--output", tmp_path / "labelled", "--conf", 0.3) == 0
+    assert command("label", images, "--teacher", file, "--output", images / "labels.json", "--conf", 0.3) == 0
     scores = tmp_path / "scores.json"
-    words = ["--data", tmp_path / "labelled", "--split", "train", "--conf", 0.3, "--nms", 0.45, "--json", scores]
+    words = ["--data", images / "labels.json", "--split", "train", "--conf", 0.3, "--nms", 0.45, "--json", scores]
     assert command("eval", "-c", file, *words) == 0
     assert json.loads(scores.read_text())["precision"] == "int8" and json.loads(scores.read_text())["AP50"] > 0.5
     assert "XNNPACK" not in capfd.readouterr().err
