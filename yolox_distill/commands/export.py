@@ -104,7 +104,7 @@ def _int8_data(model: Model, config: RunConfig, target: Target) -> int8_export.E
     if target.activation and any(isinstance(layer, nn.SiLU) for layer in model.network.modules()):
         logger.warning(
             f"{model.path} uses SiLU, which suits {target.name} badly: in int8 it is slower than ReLU, and can lose "
-            f"much of its AP. Distil it into a ReLU network: {target.training_command(model.path, config.data_dir)}"
+            f"more of its AP. Distil it into a ReLU network: {target.training_command(model.path, config.data_dir)}"
         )
     data = int8_export.open_export_data(model, config)
     if target.quantises_by_converter and data is None:
