@@ -144,7 +144,7 @@ def test_the_folder_for_rknn_is_replaced_only_while_its_script_is_unedited(tiny_
     # With --legacy, the first layer is no convolution that could take the colours in the other order.
     settings = {"exp": toy.Exp, "legacy": True, "test_size": 64, "target": "rknn", "int8_max_loss": 1}
     settings["data"] = shutil.copytree(tiny_data / "val2017", tmp_path / "photos")
-    settings["class_names"] = toy.CLASSES
+    settings["num_classes"] = 3
     export, folder = partial(yd.export, weights, tmp_path / "m.onnx", **settings), tmp_path / "m_rknn"
     folder.mkdir()
     for name in ("build.py", "calibration_40.png", "notes.txt"):
