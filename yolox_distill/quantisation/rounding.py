@@ -30,10 +30,10 @@ def round_weights(network: nn.Module, inputs: list[Site], images: Tensor, symmet
 
     def visit(site: Site, values: Tensor) -> None:
         conv, sums = convs[site], moments[site]
-        if isinstance(conv.padding, str):
-            patches = F.unfold(values, conv.kernel_size, conv.dilation, [side // 2 for side in conv.kernel_size])
-        else:
-            patches = F.unfold(values, conv.kernel_size, conv.dilation, conv.padding, conv.stride)
+        padding = conv.padding
+        if isinstance(padding, str):
+            padding = tuple(side // 2 * gap for side, gap in zip(conv.kernel_size, conv.dilation, strict=True))
+        patches = F.unfold(values, conv.kernel_size, conv.dilation, padding, conv.stride)
         some = torch.randperm(patches.shape[2], generator=random)[:_POSITIONS]
         patches = patches[0, :, some].unflatten(0, (conv.groups, -1)).double()
         sums[0] += len(some)

@@ -4,7 +4,6 @@ The simulation follows Jacob et al. (2018), and the correction of the bias Nagel
 """
 
 import copy
-import math
 from typing import Any
 
 import torch
@@ -39,8 +38,8 @@ class FakeQuantiser:
         scale, zero_point = parameters.scale, parameters.zero_point
         self.scale, self.low, self.high = scale, -zero_point * scale, (QUANT_MAX - zero_point) * scale
         given = filter(None, (parameters.channel_scales, parameters.folded_scales))
-        factors: Any = [torch.tensor(scales, device=device)[:, None, None] for scales in given]
-        self.channel_scales: Tensor | None = math.prod(factors) if factors else None
+        factors = [torch.tensor(scales, device=device)[:, None, None] for scales in given]
+        self.channel_scales = torch.stack(factors).prod(0) if factors else None
         self.inverse_channel_scales = None if self.channel_scales is None else 1 / self.channel_scales
 
     def equalised(self, values: Tensor) -> Tensor:
