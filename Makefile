@@ -65,8 +65,10 @@ $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[dev]"
 	@touch $@ $(VENV)/installed
 
+# In two steps: the converter pins an old typing-extensions, with which pip cannot resolve dev. It runs with a new one too.
 $(VENV)/installed-devices: $(VENV)/installed-dev
-	$(BIN)/python -m pip install -e ".[dev,ethos-u]"
+	$(BIN)/python -m pip install -e ".[ethos-u]"
+	$(BIN)/python -m pip install -e ".[dev]"
 	@touch $@
 
 # The toolkit pins old releases of numpy, onnx, protobuf and torch. It imports pkg_resources, which setuptools has
