@@ -2,16 +2,14 @@
 
 import pytest
 import torch
-from torch import nn
 
 import yolox_distill as yd
 from tests.support.builders import tiny_network
-from tests.support.commands import CPU
-from tests.support.plans import built, planned
+from tests.support.plans import planned
 from tests.support.runs import pretend_ap, stop_after
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.errors import UserError
-from yolox_distill.exp import Exp, YoloxNano
+from yolox_distill.exp import Exp
 from yolox_distill.models.network import Architecture
 
 
@@ -35,12 +33,12 @@ def files(tmp_path_factory):
 @pytest.mark.parametrize(
     ("overrides", "options", "kind", "name"),
     [
-        (["pretrained", "coco"], {"teacher": "teacher"}, "converted", "teacher"),
-        ([], {"teacher": "teacher"}, "converted", "teacher"),
-        ([], {"teacher": "yolox"}, "converted", "yolox"),
+        (["pretrained", "coco"], {"teacher": "teacher"}, "trained", "teacher"),
+        ([], {"teacher": "teacher"}, "trained", "teacher"),
+        ([], {"teacher": "yolox"}, "trained", "yolox"),
         (["pretrained", "coco"], {"teacher": "wide_teacher"}, "pruned", "wide_teacher"),
-        (["pretrained", "coco"], {"teacher": "narrow_teacher"}, "converted", "coco"),
-        (["pretrained", "coco"], {}, "converted", "coco"),
+        (["pretrained", "coco"], {"teacher": "narrow_teacher"}, "trained", "coco"),
+        (["pretrained", "coco"], {}, "trained", "coco"),
         (["pretrained", "coco_relu"], {"teacher": "teacher"}, "trained", "coco_relu"),
         (["pretrained", "yolox"], {}, "trained", "yolox"),  # which may well be a ReLU network
         (["pretrained", "None"], {"teacher": "teacher"}, "scratch", None),
@@ -60,7 +58,8 @@ def test_it_says_so_and_distils_to_the_end(tiny_exp, files, monkeypatch, logged)
     assert planned(tiny_exp, teacher=files / "teacher").stops_when_overtaken
     plan = planned(tiny_exp, teacher=files / "teacher", target="rknn")
     assert (plan.settings.act, plan.stops_when_overtaken) == ("relu", False)
-    assert any("teacher (refitted from silu to relu)" in line for line in logged)
+    assert list(plan.methods) == ["objectness", "cwd", "backbone", "lad"]
+    assert any("teacher (silu changed to relu)" in line for line in logged)
 
 
 def test_a_target_that_needs_no_activation_leaves_it(tiny_exp):
@@ -83,17 +82,5 @@ def test_its_run_resumes_and_records_the_activation(tiny_exp, files):
     keywords = {"teacher": files / "teacher", "target": "tflite", "max_epoch": 1}
     stop_after(1, tiny_exp, **keywords)
     result = yd.train(tiny_exp, resume=True, **keywords)
-    assert result.start.endswith("(refitted from silu to relu)")
+    assert result.start.endswith("(silu changed to relu)")
     assert load_checkpoint(result.best_checkpoint).info.architecture.act == "relu"
-
-
-@pytest.mark.slow
-def test_refitting_keeps_much_of_what_loading_the_weights_loses(assets):
-    teacher = assets / "weights/bccd_nano_best_ckpt.pth"
-    overrides = ["data_dir", assets / "data/bccd", "input_size", 256, "act", "relu", "teacher_check_images", 8]
-    run = built(YoloxNano(), *overrides, teacher=teacher)
-    assert not any(isinstance(layer, nn.SiLU) for layer in run.student.modules())
-    evaluator = run.evaluator.on_some_images(16)
-    refitted = evaluator.evaluate(run.student.eval(), CPU).ap
-    run.student.load_state_dict(load_checkpoint(teacher).weights)
-    assert refitted > 0.35 and evaluator.evaluate(run.student, CPU).ap < 0.1  # The teacher has 0.55.

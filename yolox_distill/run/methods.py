@@ -27,7 +27,6 @@ Losses = Mapping[str, DistillLoss]
 _DEFAULT_RECIPES: dict[str, DefaultRecipe] = {
     "scratch": (("objectness", "cwd", "backbone", LAD), ("backbone",)),
     "pruned": (("objectness", "cwd", "backbone", LAD), ()),
-    "converted": (("objectness", "cwd"), ()),
     "trained": (("objectness", "cwd"), ()),
 }
 
@@ -42,7 +41,8 @@ def default_recipe(config: RunConfig, start: Start, saved: Plan | None) -> Defau
     is_unchanged = saved and saved.settings["distill"] == config.distill and not config.is_overridden("distill")
     if saved and saved.default_recipe and is_unchanged:
         return saved.default_recipe
-    return None if config.is_set("distill") else _DEFAULT_RECIPES[start.kind]
+    # Another activation leaves as much to relearn as pruning does.
+    return None if config.is_set("distill") else _DEFAULT_RECIPES["pruned" if start.activations else start.kind]
 
 
 def offered_losses(config: RunConfig, spec: NetworkSpec, teacher: BaseTeacher, saved: Plan | None) -> list[Losses]:

@@ -20,7 +20,7 @@ _MEANT_TO_CHANGE = ("max_epoch", "patience", "eval_interval")
 class Start:
     """The weights that a network begins its run with."""
 
-    kind: Literal["scratch", "trained", "pruned", "converted"] = "scratch"  # the last, to another activation
+    kind: Literal["scratch", "trained", "pruned"] = "scratch"
     name: str | None = None
     sha256: str | None = None
     classes: tuple[str, ...] | None = None  # of nameless weights, where the data shows another order than its own
@@ -29,7 +29,7 @@ class Start:
     def __str__(self) -> str:
         if self.kind == "scratch":
             return "from scratch"
-        change = " (refitted from {} to {})".format(*self.activations) if self.activations else ""
+        change = " ({} changed to {})".format(*self.activations) if self.activations else ""
         return f"{'pruned ' * (self.kind == 'pruned')}from {self.name}{change}"
 
 

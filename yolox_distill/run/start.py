@@ -52,25 +52,23 @@ class Student:
     base: Architecture  # the standard network of its Exp's settings
 
     def start_from(self, name: str, weights: Checkpoint, given: Architecture | None = None) -> StartWeights:
-        """Returns the start from these weights: pruned if they are larger, converted if only their activation differs.
+        """Returns the start from these weights: pruned out of them if they are larger, else as they are.
 
         `given` is their architecture, where more than the file tells it.
         """
-        # Any other file is taken to have the network's own activation, or SiLU if it is pruned.
         records_activation = bool(given or weights.info.architecture or named_release(name))
         own, given, sha256 = self.architecture, given or _standard_architecture(weights), file_hash(weights.path)
         start = Start("trained", name, sha256)
-        if own and given and can_prune(given, own):
-            activations = (given.act, own.act) if given.act != own.act else None
-            if shape_of(given) != shape_of(own):
-                start = Start("pruned", name, sha256, activations=activations)
-            elif activations and records_activation:
-                start = Start("converted", name, sha256, activations=activations)
+        if own and given and can_prune(given, own) and shape_of(given) != shape_of(own):
+            start = Start("pruned", name, sha256)
+        # Any other file is taken to have the network's own activation, but is run with SiLU to be pruned.
+        if own and given and given.act != own.act and (records_activation or start.kind == "pruned"):
+            start = replace(start, activations=(given.act, own.act))
         return StartWeights(start, weights, given, records_activation)
 
     def misfit(self, offer: StartWeights) -> str | None:
         """Returns why the start cannot be used, if so. Only class outputs and custom layers may go unloaded."""
-        if offer.start.kind != "trained":
+        if offer.start.kind == "pruned":
             return None
         saved, own = offer.weights.weights, dict(self.network.named_parameters())
         share = share_loaded(self.network, saved)
@@ -114,13 +112,13 @@ def choose_start(
     offers = _teachers_weights(teachers, options, student)
 
     # Another activation is learnt soonest from weights that know the task already.
-    converting = (offer for offer, knows_classes in offers if knows_classes and offer.start.activations)
+    changing = (offer for offer, knows_classes in offers if knows_classes and offer.start.activations)
     has_own_activation = pretrained and pretrained.records_activation and not pretrained.start.activations
-    if not has_own_activation and (offer := next(converting, None)):
+    if not has_own_activation and (offer := next(changing, None)):
         return offer
     if config.pretrained is None:
         return None
-    if pretrained and pretrained.start.kind != "pruned":
+    if pretrained and pretrained.start.kind == "trained":
         return _in_shown_order(pretrained, student, probe)
     for offer, knows_classes in offers:
         # A teacher that began from scratch, or has the other kind of convolution, passes on less than COCO does.

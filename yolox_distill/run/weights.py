@@ -35,7 +35,7 @@ from yolox_distill.training.model import TrainingModel
 
 # For the backbone, and for the rest. At one learning rate a smaller norm means faster change, and a pruned student has
 # more to learn, in its neck and head most of all.
-_FILTER_NORMS = {"trained": (5.0, 5.0), "converted": (5.0, 5.0), "pruned": (0.8, 0.5)}
+_FILTER_NORMS = {"trained": (5.0, 5.0), "pruned": (0.8, 0.5)}
 _USUAL_IOU = 0.7  # of a positive anchor's box, which is the target of its class output
 
 
@@ -79,9 +79,9 @@ def _is_same_network(run: Run, weights: Checkpoint) -> bool:
 
 
 def _load_start(run: Run, given: StartWeights, loader: BatchLoader) -> None:
-    """Loads, prunes or converts the student's start, and prepares it for fine-tuning."""
+    """Loads or prunes the student's start, and prepares it for fine-tuning."""
     student, kind = run.student, given.start.kind
-    weights = given.weights if kind == "trained" else _refitted(run, given, loader)
+    weights = _pruned(run, given, loader) if kind == "pruned" else given.weights
     if run.plan.normalises_filters:
         _reset_class_outputs(student, len(run.data.classes))
     load_for_fine_tuning(student, weights, run.data.classes)
@@ -92,7 +92,7 @@ def _load_start(run: Run, given: StartWeights, loader: BatchLoader) -> None:
             normalise_filters(student.get_submodule("backbone.backbone"), of_backbone)
 
 
-def _refitted(run: Run, start: StartWeights, loader: BatchLoader) -> Checkpoint:
+def _pruned(run: Run, start: StartWeights, loader: BatchLoader) -> Checkpoint:
     """Returns weights of the student's shape and activation, still with the classes of the given ones."""
     given, own, device, began = start.architecture, run.info.architecture, run.precision.device, time.monotonic()
     assert given and own
@@ -100,8 +100,7 @@ def _refitted(run: Run, start: StartWeights, loader: BatchLoader) -> Checkpoint:
     load_strictly(source, start.weights, "Start from a standard YOLOX.")
     images = _augmented_images(loader, run.config.input_size, images_needed(run.config.input_size))
     prune(source.to(device), pruned.to(device), images.to(device))
-    done = "Pruned the network out of" if start.start.kind == "pruned" else f"Refitted each layer for {own.act} to"
-    logger.info(f"{done} {given}, on {len(images)} images, in {time.monotonic() - began:.0f} s")
+    logger.info(f"Pruned the network out of {given}, on {len(images)} images, in {time.monotonic() - began:.0f} s")
     return replace(start.weights, weights=pruned.state_dict())
 
 
