@@ -54,6 +54,7 @@ def test_class_names_stay_text_and_nothing_need_be_found(tmp_path):
     assert [Image.open(path).format for path in draw_plots(study, tmp_path)] == ["PNG"] * 3
 
 
+@pytest.mark.full_size
 def test_latency_is_the_median_after_warming_up(monkeypatch):
     clock, passes = [0.0], iter([9.0] * 3 + [0.002] * 6 + [5.0] * 5)
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])

@@ -67,7 +67,7 @@ def test_a_parent_may_come_from_the_working_folder_or_from_yolox(source, tmp_pat
 def test_an_error_shows_the_users_own_line(body, message, tmp_path, tiny_overrides):
     write(tmp_path / "sibling.py", "\nundefined")
     with pytest.raises(UserError, match=message):
-        built(get_exp(exp_file(tmp_path / "exp.py", body)), *tiny_overrides).make_trainer()
+        built(get_exp(exp_file(tmp_path / "exp.py", body)), *tiny_overrides).preflight()
 
 
 def test_an_error_in_the_middle_of_a_run_shows_the_line_too(tmp_path, tiny_overrides, capsys):

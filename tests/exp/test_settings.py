@@ -1,5 +1,6 @@
 import ast
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -115,7 +116,9 @@ def test_training_sizes(overrides, smallest, largest, tiny_data):
     assert (sizes[0], sizes[-1]) == (smallest, largest)
 
 
-def test_the_manual_lists_every_setting_with_its_default():
-    manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text("utf-8")
-    listed = {key: ast.literal_eval(text) for key, text in re.findall(r"^\| `(\w+)` \| `(.+?)` \|", manual, re.M)}
+def test_the_manual_lists_every_setting_as_it_is_declared():
+    writer = runpy.run_path(str(Path(__file__).parents[2] / "docs/settings_page.py"))
+    manual = writer["PAGE"].read_text("utf-8")
+    assert writer["with_current_tables"](manual) == manual, "run: make docs"
+    listed = {key: ast.literal_eval(text) for key, text in re.findall(r"^\| `(\w+)`[^|]* \| `(.+?)` \|", manual, re.M)}
     assert listed == {key: getattr(Exp, key) for key in SETTING_NAMES}

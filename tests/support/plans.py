@@ -18,6 +18,7 @@ from yolox_distill.commands.profile import largest_within
 from yolox_distill.config.options import TrainOptions
 from yolox_distill.config.settings import SETTINGS
 from yolox_distill.distributed import ALONE
+from yolox_distill.errors import naming_the_users_line
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.run import int8
 from yolox_distill.run.build import build_loader, build_loop, build_model, build_trainer
@@ -50,6 +51,7 @@ def planned(exp, *overrides, world=ALONE, **options):
     return _decisions(_planned(exp, overrides, world, options))
 
 
+@naming_the_users_line()
 def built(exp, *overrides, **options):
     """The same, with the run's objects. The student has the weights that it starts or resumes from."""
     run = _planned(exp, overrides, ALONE, options)
