@@ -4,10 +4,12 @@ The rounding is simulated in PyTorch. A nano at 256 px takes about two minutes o
 """
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from measuring import hardware
+from torch import Tensor, nn
 
 from yolox_distill.commands.int8_export import int8_evaluator, open_export_data
 from yolox_distill.exp import Exp
@@ -29,7 +31,7 @@ def main() -> None:
     network, data = model.network, open_export_data(model, config)
     evaluator = int8_evaluator(args.checkpoint, model, config, data, legacy=False)
 
-    def by_extremes(prepare):
+    def by_extremes(prepare: Callable[[nn.Module, Tensor], nn.Module]) -> nn.Module:
         written = prepare(network, data.images)
         return simulated(written, min_max_scheme(written, data.images))
 
