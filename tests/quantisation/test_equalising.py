@@ -97,3 +97,12 @@ def test_a_prepared_network_has_weights_that_a_converter_rounds_no_further(symme
         assert (steps - steps.round()).abs().max() < 1e-3
     assert isinstance(copy.backbone[1].dconv.act, nn.ReLU6)
     assert int8_error(copy, network) < int8_error(network, network) / 4
+
+
+def test_an_uneven_silu_block_is_equalised_for_a_converter():
+    network = small.small_network(IMAGES, wide=True)
+    written = prepared(network, PIXELS)
+    assert int8_error(written, network) < int8_error(equalised(network, PIXELS), network) / 4
+    gated, values = written.backbone[0].conv.act, torch.linspace(-9, 9, 19).expand(1, 8, 1, -1)
+    assert gated.scales.max() > 30 * gated.scales.median()
+    assert torch.allclose(gated(values / gated.scales) * gated.scales, F.silu(values), atol=1e-5)

@@ -145,7 +145,7 @@ def _costs(subject: Subject, options: ProfileOptions, device: torch.device) -> C
         return file_costs(file, overridden_size(config), device, options.threads, target)
     model = file and configured_model(file, config)
     network, size = (model.network, model.size) if model else _untrained(config)
-    logger.info(f"Exporting and timing {subject.name} at {size[0]}x{size[1]} px")
+    logger.info(f"Exporting and profiling {subject.name} at {size[0]}x{size[1]} px")
     return network_costs(network, size, device, options.threads, target)
 
 
