@@ -80,6 +80,14 @@ def test_a_users_own_attributes_can_be_overridden():
     )
 
 
+def test_an_attribute_that_a_target_now_decides_is_refused():
+    class Mine(Exp):
+        int8_symmetric = True
+
+    with pytest.raises(UserError, match="--target tensorrt"):
+        merged(exp_class=Mine)
+
+
 def test_a_new_exp_has_neither_model_nor_optimizer():
     assert not hasattr(Exp(), "model") and not hasattr(Exp(), "optimizer")
 

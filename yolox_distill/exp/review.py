@@ -21,6 +21,11 @@ _OTHER_NAMES = {
     "num_workers": "data_num_workers",
     "img_size": "input_size",
 }
+_REFUSED_ATTRIBUTES = {
+    "int8_symmetric": "For symmetric int8, pass --target tensorrt.",
+    "int8_float_layers": "Every layer is quantised.",
+    "int8_equalise": "Channels are always equalised.",
+}
 _REFUSED_HOOKS = {
     "preprocess": "Batches reach the network as the loader made them; change them there, or in a first layer.",
     "random_resize": "Choose the sizes with random_size or multiscale_range.",
@@ -39,6 +44,8 @@ def review_attributes(exp: Exp) -> None:
     for name in ("rgb_means", "std"):
         if isinstance(getattr(exp, name, None), tuple | list):
             raise UserError(f"The Exp's {name} {NO_NORMALISING}")
+    for name in _REFUSED_ATTRIBUTES.keys() & exp.own_settings().keys():
+        raise UserError(f"The Exp's {name} would be ignored, so remove it. {_REFUSED_ATTRIBUTES[name]}")
     hooks = [name for name in dir(Exp) if name.startswith("get_")]
     own_methods = [name for name in dir(type(exp)) if name not in dir(Exp) and callable(getattr(type(exp), name))]
     for names, known in ((exp.own_settings(), SETTINGS), (own_methods, hooks)):

@@ -114,8 +114,8 @@ def choose_start(
     # Another activation is learnt soonest from weights that know the task already.
     changing = (offer for offer, knows_classes in offers if knows_classes and offer.start.activations)
     has_own_activation = pretrained and pretrained.records_activation and not pretrained.start.activations
-    if not has_own_activation and (offer := next(changing, None)):
-        return offer
+    if not has_own_activation and (from_teacher := next(changing, None)):
+        return from_teacher
     if config.pretrained is None:
         return None
     if pretrained and pretrained.start.kind == "trained":
