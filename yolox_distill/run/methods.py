@@ -42,7 +42,7 @@ def default_recipe(config: RunConfig, start: Start, saved: Plan | None) -> Defau
     if saved and saved.default_recipe and is_unchanged:
         return saved.default_recipe
     # Another activation leaves as much to relearn as pruning does.
-    return None if config.is_set("distill") else _DEFAULT_RECIPES["pruned" if start.activations else start.kind]
+    return None if config.is_set("distill") else _DEFAULT_RECIPES["pruned" if start.activation_change else start.kind]
 
 
 def offered_losses(config: RunConfig, spec: NetworkSpec, teacher: BaseTeacher, saved: Plan | None) -> list[Losses]:

@@ -24,12 +24,12 @@ class Start:
     name: str | None = None
     sha256: str | None = None
     classes: tuple[str, ...] | None = None  # of nameless weights, where the data shows another order than its own
-    activations: tuple[str, str] | None = None  # that of the weights and the network's, where they differ
+    activation_change: tuple[str, str] | None = None  # from that of the weights to the network's
 
     def __str__(self) -> str:
         if self.kind == "scratch":
             return "from scratch"
-        change = " ({} changed to {})".format(*self.activations) if self.activations else ""
+        change = " ({} changed to {})".format(*self.activation_change) if self.activation_change else ""
         return f"{'pruned ' * (self.kind == 'pruned')}from {self.name}{change}"
 
 
@@ -132,7 +132,7 @@ class Plan:
         made = {key: getattr(self, key) for key in plain} | {"start": self.start.sha256, "losses": self.methods.weights}
         # Only where they apply, so that a comparison still finds the runs that it made without them.
         rare: dict[str, Any] = {"teacher_orders": self.teacher_orders, "standardised": self.standardised}
-        rare |= {"start_order": self.start.classes, "start_activations": self.start.activations}
+        rare |= {"start_order": self.start.classes, "activation_change": self.start.activation_change}
         rare = {key: value for key, value in rare.items() if value}
         return {"teacher": self.teacher and self.teacher["sha256"]} | settings | self.own_settings | made | rare
 

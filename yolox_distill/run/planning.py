@@ -127,7 +127,7 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
 
     can_be_overtaken = bool(data.labelled and teacher and teacher.knows_every_class and teachers.ap is not None)
     # A student with another activation starts close to its teacher, and needs it to the end to get there.
-    may_stop = is_default and can_be_overtaken and not start.activations
+    may_stop = is_default and can_be_overtaken and not start.activation_change
     started_from = str(options.checkpoint.resolve()) if options.checkpoint else None
     plan = Plan(
         settings=config.values,
@@ -173,9 +173,13 @@ def with_activation(config: RunConfig, options: TrainOptions) -> RunConfig:
 
 
 def with_learning_rate(config: RunConfig, start: Start) -> RunConfig:
-    """Returns the configuration with the rate for this start, unless an override gives `basic_lr_per_img`."""
-    is_fine_tuning = start.kind != "scratch" and config.fine_tune_lr_per_img
-    return config.with_values(basic_lr_per_img=config.fine_tune_lr_per_img) if is_fine_tuning else config
+    """Returns the configuration with the run's rate for one image in `basic_lr_per_img`.
+
+    For a trained start, `fine_tune_lr_per_img` replaces an Exp's value, but as always not an override's.
+    """
+    if start.kind == "scratch" or config.fine_tune_lr_per_img is None:
+        return config
+    return config.with_values(Layer.COMMAND, basic_lr_per_img=config.fine_tune_lr_per_img)
 
 
 def normalises_filters(config: RunConfig, start: Start) -> bool:

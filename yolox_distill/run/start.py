@@ -63,7 +63,7 @@ class Student:
             start = Start("pruned", name, sha256)
         # Any other file is taken to have the network's own activation, but is run with SiLU to be pruned.
         if own and given and given.act != own.act and (records_activation or start.kind == "pruned"):
-            start = replace(start, activations=(given.act, own.act))
+            start = replace(start, activation_change=(given.act, own.act))
         return StartWeights(start, weights, given, records_activation)
 
     def misfit(self, offer: StartWeights) -> str | None:
@@ -95,7 +95,10 @@ class Student:
 def choose_start(
     config: RunConfig, options: TrainOptions, student: Student, teachers: Teachers, probe: ClassProbe | None
 ) -> StartWeights | None:
-    """Returns -c, else the best of `pretrained` and the teachers as docs/fine-tuning.md orders them; None for scratch.
+    """Returns the weights to start from, or None for scratch.
+
+    The order is: -c; a teacher with another activation; `pretrained` as it is; a larger teacher, pruned; `pretrained`,
+    pruned. A user who sets `pretrained` to None asks for scratch, so no teacher's weights are taken then.
 
     It stops if the start that is asked for cannot be used, even where a teacher could take its place: the run
     without that teacher, against which this one is judged, would have none.
@@ -112,8 +115,8 @@ def choose_start(
     offers = _teachers_weights(teachers, options, student)
 
     # Another activation is learnt soonest from weights that know the task already.
-    changing = (offer for offer, knows_classes in offers if knows_classes and offer.start.activations)
-    has_own_activation = pretrained and pretrained.records_activation and not pretrained.start.activations
+    changing = (offer for offer, knows_classes in offers if knows_classes and offer.start.activation_change)
+    has_own_activation = pretrained and pretrained.records_activation and not pretrained.start.activation_change
     if not has_own_activation and (from_teacher := next(changing, None)):
         return from_teacher
     if config.pretrained is None:
