@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import yolox_distill as yd
-from tests.commands.test_int8_export import distance, file_outputs, outputs, training_pixels
+from tests.commands import test_int8_export
+from tests.commands.test_int8_export import distance, file_outputs, outputs
 from tests.inference import small
 from tests.support.builders import differences, run_outcome, tiny_network
 from tests.support.commands import command
@@ -14,24 +15,10 @@ from tests.support.runs import stop_after
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
-from yolox_distill.structures import network_input
 
 SHORT = {"max_epoch": 2, "batch_size": 4, "data_num_workers": 0, "seed": 0, "teacher_check_images": 0}
 
-
-@pytest.fixture(scope="module")
-def pixels(tiny_data):
-    return training_pixels(tiny_data)
-
-
-@pytest.fixture(scope="module")
-def network(pixels):
-    return small.small_network(network_input(pixels), wide=True)
-
-
-@pytest.fixture(scope="module")
-def checkpoint(network, tmp_path_factory):
-    return small.small_checkpoint(tmp_path_factory.mktemp("small") / "small.pth", network)
+pixels, network, checkpoint = test_int8_export.pixels, test_int8_export.network, test_int8_export.checkpoint  # fixtures
 
 
 def small_exp(tmp_path, **settings):

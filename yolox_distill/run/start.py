@@ -51,13 +51,13 @@ class Student:
     architecture: Architecture | None
     base: Architecture  # the standard network of its Exp's settings
 
-    def start_from(self, name: str, weights: Checkpoint, given: Architecture | None = None) -> StartWeights:
+    def start_from(self, name: str, weights: Checkpoint, sha256: str, given: Architecture | None) -> StartWeights:
         """Returns the start from these weights: pruned out of them if they are larger, else as they are.
 
         `given` is their architecture, where more than the file tells it.
         """
         records_activation = bool(given or weights.info.architecture or named_release(name))
-        own, given, sha256 = self.architecture, given or _standard_architecture(weights), file_hash(weights.path)
+        own, given = self.architecture, given or _standard_architecture(weights)
         start = Start("trained", name, sha256)
         if own and given and can_prune(given, own) and shape_of(given) != shape_of(own):
             start = Start("pruned", name, sha256)
@@ -105,8 +105,9 @@ def choose_start(
     """
     if options.checkpoint:
         name, weights = str(options.checkpoint), load_checkpoint(options.checkpoint)
-        as_teacher = (one.architecture for one in teachers.sources if one.sha256 == file_hash(weights.path))
-        offer = student.start_from(name, _plain(name, weights, options), next(as_teacher, None))
+        sha256 = file_hash(weights.path)
+        as_teacher = (one.architecture for one in teachers.sources if one.sha256 == sha256)
+        offer = student.start_from(name, _plain(name, weights, options), sha256, next(as_teacher, None))
         student.require(offer, "Give the Exp its depth and width or smaller ones, or pass it as --teacher, not -c.")
         return _in_shown_order(offer, student, probe)
     if config.pretrained is None and config.is_set("pretrained"):
@@ -141,7 +142,7 @@ def _teachers_weights(teachers: Teachers, options: TrainOptions, student: Studen
             continue
         named = replace(source.checkpoint.info, classes=tuple(name or "" for name in source.classes or ()) or None)
         weights = _plain(source.name, replace(source.checkpoint, info=named), options)
-        offer = student.start_from(source.name, weights, source.architecture)
+        offer = student.start_from(source.name, weights, source.sha256, source.architecture)
         if student.architecture and not student.misfit(offer):
             offers.append((offer, member.knows_every_class))
     return offers
@@ -157,7 +158,7 @@ def _pretrained(name: str, config: RunConfig, student: Student) -> StartWeights 
     except UserError as error:
         cause = error if named_release(name) else f"pretrained names a release or a file. {error}"
         raise UserError(f"{cause}\nTo train from scratch instead, set pretrained None.") from None
-    offer, own = student.start_from(name, weights), student.architecture
+    offer, own = student.start_from(name, weights, file_hash(weights.path), None), student.architecture
     larger = (release for release, given in ARCHITECTURES.items() if own and can_prune(given, own))
     other = next(larger, "to weights of this network")
     student.require(offer, f"Set pretrained {other}, or pretrained None to train from scratch.")
