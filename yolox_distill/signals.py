@@ -1,10 +1,11 @@
 """Turning SIGINT and SIGTERM into a request to stop after the step."""
 
-import os
 import signal
 import threading
 from types import FrameType
 from typing import Any
+
+from yolox_distill.progress import announce
 
 
 class StopRequest:
@@ -30,6 +31,5 @@ class StopRequest:
             raise KeyboardInterrupt
         self._interrupted |= number == signal.SIGINT
         self.signal_number = number
-        # Not through the logger, whose lock the interrupted code may hold.
         if self._announce:
-            os.write(2, b"\nFinishing the step and saving. Another Ctrl-C stops at once.\n")
+            announce("Finishing the step and saving. Another Ctrl-C stops at once.")

@@ -11,7 +11,7 @@ from loguru import logger
 from yolox_distill import __version__
 from yolox_distill.cli import inference, training
 from yolox_distill.cli.arguments import Parser
-from yolox_distill.cli.reporting import run_reporting_errors, set_up_console
+from yolox_distill.cli.reporting import console, run_reporting_errors
 from yolox_distill.cli.yolox_flags import add_yolox_flags
 from yolox_distill.errors import naming_the_users_line
 
@@ -40,11 +40,11 @@ def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> No
         argv, program = argv[1:], f"yolox-distill {command}"
     args = command_parser(command, program).parse_command(argv)
     args.argv = argv
-    set_up_console()
-    for note in args.notes:
-        logger.info(note)
     try:
-        sys.exit(run_reporting_errors(naming_the_users_line()(lambda: COMMANDS[command][1](args)), command))
+        with console():
+            for note in args.notes:
+                logger.info(note)
+            sys.exit(run_reporting_errors(naming_the_users_line()(lambda: COMMANDS[command][1](args)), command))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 

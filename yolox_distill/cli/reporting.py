@@ -7,17 +7,15 @@ import re
 import shlex
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 from loguru import logger
 
 from yolox_distill.cli.launcher import is_rank
 from yolox_distill.errors import Interrupted, ReportedElsewhere, UserError, batch_norm_failure, exhausted_memory
-from yolox_distill.text import console, printable
+from yolox_distill.progress import display
 
-_STYLES = {"WARNING": "yellow", "ERROR": "bold red", "SUCCESS": "green"}
-_LABELS = {"WARNING": "warning: ", "ERROR": "error: "}
 # The advice names only flags that the command has.
 _FOR_LESS_MEMORY = {
     **dict.fromkeys(("train", "doctor", "compare"), "Split the batch with --accumulate N, or lower -b or input_size."),
@@ -30,19 +28,13 @@ _TO_CONTINUE = {
 }
 
 
-def set_up_console() -> None:
-    """Sends log lines to the console, where characters that its encoding lacks are spelt out."""
+def console() -> AbstractContextManager[None]:
+    """Returns the context in which a command has the console. Characters that its encoding lacks are spelt out."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    speaks = not is_rank() or os.environ["RANK"] == "0"
-
-    def shown(record: Any) -> bool:
-        extra = record["extra"]
-        return not extra.get("file_only") and bool(speaks or extra.get("every_rank") or record["level"].name == "ERROR")
-
     logger.remove()
-    logger.add(_print, level="INFO", filter=shown)
+    return display(int(os.environ["RANK"]) if is_rank() else None)
 
 
 def run_reporting_errors(job: Callable[[], object], command: str = "train") -> int:
@@ -95,13 +87,6 @@ def explain(error: BaseException, command: str = "train") -> str | None:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
     return None
-
-
-def _print(message: Any) -> None:
-    record = message.record
-    level = record["level"].name
-    line = f"{record['time']:%H:%M:%S} {_LABELS.get(level, '')}{record['message']}"
-    console.print(printable(line), style=_STYLES.get(level))
 
 
 def _resume_command() -> str:

@@ -1,7 +1,6 @@
 """What `predict` and `label` share: a detector's pass over many images, and saving what it found as COCO JSON."""
 
 import json
-import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-import rich.progress
 from loguru import logger
 from numpy.typing import NDArray
 
@@ -21,15 +19,15 @@ from yolox_distill.data.images import UnreadableImage, read_image
 from yolox_distill.errors import UserError
 from yolox_distill.inference.detector import Detections, Detector
 from yolox_distill.inference.hub_detector import HubDetector
+from yolox_distill.progress import task
 from yolox_distill.signals import StopRequest
-from yolox_distill.text import console, table
+from yolox_distill.text import table
 
 Entry = dict[str, Any]
 Key = TypeVar("Key")
 Pixels = NDArray[Any]
 # To be closed, since it holds the signal handlers and the progress bar until then.
 Results = Generator[tuple[Key, Pixels, Detections], None, None]
-_SECONDS_BETWEEN_LINES = 30
 _LISTED_CLASSES = 20
 _PIXELS_IN_BATCH = 16_000_000  # eight frames of full HD
 
@@ -110,10 +108,8 @@ class DetectionPass:
         return self.over(self._readable(files), len(files))
 
     def over(self, images: Iterable[tuple[Key, Pixels]], total: int | None) -> Results[Key]:
-        done, last_line = 0, time.monotonic()
-        bar = rich.progress.Progress(console=console, transient=True, disable=not console.is_terminal)
-        task = bar.add_task("detecting", total=total)
-        with StopRequest(announce=False) as stop, bar:
+        done = 0
+        with StopRequest(announce=False) as stop, task("Detecting", total) as detecting:
             for batch in _batches(images, self.detector.batch_size):
                 if done and stop.signal_number:
                     self.signal_number = stop.signal_number
@@ -122,10 +118,7 @@ class DetectionPass:
                 found = self.detector([pixels for _, pixels in batch])
                 yield from ((key, pixels, one) for (key, pixels), one in zip(batch, found, strict=True))
                 done += len(batch)
-                bar.update(task, completed=done + len(self.unreadable))
-                if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                    last_line = time.monotonic()
-                    logger.info(f"{done} of {total} done" if total else f"{done} done")
+                detecting.advance(done + len(self.unreadable) - detecting.done)
 
     def save(self, findings: Sequence[Finding], path: Path, command: str) -> None:
         info = {
