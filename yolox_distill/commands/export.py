@@ -1,7 +1,7 @@
 """Writing a checkpoint's network as a file to deploy, which appears only once it has agreed with PyTorch."""
 
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -25,9 +25,9 @@ from yolox_distill.inference.layouts import ExportInfo, Layout, Suppression, rea
 from yolox_distill.inference.opening import Model
 from yolox_distill.inputs.calibration import refuse_int8_settings, trained_scheme
 from yolox_distill.inputs.datasets import DATA_SETTINGS
-from yolox_distill.inputs.evaluation import sample_of_data
+from yolox_distill.inputs.evaluation import Evaluation, prepare_evaluation, sample_of_data
 from yolox_distill.inputs.lineage import held_out_of
-from yolox_distill.inputs.networks import architecture_of, configured_model
+from yolox_distill.inputs.networks import CPU, architecture_of, configured_model
 from yolox_distill.models.network import describe
 from yolox_distill.quantisation.calibration import min_max_scheme
 from yolox_distill.quantisation.simulation import simulated
@@ -44,6 +44,8 @@ class ExportResult:
     int8_ap: float | None = None
     float_ms: float | None = None  # for one image in onnxruntime here, of a float file and of the int8 file
     int8_ms: float | None = None
+    # For a float file that a toolchain will quantise: a network that rounds as that is expected to
+    simulation: nn.Module | None = field(default=None, repr=False, compare=False)
 
 
 @naming_the_users_line()
@@ -63,17 +65,23 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
     with explaining_failure(output, remedy), replacing(output, keep_suffix=True) as draft:
         result = ExportResult(output, info.classes, size, _write_and_verify(chosen, source, info, draft))
         if options.runs_in_int8:
-            aps = int8_export.score_int8(model, source, draft, evaluator, config, data)
-            # Other targets have runtimes of their own, of which onnxruntime's time would say nothing.
-            times = int8_export.time_int8(source, info, draft) if target.name == "cpu" else (None, None)
-            result = ExportResult(output, info.classes, size, result.difference, *aps, *times)
-        if data and target.name == "rknn":
+            simulation = int8_export.toolchain_simulation(source, data)
+            aps = int8_export.score_int8(model, target, simulation or draft, evaluator, config, data)
+            times = int8_export.time_int8(source, info, draft) if target.runs_in_onnxruntime else (None, None)
+            result = ExportResult(output, info.classes, size, result.difference, *aps, *times, simulation)
+        if data and target.has_build_folder:
             rknn.write_build_folder(output, data.images)
     _announce(output, info, result.difference, source, has_graph=chosen.holds_graph)
-    if target.name == "rknn":
+    if target.has_build_folder:
         build = shlex.join(["python", str(rknn.script_path(output)), "rk3588"])
         logger.info(f"Where rknn-toolkit2 is installed, build the .rknn file for your chip, as in: {build}")
     return result
+
+
+def delivered_evaluation(result: ExportResult, config: RunConfig, split: str | None = None) -> Evaluation:
+    """Returns the evaluation of an export as its target will run it: the file, or else its simulation in int8."""
+    evaluation = prepare_evaluation(result.path, config, CPU, split)
+    return evaluation if result.simulation is None else replace(evaluation, network=result.simulation)
 
 
 def _refuse_mistakes(model: Model, output: Path, config: RunConfig, options: ExportOptions, chosen: Format) -> None:
@@ -95,7 +103,7 @@ def _refuse_mistakes(model: Model, output: Path, config: RunConfig, options: Exp
             )
     chosen.require()
     check_output(output, "an earlier export", chosen.is_export, options.overwrite)
-    if options.target == "rknn":
+    if TARGETS[options.target or "cpu"].has_build_folder:
         rknn.check_build_folder(output, options.overwrite)
 
 
@@ -133,7 +141,7 @@ def _source(
     layout: Layout = target.layout or ("decoded" if options.decode or options.with_nms else "raw")
     precision, held_out = "float16" if options.fp16 else "float32", held_out_of(model.checkpoint)
     info = ExportInfo(layout, size, spec.strides, spec.num_classes, classes, None, precision, held_out=held_out)
-    info = replace(info, colour_order=target.colour_order, dimensions="NHWC" if target.suffix == ".tflite" else "NCHW")
+    info = replace(info, colour_order=target.colour_order, dimensions=target.dimensions)
     architecture = None if chosen.holds_graph else architecture_of(model, config)
     description = ModelInfo(architecture, classes, model.recorded.input_size or size, size, held_out)
     opset = options.opset or NEWEST_OPSET

@@ -3,7 +3,6 @@
 import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from loguru import logger
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ from yolox_distill.exporting.costs import int8_latencies
 from yolox_distill.exporting.graph import Source
 from yolox_distill.exporting.targets import Target
 from yolox_distill.inference.layouts import ExportInfo
-from yolox_distill.inference.opening import Model, open_model
+from yolox_distill.inference.opening import Model, open_exported
 from yolox_distill.inputs.calibration import calibrated, calibration_images, check_target, trained_scheme
 from yolox_distill.inputs.datasets import DATA_SETTINGS, evaluator_for, names_data, open_data
 from yolox_distill.inputs.evaluation import prepare_evaluation
@@ -79,9 +78,16 @@ def scheme_for_export(model: Model, target: Target, data: ExportData | None) -> 
 def network_for_converter(model: Model, target: Target, images: Tensor) -> nn.Module:
     """Returns the float network to write for a target whose own converter quantises it. It may be inexact."""
     logger.info(f"Equalising on {len(images)} images")
-    if target.name == "hailo":  # Its compiler clips, and corrects biases, by itself.
+    if target.weight_rounding is None:
         return equalised(model.network, images)
-    return prepared(model.network, images, symmetric_weights=target.name != "rknn")
+    return prepared(model.network, images, symmetric_weights=target.weight_rounding == "symmetric")
+
+
+def toolchain_simulation(source: Source, data: ExportData | None) -> nn.Module | None:
+    """Returns a network that rounds as the target's toolchain is expected to, or None if the file is in int8 itself."""
+    if data is None or source.target.int8 != "toolchain":
+        return None
+    return simulated(source.network, min_max_scheme(source.network, data.images))
 
 
 def int8_evaluator(path: Path, model: Model, config: RunConfig, data: ExportData, *, legacy: bool) -> Evaluator | None:
@@ -99,7 +105,12 @@ def int8_evaluator(path: Path, model: Model, config: RunConfig, data: ExportData
 
 
 def score_int8(
-    model: Model, source: Source, file: Path, evaluator: Evaluator | None, config: RunConfig, data: ExportData | None
+    model: Model,
+    target: Target,
+    rounded: nn.Module | Path,
+    evaluator: Evaluator | None,
+    config: RunConfig,
+    data: ExportData | None,
 ) -> tuple[float, float] | tuple[None, None]:
     """Returns the AP of the float network and of its int8 file, or stops if that has lost too much of it.
 
@@ -113,12 +124,9 @@ def score_int8(
             "The file is not scored. That takes --data PATH, with images in which the network finds objects."
         )
         return None, None
-    target, max_loss, has_labels = source.target, config.int8_max_loss, data.unlabeled is None
-    rounded: Any
-    if target.int8 == "toolchain":
-        rounded, form = simulated(source.network, min_max_scheme(source.network, data.images)), "simulated int8"
-    else:
-        rounded, form = open_model(file, CPU).network, "int8"
+    max_loss, has_labels, form = config.int8_max_loss, data.unlabeled is None, "simulated int8"
+    if isinstance(rounded, Path):
+        rounded, form = open_exported(rounded, CPU), "int8"
         if nms := rounded.info.nms:  # Both get the file's thresholds.
             evaluator = replace(evaluator, confidence=nms.confidence, nms_iou=nms.iou)
     key, name = ("AP", "AP") if has_labels else ("AP50", "agreement with the float network")

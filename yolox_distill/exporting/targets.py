@@ -23,7 +23,15 @@ class Target:
     # With "toolchain", the file is float and the target's own converter quantises it.
     int8: Literal["optional", "always", "toolchain"] = "optional"
     symmetric: bool = False  # int8 activations have the zero point 0
+    # How the converter rounds a filter, which is then done beforehand. None where it corrects the errors by itself.
+    weight_rounding: Literal["symmetric", "asymmetric"] | None = None
+    has_build_folder: bool = False  # with calibration images, and a script for the toolchain
+    runs_in_onnxruntime: bool = False  # so that its time there means something
     activation: Literal["relu"] | None = None  # the one to train with
+
+    @property
+    def dimensions(self) -> Literal["NCHW", "NHWC"]:
+        return "NHWC" if self.suffix == ".tflite" else "NCHW"
 
     @property
     def quantises_by_converter(self) -> bool:
@@ -36,16 +44,25 @@ class Target:
         return f"yolox-distill train {shlex.join(words)}"
 
 
-_TFLITE = Target("tflite", ".tflite", "branches", batch_size=1, activation="relu")
+_TFLITE = Target("tflite", ".tflite", "branches", batch_size=1, weight_rounding="symmetric", activation="relu")
 _NPU = Target("hailo", layout="branches", batch_size=1, opset=11, int8="toolchain", activation="relu")
 TARGETS: dict[str, Target] = {
     target.name: target
     for target in (
-        Target("cpu", merged_stem=False),
+        Target("cpu", merged_stem=False, runs_in_onnxruntime=True),
         Target("openvino", activation="relu"),
         Target("tensorrt", opset=13, symmetric=True),
         # Rockchip's demos pass RGB from 0 to 255, and its own export of YOLOX pools by 3×3.
-        replace(_NPU, name="rknn", layout="levels", opset=12, colour_order="RGB", pool_size=3),
+        replace(
+            _NPU,
+            name="rknn",
+            layout="levels",
+            opset=12,
+            colour_order="RGB",
+            pool_size=3,
+            weight_rounding="asymmetric",
+            has_build_folder=True,
+        ),
         _NPU,
         _TFLITE,
         replace(_TFLITE, name="ethos-u", int8="always"),
