@@ -141,6 +141,9 @@ class DataSettings:
         identifies=False,
     )
     input_size: Size = setting((640, 640), "The training size", _ON_NETWORKS)
+    crop_size: Size | None = setting(
+        None, "Train on crops of this size, cut from images at `input_size`. Validation still sees whole images."
+    )
     multiscale_range: Whole = setting(5, "Every 10 steps, a new size within this many steps of 32 px")
     random_size: Heights | None = setting(
         None, "The lowest and highest height in units of 32 px, in place of `multiscale_range`"

@@ -121,7 +121,8 @@ def build_loader(run: Run) -> tuple[BatchLoader, Schedule]:
         own = data.hooks.own_loader
         schedule = _schedule(config, min(world.gather(len(own))))
         return OwnLoader(own, len(data.classes), seed, batch_sizes, schedule.mosaic_steps, device), schedule
-    augmenters = [Augmenter(source, augmentation(config)) for source in data.sources(sizes.batch_input_size(config))]
+    sources = data.sources(sizes.batch_input_size(config))
+    augmenters = [Augmenter(source, augmentation(config), sizes.batch_crop_size(config)) for source in sources]
     schedule = _schedule(config, steps_per_epoch(len(augmenters[0].source), config.batch_size))
     share = config.unlabeled_share if data.labelled else 1.0
     mix = _unlabeled_mix(config, augmenters[-1], share, schedule) if data.unlabeled else None

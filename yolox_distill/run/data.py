@@ -85,10 +85,11 @@ class RunData:
         return [name for name, count in zip(self.classes, counts, strict=True) if not count]
 
     def check_own_loader(self, config: RunConfig) -> None:
-        if self.has_own_loader and config.teacher_size:
+        if self.has_own_loader and (config.teacher_size or config.crop_size):
+            key = "teacher_size" if config.teacher_size else "crop_size"
             raise UserError(
-                "The Exp's own loader cannot build batches at teacher_size. Return the images from get_data() and "
-                "remove get_data_loader(), or leave teacher_size out."
+                f"The Exp's own loader cannot build batches at {key}. Return the images from get_data() and "
+                f"remove get_data_loader(), or leave {key} out."
             )
         if self.has_own_loader and self.unlabeled:
             raise UserError(

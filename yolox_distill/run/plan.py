@@ -113,8 +113,9 @@ class Plan:
         sizes = self.settings["input_size"], self.training_sizes[0], self.training_sizes[-1], self.settings["test_size"]
         own, least, most, test = ("{}x{}".format(*size or sizes[0]) for size in sizes)
         training, role = least if least == most else f"{least} to {most}", "student" if self.teacher else "network"
+        on_crops = " on crops" * bool(self.settings["crop_size"])
         return [
-            f"Sizes in px: input_size {own}, training at {training}, validating and exporting at {test}",
+            f"Sizes in px: input_size {own}, training{on_crops} at {training}, validating and exporting at {test}",
             f"The {role} starts {self.start}, with a peak learning rate of {self.learning_rate:g}",
             *[f"Distilling with {self.methods}"] * bool(self.methods.names),
         ]
@@ -158,7 +159,7 @@ def _upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a run's record in today's form. Nothing else knows how the records of earlier releases differ."""
     record = dict(record)
     known = {key: value for key, value in record["settings"].items() if key in SETTINGS}  # 0.2 had more for int8.
-    settings = record["settings"] = {"teacher_size": None} | known
+    settings = record["settings"] = {"teacher_size": None, "crop_size": None} | known
     if "start" not in record:
         # Release 0.1 knew neither pruning nor filter norms, never stopped distilling by itself, left the other sizes
         # alone when input_size changed, and had another fine_tune_lr_per_img in its starter files.

@@ -17,13 +17,28 @@ _MUCH_LARGER = 1.5
 
 
 def training_sizes(config: RunConfig) -> tuple[Size, ...]:
-    """Returns the sizes of multi-scale training: heights in steps of 32 px, at the input's aspect ratio."""
+    """Returns the sizes of multi-scale training: heights in steps of 32 px, at the input's aspect ratio.
+
+    Crops vary in scale as much as whole images would.
+    """
     rows, columns = (side // LARGEST_STRIDE for side in config.input_size)
     # YOLOX's ±5 steps would reach zero on a small input.
     reach = min(config.multiscale_range, (rows - 1) // 2)
     low, high = config.random_size or (rows - reach, rows + reach)
+    if config.crop_size:
+        low, high = (max(round(bound * config.crop_size[0] / config.input_size[0]), 1) for bound in (low, high))
+        rows, columns = (side // LARGEST_STRIDE for side in config.crop_size)
     cells = ((height, max(height * columns // rows, 1)) for height in range(low, high + 1))
     return tuple((LARGEST_STRIDE * height, LARGEST_STRIDE * width) for height, width in cells)
+
+
+def refuse_large_crops(config: RunConfig) -> None:
+    crop, size = config.crop_size, config.input_size
+    if crop and (crop[0] > size[0] or crop[1] > size[1]):
+        raise UserError(
+            f"crop_size {_typed(crop)} does not fit into input_size {_typed(size)}, the size of a whole image. "
+            "Lower it, raise input_size, or set crop_size None."
+        )
 
 
 def refuse_single_pixel_maps(config: RunConfig, images_at_once: int) -> None:
@@ -65,6 +80,12 @@ def with_teacher_size(
 def batch_input_size(config: RunConfig) -> Size:
     """Returns the size that the training images are fitted to."""
     return config.teacher_size or config.input_size
+
+
+def batch_crop_size(config: RunConfig) -> Size | None:
+    """Returns the size of the crops that are cut from those images, so that the student gets them at its own scale."""
+    crop, ratio = config.crop_size, batch_input_size(config)[0] / config.input_size[0]
+    return crop and (round(crop[0] * ratio), round(crop[1] * ratio))
 
 
 def downscaling(config: RunConfig) -> Downscaling | None:

@@ -98,7 +98,8 @@ def _pruned(run: Run, start: StartWeights, loader: BatchLoader) -> Checkpoint:
     assert given and own
     source, pruned = given.build(), replace(own, num_classes=given.num_classes).build()
     load_strictly(source, start.weights, "Start from a standard YOLOX.")
-    images = _augmented_images(loader, run.config.input_size, images_needed(run.config.input_size))
+    size = run.config.crop_size or run.config.input_size
+    images = _augmented_images(loader, size, images_needed(size))
     prune(source.to(device), pruned.to(device), images.to(device))
     logger.info(f"Pruned the network out of {given}, on {len(images)} images, in {time.monotonic() - began:.0f} s")
     return replace(start.weights, weights=pruned.state_dict())

@@ -9,10 +9,12 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from yolox_distill.data.loading.crops import LEAST_VISIBLE, Crops, clipped
 from yolox_distill.data.loading.source import PADDING, Image, ImageSource, Sample, Size, padded, resized
 
 Matrix = NDArray[Any]  # 3×3, on coordinates in which pixel (0, 0) spans 0 to 1
 Range = tuple[float, float]
+Source = ImageSource | Crops
 _HSV_SHIFTS = (5, 30, 30)
 _HUES = 180
 _MIN_SIDE = 1.0
@@ -30,13 +32,18 @@ def mirror(width: int) -> Matrix:
     return shift(width, 0) @ scaling(-1, 1)
 
 
-def warp_boxes(boxes: NDArray[Any], matrix: Matrix, size: Size) -> NDArray[Any]:
-    """Returns the upright boxes around the warped ones, clipped to `size`."""
+def warp_boxes(boxes: NDArray[Any], matrix: Matrix, size: Size, least_visible: float = 0.0) -> NDArray[Any]:
+    """Returns the upright boxes around the warped ones, `clipped` to `size`."""
     points = boxes[:, [0, 1, 2, 1, 0, 3, 2, 3]].reshape(-1, 4, 2) @ matrix[:2, :2].T + matrix[:2, 2]
-    return np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1).clip(0, size[::-1] * 2)
+    return clipped(np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1), size, least_visible)
 
 
-def mosaic(source: ImageSource, tiles: Sequence[int], centre: tuple[int, int], matrix: Matrix, size: Size) -> Sample:
+def _least_visible(source: Source) -> float:
+    """Returns the share of a box that must show. YOLOX keeps any sliver, but a crop's edges cut far more boxes."""
+    return LEAST_VISIBLE if isinstance(source, Crops) else 0.0
+
+
+def mosaic(source: Source, tiles: Sequence[int], centre: tuple[int, int], matrix: Matrix, size: Size) -> Sample:
     """Returns four images that meet at `centre` (x, y) of a canvas of twice the input size, warped by `matrix`.
 
     Only the part of the canvas that the warp shows is built, and tiles outside it are never decoded.
@@ -69,10 +76,11 @@ def mosaic(source: ImageSource, tiles: Sequence[int], centre: tuple[int, int], m
     on_centres = shift(-0.5, -0.5) @ matrix @ shift(left + 0.5, top + 0.5)
     warped = cv2.warpAffine(canvas, on_centres[:2], size[::-1], borderValue=(PADDING,) * 4)
     image = cv2.cvtColor(warped, cv2.COLOR_BGRA2BGR)
-    return Sample(image, warp_boxes(on_canvas[real], matrix, size), np.concatenate(labels)[real])
+    moved = warp_boxes(on_canvas[real], matrix, size, _least_visible(source))
+    return Sample(image, moved, np.concatenate(labels)[real])
 
 
-def mixup(sample: Sample, source: ImageSource, partner: int, matrix: Matrix) -> Sample:
+def mixup(sample: Sample, source: Source, partner: int, matrix: Matrix) -> Sample:
     """Returns an even blend of `sample` with one more image, letterboxed and placed on black by `matrix`.
 
     The matrix only scales, mirrors and shifts, so a resize of the part that shows does the work of a warp.
@@ -92,7 +100,7 @@ def mixup(sample: Sample, source: ImageSource, partner: int, matrix: Matrix) -> 
     boxes, labels = source.boxes(partner)
     return Sample(
         cv2.addWeighted(sample.image, 0.5, image, 0.5, 0, dst=image),
-        np.concatenate([sample.boxes, warp_boxes(boxes, matrix, size)]),
+        np.concatenate([sample.boxes, warp_boxes(boxes, matrix, size, _least_visible(source))]),
         np.concatenate([sample.labels, labels]),
     )
 
@@ -118,48 +126,52 @@ class Augmentation:
 
 
 class Augmenter:
-    """Makes augmented training samples from a source of images."""
+    """Makes augmented training samples from a source of images, or from crops of `crop_size` out of them."""
 
-    def __init__(self, source: ImageSource, settings: Augmentation) -> None:
+    def __init__(self, source: ImageSource, settings: Augmentation, crop_size: Size | None = None) -> None:
         self.source = source
         self.settings = settings
+        self.crop_size = crop_size
         table = source.annotations
         self._mixup_partners = np.unique(table.owners[~table.crowd]) if len(table.boxes) else np.arange(len(table))
 
     def sample(self, index: int, rng: np.random.Generator, size: Size, allow_mosaic: bool) -> Sample:
         """Returns image `index`, augmented, at `size`. The flip and the resize to that size cost no extra pass."""
-        height, width = self.source.input_size
+        source = Crops(self.source, self.crop_size, rng) if self.crop_size else self.source
+        height, width = source.input_size
         zoom = scaling(size[1] / width, size[0] / height)
         flip = rng.random() < self.settings.flip_prob
         if allow_mosaic and rng.random() < self.settings.mosaic_prob:
-            image, boxes, labels = self._composite(index, rng, size, mirror(size[1]) @ zoom if flip else zoom)
+            image, boxes, labels = self._composite(source, index, rng, size, mirror(size[1]) @ zoom if flip else zoom)
         else:
-            image, boxes, labels = self._single(index, rng, size, zoom, flip)
+            image, boxes, labels = self._single(source, index, rng, size, zoom, flip)
         large_enough = (boxes[:, 2:] - boxes[:, :2]).min(axis=1) > _MIN_SIDE
         return Sample(image, boxes[large_enough], labels[large_enough])
 
-    def _single(self, index: int, rng: np.random.Generator, size: Size, zoom: Matrix, flip: bool) -> Sample:
-        height, width = self.source.size(index)
+    def _single(
+        self, source: Source, index: int, rng: np.random.Generator, size: Size, zoom: Matrix, flip: bool
+    ) -> Sample:
+        height, width = source.size(index)
         shown = (max(round(height * zoom[1, 1]), 1), max(round(width * zoom[0, 0]), 1))
-        image = recoloured(resized(self.source.image(index), shown), self.settings.hsv_prob, rng)
-        boxes, labels = self.source.boxes(index)
+        image = recoloured(resized(source.image(index), shown), self.settings.hsv_prob, rng)
+        boxes, labels = source.boxes(index)
         if flip:
             image, zoom = cv2.flip(image, 1), mirror(shown[1]) @ zoom
         return Sample(padded(image, size), warp_boxes(boxes, zoom, size), labels)
 
-    def _composite(self, index: int, rng: np.random.Generator, size: Size, finish: Matrix) -> Sample:
-        height, width = self.source.input_size
+    def _composite(self, source: Source, index: int, rng: np.random.Generator, size: Size, finish: Matrix) -> Sample:
+        height, width = source.input_size
         tiles = [index, *rng.integers(len(self.source), size=3).tolist()]
         centre = (int(rng.uniform(0.5, 1.5) * width), int(rng.uniform(0.5, 1.5) * height))
-        sample = mosaic(self.source, tiles, centre, finish @ self._affine(rng), size)
+        sample = mosaic(source, tiles, centre, finish @ self._affine(rng, source.input_size), size)
         if rng.random() < self.settings.mixup_prob and len(self._mixup_partners):
             partner = int(rng.choice(self._mixup_partners))
-            sample = mixup(sample, self.source, partner, finish @ self._partner_placement(rng))
+            sample = mixup(sample, source, partner, finish @ self._partner_placement(rng, source.input_size))
         return sample._replace(image=recoloured(sample.image, self.settings.hsv_prob, rng))
 
-    def _affine(self, rng: np.random.Generator) -> Matrix:
+    def _affine(self, rng: np.random.Generator, input_size: Size) -> Matrix:
         """Returns a random warp: rotation and scale about the origin, then shear, then a shift."""
-        settings, (height, width) = self.settings, self.source.input_size
+        settings, (height, width) = self.settings, input_size
         angle, scale = math.radians(rng.uniform(*settings.degrees)), rng.uniform(*settings.mosaic_scale)
         cos, sin = scale * math.cos(angle), scale * math.sin(angle)
         lean_x, lean_y = np.tan(np.radians(rng.uniform(*settings.shear, size=2)))
@@ -168,9 +180,9 @@ class Augmenter:
         shear = np.array([[1, lean_x, 0], [lean_y, 1, 0], [0, 0, 1]])
         return shift(move_x * width, move_y * height) @ shear @ rotation
 
-    def _partner_placement(self, rng: np.random.Generator) -> Matrix:
+    def _partner_placement(self, rng: np.random.Generator, input_size: Size) -> Matrix:
         """Returns the warp of mixup's second image: flipped half the time, scaled, and cropped to the input size."""
-        height, width = self.source.input_size
+        height, width = input_size
         scale = rng.uniform(*self.settings.mixup_scale)
         crop_x, crop_y = rng.random(2) * max(scale - 1, 0)
         placement = shift(-crop_x * width, -crop_y * height) @ scaling(scale, scale)
