@@ -16,7 +16,6 @@ from filelock import FileLock
 from loguru import logger
 from measuring import DEVICE, REPOSITORY, assets
 
-from yolox_distill.commands.comparison import mean_and_spread
 from yolox_distill.commands.train import TrainResult, train
 from yolox_distill.config.options import TrainOptions, is_hub_name
 from yolox_distill.distill.methods import METHODS
@@ -24,9 +23,10 @@ from yolox_distill.exp import get_exp
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.inputs.evaluation import prepare_evaluation
 from yolox_distill.precision import Precision
-from yolox_distill.run.trials import Trials
 from yolox_distill.text import table
 from yolox_distill.training.folder import RunFolder
+from yolox_distill.trials.comparison import mean_and_spread
+from yolox_distill.trials.runs import Trials
 
 _COCO, _RESCALED, _BCCD_TEACHER = "yolox_nano_coco.pth", "yolox_nano_coco_rescaled.pth", "bccd_nano_best_ckpt.pth"
 

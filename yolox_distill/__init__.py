@@ -31,12 +31,12 @@ __all__ = [
 
 if TYPE_CHECKING:
     from yolox_distill.api import compare, evaluate, export, train
-    from yolox_distill.commands.comparison import Comparison
     from yolox_distill.commands.export import ExportResult
     from yolox_distill.commands.train import TrainResult
     from yolox_distill.evaluators.scores import Scores
     from yolox_distill.exp import Exp
     from yolox_distill.inference.detector import Detections, Detector
+    from yolox_distill.trials.comparison import Comparison
 else:
     _HOMES = {"Detections": "inference.detector", "Detector": "inference.detector"}
 

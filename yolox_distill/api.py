@@ -18,7 +18,6 @@ from yolox_distill.commands import compare as comparing
 from yolox_distill.commands import evaluate as evaluating
 from yolox_distill.commands import export as exporting
 from yolox_distill.commands import train as training
-from yolox_distill.commands.comparison import Comparison
 from yolox_distill.commands.export import ExportResult
 from yolox_distill.commands.settling import settle
 from yolox_distill.commands.train import TrainResult
@@ -39,6 +38,7 @@ from yolox_distill.exp import Exp, get_exp
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
+from yolox_distill.trials.comparison import Comparison
 
 Options = TypeVar("Options")
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -12,8 +12,6 @@ from yolox_distill.cli import launcher
 from yolox_distill.cli.ranks import joined
 from yolox_distill.cli.reporting import explain
 from yolox_distill.commands.check_data import check_dataset
-from yolox_distill.commands.comparison import ModelScores
-from yolox_distill.commands.frontier import Frontier, Point
 from yolox_distill.commands.profile import largest_within
 from yolox_distill.config.options import TrainOptions
 from yolox_distill.config.settings import SETTINGS
@@ -23,6 +21,8 @@ from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.run import int8
 from yolox_distill.run.build import build_loader, build_loop, build_model, build_trainer
 from yolox_distill.run.planning import plan_run
+from yolox_distill.trials.comparison import ModelScores
+from yolox_distill.trials.frontier import Frontier, Point
 
 # Parts that are tested by themselves, on figures or faults that no command could be made to produce.
 __all__ = ["Frontier", "ModelScores", "Point", "check_dataset", "explain", "joined", "largest_within", "launcher"]

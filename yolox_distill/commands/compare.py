@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from loguru import logger
 
-from yolox_distill.commands.comparison import Comparison, ModelScores, draw_curves, read_curve
-from yolox_distill.commands.frontier import Frontier, Point
 from yolox_distill.commands.train import TrainResult, train
 from yolox_distill.config.options import CompareOptions, TimingOptions
 from yolox_distill.data.draft import split_called
@@ -27,8 +25,10 @@ from yolox_distill.inputs.networks import configured_model
 from yolox_distill.inputs.teachers import has_teacher, open_teachers
 from yolox_distill.precision import Precision
 from yolox_distill.run.data import RunData
-from yolox_distill.run.trials import Trials
 from yolox_distill.training.folder import RunFolder
+from yolox_distill.trials.comparison import Comparison, ModelScores, draw_curves, read_curve
+from yolox_distill.trials.frontier import Frontier, Point
+from yolox_distill.trials.runs import Trials
 
 
 def compare(

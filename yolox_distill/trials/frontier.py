@@ -9,9 +9,9 @@ from typing import Any, Literal
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from yolox_distill.commands.comparison import Comparison, mean_and_spread
 from yolox_distill.evaluators.plots import save_figure
 from yolox_distill.text import table
+from yolox_distill.trials.comparison import Comparison, mean_and_spread
 
 _STYLES = {"distilled": ("C0", "o"), "alone": ("C1", "s"), "teacher": ("black", "^")}
 
