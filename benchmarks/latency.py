@@ -11,9 +11,8 @@ import torch
 from measuring import assets, hardware, in_turns, repeated
 
 import yolox_distill as yd
-from yolox_distill.exporting import openvino
-from yolox_distill.inference.opening import open_exported
-from yolox_distill.precision import Precision
+from yolox_distill.exporting.latency import open_in_runtime
+from yolox_distill.exporting.targets import TARGETS
 from yolox_distill.text import table
 
 # By runtime: its target, the ending of its file, and its package
@@ -53,10 +52,8 @@ def main() -> None:
             file = args.output / f"{target}_{form.replace(' ', '_')}{ending}"
             if not file.exists():
                 yd.export(checkpoint, file, target=target, batch_size=1, **keywords)
-            model = open_exported(file, Precision.choose("cpu"), threads=args.threads)
+            model = open_in_runtime(file, TARGETS[target], args.threads)
             size, run = model.info.size, model.blank_pass()[0]
-            if target == "openvino":
-                run = openvino.blank_pass(file, size, 1, args.threads)
             jobs[f"{runtime} {form}"] = repeated(run, PASSES)
     seconds = in_turns(jobs, ROUNDS)
     rows = [

@@ -22,7 +22,7 @@ from yolox_distill.exporting.graph import Source
 from yolox_distill.exporting.onnx import add_nms, require_onnx, write_onnx
 from yolox_distill.exporting.targets import TARGETS, Target
 from yolox_distill.exporting.verifying import drawn_images
-from yolox_distill.inference.exported import ExportedModel, thread_count
+from yolox_distill.inference.exported import ExportedModel
 from yolox_distill.inference.layouts import ExportInfo
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.inference.opening import open_exported
@@ -108,9 +108,7 @@ def file_costs(path: Path, size: Size | None, device: torch.device, threads: int
         found = vela.estimate(path)
         return costs(found.latency_ms, f"Vela's estimate for {found.system}", found.cycles, found.cpu_operators)
     if target.name == "openvino":
-        images = opened.blank_pass()[1]
-        latency = _median_ms(openvino.blank_pass(path, size, images, threads)) / images
-        return costs(latency, f"OpenVINO, CPU, {thread_count(threads)}")
+        opened = openvino.OpenVinoModel(path, Precision(device), size, threads=threads)
     return costs(file_latency_ms(opened), opened.runtime)
 
 
@@ -137,6 +135,13 @@ def _tflite_convolutions(path: Path) -> Iterator[tuple[int, int, int]]:
     for operator in tflite.operators(model, tflite.CONVOLUTIONS):
         _, rows, columns, filters = tensors[operator.outputs[0]].shape
         yield math.prod(tensors[operator.inputs[1]].shape), filters, rows * columns
+
+
+def network_gflops(network: nn.Module, size: Size) -> float:
+    """Returns the billions of operations for one image, two for each multiply-add."""
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        network(torch.zeros(1, 3, *size))
+    return counter.get_total_flops() / 1e9
 
 
 def parameter_count(network: nn.Module) -> int:

@@ -1,14 +1,16 @@
 """Running an ONNX file in OpenVINO on the CPU, to time it."""
 
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-import numpy as np
+from numpy.typing import NDArray
 
-from yolox_distill.data.loading.source import PADDING, Size
+from yolox_distill.data.loading.source import Size
 from yolox_distill.errors import UserError, require
+from yolox_distill.inference.exported import thread_count
+from yolox_distill.inference.onnx_model import OnnxModel
 
 _TELEMETRY = "openvino_telemetry"
 
@@ -25,17 +27,32 @@ def require_openvino() -> ModuleType:
             del sys.modules[_TELEMETRY]
 
 
-def blank_pass(path: Path, size: Size, batch_size: int, threads: int) -> Callable[[], object]:
-    """Returns a call that runs the file on blank images, in the file's own precision."""
-    core, shape = require_openvino().Core(), (batch_size, 3, *size)
-    # Left alone, it would run a float32 file in bfloat16 on a CPU that has it.
-    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
-    try:
-        model = core.read_model(path)
-        model.reshape(list(shape))
-        request = core.compile_model(model, "CPU", settings).create_infer_request()
-    except RuntimeError as error:
-        reason = str(error).strip().rpartition("\n")[2].rstrip(".")
-        raise UserError(f"OpenVINO cannot run {path}: {reason}. Export it with --target openvino.") from error
-    images = np.full(shape, PADDING, model.input().get_element_type().to_dtype())
-    return lambda: request.infer(images, share_inputs=True, share_outputs=True)
+class OpenVinoModel(OnnxModel):
+    """An ONNX file that onnxruntime has read and checked, and that OpenVINO then runs in the file's own precision."""
+
+    def _open(self, size: Size | None) -> None:
+        super()._open(size)
+        self._session = _Session(self.path, (self._fixed_batch or 1, 3, *self.info.size), self._threads)
+
+    @property
+    def runtime(self) -> str:
+        return f"OpenVINO, CPU, {thread_count(self._threads)}"
+
+
+class _Session:
+    """A compiled file, which is called as a session of onnxruntime is."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...], threads: int) -> None:
+        core = require_openvino().Core()
+        # Left alone, it would run a float32 file in bfloat16 on a CPU that has it.
+        settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+        try:
+            model = core.read_model(path)
+            model.reshape(list(shape))
+            self._request = core.compile_model(model, "CPU", settings).create_infer_request()
+        except RuntimeError as error:
+            reason = str(error).strip().rpartition("\n")[2].rstrip(".")
+            raise UserError(f"OpenVINO cannot run {path}: {reason}. Export it with --target openvino.") from error
+
+    def run(self, _: None, inputs: dict[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        return list(self._request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple())
