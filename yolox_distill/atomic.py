@@ -45,7 +45,7 @@ def output_folder(named: Path | None, default: Path, overwrite: bool) -> Iterato
         return
     with explaining_failure(default, "Name another folder with --output."):
         default.parent.mkdir(parents=True, exist_ok=True)
-        for folder in _numbered(default, default.name, ""):
+        for folder in numbered_folders(default):
             with suppress(FileExistsError):
                 folder.mkdir()
                 break
@@ -54,6 +54,11 @@ def output_folder(named: Path | None, default: Path, overwrite: bool) -> Iterato
     finally:
         with suppress(OSError):
             folder.rmdir()
+
+
+def numbered_folders(default: Path) -> Iterator[Path]:
+    """Yields `default`, default-2, default-3 and so on."""
+    return _numbered(default, default.name, "")
 
 
 def _numbered(first: Path, stem: str, suffix: str) -> Iterator[Path]:

@@ -29,6 +29,10 @@ class Interrupted(Exception):
         return self.message
 
 
+class Paused(Exception):
+    """The caller has stopped the run at the end of an epoch, to resume it otherwise. It was saved first."""
+
+
 class ReportedElsewhere(Exception):
     """Another process of the run has told the user what went wrong."""
 

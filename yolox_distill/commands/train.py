@@ -1,6 +1,6 @@
 """Training a student, with or without a teacher, and checking a run without training it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,9 +42,12 @@ class TrainResult:
     start: str = "from scratch"  # or, say, "from yolox-nano" or "pruned from teacher.pth"
     methods: tuple[str, ...] = ()  # the distillation methods that ran
     stopped_distilling: int | None = None  # the epoch after which they stopped, the teacher being overtaken
+    epochs: int = 0  # that it ran, which are fewer than max_epoch where its patience ran out
 
 
-def train(config: RunConfig, options: TrainOptions, world: World = ALONE) -> TrainResult:
+def train(
+    config: RunConfig, options: TrainOptions, world: World = ALONE, goes_on: Callable[[float], bool] | None = None
+) -> TrainResult:
     """Plans, builds and runs a training. Nothing is written until every check has passed."""
     config = int8.settle(config, options)
     folder = config.run_folder
@@ -74,7 +77,7 @@ def train(config: RunConfig, options: TrainOptions, world: World = ALONE) -> Tra
         schedule, batch_size, figure = loop.schedule, run.config.batch_size, run.data.figure_name
         logger.info(f"{schedule.epochs} epochs, {schedule.steps} steps of {batch_size} images, into {folder.path}")
         pictures = _pictures(run) if world.is_main else None
-        progress = loop.run(Monitor(schedule, batch_size, trackers, world.is_main, figure, pictures))
+        progress = loop.run(Monitor(schedule, batch_size, trackers, world.is_main, figure, pictures), goes_on)
         best = (progress.best_ap or 0.0) if len(run.evaluator.annotations.boxes) else None
         beside = "" if plan.teacher_ap is None else f" (the teacher: {100 * plan.teacher_ap:.2f})"
         logger.success(
@@ -94,6 +97,7 @@ def train(config: RunConfig, options: TrainOptions, world: World = ALONE) -> Tra
         str(plan.start),
         plan.methods.names,
         schedule.epoch_of(progress.overtook_at) if progress.overtook_at and plan.stops_when_overtaken else None,
+        schedule.epoch_of(progress.step),
     )
 
 

@@ -115,6 +115,34 @@ class CompareOptions(TrainOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AutoOptions:
+    budget: Budget | None = flag(None, "what an image may cost: 15 or 15ms, 320px, or 0.5gflops (default: no limit)")
+    target: TargetName = flag("cpu", "where the model will run (default: cpu, which is onnxruntime)")
+    teacher: Path | None = flag(None, "a detector that you have trained on these classes", path="weights")
+    time: float = flag(30.0, "the minutes that the whole command may take (default: 30)")
+    threads: int = flag(1, "the runtime's threads on the device (default: 1)")
+    device: str | None = flag(None, "where to train: cpu, cuda or cuda:N (default: one GPU if there is one)")
+    fp16: bool = flag(False, "train in float16")
+    bf16: bool = flag(False, "train in bfloat16")
+
+    def __post_init__(self) -> None:
+        if not 0 < self.time < float("inf"):
+            raise UserError(f"--time is a number of minutes above 0, not {self.time:g}.")
+
+    @property
+    def delivery(self) -> Target:
+        """The target, with int8 wherever its maker's converter gives that."""
+        target = TARGETS[self.target]
+        is_open = target.quantises_by_converter and target.int8 == "optional"
+        return replace(target, int8="always") if is_open else target
+
+    def for_training(self) -> TrainOptions:
+        """Returns the options of a run without a teacher, which validates as if it had the user's."""
+        withheld = (str(self.teacher),) if self.teacher else ()
+        return TrainOptions(device=self.device, fp16=self.fp16, bf16=self.bf16, withheld_teachers=withheld)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScoringOptions(OutputOptions, ModelOptions):
     split: str | None = flag(None, "train, val or test (default: val, else test, else what training holds out)")
 

@@ -123,6 +123,9 @@ class DataSettings:
     use_crowds: bool = setting(
         False, "Read boxes that are marked as crowds, as CVAT marks masks, as ordinary ones", _WITH_DATA
     )
+    split_val: bool = setting(
+        False, "Where there is no test split, validate on every second val image, and keep the others for the verdict"
+    )
     use_sample_data: bool = setting(
         False, "With no dataset named, run on the generated sample", _WITH_DATA, identifies=False
     )

@@ -36,6 +36,7 @@ class RunData:
     unlabeled: Annotations | None
     val: Annotations  # without a dataset, some of the unlabelled images
     record: Mapping[str, Any]  # the fields of the plan that say which images these are
+    test: Annotations | None = None  # the labelled images that choose nothing
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -145,7 +146,16 @@ def open_run_data(
             learnt.append(without_leaks(Images.of(table), signed, "unlabelled"))
     record = lineage.record(learnt, val, dataset, as_released)
     logger.info(dataset.summary())
-    return RunData(dataset, learnt[-1].table if folder else None, val.table, record), config
+    untouched = dataset.partition.test if {"train", "test"} <= set(dataset.split_names) else None
+    chooses, test = _halves(val.table) if config.split_val and not untouched else (val.table, None)
+    unlabeled = learnt[-1].table if folder else None
+    return RunData(dataset, unlabeled, chooses, record, untouched.table if untouched else test), config
+
+
+def _halves(val: Annotations) -> tuple[Annotations, Annotations | None]:
+    """Returns every second image and the others, or all and None if a half would have no box."""
+    first, second = (val.select(range(start, len(val), 2)) for start in (0, 1))
+    return (first, second) if first.learnt.any() and second.learnt.any() else (val, None)
 
 
 def _with_class_count(config: RunConfig, classes: tuple[str, ...], owner: str) -> RunConfig:

@@ -12,7 +12,7 @@ from yolox_distill.distill.methods import LAD
 # The methods for a teacher that knows the student's classes, and those for any other.
 DefaultRecipe = tuple[tuple[str, ...], tuple[str, ...]]
 
-_NEED_A_TEACHER = ("distill", "teacher", "lad", "unlabeled")
+NEED_A_TEACHER = ("distill", "teacher", "lad", "unlabeled")
 _MEANT_TO_CHANGE = ("max_epoch", "patience", "eval_interval")
 
 
@@ -126,7 +126,7 @@ class Plan:
             key: value
             for key, value in self.settings.items()
             if SETTINGS[key].identifies
-            and (self.teacher or key == "teacher_size" or not key.startswith(_NEED_A_TEACHER))
+            and (self.teacher or key == "teacher_size" or not key.startswith(NEED_A_TEACHER))
             and (self.int8 or not key.startswith("int8_"))
         }
         plain = ("accumulate", "precision", "ranks", "legacy_teacher", "stops_when_overtaken", "train_data", "val_data")

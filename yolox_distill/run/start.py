@@ -33,6 +33,10 @@ _LEAST_SHARE_LOADED = 0.5  # of a custom network, whose own layers may start afr
 _BOTTLENECK = re.compile(r"\.m\.\d+\.")
 
 
+class Misfit(UserError):
+    """The weights that are asked for cannot be this network's start."""
+
+
 @dataclass(frozen=True)
 class StartWeights:
     """A start with its tensors."""
@@ -89,7 +93,7 @@ class Student:
     def require(self, offer: StartWeights, remedy: str) -> None:
         if misfit := self.misfit(offer):
             own, given = (f" ({shape})" if shape else "" for shape in (self.architecture, offer.architecture))
-            raise UserError(f"The network{own} cannot start from {offer.start.name}{given}: {misfit}. {remedy}")
+            raise Misfit(f"The network{own} cannot start from {offer.start.name}{given}: {misfit}. {remedy}")
 
 
 def choose_start(

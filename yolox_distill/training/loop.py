@@ -14,7 +14,7 @@ from torch import nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo, save_checkpoint
 from yolox_distill.data.loading.loader import BatchLoader
-from yolox_distill.errors import Interrupted, UserError
+from yolox_distill.errors import Interrupted, Paused, UserError
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.models.filter_scale import within_half_range
 from yolox_distill.signals import StopRequest
@@ -102,7 +102,8 @@ class TrainingLoop:
         self._meter.load_state_dict(state["meter"])
         self.progress = Progress(**state["progress"])
 
-    def run(self, monitor: Monitor) -> Progress:
+    def run(self, monitor: Monitor, goes_on: Callable[[float], bool] | None = None) -> Progress:
+        """Trains to the end. `goes_on` is told the epochs done, at the start and after each, and may pause the run."""
         progress = self.progress
         progress.out_of_patience = self._out_of_patience()
         steps = range(progress.step, progress.step if progress.out_of_patience else self.schedule.steps)
@@ -118,6 +119,10 @@ class TrainingLoop:
             if not self.world.gather(self.folder.latest.exists())[0]:
                 self._save_latest()
             for step in steps:
+                is_due = step == steps.start or step % self.schedule.steps_per_epoch == 0
+                if goes_on and is_due and not goes_on(step / self.schedule.steps_per_epoch):
+                    self._save_latest()
+                    raise Paused(f"The run is paused after step {step}, to go on with another length.")
                 if step == self.schedule.mosaic_steps:
                     logger.info("Closing phase: no mosaic or mixup from here on, and the L1 term joins the loss")
                 batch = monitor.next_batch(batches)

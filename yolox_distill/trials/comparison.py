@@ -20,6 +20,7 @@ _BASES = {
     "test": "The verdict is on {} test images, which chose nothing.",
     "val": "The verdict is on the {} val images that chose the checkpoints, and not on a test split, so each AP is "
     "a little high. An untouched test split gives the true figure.",
+    "half of val": "The verdict is on {} val images that were kept back, and chose nothing.",
     "train": "The verdict is on the {} training images, so it says nothing about new ones.",
 }
 
@@ -105,8 +106,7 @@ class Comparison:
         return [f"{self.titles()[recipe]}: {self.gain(recipe).verdict()}" for recipe in self.distilled]
 
     def basis(self) -> str:
-        """Returns a sentence that says which images the verdicts rest on, and so how far they can be trusted."""
-        return _BASES[self.split].format(self.images)
+        return basis(self.split, self.images)
 
     def _runs(self) -> str:
         """Returns a table of every run, with its own AP and time."""
@@ -149,6 +149,11 @@ class Comparison:
             "parameters": {name: one.parameters for name, one in everyone.items()},
             "latency_ms": {name: one.latency_ms for name, one in everyone.items()},
         }
+
+
+def basis(split: str, images: int) -> str:
+    """Returns a sentence that says which images a verdict rests on, and so how far it can be trusted."""
+    return _BASES[split].format(images)
 
 
 def mean_and_spread(fractions: Sequence[float], sign: str = "") -> str:

@@ -12,7 +12,13 @@ from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.config.options import TrainOptions
 from yolox_distill.config.settings import Settings
 from yolox_distill.data.loading.source import Size
+from yolox_distill.data.draft import split_called
+from yolox_distill.data.table import Annotations
+from yolox_distill.errors import UserError
+from yolox_distill.run.data import RunData
+from yolox_distill.run.start import Misfit
 from yolox_distill.distributed import ALONE, World
+from yolox_distill.evaluators.scores import NEAR_ZERO_AP
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.run.digest import inputs_digest
@@ -35,16 +41,21 @@ class Trials:
         self._options = replace(options, resume=False, allow_changes=False)
         self._teacher_hashes: set[str] = set()  # of the files of teachers that know the classes
         self._teacher_size: Size | None = None
+        self._may_start_from_teacher = False
         self._inputs: dict[bool, str] = {}  # by whether the run is a baseline
 
     def begin(self, recipe: str | None, seed: int) -> Run:
         """Returns the first run, planned, and settles what the others share with it."""
-        run = self._planned(self._config_of(recipe, seed), self._options)
+        run = _planned(self._config_of(recipe, seed), self._options, self._world)
         self._teacher_size = run.config.teacher_size
         members = zip(self._options.teachers, run.teacher.members if run.teacher else (), strict=False)
         self._teacher_hashes = {
             file_hash(Path(name)) for name, member in members if member.knows_every_class and Path(name).is_file()
         }
+        # -c and `pretrained None` choose the start, and a teacher near zero is never one.
+        start_is_open = not self._options.checkpoint and bool(run.config.pretrained)
+        is_good = bool(self._teacher_hashes) and (run.plan.teacher_ap or 0) >= NEAR_ZERO_AP
+        self._may_start_from_teacher = start_is_open and is_good and self._world.size == 1
         if self._options.checkpoint and run.data.labelled:
             self.alone(seed)  # The baseline may need `pretrained`, whose faults must show before any training.
         return run
@@ -52,7 +63,7 @@ class Trials:
     def distilled(self, recipe: str | None, seed: int) -> Trial:
         """Returns the run with `recipe` as `distill`, or with the Exp's own if that is None."""
         config, title = self._config_of(recipe, seed), re.sub(r"[^\w.=]+", "+", recipe or "distilled")[:80]
-        return self._trial(config, self._planned(config, self._options), title)
+        return self._trial(config, _planned(config, self._options, self._world), title)
 
     def alone(self, seed: int) -> Trial:
         """Returns the baseline's run. It is not pruned from a teacher, even where -c or `pretrained` names one."""
@@ -60,11 +71,19 @@ class Trials:
         if self._teacher_size:  # The same batches, shrunk alike.
             config = config.replaced(teacher_size=self._teacher_size)
         options = replace(given, teacher=None, teacher_exp=None, withheld_teachers=tuple(given.teachers))
-        run = self._planned(config, replace(options, legacy=given.legacy and bool(given.checkpoint)))
+        run = _planned(config, replace(options, legacy=given.legacy and bool(given.checkpoint)), self._world)
         while run.plan.start.kind == "pruned" and run.plan.start.sha256 in self._teacher_hashes:
             config = config if run.options.checkpoint else config.replaced(pretrained=None)
-            run = self._planned(config, replace(options, checkpoint=None, legacy=False))
+            run = _planned(config, replace(options, checkpoint=None, legacy=False), self._world)
         return self._trial(config, run, "alone")
+
+    def from_teacher(self, seed: int) -> Trial | None:
+        """Returns the run that only starts from the teacher's weights, or None where there is no such run."""
+        config = self._config_of(None, seed)
+        if self._teacher_size:
+            config = config.replaced(teacher_size=self._teacher_size)
+        run = teacher_as_start(config, self._options, self._world) if self._may_start_from_teacher else None
+        return run and self._trial(config, run, "from_teacher")
 
     def _trial(self, config: RunConfig, run: Run, title: str) -> Trial:
         if run.options.is_baseline not in self._inputs:
@@ -81,7 +100,37 @@ class Trials:
         named = {"distill": recipe} if recipe else {}
         return self._config.with_overrides({"seed": seed, "output_dir": self._folder, **named})
 
-    def _planned(self, config: RunConfig, options: TrainOptions) -> Run:
-        """Returns a planned run without showing its log, since the run itself will say the same."""
-        with logger.contextualize(file_only=True), random_state_kept(options.precision().device):
-            return plan_run(config, options, self._world)
+
+def teacher_as_start(config: RunConfig, options: TrainOptions, world: World = ALONE) -> Run | None:
+    """Returns the planned run that fine-tunes the teacher's weights without distilling, or None if they do not fit."""
+    if len(options.teachers) != 1 or not Path(options.teachers[0]).is_file():
+        return None
+    untaught = replace(options, teacher=None, teacher_exp=None, withheld_teachers=tuple(options.teachers))
+    try:
+        return _planned(config, replace(untaught, checkpoint=Path(options.teachers[0])), world)
+    except Misfit:
+        return None
+
+
+def verdict_images(data: RunData, named: str | None) -> tuple[str, Annotations]:
+    """Returns the split that runs are scored on, and those of its images that none of them has learnt from."""
+    dataset = data.labelled
+    assert dataset
+    split = split_called(named) if named else "test" if data.test else "val"
+    if split == "val":
+        return split, data.val
+    if split == "test" and data.test:
+        return split if "test" in dataset.split_names else "half of val", data.test
+    table = dataset.split(named or "")
+    if split == "test":
+        raise UserError(
+            "No test image is left to score: each is a val image, or one that the teacher or the start was trained on. "
+            "Give the test split other images, or leave --split out."
+        )
+    return "train", table
+
+
+def _planned(config: RunConfig, options: TrainOptions, world: World) -> Run:
+    """Returns a planned run without showing its log, since the run itself will say the same."""
+    with logger.contextualize(file_only=True), random_state_kept(options.precision().device):
+        return plan_run(config, options, world)
