@@ -38,6 +38,7 @@ from yolox_distill.exp import Exp, get_exp
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
+from yolox_distill.progress import display_unless_configured
 from yolox_distill.trials.comparison import Comparison
 
 Options = TypeVar("Options")
@@ -129,7 +130,7 @@ def _as_guest(device: str | None) -> Iterator[None]:
     current = torch.cuda.device(chosen if chosen.type == "cuda" else -1)  # -1 leaves CUDA alone
     try:
         # Many notebooks switch gradients off once, at the top.
-        with random_state_kept(chosen), current, torch.enable_grad():
+        with display_unless_configured(), random_state_kept(chosen), current, torch.enable_grad():
             yield
     finally:
         np.random.set_state(numpy_state)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from loguru import logger
 from rich.console import Console, Group, RenderableType
@@ -21,6 +21,9 @@ from rich.table import Table
 from rich.text import Text
 
 from yolox_distill.text import duration, one_line, printable
+
+if TYPE_CHECKING:
+    from loguru import Logger
 
 Item = TypeVar("Item")
 
@@ -86,13 +89,18 @@ def track(iterable: Iterable[Item], description: str, total: float | None = None
             running.advance()
 
 
+def briefly(text: str) -> "Logger":
+    """Returns a logger whose line goes to train_log.txt and `doctor`, while the console shows `text` in its place."""
+    return logger.bind(brief=text)
+
+
 def quiet() -> AbstractContextManager[Any]:
     """Returns a context in which info lines go to log files only. Tasks still show, and each warning does once."""
     return logger.contextualize(quiet=True)
 
 
 def detailed() -> AbstractContextManager[Any]:
-    """Returns a context in which the console also shows the lines of `details`."""
+    """Returns a context in which the console also shows the lines of `details`, and those of `briefly` in full."""
     return logger.contextualize(detailed=True)
 
 
@@ -102,6 +110,19 @@ def announce(line: str) -> None:
         _display.announced.append(line)
     else:
         os.write(2, f"\n{line}\n".encode())
+
+
+@contextmanager
+def room_for_a_bar() -> Iterator[bool]:
+    """Erases the live display while a library draws a bar of its own. Gives whether the console can show one."""
+    shown_in = _display
+    if shown_in:
+        shown_in.erase()
+    try:
+        yield not shown_in or shown_in.is_terminal
+    finally:
+        if shown_in:
+            shown_in.draw()
 
 
 @contextmanager
@@ -142,10 +163,10 @@ class _Display:
         self._speaks, self._process = not rank, os.getpid()
         # A notebook gives the commands of its cells a terminal that cannot move the cursor.
         is_own = rank is None and "JPY_PARENT_PID" not in os.environ
-        self._is_terminal = is_own and _is_terminal(sys.stderr) and os.environ.get("TERM") not in ("dumb", "unknown")
+        self.is_terminal = is_own and _is_terminal(sys.stderr) and os.environ.get("TERM") not in ("dumb", "unknown")
         self._console = Console(
-            stderr=True,
-            force_terminal=self._is_terminal,
+            file=sys.stderr,  # as it is now, since a job may redirect it to silence a library
+            force_terminal=self.is_terminal,
             force_jupyter=False,
             markup=False,
             highlight=False,
@@ -169,16 +190,16 @@ class _Display:
         return bool(self._speaks or extra.get("every_rank"))
 
     def log(self, message: Any) -> None:
-        level, text = message.record["level"].name, message.record["message"]
+        level, text, extra = message.record["level"].name, message.record["message"], message.record["extra"]
         if level == "WARNING":
             self._warned.add(text)
+        text = text if extra.get("detailed") else extra.get("brief", text)
         self._print(f"{_LABELS.get(level, '')}{text}", _STYLES.get(level))
 
     def add(self, running: Task) -> None:
         with _drawing:
             self._tasks.append(running)
-            if self._is_terminal and not self.live and os.getpid() == self._process:
-                self._start()
+            self.draw()
 
     def remove(self, running: Task) -> None:
         with _drawing:
@@ -190,7 +211,7 @@ class _Display:
         """Prints a plain line about the running tasks, if there is no live display and the last line is old."""
         now, (shortest, longest) = time.monotonic(), _SECONDS_BETWEEN_LINES
         is_due = now - self._last_line >= min(max((now - self._began) / 5, shortest), longest)
-        if is_due and self._tasks and self._speaks and not self._is_terminal:
+        if is_due and self._tasks and self._speaks and not self.is_terminal:
             parts = (f"{one.description}: {one.status()}{one.text and ' | '}{one.text}" for one in self._tasks)
             self._print(one_line(" > ".join(parts)))
 
@@ -202,7 +223,10 @@ class _Display:
                 live.stop()
                 self._print_announced()
 
-    def _start(self) -> None:
+    def draw(self) -> None:
+        """Starts the live display, if there is a terminal for it and something to show."""
+        if self.live or not (self.is_terminal and self._tasks and os.getpid() == self._process):
+            return
         _draw_nothing_while_forking()
         self._erased = threading.Event()
         self.live = Live(
@@ -238,7 +262,7 @@ class _Display:
 
     def _print(self, text: str, style: str | None = None) -> None:
         self._last_line = time.monotonic()
-        line = text if self._is_terminal else f"{time.strftime('%H:%M:%S')} {text}"
+        line = text if self.is_terminal else f"{time.strftime('%H:%M:%S')} {text}"
         with _drawing:
             self._console.print(printable(line), style=style, soft_wrap=True)
 

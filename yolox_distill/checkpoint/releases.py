@@ -16,6 +16,7 @@ from yolox_distill.checkpoint.files import read_file
 from yolox_distill.data.classes import COCO_CLASSES
 from yolox_distill.errors import UserError
 from yolox_distill.models.network import Architecture
+from yolox_distill.progress import room_for_a_bar
 from yolox_distill.release_names import named_release, remedy_for_missing
 
 RELEASES_URL = "https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0"
@@ -88,7 +89,8 @@ def _download(release: str, file: Path) -> None:
     with replacing(file) as draft:
         try:
             socket.setdefaulttimeout(_SILENCE_SECONDS)  # torch sets none, and a firewall may drop without refusing.
-            torch.hub.download_url_to_file(url, str(draft), hash_prefix=SHA256.get(release))
+            with room_for_a_bar() as shows_bar:
+                torch.hub.download_url_to_file(url, str(draft), hash_prefix=SHA256.get(release), progress=shows_bar)
             contents = read_file(draft)  # Without a hash, torch keeps half a file or a proxy's web page.
         except (OSError, HTTPException, ValueError) as error:
             raise failure(error) from error

@@ -29,6 +29,7 @@ from yolox_distill.inputs.evaluation import Evaluation, prepare_evaluation, samp
 from yolox_distill.inputs.lineage import held_out_of
 from yolox_distill.inputs.networks import CPU, architecture_of, configured_model
 from yolox_distill.models.network import describe
+from yolox_distill.progress import task
 from yolox_distill.quantisation.calibration import min_max_scheme
 from yolox_distill.quantisation.simulation import simulated
 from yolox_distill.structures import network_input
@@ -62,7 +63,7 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
     info = _with_nms(source.info, options) if options.with_nms else source.info
     logger.info(f"Exporting {path} at {size[0]}x{size[1]} px, in {info.precision}")
     remedy = "Make room or fix the folder. Nothing was replaced."
-    with explaining_failure(output, remedy), replacing(output, keep_suffix=True) as draft:
+    with task("Exporting"), explaining_failure(output, remedy), replacing(output, keep_suffix=True) as draft:
         result = ExportResult(output, info.classes, size, _write_and_verify(chosen, source, info, draft))
         if options.runs_in_int8:
             simulation = int8_export.toolchain_simulation(source, data)

@@ -11,6 +11,7 @@ from yolox_distill.data.formats.tree import Tree
 from yolox_distill.data.images import UnreadableImage, read_header
 from yolox_distill.data.table import Annotations, TextColumn
 from yolox_distill.errors import UserError
+from yolox_distill.progress import track
 
 # An empty file in each folder that `predict` has filled.
 PREDICTIONS_MARK = ".yolox_distill_predictions"
@@ -36,7 +37,9 @@ def read_unlabeled(folder: Path, classes: Sequence[str]) -> Annotations:
     """Returns the readable images under `folder`, as a table without boxes."""
     paths = image_files(folder.expanduser().absolute())
     with ThreadPoolExecutor() as pool:
-        headers = dict(zip(paths, pool.map(_size_or_fault, paths), strict=True))
+        headers = dict(
+            zip(paths, track(pool.map(_size_or_fault, paths), "Reading the images", len(paths)), strict=True)
+        )
     sizes = {path: size for path, size in headers.items() if isinstance(size, tuple)}
     faults = [fault for fault in headers.values() if isinstance(fault, str)]
     if len(faults) > len(sizes):

@@ -21,6 +21,7 @@ from yolox_distill.evaluators.metrics import coco_scores, detection_cap, voc_sco
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.inference.detections import DetectionTable, Predict, detect_batch
 from yolox_distill.precision import Precision
+from yolox_distill.progress import track
 
 ReadImage = Callable[[str, Size], Image]
 REFERENCE_SCORE = 0.3
@@ -102,7 +103,7 @@ class Evaluator:
         firsts = range(0, len(self.annotations), self.batch_size)[world.rank :: world.size]
         found, faults, overflows = [np.zeros((0, 7))], [], 0
         with closing(load_in_order(self, firsts, self.workers, precision.device.type == "cuda")) as batches:
-            for first, batch in zip(firsts, batches, strict=True):
+            for first, batch in zip(track(firsts, "Scoring"), batches, strict=True):
                 detected = detect_batch(
                     predict, batch.images, batch.sizes, precision, self.confidence, self.nms_iou, labels=self.labels
                 )

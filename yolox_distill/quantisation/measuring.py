@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from yolox_distill.errors import UserError
+from yolox_distill.progress import track
 from yolox_distill.quantisation.dataflow import Site
 from yolox_distill.structures import Predictions, network_input
 
@@ -87,7 +88,7 @@ def observed_ranges(network: nn.Module, sites: Iterable[Site], images: Tensor) -
         seen[site].append(torch.stack([values.amin(0), values.mean(0), values.amax(0)]))
 
     with observing(network, sites, visit):
-        for image in images.split(1):
+        for image in track(images.split(1), "Calibrating: the layers' ranges"):
             network(network_input(image))
 
     def summed_up(rows: list[Tensor]) -> ChannelRanges:
@@ -102,7 +103,7 @@ def observed_ranges(network: nn.Module, sites: Iterable[Site], images: Tensor) -
 def backward_passes(network: nn.Module, sites: Iterable[Site], images: Tensor) -> Iterator[tuple[list[Sample], Tensor]]:
     """Yields for each image the samples of the sites, in the order in which they ran, and the anchors' scores."""
     random, seen = torch.Generator().manual_seed(0), list[tuple[Site, Tensor]]()
-    for image in images.split(1):
+    for image in track(images.split(1), "Calibrating: the layers' sensitivity"):
         seen.clear()
         with torch.enable_grad(), observing(network, sites, lambda site, tensor: seen.append((site, tensor))):
             values, scores = _detections(network(network_input(image).requires_grad_()))

@@ -12,6 +12,7 @@ from loguru import logger
 
 from yolox_distill.atomic import cache_folder, new_folder
 from yolox_distill.errors import UserError
+from yolox_distill.progress import track
 
 MAX_ZIP_RATIO = 200  # unpacked bytes per packed byte, for archives that unpack to over a gigabyte
 _UTF8_FLAG = 0x800
@@ -55,7 +56,7 @@ def _extract(archive: zipfile.ZipFile, path: Path, target: Path) -> None:
 
     logger.info("Unpacking {} into {}", path, target)
     with new_folder(target) as draft:
-        archive.extractall(draft, archive.infolist())
+        archive.extractall(draft, track(archive.infolist(), "Unpacking"))
 
 
 def _portable_name(member: zipfile.ZipInfo, path: Path) -> str:

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from yolox_distill.data.images import UnreadableImage
 from yolox_distill.distributed import World, free_memory, usable_cores
 from yolox_distill.errors import UserError
+from yolox_distill.progress import details, track
 
 # The share of what is free that a cache may take when it was asked for, and when it was not.
 _IF_ASKED, _IF_UNASKED = 0.8, 0.25
@@ -84,7 +85,7 @@ def filled_cache(
     cache, is_first = ImageCache(sizes), world.rank == sharers[0]
     fits = is_first and _fits(cache.bytes * math.ceil(world.local_size / len(sharers)), file, asked)
     if fits:
-        logger.info(
+        details.info(
             f"Caching {len(sizes)} images {'on disk' if file else 'in memory'} ({cache.bytes / 1e6:,.0f} MB)"
             + ("" if asked else "; --cache off does without")
         )
@@ -99,7 +100,8 @@ def filled_cache(
         if path and not is_first:
             cache.attach(path)
         with ThreadPoolExecutor(max(usable_cores() // world.local_size, 1)) as pool:
-            list(pool.map(store, range(sharers.index(world.rank), len(sizes), len(sharers))))
+            own = range(sharers.index(world.rank), len(sizes), len(sharers))
+            list(track(pool.map(store, own), "Caching the images", len(own)))
     world.gather(None)
     return cache if fits else None
 

@@ -13,7 +13,6 @@ from typing import Any, Protocol
 
 import cv2
 import torch
-from loguru import logger
 from torch.utils.data import DataLoader
 
 from yolox_distill.data.images import UnreadableImage
@@ -21,6 +20,7 @@ from yolox_distill.data.loading.batches import DamagedImages, TrainBatches
 from yolox_distill.data.loading.source import fingerprint
 from yolox_distill.distributed import ALONE, World, free_memory, usable_cores
 from yolox_distill.errors import UserError
+from yolox_distill.progress import details
 from yolox_distill.structures import Batch
 
 _SHARED_MEMORY = Path("/dev/shm")
@@ -134,7 +134,7 @@ class TrainLoader:
         batch_bytes = batches.batch_size // world.size * height * width * 3
         if workers is None:
             workers = choose_workers(world.local_size, batch_bytes)
-            logger.info(f"Loader workers for each device: {workers}; data_num_workers sets another number")
+            details.info(f"Loader workers for each device: {workers}; data_num_workers sets another number")
         check_shared_memory(workers * world.local_size, batch_bytes)
         self.batches = batches
         self.workers = workers

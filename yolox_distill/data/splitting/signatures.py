@@ -19,6 +19,7 @@ from yolox_distill.atomic import cache_folder
 from yolox_distill.data.images import UnreadableImage, read_image
 from yolox_distill.distributed import usable_cores
 from yolox_distill.errors import UserError
+from yolox_distill.progress import task
 
 Pixels = NDArray[np.uint8]
 ReadPixels = Callable[[str], Pixels]
@@ -121,14 +122,22 @@ def _thumbnail(pixels: Pixels) -> Any:
 def cached_results(name: str, keys: Sequence[bytes], compute: Callable[[int], bytes]) -> Iterator[bytes]:
     """Yields `compute(index)` for each key, from the cache file of this name where it has that key."""
     threads = min(_THREADS, usable_cores())
-    with closing(_open(cache_folder() / f"{name}.sqlite")) as database, ThreadPoolExecutor(threads) as pool:
+    with (
+        closing(_open(cache_folder() / f"{name}.sqlite")) as database,
+        ThreadPoolExecutor(threads) as pool,
+        task("Looking for copies among the images", len(keys)) as looking,
+    ):
         for first in range(0, len(keys), _AT_ONCE):
             chunk, known = keys[first : first + _AT_ONCE], dict[bytes, bytes]()
             with suppress(sqlite3.Error):  # A damaged or full cache costs time, and changes no result.
                 query = f"SELECT key, value FROM results WHERE key IN ({','.join('?' * len(chunk))})"
                 known |= database.execute(query, chunk)
             missing = {key: index for index, key in enumerate(chunk, first) if key not in known}
-            new = dict(zip(missing, pool.map(compute, missing.values()), strict=True))
+            new = {}
+            for key, value in zip(missing, pool.map(compute, missing.values()), strict=True):
+                new[key] = value
+                looking.advance()
+            looking.advance(len(chunk) - len(new))
             with suppress(sqlite3.Error), database:
                 database.executemany("INSERT OR REPLACE INTO results VALUES (?, ?)", new.items())
             yield from map((known | new).__getitem__, chunk)

@@ -14,6 +14,7 @@ from yolox_distill.models.blocks import BaseConv, DWConv, scaled_depth, scaled_w
 from yolox_distill.models.network import Architecture, to_channels_last
 from yolox_distill.models.pruning.fitting import fit_dense, fit_depthwise, sample_targets
 from yolox_distill.models.pruning.survey import Survey, is_depthwise, last_block
+from yolox_distill.progress import task
 from yolox_distill.structures import network_input
 
 _PIXELS = 2**23  # of all images together: enough positions to solve the layers at stride 32
@@ -64,10 +65,11 @@ def prune(source: nn.Module, student: nn.Module, images: Tensor) -> None:
             fit_depthwise(layer, original, survey.choose_channels(survey.producers[original], inputs.shape[1]), inputs)
         else:
             fit_dense(layer, original, kept[original], inputs, positions, targets[original])
+        solving.advance()
 
     # Each layer is solved just before it runs, from the input that the layers before it really give. So it makes up
     # for their errors, and never needs to know which input channel is which.
-    with ExitStack() as hooks:
+    with ExitStack() as hooks, task("Pruning: fitting the layers", len(originals)) as solving:
         for layer in originals:
             hooks.enter_context(layer.register_forward_pre_hook(fit))
         student(network_input(images))

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from yolox_distill.models.blocks import BaseConv, folded_weights
 from yolox_distill.models.pruning.survey import is_depthwise, watching
+from yolox_distill.progress import track
 from yolox_distill.structures import Predictions, network_input
 
 _POSITIONS = 16384  # in each regression
@@ -30,7 +31,7 @@ def sample_targets(
         maps[before_activation[module]] = output if channels is None else output[:, channels]
 
     first = 0
-    for batch in batches:
+    for batch in track(batches, "Pruning: running the trained network"):
         with watching(before_activation, keep):
             predictions = source(network_input(batch))
         picks = {}
