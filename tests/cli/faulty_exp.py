@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from yolox_distill import progress
 from yolox_distill.data.loading.batches import TrainBatches
 from yolox_distill.exp import Exp as BaseExp
 from yolox_distill.training.trainer import Trainer
@@ -24,6 +25,7 @@ class Exp(BaseExp):
 
     def get_optimizer(self, batch_size):
         multiprocessing.set_start_method(self.start_method, force=True)
+        progress._SECONDS_BETWEEN_LINES = (0, 0)  # Tests wait for those lines.
         if self.fault == "loader":
             build = TrainBatches.build
             TrainBatches.build = lambda batches, step, size: (

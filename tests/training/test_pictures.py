@@ -93,7 +93,7 @@ def test_trackers_get_a_bounded_number_of_pictures_and_the_last(tmp_path):
             return tmp_path
 
     tracker = Counting()
-    monitor = Monitor(Schedule(), 4, [tracker], show_bar=False, pictures=Drawn())
+    monitor = Monitor(Schedule(), 4, [tracker], pictures=Drawn())
     for step in range(1, 301):
         monitor.show_validation(step, None)
     assert tracker.steps == [1, *range(6, 301, 6)]
@@ -102,7 +102,7 @@ def test_trackers_get_a_bounded_number_of_pictures_and_the_last(tmp_path):
 def test_a_picture_that_cannot_be_saved_warns_once_and_stops_nothing(evaluator, tmp_path, logged):
     (tmp_path / "taken").touch()
     pictures = Pictures(tmp_path / "taken", evaluator, Precision(CPU))
-    monitor = Monitor(Schedule(), 4, [Counting()], show_bar=False, pictures=pictures)
+    monitor = Monitor(Schedule(), 4, [Counting()], pictures=pictures)
     monitor.show_first_batch(random_batch())
     monitor.show_validation(3, seeing(9))
     assert sum("goes on without pictures" in line for line in logged) == 1

@@ -37,6 +37,12 @@ def console() -> AbstractContextManager[None]:
     return display(int(os.environ["RANK"]) if is_rank() else None)
 
 
+def suggest(*words: object) -> None:
+    """Ends a job by showing the command that most often follows it."""
+    sys.stdout.flush()  # Where both streams go to one file, the job's results come first.
+    logger.info(f"Next: yolox-distill {shlex.join(map(str, words))}")
+
+
 def run_reporting_errors(job: Callable[[], object], command: str = "train") -> int:
     """Runs `job` for `command`, and returns the exit status. An unexplained exception keeps its traceback."""
     try:

@@ -12,14 +12,16 @@ from loguru import logger
 
 from yolox_distill.cli import arguments, launcher
 from yolox_distill.cli.arguments import config_from, existing_path, output_file, positive_int
-from yolox_distill.cli.reporting import explain
+from yolox_distill.cli.reporting import explain, suggest
 from yolox_distill.commands.new import write_starter
 from yolox_distill.config.options import CompareOptions, OutputOptions, TimingOptions, TrainOptions
 from yolox_distill.errors import UserError
+from yolox_distill.exporting.targets import TARGETS
 from yolox_distill.text import printable
 
 if TYPE_CHECKING:
     from yolox_distill.distributed import World
+    from yolox_distill.exp.run_config import RunConfig
 
 Options = TypeVar("Options", bound=TrainOptions)
 
@@ -32,9 +34,21 @@ def train(args: argparse.Namespace) -> None:
     def job(options: TrainOptions, world: "World") -> None:
         from yolox_distill.commands.train import train
 
-        train(config_from(args, needs_exp=not options.int8), options, world)
+        config = config_from(args, needs_exp=not options.int8)
+        suggest("export", "-c", train(config, options, world).best_checkpoint, *_export_flags(args, config, options))
 
     _on_every_rank(args, TrainOptions, job)
+
+
+def _export_flags(args: argparse.Namespace, config: "RunConfig", options: TrainOptions) -> list[object]:
+    """Returns what `export` needs beside the checkpoint, to write the file that this run was trained for."""
+    target = TARGETS[options.target or "cpu"]
+    flags: list[object] = ["--target", target.name] if options.target else []
+    flags += ["--int8"] if options.int8 and target.int8 == "optional" else []
+    needs_data = options.int8 or target.int8 != "optional"
+    if args.exp_file and (config.has_own("get_model") or (needs_data and not config.data_dir)):
+        flags += ["-f", args.exp_file]
+    return flags + (["--data", config.data_dir] if needs_data and config.data_dir else [])
 
 
 def doctor(args: argparse.Namespace) -> None:
@@ -43,6 +57,7 @@ def doctor(args: argparse.Namespace) -> None:
 
         doctor(config_from(args, needs_exp=not options.int8), options, world)
         logger.success("Ready to train. Nothing was changed.")
+        suggest("train", *args.argv)
 
     _on_every_rank(args, TrainOptions, job)
 

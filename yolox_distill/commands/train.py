@@ -10,20 +10,25 @@ from loguru import logger
 from yolox_distill.config.options import TrainOptions
 from yolox_distill.data.loading.loader import BatchLoader
 from yolox_distill.distributed import ALONE, World
-from yolox_distill.evaluators.scores import percent
+from yolox_distill.evaluators.scores import Scores, percent
 from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.exporting.costs import parameter_count
 from yolox_distill.precision.islands import random_state_kept
+from yolox_distill.progress import briefly, detailed, details, task
 from yolox_distill.run import int8
 from yolox_distill.run.build import build_loop
 from yolox_distill.run.planning import Run, plan_run
 from yolox_distill.run.resume import continues_in
+from yolox_distill.text import duration, one_line
 from yolox_distill.training.compiling import compiled
 from yolox_distill.training.folder import RunLog
-from yolox_distill.training.loop import TrainingLoop
+from yolox_distill.training.loop import Progress, TrainingLoop
 from yolox_distill.training.monitor import Monitor
 from yolox_distill.training.pictures import Pictures
 from yolox_distill.training.preflight import Preflight
 from yolox_distill.training.trackers import Tracker, open_trackers
+
+_NAMED_CLASSES = 4
 
 
 @dataclass(frozen=True)
@@ -53,14 +58,14 @@ def train(config: RunConfig, options: TrainOptions, world: World = ALONE) -> Tra
         log = stack.enter_context(RunLog())
         if world.is_main:
             stack.enter_context(folder.locked())
-        run = plan_run(config, options, world)
-        plan, (loop, _) = run.plan, _checked_loop(run)
+        run, loop, _ = _checked_run(config, options, world)
+        plan = run.plan
 
         trackers: list[Tracker] = []
         if world.is_main:
             folder.open(resume=continues_in(folder, run.resumed))
             log.open(folder.log)
-            logger.bind(file_only=True).info(f"Settings: {plan.settings}")
+            details.info(f"Settings: {plan.settings}")
             step, uploads = loop.progress.step, options.upload_pictures
             trackers = stack.enter_context(open_trackers(options.tracker, folder, step, plan.settings, uploads))
         world.gather(None)  # The others wait for the folder.
@@ -72,14 +77,14 @@ def train(config: RunConfig, options: TrainOptions, world: World = ALONE) -> Tra
             stack.enter_context(_cached_images(run, loop.loader))
 
         schedule, batch_size, figure = loop.schedule, run.config.batch_size, run.data.figure_name
-        logger.info(f"{schedule.epochs} epochs, {schedule.steps} steps of {batch_size} images, into {folder.path}")
-        pictures = _pictures(run) if world.is_main else None
-        progress = loop.run(Monitor(schedule, batch_size, trackers, world.is_main, figure, pictures))
-        best = (progress.best_ap or 0.0) if len(run.evaluator.annotations.boxes) else None
-        beside = "" if plan.teacher_ap is None else f" (the teacher: {100 * plan.teacher_ap:.2f})"
-        logger.success(
-            f"Training is done. Best {figure} {percent(best)}{beside}, in epoch {progress.best_epoch}: {folder.best}"
+        briefly(f"Training {schedule.epochs} epochs in {run.precision}, into {folder.path}").info(
+            f"{schedule.epochs} epochs, {schedule.steps} steps of {batch_size} images, into {folder.path}"
         )
+        pictures = _pictures(run) if world.is_main else None
+        monitor = Monitor(schedule, batch_size, trackers, figure, pictures, plan.teacher_ap)
+        progress = loop.run(monitor)
+        best = (progress.best_ap or 0.0) if len(run.evaluator.annotations.boxes) else None
+        _log_outcome(run, progress, best, monitor.best_scores)
     is_ap = run.data.dataset is not None
     return TrainResult(
         folder.path,
@@ -99,17 +104,45 @@ def train(config: RunConfig, options: TrainOptions, world: World = ALONE) -> Tra
 
 def doctor(config: RunConfig, options: TrainOptions, world: World = ALONE) -> Preflight:
     """Does all that `train` does before its first step, and returns the check's result. No run folder is touched."""
-    with random_state_kept(options.precision().device):
-        return _checked_loop(plan_run(int8.settle(config, options), options, world))[1]
+    with detailed(), random_state_kept(options.precision().device):
+        return _checked_run(int8.settle(config, options), options, world)[2]
 
 
-def _checked_loop(run: Run) -> tuple[TrainingLoop, Preflight]:
-    for line in run.plan.summary():
-        logger.info(line)
+def _checked_run(config: RunConfig, options: TrainOptions, world: World) -> tuple[Run, TrainingLoop, Preflight]:
+    with task("Reading the data and the networks"):
+        run = plan_run(config, options, world)
+    briefly(_short_plan(run)).info("\n".join(run.plan.summary()))
     if not continues_in(run.config.run_folder, run.resumed):
         run.config.run_folder.check_replaceable()
-    run.evaluator.check_images(run.world)
-    return build_loop(run)
+    with task("Preparing and checking the first step"):
+        run.evaluator.check_images(world)
+        return run, *build_loop(run)
+
+
+def _short_plan(run: Run) -> str:
+    plan, (height, width) = run.plan, run.config.eval_size
+    network = f"{parameter_count(run.student) / 1e6:.2f} M parameters at {height}x{width} px"
+    if plan.teacher:
+        is_taught = plan.methods.names or plan.methods.uses_pseudo_labels
+        return f"Student: {network}, {'distilled, ' if is_taught else ''}starting {plan.start}"
+    return f"Network: {network}, starting {plan.start}"
+
+
+def _log_outcome(run: Run, progress: Progress, best: float | None, scores: Scores | None) -> None:
+    """Says how well the run did, and what it made."""
+    figure, folder, teacher_ap = run.data.figure_name, run.config.run_folder, run.plan.teacher_ap
+    beside = "" if teacher_ap is None else f" (the teacher: {percent(teacher_ap)})"
+    logger.success(
+        f"Training is done. Best {figure} {percent(best)}{beside}, in epoch {progress.best_epoch}. "
+        f"It took {duration(progress.seconds)}."
+    )
+    aps = {name: row["AP"] for name, row in (scores.per_class if scores else {}).items() if row["AP"] is not None}
+    lines = {"Model": str(folder.best), "Log": str(folder.log)}
+    if len(aps) > 1:
+        named = sorted(aps, key=aps.__getitem__)[:_NAMED_CLASSES]
+        title = "Classes" if len(named) == len(aps) else "Weakest"
+        lines = {title: ", ".join(f"{name} {percent(aps[name])}" for name in named)} | lines
+    logger.info("\n".join(f"  {title + ':':9}{one_line(text)}" for title, text in lines.items()))
 
 
 @contextmanager

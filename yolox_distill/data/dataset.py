@@ -1,6 +1,7 @@
 """A dataset on disk: its classes, its splits, and which of them training and evaluation use."""
 
 import copy
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -236,6 +237,15 @@ class Dataset:
         counts = text.table(["", *tables], shown)
         notes = (text.one_line(f"{scope}: {note}") for scope, note in self.notes())
         return "\n".join([text.one_line(heading), counts, *notes])
+
+    def short_summary(self) -> str:
+        """Returns a line that counts the classes and images, and one for each kind of note, over all splits."""
+        images = ", ".join(f"{len(table):,} {split}" for split, table in self.tables().items())
+        merged = Notes()
+        for _, note in self.notes():
+            merged.add(note.what, note.example.removeprefix(f"{self.root}{os.sep}"), note.count)
+        heading = f"Dataset {self.root}: {len(self.classes)} classes, {images} images"
+        return "\n".join(map(text.one_line, [heading, *(f"  {note}" for note in merged)]))
 
     @cached_property
     def _scored_split(self) -> str | None:

@@ -16,6 +16,7 @@ from yolox_distill.errors import UserError
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.exporting.targets import TARGETS, Target
 from yolox_distill.inputs.datasets import augmentation, training_images
+from yolox_distill.progress import details
 from yolox_distill.quantisation.calibration import CALIBRATION_IMAGES, calibrate
 from yolox_distill.quantisation.scheme import Scheme
 
@@ -43,7 +44,7 @@ def calibration_images(config: RunConfig, table: Annotations, dataset: Dataset |
 
 
 def calibrated(network: nn.Module, images: Tensor, target: Target) -> Scheme:
-    logger.info(f"Equalising and calibrating on {len(images)} images")
+    details.info(f"Equalising and calibrating on {len(images)} images")
     scheme = calibrate(network, images, symmetric=target.symmetric)
     logger.info(str(scheme))
     return scheme

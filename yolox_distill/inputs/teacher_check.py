@@ -20,6 +20,7 @@ from yolox_distill.inputs.class_order import ClassProbe
 from yolox_distill.inputs.teachers import TeacherSource, in_orders
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
+from yolox_distill.progress import briefly
 from yolox_distill.text import listed
 
 _FINDS_NOTHING = (
@@ -146,7 +147,8 @@ def _score(member: Teacher, title: str, evaluator: Evaluator, precision: Precisi
         labels = np.array(member.labels)[found.labels]
         detections = replace(found, labels=labels)[labels >= 0]
     scores = evaluator.score(detections)
-    logger.info(f"{title} on {len(truth)} validation images: {scores.headline}\n{scores.class_table()}")
+    headline = f"{title} on {len(truth)} validation images: {scores.headline}"
+    briefly(headline).info(f"{headline}\n{scores.class_table()}")
 
     # At IoU 0.5, since a useful teacher of tiny objects can have a very low AP.
     of_known = (scores.per_class[name]["AP50"] for name in compress(truth.classes, member.known_classes))

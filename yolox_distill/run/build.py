@@ -20,6 +20,7 @@ from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.inputs.calibration import SCHEME_KEY
 from yolox_distill.inputs.datasets import augmentation, worker_count
 from yolox_distill.precision import Precision
+from yolox_distill.progress import details
 from yolox_distill.run import resume, sizes, weights
 from yolox_distill.run.methods import planned_losses
 from yolox_distill.run.planning import Run
@@ -50,7 +51,7 @@ def build_loop(run: Run) -> tuple[TrainingLoop, Preflight]:
         # Only a GPU's memory is tight enough to be worth those backward passes.
         measures_shares=on_gpu and bool(model.distils and config.distill_share_interval),
     )
-    logger.info(f"The check before the first step passed\n{checked.report()}")
+    details.info(f"The check before the first step passed\n{checked.report()}")
     # After the check, so that the EMA's copy has the same islands.
     trainer = build_trainer(run, model, checked.loss_scale)
     settings = LoopSettings(
@@ -140,7 +141,7 @@ def build_loader(run: Run) -> tuple[BatchLoader, Schedule]:
 def _schedule(config: RunConfig, steps_per_epoch: int) -> Schedule:
     warmup, closing = fit_phases(config.max_epoch, config.warmup_epochs, config.no_aug_epochs)
     if (warmup, closing) != (config.warmup_epochs, config.no_aug_epochs):
-        logger.info(
+        details.info(
             f"For a run of {config.max_epoch} epochs, warm-up shrinks from {config.warmup_epochs:g} to {warmup:.2g} "
             f"epochs and the closing phase from {config.no_aug_epochs} to {closing}"
         )

@@ -24,6 +24,7 @@ from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.inputs.datasets import names_data, open_data, training_images
 from yolox_distill.inputs.lineage import Lineage, trained_weights
 from yolox_distill.inputs.teachers import TeacherSource, taught_classes, under_class_map
+from yolox_distill.progress import briefly
 from yolox_distill.run.plan import Plan
 from yolox_distill.text import listed
 
@@ -144,7 +145,7 @@ def open_run_data(
             signed = {split: dataset.images_of(one) for split, one in scored.items()}
             learnt.append(without_leaks(Images.of(table), signed, "unlabelled"))
     record = lineage.record(learnt, val, dataset, as_released)
-    logger.info(dataset.summary())
+    briefly(dataset.short_summary()).info(dataset.summary())
     return RunData(dataset, learnt[-1].table if folder else None, val.table, record), config
 
 

@@ -35,6 +35,7 @@ from yolox_distill.inputs.teachers import (
 )
 from yolox_distill.models.network import describe
 from yolox_distill.precision import Precision
+from yolox_distill.progress import details
 from yolox_distill.run import int8, methods, resume, sizes
 from yolox_distill.run.data import RunData, open_run_data
 from yolox_distill.run.plan import Methods, Plan, Start
@@ -75,7 +76,7 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
     config = with_activation(_with_seed_and_kept_settings(config, saved, world), options)
     precision.activate()
     ranks = f", on {world.size} ranks" * (world.size > 1)
-    logger.info(f"Training in {precision}, with seed {config.seed}{ranks}")
+    details.info(f"Training in {precision}, with seed {config.seed}{ranks}")
 
     # The teachers and the data
     torch.manual_seed(config.seed)  # Whatever a teacher leaves to chance is then the same on every rank and restart.
@@ -216,7 +217,7 @@ def _build_student(
     if not student.training:
         student.train()
     role = "Student" if sources else "Network"
-    logger.info(f"{role}: {parameter_count(student) / 1e6:.2f} M parameters, {classes} classes")
+    details.info(f"{role}: {parameter_count(student) / 1e6:.2f} M parameters, {classes} classes")
     spec = describe(student.to(device), config.input_size)
     if spec.num_classes != classes:
         raise UserError(

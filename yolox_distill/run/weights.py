@@ -24,6 +24,7 @@ from yolox_distill.inputs.calibration import SCHEME_KEY, calibrated, calibration
 from yolox_distill.models.filter_scale import normalise_filters
 from yolox_distill.models.network import to_channels_last
 from yolox_distill.models.pruning import images_needed, prune
+from yolox_distill.progress import details
 from yolox_distill.quantisation.scheme import Scheme
 from yolox_distill.quantisation.simulation import simulate
 from yolox_distill.run.int8 import another_network
@@ -101,7 +102,7 @@ def _pruned(run: Run, start: StartWeights, loader: BatchLoader) -> Checkpoint:
     size = run.config.crop_size or run.config.input_size
     images = _augmented_images(loader, size, images_needed(size))
     prune(source.to(device), pruned.to(device), images.to(device))
-    logger.info(f"Pruned the network out of {given}, on {len(images)} images, in {time.monotonic() - began:.0f} s")
+    details.info(f"Pruned the network out of {given}, on {len(images)} images, in {time.monotonic() - began:.0f} s")
     return replace(start.weights, weights=pruned.state_dict())
 
 
@@ -127,14 +128,15 @@ def load_for_fine_tuning(network: nn.Module, checkpoint: Checkpoint, classes: Se
     saved = checkpoint.weights | _class_outputs_by_name(expected, checkpoint, classes)
     fitting = {name: saved[name] for name in expected if name in saved and saved[name].shape == expected[name].shape}
     network.load_state_dict(fitting, strict=False)
-    logger.info(f"Loaded {len(fitting)} of {len(expected)} tensors from {checkpoint.path}")
+    details.info(f"Loaded {len(fitting)} of {len(expected)} tensors from {checkpoint.path}")
     for reason, names in (
         ("their shapes differ", [name for name in expected if name in saved and name not in fitting]),
         ("the file lacks them", [name for name in expected if name not in saved]),
         ("the network lacks them", [name for name in saved if name not in expected]),
     ):
         if names:
-            logger.info(f"Not loaded, because {reason}: {listed(names, 8)}")
+            is_usual = all(name.startswith(CLASS_OUTPUTS) for name in names)  # for weights of other classes
+            (details if is_usual else logger).info(f"Not loaded, because {reason}: {listed(names, 8)}")
 
 
 def _class_outputs_by_name(
@@ -154,5 +156,5 @@ def _class_outputs_by_name(
             outputs[name] = expected[name].clone()
             outputs[name][list(shared)] = saved[list(shared.values())].to(outputs[name])
     fresh = [name for label, name in enumerate(classes) if label not in shared]
-    logger.info(f"Class outputs are matched by name. Not loaded, being new: {', '.join(fresh) or 'none'}")
+    details.info(f"Class outputs are matched by name. Not loaded, being new: {', '.join(fresh) or 'none'}")
     return outputs

@@ -17,6 +17,7 @@ from yolox_distill.data.loading.loader import BatchLoader
 from yolox_distill.errors import Interrupted, UserError
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.models.filter_scale import within_half_range
+from yolox_distill.progress import details
 from yolox_distill.signals import StopRequest
 from yolox_distill.structures import Batch
 from yolox_distill.training.folder import RunFolder
@@ -110,7 +111,7 @@ class TrainingLoop:
         self._saved_at = time.monotonic()
         with (
             StopRequest(self.world.is_main) as stop,
-            monitor.running(progress.step),
+            monitor.running(progress.step, progress.ap, progress.best_ap),
             closing(self._batches(steps)) as batches,
         ):
             if self.settings.validates_start and progress.step == 0:
@@ -119,7 +120,7 @@ class TrainingLoop:
                 self._save_latest()
             for step in steps:
                 if step == self.schedule.mosaic_steps:
-                    logger.info("Closing phase: no mosaic or mixup from here on, and the L1 term joins the loss")
+                    details.info("Closing phase: no mosaic or mixup from here on, and the L1 term joins the loss")
                 batch = monitor.next_batch(batches)
                 if step == 0:
                     monitor.show_first_batch(batch)

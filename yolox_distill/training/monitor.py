@@ -9,7 +9,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import rich.progress
 import torch
 from loguru import logger
 from torch import Tensor
@@ -17,8 +16,8 @@ from torch import Tensor
 from yolox_distill.distributed import World
 from yolox_distill.evaluators.evaluator import Predict
 from yolox_distill.evaluators.scores import Scores, percent
+from yolox_distill.progress import Task, details, task
 from yolox_distill.structures import Batch
-from yolox_distill.text import console
 from yolox_distill.training.pictures import Pictures
 from yolox_distill.training.schedule import Schedule
 from yolox_distill.training.trackers import Tracker
@@ -26,6 +25,7 @@ from yolox_distill.training.trainer import StepResult
 
 # Trackers keep every picture that they are sent, so they get one for each such share of the run at most.
 _TRACKED_PICTURES = 50
+_PLAIN_NAMES = {"iou": "box", "l1": "box", "obj": "object", "cls": "class"}
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class StepMeter:
 
 
 class Monitor:
-    """Writes log lines and tracker figures. On a terminal, a bar with an ETA stands in for the step lines.
+    """Writes log lines and tracker figures, and shows the run's progress, its losses and its AP.
 
     `figure_name` is what the scores' AP is called. Only rank 0 should be given trackers and pictures.
     """
@@ -96,40 +96,28 @@ class Monitor:
         schedule: Schedule,
         batch_size: int,
         trackers: Sequence[Tracker],
-        show_bar: bool,
         figure_name: str = "AP",
         pictures: Pictures | None = None,
+        teacher_ap: float | None = None,
     ) -> None:
         self._schedule, self._batch_size, self._trackers = schedule, batch_size, trackers
-        self._figure_name, self._pictures = figure_name, pictures
+        self._figure_name, self._pictures, self._teacher_ap = figure_name, pictures, teacher_ap
+        self.best_scores: Scores | None = None  # None too where the best epoch came before the run was resumed
         self._pictured_share: int | None = None
-        self._bar = rich.progress.Progress(
-            rich.progress.TextColumn("{task.description}", markup=False),
-            rich.progress.BarColumn(),
-            rich.progress.TaskProgressColumn(),
-            rich.progress.TextColumn("{task.fields[figures]}", markup=False),
-            rich.progress.TextColumn("ETA"),
-            rich.progress.TimeRemainingColumn(),
-            console=console,
-            transient=True,
-            refresh_per_second=2,
-            speed_estimate_period=600,
-            disable=not (show_bar and console.is_terminal),
-        )
-        self._task = self._bar.add_task("starting", total=schedule.steps, figures="")
+        self._task = Task("")
+        self._shown = {"scores": "", "steps": ""}
         self._start_step, self._start_time = 0, time.perf_counter()
         self._window_steps, self._window_time, self._window_wait = 0, 0.0, 0.0
         self._clock = self._start_time
 
     @contextmanager
-    def running(self, start: int) -> Iterator[None]:
+    def running(self, start: int, ap: float | None, best_ap: float | None) -> Iterator[None]:
+        """Shows the run from step `start` on, with the scores that it had reached by then."""
         self._start_step, self._start_time = start, time.perf_counter()
-        self._bar.update(self._task, completed=start)
-        if self._bar.disable:
+        with task("Training", self._schedule.steps, done=start) as self._task:
+            if ap is not None and best_ap is not None:
+                self._show_scores(ap, best_ap)
             yield
-        else:
-            with self._bar:
-                yield
 
     def next_batch(self, batches: Generator[Batch]) -> Batch:
         self._clock = time.perf_counter()
@@ -140,7 +128,8 @@ class Monitor:
     def stepped(self, step: int) -> None:
         self._tick()
         self._window_steps += 1
-        self._bar.update(self._task, completed=step, description=self._epoch(step))
+        self._task.description = f"Training, {self._epoch(step)}"
+        self._task.advance()
 
     def report_steps(self, step: int, reading: MeterReading, rate: float, size: Sequence[int]) -> None:
         # The reading has waited for the device, and that time belongs to these steps.
@@ -153,26 +142,27 @@ class Monitor:
 
         terms = _listed(reading.means, "loss/", ".3f")
         pace = (time.perf_counter() - self._start_time) / (step - self._start_step)
-        logger.bind(file_only=not self._bar.disable).info(
+        details.info(
             f"{self._epoch(step)} step {step}/{self._schedule.steps} | {terms or 'every step was skipped'} | "
             f"lr {rate:.2e} scale {reading.loss_scale:g} skipped {reading.skipped} | {size[0]}x{size[1]} "
             f"{speed:.1f} img/s, {waiting:.0%} waiting for data | "
             f"ETA {timedelta(seconds=round(pace * (self._schedule.steps - step)))}"
         )
         if shares := _listed(reading.means, "gradient_share/", ".0%"):
-            logger.bind(file_only=True).info(f"Shares of the gradient at the neck: {shares}")
-        self._bar.update(
-            self._task, figures=f"loss {reading.means.get('loss/total', float('nan')):.3f}, {speed:.1f} img/s"
-        )
+            details.info(f"Shares of the gradient at the neck: {shares}")
+        self._show_figures(steps=f"{_main_losses(reading.means) or 'every step was skipped'} | {speed:.0f} img/s")
 
     def report_scores(self, step: int, scores: Scores, best_ap: float) -> None:
         name, figures = self._figure_name, {self._named(key): value for key, value in scores.figures.items()}
         self._track(step, {f"val/{key}": value for key, value in figures.items() if value is not None})
-        logger.info(
+        details.info(
             f"{self._epoch(step)} validation: {name} {percent(figures[name])} (best {percent(best_ap)}), "
             f"{name}50 {percent(figures[f'{name}50'])}"
         )
-        logger.bind(file_only=step < self._schedule.steps).info(f"\n{scores.report(self._named)}")
+        details.info(f"\n{scores.report(self._named)}")
+        if scores.ap == best_ap and (self.best_scores is None or scores.ap > self.best_scores.ap):
+            self.best_scores = scores
+        self._show_scores(scores.ap, best_ap)
 
     def show_first_batch(self, batch: Batch) -> None:
         self._tick()
@@ -195,6 +185,14 @@ class Monitor:
             logger.warning(f"Training goes on without pictures, because one failed: {error!r}")
             self._pictures = None
 
+    def _show_scores(self, ap: float, best_ap: float) -> None:
+        aps = {self._figure_name: ap, "best": best_ap, "teacher": self._teacher_ap}
+        self._show_figures(scores=", ".join(f"{name} {100 * one:.1f}" for name, one in aps.items() if one is not None))
+
+    def _show_figures(self, **texts: str) -> None:
+        self._shown |= texts
+        self._task.show(" | ".join(filter(None, self._shown.values())))
+
     def _named(self, figure: str) -> str:
         """Returns the figure's name in this run: without labels, AP50 is agreement50 and AR10 agreement_recall10."""
         name = self._figure_name
@@ -211,6 +209,16 @@ class Monitor:
     def _track(self, step: int, values: Mapping[str, float]) -> None:
         for tracker in self._trackers:
             tracker.log(step, {"epoch": self._schedule.epoch_of(step), **values})
+
+
+def _main_losses(means: Mapping[str, float]) -> str:
+    """Returns the detection losses under plain names, and the sum of all that the teacher adds."""
+    sums: dict[str, float] = {}
+    for name, value in means.items():
+        if name.startswith("loss/") and name != "loss/total":
+            plain = _PLAIN_NAMES.get(name.removeprefix("loss/"), "distillation")
+            sums[plain] = sums.get(plain, 0.0) + value
+    return ", ".join(f"{name} {value:.2f}" for name, value in sums.items())
 
 
 def _listed(means: Mapping[str, float], prefix: str, style: str) -> str:
