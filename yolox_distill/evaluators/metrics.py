@@ -68,7 +68,8 @@ def coco_scores(
         name: {"AP": _mean(ap[:, label, 0]), "AP50": _mean(ap[_AT_50, label, :1]), "AR": _mean(recall[:, label, 0, -1])}
         for label, name in enumerate(truth.classes)
     }
-    return Scores({name: _mean(values) for name, values in figures.items()}, per_class, max_dets=max_dets)
+    means = {name: _mean(values) for name, values in figures.items()}
+    return Scores(means, per_class, max_dets=max_dets, detections=detections)
 
 
 def _boxes_by_label(truth: Annotations) -> dict[int, list[dict[str, Any]]]:
@@ -144,7 +145,7 @@ def voc_scores(truth: Annotations, detections: DetectionTable, *, eleven_points:
         return {name: float(np.array(rows)[:, at].mean()) if rows else None for name, at in columns.items()}
 
     per_class = {name: figures([curves[name]] if name in curves else []) for name in truth.classes}
-    return Scores(figures(list(curves.values())), per_class)
+    return Scores(figures(list(curves.values())), per_class, detections=detections)
 
 
 def _nearest_boxes(truth: Annotations, detections: DetectionTable) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -1,7 +1,6 @@
 """Plotting an evaluation: precision against recall, F1 by score threshold, and the confusion matrix."""
 
 import io
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from matplotlib.figure import Figure
 
 from yolox_distill.atomic import write_whole
 from yolox_distill.evaluators.metrics import SAME_OBJECT
-from yolox_distill.evaluators.thresholds import RECALLS, ThresholdStudy, shown_threshold
+from yolox_distill.evaluators.thresholds import RECALLS, ThresholdStudy, condensed, shown_threshold
 from yolox_distill.inference.drawing import Fonts, check_picture_output, picture_mark
 
 _NAMED_CURVES = 10  # matplotlib's colours
@@ -83,21 +82,10 @@ def _f1(study: ThresholdStudy) -> Figure:
 
 
 def _confusion(study: ThresholdStudy, fonts: Fonts) -> Figure:
-    # A class counts by its boxes and its detections, so that one which only raises false alarms shows too.
-    seen, none = Counter[int](), len(study.classes)
-    for pair, count in sorted(study.confusion.items()):
-        for label in pair:
-            seen[label] += count
-    frequent = [label for label, _ in seen.most_common() if label != none]
-    named, others = frequent[:_MATRIX_CLASSES], frequent[_MATRIX_CLASSES:]
-    groups = [*([label] for label in named), *([others] if others else []), [none]]
-    group_of = {label: index for index, group in enumerate(groups) for label in group}
-    counts = np.zeros((len(groups), len(groups)), dtype=int)
-    for (labelled, detected), count in study.confusion.items():
-        counts[group_of[labelled], group_of[detected]] += count
+    named, others, counts = condensed(study.confusion, len(study.classes), _MATRIX_CLASSES)
     shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
 
-    side = 4 + 0.3 * len(groups)
+    side = 4 + 0.3 * len(counts)
     figure = Figure(figsize=(side + 1.2, side), layout="constrained")
     axes = figure.subplots()
     figure.colorbar(axes.imshow(100 * shares, cmap="Blues", vmin=0, vmax=100), label="% of the row", shrink=0.7)
@@ -105,9 +93,9 @@ def _confusion(study: ThresholdStudy, fonts: Fonts) -> Figure:
         colour = "white" if shares[row, column] > 0.55 else "black"
         axes.text(column, row, str(counts[row, column]), color=colour, ha="center", va="center", fontsize=9)
     names = [_name(study, label, fonts) for label in named]
-    titles = [text for text, _ in names] + [f"{len(others)} others"] * bool(others)
+    titles = [text for text, _ in names] + [f"{others} others"] * bool(others)
     for axis, last in ((axes.xaxis, "(missed)"), (axes.yaxis, "(no object)")):
-        axis.set_ticks(range(len(groups)), [*titles, last], parse_math=False)
+        axis.set_ticks(range(len(counts)), [*titles, last], parse_math=False)
         for tick, (_, font) in zip(axis.get_ticklabels(), names, strict=False):
             tick.set_fontproperties(font)
     axes.tick_params(axis="x", labelrotation=90)

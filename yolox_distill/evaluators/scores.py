@@ -1,9 +1,10 @@
 """The result of an evaluation."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from yolox_distill.inference.detections import DetectionTable
 from yolox_distill.text import table
 
 NEAR_ZERO_AP = 0.05
@@ -28,6 +29,7 @@ class Scores:
     best_f1: OperatingPoint | None = None
     latency_ms: float | None = None
     max_dets: int | None = None  # the detections that counted for each image and class; VOC's metrics count all
+    detections: DetectionTable | None = field(default=None, compare=False, repr=False)  # those that were scored
 
     @property
     def ap(self) -> float:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,14 +36,22 @@ class Curve:
         kept, found = (np.bincount(group, weights, len(descending)).cumsum() for weights in (None, hits))
         return cls(boxes, -descending, found / kept, found / max(boxes, 1), 2 * found / (kept + boxes))
 
-    def best(self) -> OperatingPoint | None:
-        """Returns the point with the best F1, or None where nothing is found at any threshold."""
+    def best(self, beta: float = 1.0) -> OperatingPoint | None:
+        """Returns the point with the best F-score, or None where nothing is found at any threshold.
+
+        Recall counts `beta` times as much as precision (van Rijsbergen 1979).
+        """
         if not self.f1.any():
             return None
-        at = self.f1.argmax()
-        return OperatingPoint(
-            *(float(values[at]) for values in (self.thresholds, self.precision, self.recall, self.f1))
-        )
+        weighted = beta**2 * self.precision + self.recall
+        f_scores = self.f1 if beta == 1 else self.precision * self.recall / np.where(weighted > 0, weighted, 1)
+        return self.at(float(self.thresholds[f_scores.argmax()]))
+
+    def at(self, threshold: float) -> OperatingPoint:
+        """Returns the figures of the detections with at least this score. They are 0 where there is none."""
+        kept = int(np.count_nonzero(self.thresholds >= threshold))
+        figures = (float(values[kept - 1]) if kept else 0.0 for values in (self.precision, self.recall, self.f1))
+        return OperatingPoint(threshold, *figures)
 
     def envelope(self) -> NDArray[Any]:
         """Returns the best precision at each of RECALLS or beyond. Its mean is COCO's AP50."""
@@ -125,6 +133,42 @@ def confusions(truth: Annotations, detections: DetectionTable) -> Counter[tuple[
     counts = Counter(zip(true_labels.tolist(), detections.labels[counted].tolist(), strict=True))
     counts.update((label, none) for label in truth.labels[free].tolist())
     return counts
+
+
+def condensed(confusion: Mapping[tuple[int, int], int], classes: int, most: int) -> tuple[list[int], int, NDArray[Any]]:
+    """Returns the `most` frequent classes, the number of the others, and the confusion matrix in that order.
+
+    The others, if there are any, share a row and a column. The last row is for no object, the last column for misses.
+    """
+    # A class counts by its boxes and its detections, so that one which only raises false alarms shows too.
+    seen = Counter[int]()
+    for pair, count in sorted(confusion.items()):
+        for label in pair:
+            seen[label] += count
+    frequent = [label for label, _ in seen.most_common() if label != classes]
+    named, others = frequent[:most], frequent[most:]
+    groups = [*([label] for label in named), *([others] if others else []), [classes]]
+    group_of = {label: index for index, group in enumerate(groups) for label in group}
+    counts = np.zeros((len(groups), len(groups)), dtype=int)
+    for (labelled, detected), count in confusion.items():
+        counts[group_of[labelled], group_of[detected]] += count
+    return named, len(others), counts
+
+
+class Outcomes(NamedTuple):
+    """Masks of the hits and the mistakes. A crowd or a difficult box, and a detection on one, is neither."""
+
+    hits: NDArray[np.bool_]  # [detections]
+    false: NDArray[np.bool_]  # [detections]
+    missed: NDArray[np.bool_]  # [rows of the annotations]
+
+
+def outcomes(truth: Annotations, detections: DetectionTable) -> Outcomes:
+    """Returns which detections find a box of their class and which do not, and the boxes that none finds."""
+    rows = _match(truth, detections)
+    missed = ~(truth.crowd | truth.difficult)
+    missed[rows[rows >= 0]] = False
+    return Outcomes(rows >= 0, rows == _UNMATCHED, missed)
 
 
 def _match(
