@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.evaluators.scores import Scores
 from yolox_distill.inference.detections import DetectionTable
 
 
@@ -14,6 +15,7 @@ class SplitDetections:
 
     evaluator: Evaluator
     detections: DetectionTable
+    scores: Scores | None = None  # where they are at hand; else the report works them out
 
 
 @dataclass(frozen=True)
