@@ -27,7 +27,6 @@ class Exp(BaseExp):
         self.max_epoch = 60
         self.warmup_epochs = 1
         self.no_aug_epochs = 3
-        self.eval_interval = 5
         self.ema_decay, self.ema_ramp_steps = 0.97, 50  # YOLOX's average would hardly start in so few steps
 
         # Milder than YOLOX's augmentation, which is too hard for a small network in a short run.

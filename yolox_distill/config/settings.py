@@ -293,7 +293,11 @@ class EvaluationSettings:
         " 100 boxes of one class in an image gets twice that number, in whole hundreds, and the scores name it.",
         _MEASURING_AP,
     )
-    eval_interval: Count = setting(10, "Epochs between evaluations")
+    eval_interval: Count = setting(
+        10,
+        "Epochs between evaluations. Unless you set it, a run of under 100 epochs is evaluated about ten times, or"
+        " less often where it would then score more than one image for every three that it learns from.",
+    )
     patience: Count | None = setting(None, "Stop after this many epochs without a better AP")
 
 

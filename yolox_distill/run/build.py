@@ -28,7 +28,7 @@ from yolox_distill.training.loop import LoopSettings, TeacherScore, TrainingLoop
 from yolox_distill.training.model import TrainingModel
 from yolox_distill.training.optimizer import parameter_groups
 from yolox_distill.training.preflight import Preflight, preflight
-from yolox_distill.training.schedule import DistillSchedule, Schedule, fit_phases
+from yolox_distill.training.schedule import DistillSchedule, Schedule, fit_eval_interval, fit_phases
 from yolox_distill.training.trainer import Trainer
 
 _GPU_SECONDS_BETWEEN_SAVES = 30.0  # An epoch there may take no longer than a save.
@@ -56,7 +56,7 @@ def build_loop(run: Run) -> tuple[TrainingLoop, Preflight]:
     settings = LoopSettings(
         seed=plan.settings["seed"],
         print_interval=config.print_interval,
-        eval_interval=config.eval_interval,
+        eval_interval=_eval_interval(run, schedule),
         save_minutes=config.save_minutes,
         least_seconds_between_saves=_GPU_SECONDS_BETWEEN_SAVES * on_gpu,
         cuda_graph=run.options.cuda_graph,
@@ -150,6 +150,14 @@ def _schedule(config: RunConfig, steps_per_epoch: int) -> Schedule:
         config.distill_schedule == "cosine", config.distill_ramp, config.distill_stop, config.distill_share_interval
     )
     return Schedule(steps_per_epoch, config.max_epoch, closing, rates, distillation)
+
+
+def _eval_interval(run: Run, schedule: Schedule) -> int:
+    config = run.config
+    if config.is_set("eval_interval"):
+        return config.eval_interval
+    images_per_epoch = schedule.steps_per_epoch * config.batch_size
+    return fit_eval_interval(config.eval_interval, schedule.epochs, images_per_epoch, len(run.data.val))
 
 
 def _unlabeled_mix(config: RunConfig, augmenter: Augmenter, share: float, schedule: Schedule) -> UnlabeledMix:

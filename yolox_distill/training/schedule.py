@@ -1,4 +1,4 @@
-"""Learning rate, closing phase and distillation weight, as functions of the step number."""
+"""Learning rate, closing phase, distillation weight and validations, as functions of the step number."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,9 @@ from torch import Tensor
 from yolox_distill.errors import UserError, suggestion
 
 RATE_SCHEDULES = ("yoloxwarmcos", "warmcos", "cos", "multistep")
+_POINTS_IN_CURVE = 10
+# Scoring an image takes about half as long as learning from one, which keeps validation near a tenth of the time.
+_LEARNT_FOR_EACH_SCORED = 3
 
 
 def _falling_cosine(progress: float) -> float:
@@ -118,6 +121,12 @@ class Schedule:
         interval = self.distillation.share_interval
         measure_shares = bool(scale and interval) and step % interval == 0
         return StepPlan(float(self.rates.update_lr(step + 1)), step >= self.mosaic_steps, scale, measure_shares)
+
+
+def fit_eval_interval(interval: int, epochs: int, images_per_epoch: int, val_images: int) -> int:
+    """Returns the epochs between validations: fewer than `interval` where a short run needs that for a curve."""
+    affordable = math.ceil(_LEARNT_FOR_EACH_SCORED * val_images / images_per_epoch)
+    return min(interval, max(math.ceil(epochs / _POINTS_IN_CURVE), affordable))
 
 
 def fit_phases(epochs: int, warmup_epochs: float, closing_epochs: int) -> tuple[float, int]:
