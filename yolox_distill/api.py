@@ -75,7 +75,7 @@ def train(exp: AnyExp, **keywords: Any) -> TrainResult:
     """
     options = _options(TrainOptions, keywords)
     with _as_guest(options.device), _interruptible("Call train() again with resume=True to continue."):
-        return training.train(_settled("train", exp, options, keywords), options)
+        return training.train(_settled("train", exp, options, keywords), options, with_report=True)
 
 
 @_with_keywords("compare", CompareOptions)

@@ -34,7 +34,7 @@ def test_a_distilled_run_leaves_a_whole_folder(tiny_exp, tiny_teacher):
     assert (tiny_exp.seed, tiny_exp.num_classes) == (None, None)
     assert torch.equal(random_state, torch.get_rng_state())
     names = {"latest_ckpt.pth", "best_ckpt.pth", "train_log.txt", "metrics.jsonl", "tensorboard", "pictures"}
-    assert {file.name for file in result.folder.iterdir()} == names
+    assert {file.name for file in result.folder.iterdir()} == {*names, "report.html"}
     assert (
         f"float16 on the CPU (threads: {torch.get_num_threads()}), with seed {result.seed}"
         in RunFolder(result.folder).log.read_text()

@@ -26,6 +26,8 @@ def test_the_best_threshold_by_hand():
     study = study_thresholds(table(THREE), detected([*HIT_REPEAT_HIT, (0, 0, 90, 9, 99, 0.6, 0)]))
     assert study.overall.f1 == pytest.approx([2 / 4, 2 / 5, 4 / 6, 4 / 7])
     assert astuple(study.overall.best()) == pytest.approx((0.7, 2 / 3, 2 / 3, 2 / 3))
+    assert study.overall.best(beta=0.5).threshold == 0.9  # 5/7 there, and 2/3 at 0.7
+    assert astuple(study.overall.at(0.75)) == pytest.approx((0.75, 1 / 2, 1 / 3, 2 / 5))
     assert study.matrix()[[0, 0, 3], [0, 3, 0]].tolist() == [2, 1, 1]
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from yolox_distill.training.schedule import DistillSchedule, LRScheduler, Schedule, fit_phases
+from yolox_distill.training.schedule import DistillSchedule, LRScheduler, Schedule, fit_eval_interval, fit_phases
 
 
 def test_yoloxs_rates():
@@ -41,3 +41,10 @@ def test_the_l1_term_joins_when_mosaic_closes():
 )
 def test_distillation_weights(schedule, expected):
     assert {step: schedule.scale(step, 100) for step in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("epochs", "val_images", "interval"), [(300, 100, 10), (60, 100, 6), (8, 100, 1), (8, 400, 3), (60, 5000, 10)]
+)
+def test_short_runs_are_validated_more_often_where_that_is_cheap(epochs, val_images, interval):
+    assert fit_eval_interval(10, epochs, 400, val_images) == interval

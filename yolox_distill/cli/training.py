@@ -32,7 +32,7 @@ def train(args: argparse.Namespace) -> None:
     def job(options: TrainOptions, world: "World") -> None:
         from yolox_distill.commands.train import train
 
-        train(config_from(args, needs_exp=not options.int8), options, world)
+        train(config_from(args, needs_exp=not options.int8), options, world, with_report=True)
 
     _on_every_rank(args, TrainOptions, job)
 

@@ -13,6 +13,7 @@ from yolox_distill.distributed import ALONE, World
 from yolox_distill.evaluators.scores import percent
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.precision.islands import random_state_kept
+from yolox_distill.report.training import write_run_report
 from yolox_distill.run import int8
 from yolox_distill.run.build import build_loop
 from yolox_distill.run.planning import Run, plan_run
@@ -42,9 +43,10 @@ class TrainResult:
     start: str = "from scratch"  # or, say, "from yolox-nano" or "pruned from teacher.pth"
     methods: tuple[str, ...] = ()  # the distillation methods that ran
     stopped_distilling: int | None = None  # the epoch after which they stopped, the teacher being overtaken
+    report: Path | None = None  # report.html, if it was written
 
 
-def train(config: RunConfig, options: TrainOptions, world: World = ALONE) -> TrainResult:
+def train(config: RunConfig, options: TrainOptions, world: World = ALONE, *, with_report: bool = False) -> TrainResult:
     """Plans, builds and runs a training. Nothing is written until every check has passed."""
     config = int8.settle(config, options)
     folder = config.run_folder
@@ -75,10 +77,12 @@ def train(config: RunConfig, options: TrainOptions, world: World = ALONE) -> Tra
         logger.info(f"{schedule.epochs} epochs, {schedule.steps} steps of {batch_size} images, into {folder.path}")
         pictures = _pictures(run) if world.is_main else None
         progress = loop.run(Monitor(schedule, batch_size, trackers, world.is_main, figure, pictures))
+        report = write_run_report(run, loop) if with_report and world.is_main else None
         best = (progress.best_ap or 0.0) if len(run.evaluator.annotations.boxes) else None
         beside = "" if plan.teacher_ap is None else f" (the teacher: {100 * plan.teacher_ap:.2f})"
         logger.success(
             f"Training is done. Best {figure} {percent(best)}{beside}, in epoch {progress.best_epoch}: {folder.best}"
+            + (f"\nThe report: {report}" if report else "")
         )
     is_ap = run.data.dataset is not None
     return TrainResult(
@@ -94,6 +98,7 @@ def train(config: RunConfig, options: TrainOptions, world: World = ALONE) -> Tra
         str(plan.start),
         plan.methods.names,
         schedule.epoch_of(progress.overtook_at) if progress.overtook_at and plan.stops_when_overtaken else None,
+        report,
     )
 
 

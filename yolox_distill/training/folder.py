@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -51,6 +51,10 @@ class RunFolder:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
 
     @property
     def pictures(self) -> Path:
@@ -116,6 +120,8 @@ class RunFolder:
             self.path.rename(aside)
             logger.info(f"Moved the earlier run to {aside}")
         self.path.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):
+            self.report.unlink()  # It would describe a best checkpoint that this run may replace.
 
 
 class RunLog:

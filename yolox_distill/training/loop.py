@@ -93,6 +93,7 @@ class TrainingLoop:
         self.trainer, self.loader, self.schedule, self.evaluate = trainer, loader, schedule, evaluate
         self.folder, self.settings, self.world = folder, settings, trainer.world
         self.progress = Progress()
+        self.best_scores: Scores | None = None  # of the best checkpoint, unless that is from before a restart
         self._meter = StepMeter(trainer.precision.device, self.world)
         self._saved_at = time.monotonic()
 
@@ -209,6 +210,7 @@ class TrainingLoop:
         paths = [self.folder.history(epoch)] if self.settings.history else []
         if progress.best_ap is None or scores.ap > progress.best_ap or scores.figures["AP"] is None:
             progress.best_ap, progress.best_epoch = scores.ap, epoch
+            self.best_scores = scores
             paths.append(self.folder.best)
         progress.out_of_patience = self._out_of_patience()
         monitor.report_scores(progress.step, scores, progress.best_ap)
