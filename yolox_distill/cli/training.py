@@ -35,7 +35,8 @@ def train(args: argparse.Namespace) -> None:
         from yolox_distill.commands.train import train
 
         config = config_from(args, needs_exp=not options.int8)
-        suggest("export", "-c", train(config, options, world).best_checkpoint, *_export_flags(args, config, options))
+        result = train(config, options, world, with_report=True)
+        suggest("export", "-c", result.best_checkpoint, *_export_flags(args, config, options))
 
     _on_every_rank(args, TrainOptions, job)
 

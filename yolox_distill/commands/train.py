@@ -15,6 +15,7 @@ from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.exporting.costs import parameter_count
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.progress import briefly, detailed, details, task
+from yolox_distill.report.training import write_run_report
 from yolox_distill.run import int8
 from yolox_distill.run.build import build_loop
 from yolox_distill.run.planning import Run, plan_run
@@ -47,11 +48,17 @@ class TrainResult:
     start: str = "from scratch"  # or, say, "from yolox-nano" or "pruned from teacher.pth"
     methods: tuple[str, ...] = ()  # the distillation methods that ran
     stopped_distilling: int | None = None  # the epoch after which they stopped, the teacher being overtaken
+    report: Path | None = None  # report.html, if it was written
     epochs: int = 0  # that it ran, which are fewer than max_epoch where its patience ran out
 
 
 def train(
-    config: RunConfig, options: TrainOptions, world: World = ALONE, goes_on: Callable[[float], bool] | None = None
+    config: RunConfig,
+    options: TrainOptions,
+    world: World = ALONE,
+    *,
+    with_report: bool = False,
+    goes_on: Callable[[float], bool] | None = None,
 ) -> TrainResult:
     """Plans, builds and runs a training. Nothing is written until every check has passed."""
     config = int8.settle(config, options)
@@ -88,6 +95,8 @@ def train(
         progress = loop.run(monitor, goes_on)
         best = (progress.best_ap or 0.0) if len(run.evaluator.annotations.boxes) else None
         _log_outcome(run, progress, best, monitor.best_scores)
+        if report := write_run_report(run, loop) if with_report and world.is_main else None:
+            logger.info(f"The report: {report}")
     is_ap = run.data.dataset is not None
     return TrainResult(
         folder.path,
@@ -102,6 +111,7 @@ def train(
         str(plan.start),
         plan.methods.names,
         schedule.epoch_of(progress.overtook_at) if progress.overtook_at and plan.stops_when_overtaken else None,
+        report,
         schedule.epoch_of(progress.step),
     )
 
