@@ -23,6 +23,7 @@ from yolox_distill.exporting.verifying import BATCH_SIZES, TOLERANCES, check_nms
 from yolox_distill.inference import CONFIDENCE, NMS_IOU
 from yolox_distill.inference.layouts import ExportInfo, Layout, Suppression, read_output
 from yolox_distill.inference.opening import Model
+from yolox_distill.inference.tiles import size_in_words
 from yolox_distill.inputs.calibration import refuse_int8_settings, trained_scheme
 from yolox_distill.inputs.datasets import DATA_SETTINGS
 from yolox_distill.inputs.evaluation import Evaluation, prepare_evaluation, sample_of_data
@@ -56,11 +57,11 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
     chosen = output_format(output, decode=options.decode, with_nms=options.with_nms, onnx_flags=options.onnx_flags)
     model = configured_model(path, config, legacy=options.legacy)
     _refuse_mistakes(model, output, config, options, chosen)
-    size, data = model.size, _int8_data(model, config, target) if options.runs_in_int8 else None
+    size, data = model.tile or model.size, _int8_data(model, config, target) if options.runs_in_int8 else None
     evaluator = int8_export.int8_evaluator(path, model, config, data, legacy=options.legacy) if data else None
     source = _source(model, config, options, chosen, data)
     info = _with_nms(source.info, options) if options.with_nms else source.info
-    logger.info(f"Exporting {path} at {size[0]}x{size[1]} px, in {info.precision}")
+    logger.info(f"Exporting {path} at {size_in_words(model.size, model.tile)}, in {info.precision}")
     remedy = "Make room or fix the folder. Nothing was replaced."
     with explaining_failure(output, remedy), replacing(output, keep_suffix=True) as draft:
         result = ExportResult(output, info.classes, size, _write_and_verify(chosen, source, info, draft))
@@ -94,6 +95,8 @@ def _refuse_mistakes(model: Model, output: Path, config: RunConfig, options: Exp
         raise UserError(
             "Slim weights cannot hold the normalisation that --legacy adds. Export to .onnx or .pt2, which can."
         )
+    if model.tile and not chosen.holds_graph:
+        raise UserError("Slim weights take any size. Leave --tile off here, and give it to eval or predict.")
     if not options.runs_in_int8:
         refuse_int8_settings(config)
         remaps = config.is_overridden("class_map") and config.class_map != model.checkpoint.setting("class_map")
@@ -127,7 +130,7 @@ def _source(
     model: Model, config: RunConfig, options: ExportOptions, chosen: Format, data: int8_export.ExportData | None
 ) -> Source:
     """The network before any NMS. Data, where it was given, names nameless classes and supplies the images."""
-    size, count, classes = model.size, max(BATCH_SIZES), None
+    size, count, classes = model.tile or model.size, max(BATCH_SIZES), None
     if data:
         images = network_input(data.images[torch.arange(count) % len(data.images)]).contiguous()
         if not (data.unlabeled or model.recorded.classes):
@@ -141,7 +144,9 @@ def _source(
     layout: Layout = target.layout or ("decoded" if options.decode or options.with_nms else "raw")
     precision, held_out = "float16" if options.fp16 else "float32", held_out_of(model.checkpoint)
     info = ExportInfo(layout, size, spec.strides, spec.num_classes, classes, None, precision, held_out=held_out)
-    info = replace(info, colour_order=target.colour_order, dimensions=target.dimensions)
+    info = replace(
+        info, colour_order=target.colour_order, dimensions=target.dimensions, whole_size=model.tile and model.size
+    )
     architecture = None if chosen.holds_graph else architecture_of(model, config)
     description = ModelInfo(architecture, classes, model.recorded.input_size or size, size, held_out)
     opset = options.opset or NEWEST_OPSET

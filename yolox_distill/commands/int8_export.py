@@ -98,7 +98,7 @@ def int8_evaluator(path: Path, model: Model, config: RunConfig, data: ExportData
         scored = [row for row, file in enumerate(evaluator.annotations.paths) if file not in data.unscored]
         return replace(evaluator, annotations=evaluator.annotations.select(scored))
     images = replace(data.unlabeled.spread(_UNLABELED_IMAGES), classes=tuple(map(str, range(model.class_count))))
-    evaluator = evaluator_for(config, images, None)
+    evaluator = replace(evaluator_for(config, images, None), tile=model.tile)
     found = replace(evaluator, confidence=REFERENCE_SCORE).detect(model.network, CPU)
     truth = images.with_boxes(found.images, found.boxes, found.labels)
     return replace(evaluator, annotations=truth) if len(found) else None

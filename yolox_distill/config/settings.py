@@ -273,6 +273,14 @@ class EvaluationSettings:
         _ON_NETWORKS,
         flag=Flag("--tsize", "N", "the input size, N or H,W (default: the model's)", in_training=False),
     )
+    tile_size: Size | None = setting(
+        None,
+        "Run a trained network on overlapping tiles of this size, cut from images at `test_size`. Training always "
+        "validates on whole images.",
+        _OPENING,
+        flag=Flag("--tile", "N", "run on tiles of this size, N or H,W, cut from images at --tsize", in_training=False),
+        identifies=False,
+    )
     test_conf: Share = setting(
         0.01, "The score threshold", _DETECTING, flag=Flag("--conf --threshold", "C", _CONFIDENCES, in_training=False)
     )

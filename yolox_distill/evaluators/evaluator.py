@@ -51,6 +51,7 @@ class Evaluator:
     labels: Sequence[int] | None = None  # the class of the annotations for each of the network's, or -1; else the same
     # For a network in training, whose lagging statistics may overflow at one validation and not at the next.
     may_overflow: bool = False
+    tile: Size | None = None  # the network sees each image in tiles of this size
 
     def __getitem__(self, first: int) -> EvalBatch:
         """Returns the batch that starts at image `first`."""
@@ -104,7 +105,14 @@ class Evaluator:
         with closing(load_in_order(self, firsts, self.workers, precision.device.type == "cuda")) as batches:
             for first, batch in zip(firsts, batches, strict=True):
                 detected = detect_batch(
-                    predict, batch.images, batch.sizes, precision, self.confidence, self.nms_iou, labels=self.labels
+                    predict,
+                    batch.images,
+                    batch.sizes,
+                    precision,
+                    self.confidence,
+                    self.nms_iou,
+                    labels=self.labels,
+                    tile=self.tile,
                 )
                 found += [np.insert(rows, 0, image, axis=1) for image, rows in enumerate(detected.rows, first)]
                 faults += batch.faults

@@ -3,6 +3,7 @@
 Thresholding and NMS run in float32 or better under every precision.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,13 +14,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.ops import batched_nms
 
-from yolox_distill.data.loading.source import Size, fit_scale
+from yolox_distill.data.loading.source import Size, fit_scale, fitted_size
+from yolox_distill.inference.tiles import Tiling
 from yolox_distill.precision import Precision, float32_region
 from yolox_distill.structures import Predictions, network_input
 
 # Maps what `network_input` makes to a network's predictions, or straight to candidates.
 Predict = Callable[[Tensor], Predictions | Tensor]
 NO_ROWS = np.zeros(0, dtype=np.int64)
+_TILES_AT_ONCE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +69,7 @@ def detect_batch(
     nms_iou: float,
     class_agnostic: bool = False,
     labels: Sequence[int] | None = None,
+    tile: Size | None = None,
 ) -> BatchDetections:
     """Runs the network and NMS on a batch, and scales the boxes back to each image's own pixels.
 
@@ -73,18 +77,51 @@ def detect_batch(
         images: What `letterbox` makes, stacked to [images, height, width, 3].
         sizes: Each image's height and width before that.
         labels: The class to report for each of the network's, or -1 to drop it.
+        tile: The network sees each image in overlapping tiles of this size.
     """
-    with precision.autocast():
-        output = candidates(predict(network_input(images.to(precision.device, non_blocking=True))))
-    scores, own_labels = output[..., 4], output[..., 5]
-    overflowed = ~scores.isfinite() | ((scores >= confidence) & ~output[..., :4].isfinite().all(dim=2))
-    if labels is not None:  # Before NMS, so that merged classes suppress each other.
-        new = output.new_tensor(labels)[own_labels.long()]
-        output = torch.cat([output[..., :4], torch.stack([scores.where(new >= 0, -1.0), new], dim=2)], dim=2)
-    found = [rows.cpu().double().numpy() for rows in select_detections(output, confidence, nms_iou, class_agnostic)]
+    bounds = (images.shape[1], images.shape[2])
+
+    def detect(inputs: Tensor) -> tuple[list[Tensor], int]:
+        with precision.autocast():
+            output = candidates(predict(network_input(inputs.to(precision.device, non_blocking=True))))
+        # Classes are mapped before NMS, so that merged ones suppress each other.
+        mapped = output if labels is None else _relabelled(output, labels)
+        kept = select_detections(mapped, confidence, nms_iou, class_agnostic)
+        return [rows.cpu() for rows in kept], _overflows(output, confidence)
+
+    def detect_in_tiles(image: Tensor, tiling: Tiling) -> tuple[Tensor, bool]:
+        parts = [detect(tiles) for tiles in tiling.cut(image).split(_TILES_AT_ONCE)]
+        merged = tiling.merged([rows for kept, _ in parts for rows in kept], class_agnostic)
+        return select_detections(merged[None], confidence, nms_iou, class_agnostic)[0], any(bad for _, bad in parts)
+
+    if tile is None:
+        kept, overflows = detect(images)
+    else:
+        tilings = (Tiling.covering(fitted_size(size, bounds), tile) for size in sizes)
+        results = list(map(detect_in_tiles, images, tilings))
+        kept, overflows = [rows for rows, _ in results], sum(overflowed for _, overflowed in results)
+    found = [rows.numpy().astype(np.float64) for rows in kept]
     for rows, size in zip(found, sizes, strict=True):
-        rows[:, :4] /= fit_scale(size, (images.shape[1], images.shape[2]))
-    return BatchDetections(found, int(overflowed.any(dim=1).sum()))
+        rows[:, :4] /= fit_scale(size, bounds)
+    return BatchDetections(found, overflows)
+
+
+def _relabelled(output: Tensor, labels: Sequence[int]) -> Tensor:
+    new = output.new_tensor(labels)[output[..., 5].long()]
+    return torch.cat([output[..., :4], torch.stack([output[..., 4].where(new >= 0, -1.0), new], dim=2)], dim=2)
+
+
+def _overflows(output: Tensor, confidence: float) -> int:
+    """Returns the number of images with a score that is not finite, or with such a box whose score counts."""
+    if _is_finite(output):
+        return 0
+    scores = output[..., 4]
+    return int((~scores.isfinite() | ((scores >= confidence) & ~output[..., :4].isfinite().all(dim=2))).any(1).sum())
+
+
+def _is_finite(values: Tensor) -> bool:
+    """Returns whether the sum is finite, and so each value. That is several times quicker than asking of each."""
+    return math.isfinite(values.sum())
 
 
 def candidates(output: Predictions | Tensor) -> Tensor:
@@ -103,7 +140,8 @@ def select_detections(output: Tensor, confidence: float, nms_iou: float, class_a
     """Returns each image's candidates that pass the score threshold and NMS, best first."""
     detections = []
     for image in output:
-        rows = image[(image[:, 4] >= confidence) & image.isfinite().all(dim=1)]
+        rows = image[image[:, 4] >= confidence]
+        rows = rows if _is_finite(rows) else rows[rows.isfinite().all(dim=1)]
         groups = torch.zeros_like(rows[:, 5]) if class_agnostic else rows[:, 5]
         # batched_nms parts the classes by shifting their boxes, which one huge box would round away.
         detections.append(rows[batched_nms(rows[:, :4].double(), rows[:, 4].double(), groups, nms_iou)])

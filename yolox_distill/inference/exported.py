@@ -17,7 +17,10 @@ from yolox_distill.precision import Precision
 
 
 class ExportedModel(nn.Module, ABC):
-    """An exported file as a module that maps a batch of images to candidates. `size`, if given, must be the file's."""
+    """An exported file as a module that maps a batch of images to candidates.
+
+    `tile`, if given, must be the file's input size. So must `size`, unless images of that size are cut into tiles.
+    """
 
     library: ClassVar[str]  # the name of the runtime
     info: ExportInfo
@@ -28,6 +31,7 @@ class ExportedModel(nn.Module, ABC):
         precision: Precision,
         size: Size | None = None,
         *,
+        tile: Size | None = None,
         legacy: bool = False,
         threads: int | None = None,
     ) -> None:
@@ -42,7 +46,8 @@ class ExportedModel(nn.Module, ABC):
         self.path, self.precision = path, precision
         # torch's count respects OMP_NUM_THREADS, which the runtimes ignore.
         self._threads = threads or torch.get_num_threads()
-        self._open(size)
+        self._open(tile or size)
+        self._refuse_other_size(size, tile)
 
     @abstractmethod
     def _open(self, size: Size | None) -> None:
@@ -91,11 +96,16 @@ class ExportedModel(nn.Module, ABC):
             f"{own.iou:g}. For looser thresholds, export it again."
         )
 
-    def _refuse_other_size(self, size: Size | None, own: Size) -> None:
-        if size not in (None, own):
-            raise UserError(
-                f"{self.path} takes only {own[0]}x{own[1]} px. Leave --tsize off, or export at the other size."
+    def _refuse_other_size(self, size: Size | None, tile: Size | None) -> None:
+        own = self.info.size
+        takes, as_tile = f"{self.path} takes only {own[0]}x{own[1]} px", f"--tile {own[0]},{own[1]}"
+        if tile not in (None, own):
+            raise UserError(f"{takes}. Give {as_tile}, or export with the other --tile.")
+        if size not in (None, own) and not (tile or self.info.whole_size):
+            or_tiles = f" To run it on tiles of the larger image, add {as_tile}." * (
+                size[0] > own[0] or size[1] > own[1]
             )
+            raise UserError(f"{takes}. Leave --tsize off, or export at the other size.{or_tiles}")
 
     def _recorded(self, metadata: Mapping[str, str], size: Size, outputs: Sequence[Tensor]) -> ExportInfo:
         """Returns what the metadata says, if that is true of the file's input size and of its outputs."""

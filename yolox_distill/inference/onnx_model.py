@@ -59,7 +59,6 @@ class OnnxModel(ExportedModel):
         own_size = (shape[2], shape[3]) if shape[2] and shape[3] else size
         if own_size is None:
             raise UserError(f"{path} does not fix its input size. Give one with --tsize.")
-        self._refuse_other_size(size, own_size)
         is_quantised = _QUANTISED_OPERATOR.search(path.read_bytes())
         if is_quantised and (step := _score_step(path)) > _COARSEST_SCORE_STEP:
             raise UserError(
@@ -75,11 +74,13 @@ class OnnxModel(ExportedModel):
     def _outputs(self, images: Tensor) -> list[Tensor]:
         array = np.ascontiguousarray(images.cpu().numpy(), dtype=_INPUT_TYPES[self._input.type])
         step = self._fixed_batch or len(array)
-        # np.resize fills a last, short batch by repeating its images.
-        batches = (np.resize(array[at : at + step], (step, *array.shape[1:])) for at in range(0, len(array), step))
+        batches = [array[at : at + step] for at in range(0, len(array), step)]
+        if len(batches[-1]) < step:  # np.resize fills it by repeating its images.
+            batches[-1] = np.resize(batches[-1], (step, *array.shape[1:]))
         try:
-            outputs = zip(*(self._session.run(None, {self._input.name: batch}) for batch in batches), strict=True)
-            return [torch.from_numpy(np.concatenate(output)[: len(array)]).float() for output in outputs]
+            runs = [self._session.run(None, {self._input.name: batch}) for batch in batches]
+            outputs = runs[0] if len(runs) == 1 else map(np.concatenate, zip(*runs, strict=True))
+            return [torch.from_numpy(output[: len(array)]).float() for output in outputs]
         except Exception as error:  # onnxruntime's exceptions share no other base
             raise UserError(f"onnxruntime cannot run {self.path}: {first_line(error)}. {self._export_again}") from error
 

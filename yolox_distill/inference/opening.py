@@ -17,6 +17,7 @@ from yolox_distill.errors import UserError
 from yolox_distill.inference.exported import ExportedModel
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.inference.tflite_model import TfliteModel
+from yolox_distill.inference.tiles import check_tile
 from yolox_distill.models.blocks import fold_batch_norm
 from yolox_distill.models.network import describe, to_channels_last
 from yolox_distill.precision import Precision
@@ -36,10 +37,11 @@ class Model:
     checkpoint: Checkpoint | None  # None for an exported file
     classes: Sequence[str] | None  # the names that the user or the file gave
     given_size: Size | None  # the size that the user, the file or its release gave
+    tile: Size | None = None  # the network sees an image of that size in tiles of this one
 
     @property
     def size(self) -> Size:
-        """The height and width of the input. It is never guessed, since a wrong one costs much of the AP."""
+        """The height and width that images are fitted to. It is never guessed, since a wrong one costs much AP."""
         if self.given_size is None:
             raise unknown_size(self.path)
         return self.given_size
@@ -82,6 +84,7 @@ def open_model(
     precision: Precision,
     *,
     size: Size | None = None,
+    tile: Size | None = None,
     classes: Sequence[str] | None = None,
     network: nn.Module | None = None,
     legacy: bool = False,
@@ -91,7 +94,7 @@ def open_model(
 
     Args:
         precision: Matters only to an exported file, which is bound to its device when it is opened.
-        size, classes: Replace what the file records.
+        size, tile, classes: Replace what the file records.
         network: A custom network, which receives the weights. By default the standard one that they imply is built.
         legacy: The weights expect normalised RGB.
         exp_flag: The flag that names a custom network's Exp, for messages.
@@ -99,9 +102,10 @@ def open_model(
     if isinstance(source, Path) and is_exported(source):
         if network is not None:
             raise UserError(f"{source} holds its own network. Leave network= out.")
-        opened = open_exported(source, precision, size, legacy=legacy)
-        info = ModelInfo(classes=opened.info.classes, test_size=opened.info.size)
-        return Model(source, opened, info, None, info.classes if classes is None else classes, info.test_size)
+        opened = open_exported(source, precision, size, tile=tile, legacy=legacy)
+        info = ModelInfo(classes=opened.info.classes, test_size=opened.info.whole_size or opened.info.size)
+        classes, own_tile = info.classes if classes is None else classes, opened.info.whole_size and opened.info.size
+        return _in_tiles(Model(source, opened, info, None, classes, size or info.test_size, own_tile), tile)
     checkpoint = source if isinstance(source, Checkpoint) else load_checkpoint(source)
     remedy = f"Give {exp_flag} the Exp that trained it, with the same overrides; a standard YOLOX needs none."
     if network is None:
@@ -110,7 +114,15 @@ def open_model(
     load_for_inference(network, checkpoint, remedy, legacy=legacy)
     info = checkpoint.info
     size = size or info.test_size or release_size(checkpoint)
-    return Model(checkpoint.path, network, info, checkpoint, info.classes if classes is None else classes, size)
+    classes = info.classes if classes is None else classes
+    return _in_tiles(Model(checkpoint.path, network, info, checkpoint, classes, size), tile)
+
+
+def _in_tiles(model: Model, tile: Size | None) -> Model:
+    model.tile = tile or model.tile
+    if model.tile:
+        check_tile(model.tile, model.size)
+    return model
 
 
 def is_exported(path: Path) -> bool:
@@ -119,10 +131,16 @@ def is_exported(path: Path) -> bool:
 
 
 def open_exported(
-    path: Path, precision: Precision, size: Size | None = None, *, legacy: bool = False, threads: int | None = None
+    path: Path,
+    precision: Precision,
+    size: Size | None = None,
+    *,
+    tile: Size | None = None,
+    legacy: bool = False,
+    threads: int | None = None,
 ) -> ExportedModel:
     """Opens a file in the runtime that its ending names."""
-    return _RUNTIMES[path.suffix.lower()](path, precision, size, legacy=legacy, threads=threads)
+    return _RUNTIMES[path.suffix.lower()](path, precision, size, tile=tile, legacy=legacy, threads=threads)
 
 
 def unknown_size(path: Path) -> UserError:

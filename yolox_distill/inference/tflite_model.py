@@ -46,7 +46,6 @@ class TfliteModel(ExportedModel):
             outputs = self._outputs(torch.full((1, 3, height, width), float(PADDING)))
         except (RuntimeError, ValueError) as error:
             raise UserError(f"LiteRT cannot run {self.path}: {first_line(error)}. {self._export_again}") from error
-        self._refuse_other_size(size, (height, width))
         self.info = self._recorded(metadata, (height, width), outputs)
 
     def _outputs(self, images: Tensor) -> list[Tensor]:

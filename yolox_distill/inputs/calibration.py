@@ -35,11 +35,11 @@ def trained_scheme(checkpoint: Checkpoint | None) -> Scheme | None:
 
 
 def calibration_images(config: RunConfig, table: Annotations, dataset: Dataset | None, size: Size) -> Tensor:
-    """Returns some of the table's images as a deployed network gets them, the same ones whatever the seed."""
-    source = training_images(table, dataset, size)
+    """Returns some of the table's images as a deployed network gets them, whole or as tiles, whatever the seed."""
+    source, tile = training_images(table, dataset, size), config.tile_size
     plain = replace(augmentation(config), hsv_prob=0.0, flip_prob=0.0)
     count = min(CALIBRATION_IMAGES, len(table))
-    return TrainBatches(Augmenter(source, plain), count, 0, (size,), mosaic_steps=0)[0][0].images
+    return TrainBatches(Augmenter(source, plain, tile), count, 0, (tile or size,), mosaic_steps=0)[0][0].images
 
 
 def calibrated(network: nn.Module, images: Tensor, target: Target) -> Scheme:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from loguru import logger
 from torch import Tensor, nn
 
@@ -24,6 +25,7 @@ from yolox_distill.exp import Exp
 from yolox_distill.exp.run_config import Layer, RunConfig
 from yolox_distill.inference.exported import ExportedModel
 from yolox_distill.inference.opening import Model, fit_to_half
+from yolox_distill.inference.tiles import Tiling, size_in_words
 from yolox_distill.inputs.class_order import names_by_data
 from yolox_distill.inputs.datasets import EVAL_BATCH_SIZE, evaluator_for, open_data
 from yolox_distill.inputs.lineage import Lineage, Record, model_record
@@ -89,14 +91,16 @@ def prepare_evaluation(
     classes = tuple(dict.fromkeys(filter(None, names))) if names else own
     annotations = _in_networks_order(annotations, classes, path, class_map)
     evaluator = evaluator_for(opened, annotations, dataset, config.override_or("batch_size", EVAL_BATCH_SIZE))
-    evaluator = replace(evaluator, labels=labels_of(names, classes) if names else None)
+    evaluator = replace(evaluator, labels=labels_of(names, classes) if names else None, tile=model.tile)
     evaluation = Evaluation(model.network, evaluator, precision_of_model)
     if isinstance(model.network, ExportedModel):
         model.network.warn_of_thresholds(evaluator.confidence, evaluator.nms_iou)
     elif precision.is_half:
-        fit_to_half(model.network, network_input(evaluator[0].images.to(precision.device)), precision)
-    height, width = evaluator.size
-    logger.info(f"Scoring {path} on {len(annotations)} images at {height}x{width} px, in {evaluation.runs_in}")
+        fit_to_half(
+            model.network, network_input(_network_inputs(evaluator[0].images, model).to(precision.device)), precision
+        )
+    size = size_in_words(evaluator.size, model.tile)
+    logger.info(f"Scoring {path} on {len(annotations)} images at {size}, in {evaluation.runs_in}")
     return evaluation
 
 
@@ -110,7 +114,12 @@ def sample_of_data(model: Model, config: RunConfig, count: int) -> tuple[tuple[s
         raise UserError(batch.faults[0])
     if not model.recorded.classes:
         model.classes = _names_by_data(model, config, dataset, annotations, None, CPU)
-    return model.class_names() or (), network_input(batch.images).contiguous()
+    return model.class_names() or (), network_input(_network_inputs(batch.images, model)).contiguous()
+
+
+def _network_inputs(images: Tensor, model: Model) -> Tensor:
+    """Returns the letterboxed images, or for a model that takes tiles the first tile of each."""
+    return torch.cat(list(map(Tiling.covering(model.tile, model.tile).cut, images))) if model.tile else images
 
 
 def _names_by_data(
@@ -121,7 +130,7 @@ def _names_by_data(
         config = config.replaced(class_map=None, class_names=None)
         dataset, scored, _ = _open_split(config, split, model)
     is_stated = config.override_or("class_names") is not None
-    evaluator = replace(evaluator_for(config, scored, dataset), size=model.size)
+    evaluator = replace(evaluator_for(config, scored, dataset), size=model.size, tile=model.tile)
     return names_by_data(model, dataset, evaluator, Precision(precision.device), is_stated)
 
 

@@ -79,9 +79,9 @@ def configured_model(
     The size and the class names are the user's overrides, else what the file records, else the Exp's own. An override
     that describes the network is applied where the file leaves it open, and else must be true of the file.
     """
-    classes = config.override_or("class_names")
+    classes, tile = config.override_or("class_names"), config.tile_size
     if is_exported(path):
-        model = open_model(path, precision, size=overridden_size(config), classes=classes, legacy=legacy)
+        model = open_model(path, precision, size=overridden_size(config), tile=tile, classes=classes, legacy=legacy)
         assert isinstance(model.network, ExportedModel)
         model.network.refuse_looser_thresholds(config.override_or("test_conf", 1.0), config.override_or("nmsthre", 0.0))
         if fixed := list(filter(config.is_overridden, (*SHAPE_SETTINGS, "fp32_modules"))):
@@ -93,7 +93,14 @@ def configured_model(
         classes, size = classes or checkpoint.info.classes or config.class_names, input_size_of(checkpoint, config)
         network = _network_for(checkpoint, config, exp_flag)
         model = open_model(
-            checkpoint, precision, size=size, classes=classes, network=network, legacy=legacy, exp_flag=exp_flag
+            checkpoint,
+            precision,
+            size=size,
+            tile=tile,
+            classes=classes,
+            network=network,
+            legacy=legacy,
+            exp_flag=exp_flag,
         )
         pin_matching(model.network, config.fp32_modules, "fp32_modules")
     if (count := config.override_or("num_classes")) and count != model.class_count:

@@ -101,7 +101,7 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
     is_default = methods.uses_default_recipe(config)
     config = sizes.with_teacher_size(config, sources, teacher, saved, may_choose=is_default and not data.has_own_loader)
     images_at_once = config.batch_size // (world.size * options.accumulate)
-    sizes.refuse_large_crops(config)
+    sizes.check_crops_and_tiles(config)
     sizes.refuse_single_pixel_maps(config, images_at_once)
     evaluator = evaluator_for(config, data.val, data.dataset, images_at_once)
     probe = ClassProbe(data.dataset, evaluator, Precision(precision.device), needed) if data.dataset else None

@@ -32,7 +32,9 @@ def training_sizes(config: RunConfig) -> tuple[Size, ...]:
     return tuple((LARGEST_STRIDE * height, LARGEST_STRIDE * width) for height, width in cells)
 
 
-def refuse_large_crops(config: RunConfig) -> None:
+def check_crops_and_tiles(config: RunConfig) -> None:
+    if config.is_overridden("tile_size") and config.tile_size:
+        raise UserError("tile_size is for eval, predict and export. To train on parts of the images, set crop_size.")
     crop, size = config.crop_size, config.input_size
     if crop and (crop[0] > size[0] or crop[1] > size[1]):
         raise UserError(
