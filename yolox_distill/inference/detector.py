@@ -27,6 +27,7 @@ from yolox_distill.inference.detections import Predict, detect_batch
 from yolox_distill.inference.drawing import draw_detections, save_picture
 from yolox_distill.inference.exported import ExportedModel
 from yolox_distill.inference.opening import Model, fit_to_half, open_model
+from yolox_distill.inference.tiles import size_in_words
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.structures import LARGEST_STRIDE, network_input
@@ -120,12 +121,13 @@ class Detector:
 
     network: Predict
     classes: tuple[str, ...]
-    size: Size  # height and width of the network's input
+    size: Size  # the height and width that images are fitted to
     precision: Precision
     confidence: float = CONFIDENCE
     nms_iou: float = NMS_IOU
     batch_size: int = BATCH_SIZE
     class_agnostic: bool = False
+    tile_size: Size | None = None
 
     def __post_init__(self) -> None:
         for name, share in (("confidence", self.confidence), ("nms_iou", self.nms_iou)):
@@ -151,6 +153,7 @@ class Detector:
         network: nn.Module | None = None,
         batch_size: int = BATCH_SIZE,
         class_agnostic: bool = False,
+        tile_size: int | Sequence[int] | None = None,
     ) -> "Detector":
         """Opens a checkpoint, slim weights, an ONNX or TFLite file or a release by name, and runs no code from it.
 
@@ -166,9 +169,10 @@ class Detector:
             network: A custom network, such as `exp.get_model()`. The weights go into a copy.
             batch_size: How many images of a list run together.
             class_agnostic: Boxes of different classes suppress each other too.
+            tile_size: Runs on overlapping tiles of this size, cut from the image once it is fitted to `size`.
         """
         precision = Precision.choose(None if device is None else str(device), fp16=fp16, bf16=bf16)
-        given_size = None if size is None else _checked_size(size)
+        given_size, tile = (None if one is None else _checked_size(one) for one in (size, tile_size))
         if isinstance(classes, str):
             raise UserError(f"The class names must be a list, not the text {classes!r}.")
         source = path if isinstance(path, Checkpoint) else Path(path).expanduser()
@@ -176,7 +180,14 @@ class Detector:
         with random_state_kept(torch.device("cpu")):
             own = copy.deepcopy(network)
             model = open_model(
-                source, precision, size=given_size, classes=classes, network=own, legacy=legacy, exp_flag=_EXP_FLAG
+                source,
+                precision,
+                size=given_size,
+                tile=tile,
+                classes=classes,
+                network=own,
+                legacy=legacy,
+                exp_flag=_EXP_FLAG,
             )
         return cls.from_model(model, precision, confidence, nms_iou, batch_size, class_agnostic)
 
@@ -195,7 +206,7 @@ class Detector:
             model.network.warn_of_thresholds(confidence, nms_iou)
         size, precision = model.size, model.prepare(precision)
         names = model.class_names() or tuple(map(str, range(model.class_count)))
-        return cls(model.network, names, size, precision, confidence, nms_iou, batch_size, class_agnostic)
+        return cls(model.network, names, size, precision, confidence, nms_iou, batch_size, class_agnostic, model.tile)
 
     @overload
     def __call__(self, images: ImageLike, *, rgb: bool = False) -> Detections: ...  # type: ignore[overload-overlap]
@@ -213,7 +224,7 @@ class Detector:
         return found
 
     def __repr__(self) -> str:
-        return f"Detector({len(self.classes)} classes, {self.size[0]}x{self.size[1]} px, {self.precision})"
+        return f"Detector({len(self.classes)} classes, {size_in_words(self.size, self.tile_size)}, {self.precision})"
 
     def _detect(self, images: Sequence[Any], rgb: bool) -> list[Detections]:
         # One at a time, so that a batch of large files is never in memory at full size.
@@ -221,7 +232,15 @@ class Detector:
         sizes, fitted = zip(*((image.shape[:2], letterbox(image, self.size)) for image in originals), strict=True)
         batch = torch.from_numpy(np.stack(fitted))
         run = partial(
-            detect_batch, self.network, batch, sizes, self.precision, self.confidence, self.nms_iou, self.class_agnostic
+            detect_batch,
+            self.network,
+            batch,
+            sizes,
+            self.precision,
+            self.confidence,
+            self.nms_iou,
+            self.class_agnostic,
+            tile=self.tile_size,
         )
         if not self._has_run:
             self._fit_to_half(batch)
