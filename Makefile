@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 RKNN_VENV ?= $(VENV)/rknn
 OUT := YOLOX_outputs
-# docs/performance.md explains the two variables of glibc.
+# docs/train.md explains the two variables of glibc.
 PYTEST = OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=2147483647 \
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 HALF = $(shell $(BIN)/python -c "import torch; print('--fp16' * torch.cuda.is_available())")

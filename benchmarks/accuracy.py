@@ -1,4 +1,4 @@
-"""The training runs behind docs/fine-tuning.md, docs/distillation.md, docs/sizes.md and docs/precision.md.
+"""The training runs behind the accuracy figures in docs/results.md.
 
 A case takes two to eight minutes a seed on one core. Results are kept as they come, so the script can be stopped, and
 several copies can run side by side on different cases.

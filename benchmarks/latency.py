@@ -1,4 +1,4 @@
-"""Times a SiLU network and its ReLU student in onnxruntime, OpenVINO and LiteRT, for the table in docs/sizes.md.
+"""Times a SiLU network and its ReLU student in onnxruntime, OpenVINO and LiteRT, for the table in docs/results.md.
 
 It needs the extras `openvino` and `tflite`. Files that the output folder already holds are not exported again.
 """

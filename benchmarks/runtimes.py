@@ -1,4 +1,4 @@
-"""Opens exports of YOLOX-Nano in other runtimes, for the table in docs/deploy.md.
+"""Opens exports of YOLOX-Nano in other runtimes, for docs/results.md.
 
 It needs `pip install openvino ncnn pnnx`. Other releases of OpenCV need a Python of their own, such as Debian 12's
 with python3-opencv, or a virtual environment's with opencv-python-headless==4.6.0.66 and "numpy<2".

@@ -21,7 +21,7 @@ from yolox_distill.data.loading.augment import Augmentation
 from yolox_distill.data.synthetic import write_sample
 from yolox_distill.text import table
 
-# What docs/performance.md advises, for both sides. glibc reads them when a process starts.
+# What docs/train.md advises, for both sides. glibc reads them when a process starts.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 _STAGES = {
     "augment_cached": partial(speed_data.augment, cached=True),

@@ -31,9 +31,9 @@ SHORTENED = {
 }
 
 
-def commands_in(page):
+def commands_in(page, blocks=slice(None)):
     """The words of each command in the page's code blocks, from the name that `yolox-distill` has for it."""
-    code = "".join(re.findall(r"^```\w*\n(.*?)^```", page.read_text(), re.S | re.M)).replace("\\\n", " ")
+    code = "".join(re.findall(r"^```\w*\n(.*?)^```", page.read_text(), re.S | re.M)[blocks]).replace("\\\n", " ")
     for tool, rest in re.findall(r"^(?:yolox-distill|(?:python|torchrun .*?) tools/(\w+)\.py) (.*)", code, re.M):
         yield [*([TOOLS[tool]] if tool else []), *shlex.split(rest.replace("...", ""), comments=True)]
 
@@ -63,9 +63,9 @@ def readers_files(tiny_data, tiny_teacher, tmp_path, monkeypatch):
     Path("exps").symlink_to(REPOSITORY / "exps")
     Path("PATH").symlink_to(tiny_data)
     photo = next(tiny_data.rglob("*.jpg"))
-    for folder in ("DIR", "photos", "raw_images"):
+    for folder in ("DIR", "photos"):
         shutil.copytree(photo.parent, folder)
-    for file in ("ckpt.pth", "other.pth", "teacher.pth"):
+    for file in ("ckpt.pth", "teacher.pth"):
         shutil.copy(tiny_teacher, file)
     shutil.copy(photo, "photo.jpg")
 
@@ -99,15 +99,15 @@ def test_every_flag_in_the_text_exists():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("page", "results"),
+    ("page", "blocks", "results"),
     [
-        ("README.md", ["YOLOX_outputs/student_compare/curves.png", "student.onnx"]),
-        ("docs/your-data.md", ["report/f1.png", "YOLOX_outputs/predict/photos/detections.json"]),
-        ("docs/teachers.md", ["YOLOX_outputs/student.old2/pictures/validation.jpg"]),
+        ("README.md", slice(None), ["YOLOX_outputs/student_compare/curves.png", "student.onnx"]),
+        ("docs/train.md", slice(1), ["report/f1.png", "YOLOX_outputs/predict/photos/detections.json"]),
+        ("docs/distillation.md", slice(1, None), ["YOLOX_outputs/student.old1/pictures/validation.jpg"]),
     ],
 )
-def test_the_commands_of_a_walk_through_run_in_their_order(page, results, readers_files):
-    for words in commands_in(REPOSITORY / page):
+def test_the_commands_of_a_walk_through_run_in_their_order(page, blocks, results, readers_files):
+    for words in commands_in(REPOSITORY / page, blocks):
         assert command(*words, *SHORTENED.get(words[0], "").split()) == 0, words
     assert [file for file in results if not Path(file).is_file()] == []
 
@@ -120,7 +120,6 @@ def test_the_python_blocks_run_and_so_do_the_hooks_that_they_define(page, reader
     shutil.copy(annotations / "instances_val2017.json", annotations / "instances_test2017.json")
     for name in "ab":
         shutil.copy("photo.jpg", f"photos/{name}.jpg")
-    Path("boxes.csv").write_text("image,x1,y1,x2,y2,label\na.jpg,1,2,30,40,cat\nb.jpg,5,5,60,40,dog\n")
     if '"student.onnx"' in "".join(python_in(page)):
         yolox_distill.export("yolox-s", "student.onnx", test_size=64)
     # No long runs, and no downloads.
@@ -152,3 +151,10 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], file
+
+
+def test_every_page_that_the_code_names_exists():
+    files = [*REPOSITORY.glob("yolox_distill/**/*.py"), *REPOSITORY.glob("benchmarks/*.py"), REPOSITORY / "Makefile"]
+    named = {page for file in files for page in re.findall(r"docs/[\w-]+\.md", file.read_text("utf-8"))}
+    assert named
+    assert sorted(page for page in named if not (REPOSITORY / page).is_file()) == []

@@ -67,7 +67,7 @@ def test_an_exp_file_finds_yoloxs_names(tmp_path):
 
 
 def test_the_hooks_take_the_arguments_that_the_manual_gives():
-    hooks = re.findall(r"^\| `(get_\w+)\((.*?)\)` \|", (DOCS / "extending.md").read_text(), re.M)
+    hooks = re.findall(r"^\| `(get_\w+)\((.*?)\)` \|", (DOCS / "python-api.md").read_text(), re.M)
     assert len(hooks) >= 6
     for name, arguments in hooks:
         assert list(inspect.signature(getattr(yd.Exp(), name)).parameters) == re.findall(r"\w+", arguments)

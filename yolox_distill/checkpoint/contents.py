@@ -1,4 +1,4 @@
-"""What a checkpoint holds, ours or YOLOX's. docs/checkpoints.md states the format."""
+"""What a checkpoint holds, ours or YOLOX's. docs/train.md states the format."""
 
 import json
 from collections.abc import Mapping

@@ -150,7 +150,7 @@ def _remedy(model: Model, target: Target, data: str | None) -> str:
         command = target.training_command(model.path, data) + " act relu" * (not target.activation)
         return f"Its SiLU cannot be equalised exactly. Distil it into a ReLU network: {command}"
     if target.layout:
-        return "Calibrate on images like those that are scored, and keep custom layers to those of docs/int8.md."
+        return "Calibrate on images like those that are scored, and keep custom layers to those in docs/deploy.md."
     if trained_scheme(model.checkpoint):
         return "Train with --int8 for longer, by max_epoch."
     words = ["--int8", "-c", str(model.path), "--data", data or "PATH", "--target", target.name]

@@ -96,7 +96,7 @@ class NetworkSettings:
     class_names: Names | None = setting(None, "The classes and their order, in place of the data's", _ON_NETWORKS)
     pretrained: str | None = setting(
         None,
-        "A release such as `yolox-nano`, or a file, [to start from](fine-tuning.md). The starter files set it.",
+        "A release such as `yolox-nano`, or a file, [to start from](train.md#choose-the-starting-weights)",
         ("profile",),
         identifies=False,
     )
@@ -128,7 +128,7 @@ class DataSettings:
     )
     unlabeled_dir: str | None = setting(
         None,
-        "A folder of [raw images](teachers.md#unlabelled-images) that the teacher supervises",
+        "A folder of [raw images](distillation.md#add-unlabelled-images) that the teacher supervises",
         flag=Flag("--unlabeled", "DIR", "raw images for the teacher to teach on", keyword="unlabeled"),
         identifies=False,
     )
@@ -136,7 +136,7 @@ class DataSettings:
     data_num_workers: Whole = setting(
         4,
         "Loader processes for each device, at most one a core. Unless you set it, training [chooses from the "
-        "cores](performance.md#feeding-a-gpu).",
+        "cores](train.md#train-faster-or-in-less-memory).",
         _MEASURING_AP,
         identifies=False,
     )
@@ -211,7 +211,7 @@ class DistillationSettings:
     distill: dict[str, Amount] | Names = setting(
         ("objectness", "cwd", "backbone", "lad"),
         "The methods, as names, `name=weight` or a dict. Unless you set it, the [default "
-        "recipe](distillation.md#the-default-recipe) chooses among these.",
+        "recipe](distillation.md#choose-the-methods) chooses among these.",
         flag=Flag("--distill", "NAMES", "the methods, with weights if you like: objectness,cwd=4"),
     )
     distill_schedule: Literal["constant", "cosine"] = setting(
@@ -228,7 +228,7 @@ class DistillationSettings:
     )
     teacher_size: Size | None = setting(
         None,
-        "The size at which batches are built and [the teacher runs](sizes.md#a-teacher-that-sees-more-pixels), if "
+        "The size at which batches are built and [the teacher runs](distillation.md#choose-a-teacher), if "
         "larger than `input_size`",
     )
     teacher_classes: Names | None = setting(

@@ -23,7 +23,7 @@ _CLASSES = "a teacher that knows the student's classes"
 
 Losses = Mapping[str, DistillLoss]
 
-# By how the student starts. docs/distillation.md has the figures.
+# By how the student starts. docs/results.md has the figures.
 _DEFAULT_RECIPES: dict[str, DefaultRecipe] = {
     "scratch": (("objectness", "cwd", "backbone", LAD), ("backbone",)),
     "pruned": (("objectness", "cwd", "backbone", LAD), ()),

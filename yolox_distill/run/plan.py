@@ -56,7 +56,7 @@ class Methods:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A run with nothing left to decide. Checkpoints hold it under "run", as docs/checkpoints.md describes."""
+    """A run with nothing left to decide. Checkpoints hold it under "run", as docs/train.md describes."""
 
     settings: dict[str, Any]  # final: the seed, the classes' number, the sizes and the learning rate are filled in
     own_settings: dict[str, str] = field(default_factory=dict)  # as text, without the addresses of objects
