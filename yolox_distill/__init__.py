@@ -20,6 +20,7 @@ __all__ = [
     "Detector",
     "Exp",
     "ExportResult",
+    "Frame",
     "Scores",
     "TrainResult",
     "UserError",
@@ -36,9 +37,10 @@ if TYPE_CHECKING:
     from yolox_distill.evaluators.scores import Scores
     from yolox_distill.exp import Exp
     from yolox_distill.inference.detector import Detections, Detector
+    from yolox_distill.inference.frames import Frame
     from yolox_distill.trials.comparison import Comparison
 else:
-    _HOMES = {"Detections": "inference.detector", "Detector": "inference.detector"}
+    _HOMES = {"Detections": "inference.detector", "Detector": "inference.detector", "Frame": "inference.frames"}
 
     def __getattr__(name: str) -> Any:
         """Imports torch at the first use of a name, so that `--help` answers at once."""

@@ -15,6 +15,16 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def without_passwords(text: str) -> str:
+    """Returns the text with whatever looks like a URL's credentials blotted out, for quoting a mistyped word."""
+    text = re.sub(r"[^\s/:]*:(?!/)\S*@", "***@", text)
+    return re.sub(r"(?i)(pass\w*|pwd|token|key|auth\w*)=\S*", r"\1=***", text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def one_line(line: str) -> str:
     """Spells out line breaks too, so that a file's name cannot forge a line of the log."""
     return printable(line).replace("\n", "\\n")

@@ -3,7 +3,9 @@
 import json
 import shutil
 import signal
+import threading
 import weakref
+from fractions import Fraction
 
 import cv2
 import numpy as np
@@ -12,11 +14,13 @@ import torch
 from PIL import Image
 from pycocotools.coco import COCO
 
+from tests.support.videos import CASES, Camera, av, plain, times_in, write_video
 from tests.test_atomic import disk_full_after
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
 from yolox_distill.cli import main
 from yolox_distill.data.formats.recognition import recognise
 from yolox_distill.data.unlabeled import image_files
+from yolox_distill.inference import streams
 from yolox_distill.inference.detector import Detector
 from yolox_distill.models.network import Architecture
 
@@ -227,7 +231,7 @@ def test_a_video_keeps_its_frames_colours_and_rate(run, tmp_path):
     frames, rate = frames_of(tmp_path / "вывод/vidéo 猫.mp4")
     assert rate == 12.5
     np.testing.assert_allclose([frame[90, 120] for frame in frames], [(0, 0, 20 * n) for n in range(10)], atol=8)
-    assert frames[0][80, 95].max() > 100  # a box's edge
+    assert frames[0][80, 96].max() > 100  # a box's edge
     coco = COCO(tmp_path / "вывод/detections.json")
     assert [(image["frame"], image["seconds"]) for image in coco.imgs.values()][-2:] == [(8, 0.64), (9, 0.72)]
     assert len(coco.anns) == 40
@@ -236,7 +240,99 @@ def test_a_video_keeps_its_frames_colours_and_rate(run, tmp_path):
 def test_a_video_that_is_cut_short_is_reported(run, tmp_path):
     path = video(tmp_path / "a.avi", frames=12)
     path.write_bytes(path.read_bytes()[:-2500])
-    assert "of its 12 frames" in run("predict", path, "--no-pictures")
+    assert "cut short after 0.3 of its 1.0 s" in run("predict", path, "--no-pictures")
+
+
+def test_damaged_frames_are_skipped_and_counted(run, tmp_path):
+    printed = run("predict", CASES / "damaged-frame.mp4", "--output", "out")
+    document = json.loads((tmp_path / "out/detections.json").read_text())
+    kept, damaged = len(document["images"]), document["info"]["damaged_frames"]
+    assert kept == len(times_in(tmp_path / "out/damaged-frame.mp4")) >= 25 and kept + damaged == 30
+    assert f"warning: Skipped {damaged} damaged" in printed
+
+
+def test_a_trimmed_video_is_whole(run):
+    printed = run("predict", CASES / "trimmed-video.mp4", "--no-pictures")
+    assert "in 15 frames" in printed and "warning" not in printed
+
+
+def test_a_variable_rate_is_kept_in_the_json_and_the_video(run, tmp_path):
+    assert "warning" not in run("predict", CASES / "variable-rate.mp4", "--output", "out")
+    in_json = [image["seconds"] for image in COCO(tmp_path / "out/detections.json").imgs.values()]
+    assert (len(in_json), in_json[20], in_json[29]) == (30, 2.0, 6.5)
+    assert times_in(tmp_path / "out/variable-rate.mp4") == pytest.approx(in_json)
+
+
+def test_wide_pixels_become_square(run, tmp_path):
+    run("predict", CASES / "wide-pixels.mp4", "--output", "out")
+    image = COCO(tmp_path / "out/detections.json").imgs[1]
+    assert frames_of(tmp_path / "out/wide-pixels.mp4")[0][0].shape[:2] == (image["height"], image["width"])
+    assert Fraction(image["width"], image["height"]) == Fraction(16, 9)
+
+
+def test_any_rate_and_size_become_h264_for_browsers_with_the_speed_of_each_stage(run, tmp_path):
+    source = write_video(tmp_path / "a:b.mp4", plain(90, 6, (45, 63)), Fraction(119947, 1000), pix_fmt="yuv444p")
+    printed = run("predict", source.name, "--output", "out")
+    assert all(f" {stage} " in printed for stage in ("reading", "detecting", "drawing", "writing"))
+    result = tmp_path / "out" / source.name
+    with av.open(result) as container:
+        codec = container.streams.video[0].codec_context
+        assert (codec.name, codec.pix_fmt, codec.height, codec.width) == ("h264", "yuv420p", 46, 64)
+    assert times_in(result) == pytest.approx([at / 119.947 for at in range(6)], abs=1e-4)
+    assert result.read_bytes().index(b"moov") < result.read_bytes().index(b"mdat")
+
+
+def test_tags_can_be_turned_off(run, tmp_path):
+    photos(tmp_path, "a.png", size=(640, 400))
+    colours = []
+    for flags in ([], ["--no-tags"]):
+        run("predict", "a.png", "--output", "out", *flags)
+        colours.append(len(Image.open(tmp_path / "out/a.png").getcolors(10_000)))
+    assert colours[0] > colours[1] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seconds", "status"), [(0.2, 1), (30, 130)], ids=["given up", "interrupted"])
+def test_a_stream_that_stays_away_leaves_its_results_and_no_password(run, tmp_path, monkeypatch, seconds, status):
+    detect, interrupt = Detector.__call__, threading.Timer(0.3, signal.raise_signal, [signal.SIGINT])
+
+    def detect_and_stop_the_server(self, images):
+        if not camera.stopped.is_set():
+            camera.stop()
+            if status == 130:
+                interrupt.start()
+        return detect(self, images)
+
+    monkeypatch.setattr(Detector, "__call__", detect_and_stop_the_server)
+    with Camera() as camera:
+        printed = run("predict", camera.url("mjpeg"), "--reconnect", seconds, status=status)
+    folder = tmp_path / f"YOLOX_outputs/predict/http-127.0.0.1-{camera.port}"
+    assert len(times_in(folder / "stream.mp4")) == len(COCO(folder / "detections.json").imgs) > 0
+    assert ("not back within 0.2 s" in printed) == (status == 1)
+    assert "s3cr" not in printed + repr(contents(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "predict rtsp://me:s3cr/t@127.0.0.1/1",
+        "predict rtsp://me:12/s3cr@127.0.0.1/1",
+        "predict rtsp://me:s3cr",
+        "predict ftp://me:s3cr@127.0.0.1/1",
+        "predict me:s3cr@127.0.0.1/1",
+        "predict . rtsp://me:s3cr@127.0.0.1/1",
+        "predict rtsp://me:s3cr@127.0.0.1/1 --path .",
+        "label rtsp://me:s3cr@127.0.0.1/1?password=s3cr",
+    ],
+)
+def test_a_mistyped_url_is_refused_unopened_and_its_password_not_repeated(run, monkeypatch, words):
+    monkeypatch.delattr(streams, "_connect")
+    assert "s3cr" not in run(*words.split(), status=1 if words.startswith("predict") else 2)
+
+
+def test_yolox_s_webcam_mode_names_the_camera(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(streams, "_camera", lambda source: (str(tmp_path / source.address), None, {}))
+    assert "Cannot open camera 3" in run("predict", "webcam", "--camid", 3, status=1)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -320,7 +416,7 @@ def test_large_images_are_not_held_a_whole_batch_at_a_time(run, tmp_path, monkey
         most_alive.append(sum(earlier() is not None for earlier in decoded))
         return image
 
-    monkeypatch.setattr("yolox_distill.inference.passes.read_image", read_40_megapixels)
+    monkeypatch.setattr("yolox_distill.inference.frames.read_image", read_40_megapixels)
     assert "in 9 images" in run(name, "in", *["--no-pictures"] * (name == "predict"))
     assert max(most_alive) == 2
 

@@ -82,5 +82,35 @@ def test_letters_are_not_drawn_backwards_without_fribidi(monkeypatch, logged):
     assert "libfribidi0" in logged[0]
 
 
+def painted(boxes, side=400, **options):
+    """Where the picture of these boxes differs from the image."""
+    image, labels = np.zeros((side, side, 3), np.uint8), np.zeros(len(boxes), int)
+    picture = draw_boxes(image, np.array(boxes, float), labels, ["starfish"], scores=[0.5] * len(boxes), **options)
+    return np.asarray(picture).any(axis=2)
+
+
+def test_small_boxes_stay_clear_and_one_tag_names_their_colour():
+    boxes = [(x, y, x + 6, y + 6) for x in range(100, 200, 10) for y in range(100, 200, 10)]
+    tagged, plain = painted(boxes), painted(boxes, tags=False)
+    assert not any(tagged[y1:y2, x1:x2].any() for x1, y1, x2, y2 in boxes)
+    assert plain.sum() == len(boxes) * (8 * 8 - 6 * 6)
+    assert 100 < (tagged & ~plain).sum() < 60 * 12
+
+
+def test_lines_and_tags_grow_with_their_box():
+    def line_and_tag(side):
+        box = [(200, 200, 200 + side, 200 + side)]
+        plain = painted(box, 1600, tags=False)
+        return plain[200 + side // 2].sum() // 2, (painted(box, 1600) & ~plain).any(axis=1).sum()
+
+    (thin, low), (thick, high) = line_and_tag(20), line_and_tag(600)
+    assert (thin, thick) == (1, 4) and 0 < 2 * low < high
+
+
+def test_a_box_that_fills_the_image_is_named_inside_and_one_without_area_is_drawn():
+    assert painted([(0, 0, 400, 400)])[3:12, 3:60].any()
+    assert painted([(400, 400, 400, 400), (-9, -9, -5, -5)], tags=False)[[0, -1], [0, -1]].all()
+
+
 def test_control_characters_are_spelled_out():
     assert chosen("a\nb\x1b") == ("a b\\x1b", "DejaVuSans")

@@ -13,6 +13,7 @@ from yolox_distill.config.options import OneOrMore, Texts, declared_flags, is_hu
 from yolox_distill.config.settings import TRAINING_COMMANDS, flags_of
 from yolox_distill.errors import UserError
 from yolox_distill.release_names import named_release, remedy_for_missing
+from yolox_distill.text import without_passwords
 
 if TYPE_CHECKING:
     from yolox_distill.exp.run_config import RunConfig
@@ -59,7 +60,7 @@ class Parser(argparse.ArgumentParser):
         return f"unrecognised argument {flag}." + (f" Did you mean {known[close[0]]!r}?" if close else "")
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message}\nSee {self.prog} --help.\n")
+        self.exit(2, f"error: {without_passwords(message)}\nSee {self.prog} --help.\n")
 
 
 def existing_path(text: str) -> Path:

@@ -21,7 +21,7 @@ COMMANDS = {
     "doctor": (training.train_arguments, training.doctor, "run the checks that precede train's first step"),
     "compare": (training.compare_arguments, training.compare, "train the student alone and distilled, and compare"),
     "eval": (inference.eval_arguments, inference.evaluate, "score a checkpoint on a dataset"),
-    "predict": (inference.predict_arguments, inference.predict, "detect objects in an image, a folder or a video"),
+    "predict": (inference.predict_arguments, inference.predict, "detect objects in images, a video or a stream"),
     "label": (inference.label_arguments, inference.label, "write a teacher's detections as a COCO dataset"),
     "export": (inference.export_arguments, inference.export, "write ONNX, TFLite, a .pt2 or slim weights"),
     "profile": (inference.profile_arguments, inference.profile, "give size and latency, or the sizes within a budget"),

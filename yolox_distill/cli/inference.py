@@ -11,6 +11,7 @@ from yolox_distill.cli.arguments import add_exp_arguments, add_options, config_f
 from yolox_distill.config import options
 from yolox_distill.errors import UserError
 from yolox_distill.exporting.targets import TARGETS
+from yolox_distill.inference.sources import Source, is_url
 from yolox_distill.release_names import named_release
 from yolox_distill.text import printable
 
@@ -88,28 +89,28 @@ def export(args: argparse.Namespace) -> None:
 
 
 def predict_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="an image, a folder of images or a video")
+    help = "an image, a folder of images, a video, an rtsp:// or http:// URL, or a camera's number"
+    parser.add_argument("source", metavar="SOURCE", help=help)
     _add_checkpoint(parser, _ANY_MODEL)
     add_exp_arguments(parser, "class_names cat,dog")
     add_options(parser, options.PredictOptions)
-    # YOLOX's demo is called as: demo.py image --path SOURCE
+    # YOLOX's demo is called as: demo.py image --path SOURCE, or demo.py webcam --camid 0
     parser.add_argument("--path", help=argparse.SUPPRESS)
+    parser.add_argument("--camid", type=int, help=argparse.SUPPRESS)
 
 
 def predict(args: argparse.Namespace) -> None:
-    if args.source == "webcam" and not Path(args.source).exists():
-        raise UserError(
-            "YOLOX's webcam mode is not supported: cameras are not read. Record a video, and name its file."
-        )
     if args.path and args.source not in ("image", "video"):
-        raise UserError(f"Both {args.source} and --path {args.path} are given as the source. Leave --path out.")
-    source = Path(args.path or args.source).expanduser()
-    if not source.exists():
-        raise UserError(f"There is no {source}. Name an image, a folder or a video file.")
+        raise UserError("Both a source and --path are given. Leave --path out.")
+    if args.camid is not None and args.source != "webcam":
+        raise UserError("Both a source and --camid are given. Name the camera as the source, as in: predict 0")
+    is_webcam = args.source == "webcam" and (args.camid is not None or not Path("webcam").exists())
+    source = Source.of((args.camid or 0) if is_webcam else args.path or args.source)
+    chosen = options_from(args, options.PredictOptions)
     from yolox_distill.commands.predict import predict
 
     config = _detector_config(args)
-    _finish(*predict(source, _checkpoint(args, config), config, options_from(args, options.PredictOptions)))
+    _finish(*predict(source, _checkpoint(args, config), config, chosen))
 
 
 def label_arguments(parser: argparse.ArgumentParser) -> None:
@@ -190,6 +191,8 @@ def _checkpoint(args: argparse.Namespace, config: "RunConfig") -> Path:
 
 
 def _detector_config(args: argparse.Namespace) -> "RunConfig":
+    if any(map(is_url, args.overrides)):
+        raise UserError("A URL is given as a second source. Give one source.")
     if args.overrides and Path(args.overrides[0]).exists() and not args.overrides[0].isidentifier():
         raise UserError(f"{args.overrides[0]} is a second source. Give one, or the folder that holds them all.")
     return config_from(args)

@@ -41,7 +41,6 @@ YOLOX_FLAGS = {
         _TRT,
     ),
     "predict": (
-        YoloxFlag("--camid", "cameras are not read. Record a video, and name its file", takes_value=True, refused=True),
         YoloxFlag("--save_result", "the results are always saved"),
         _FUSE,
         _TRT,

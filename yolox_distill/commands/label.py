@@ -4,7 +4,6 @@ import os
 import shlex
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 from loguru import logger
@@ -16,7 +15,9 @@ from yolox_distill.data.formats.recognition import recognise
 from yolox_distill.data.unlabeled import image_files
 from yolox_distill.errors import UserError
 from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.inference.passes import DetectionPass, Finding
+from yolox_distill.inference.coco_file import CocoFile
+from yolox_distill.inference.frames import ImageFiles
+from yolox_distill.inference.passes import DetectionPass
 from yolox_distill.inputs.networks import open_detector
 
 
@@ -27,16 +28,20 @@ def label(folder: Path, model: str | Path, config: RunConfig, options: LabelOpti
     files, detector = image_files(folder), open_detector(model, config, options, LABEL_CONFIDENCE)
     logger.info(f"Labelling {folder} with {model}, {len(detector.classes)} classes, in {detector.precision}")
     run = DetectionPass(detector, str(model))
-    with closing(run.over_files(files)) as results:
-        absolute = [
-            Finding(_absolute(file).as_posix(), pixels.shape[0], pixels.shape[1], found)
-            for file, pixels, found in results
-        ]
+    with closing(run.over(ImageFiles(files))) as results:
+        labelled = [(frame.path, frame.image.shape, found) for frame, found in results if frame.path]
+
+    def save(paths: Sequence[Path]) -> None:
+        with closing(CocoFile(output)) as coco:
+            for path, (_, size, found) in zip(paths, labelled, strict=True):
+                coco.add(path.as_posix(), size, found)
+            coco.save(detector.classes, run.info("label"))
+
     home = _images_home(_absolute(output))
-    findings = absolute
+    paths = absolute = [_absolute(file) for file, *_ in labelled]
     # A path that climbs out of the file's folder would go astray behind a link.
-    if all(Path(finding.file_name).is_relative_to(home) for finding in absolute):
-        findings = [replace(one, file_name=Path(one.file_name).relative_to(home).as_posix()) for one in absolute]
+    if all(path.is_relative_to(home) for path in absolute):
+        paths = [path.relative_to(home) for path in absolute]
     elif output.absolute().parent.name == "annotations":
         logger.warning(f"Datumaro and CVAT look for this file's images in {home}. Move them there, and label again.")
     advice = f"Look at the labels with: yolox-distill check-data {shlex.quote(str(output))}"
@@ -44,10 +49,10 @@ def label(folder: Path, model: str | Path, config: RunConfig, options: LabelOpti
         # Under a name that no dataset reader takes.
         output = unused_file(output.with_name(f"{output.name}.partial"))
         advice = "To use it as it is, rename it to end in .json."
-    run.save(findings, output, "label")
+    save(paths)
     if not (run.signal_number or _reads_back(output, absolute)):
-        run.save(absolute, output, "label")
-    return f"{run.summary(findings)}\nWrote {output}. {advice}", run.signal_number
+        save(absolute)
+    return f"{run.summary()}\nWrote {output}. {advice}", run.signal_number
 
 
 def _check_output(output: Path, overwrite: bool) -> None:
@@ -71,7 +76,7 @@ def _absolute(path: Path) -> Path:
     return Path(os.path.normpath(path.absolute()))
 
 
-def _reads_back(output: Path, absolute: Sequence[Finding]) -> bool:
+def _reads_back(output: Path, absolute: Sequence[Path]) -> bool:
     """Whether the readers find the right images. They look in the split's folder first, and may find a namesake."""
     try:
         readers = recognise(output, None, {}).readers
@@ -82,4 +87,4 @@ def _reads_back(output: Path, absolute: Sequence[Finding]) -> bool:
         return False
     if split != "train":
         logger.warning(f"By its name or folder, {output} is a {split} split. To train on it, name it otherwise.")
-    return list(map(Path, paths)) == [Path(finding.file_name) for finding in absolute]
+    return list(map(Path, paths)) == list(absolute)

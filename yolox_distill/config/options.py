@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from yolox_distill.errors import UserError
 from yolox_distill.exporting import NEWEST_OPSET, OLDEST_INT8_OPSET, OLDEST_OPSET
 from yolox_distill.exporting.targets import TARGETS, Target, TargetName
-from yolox_distill.inference import CONFIDENCE, NMS_IOU
+from yolox_distill.inference import CONFIDENCE, NMS_IOU, RECONNECT_SECONDS
 
 if TYPE_CHECKING:
     from yolox_distill.precision import Precision
@@ -132,8 +132,12 @@ class PredictOptions(OutputOptions, ModelOptions):
         None, "for the results (default: YOLOX_outputs/predict/<source>, numbered if that exists)", path="folder"
     )
     no_pictures: bool = flag(False, "write only the detections")
+    no_tags: bool = flag(False, "draw the boxes without their names and scores")
     font: Path | None = flag(None, "a font for the class names", path="file")
     class_agnostic: bool = flag(False, _ACROSS_CLASSES)
+    reconnect: float = flag(
+        RECONNECT_SECONDS, f"seconds to wait for a lost camera or stream, or inf (default: {RECONNECT_SECONDS:g})"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,3 +3,4 @@
 CONFIDENCE = 0.3
 NMS_IOU = 0.45
 BATCH_SIZE = 8
+RECONNECT_SECONDS = 120.0  # time for a network camera to restart

@@ -3,7 +3,8 @@
 import copy
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -21,12 +22,15 @@ from yolox_distill.atomic import write_whole
 from yolox_distill.checkpoint.contents import Checkpoint
 from yolox_distill.data.images import DECODED_SUFFIXES, UNSCALED_REMEDY, is_unscaled, read_image
 from yolox_distill.data.loading.source import Size, letterbox
+from yolox_distill.data.unlabeled import image_files
 from yolox_distill.errors import UserError
-from yolox_distill.inference import BATCH_SIZE, CONFIDENCE, NMS_IOU
+from yolox_distill.inference import BATCH_SIZE, CONFIDENCE, NMS_IOU, RECONNECT_SECONDS
 from yolox_distill.inference.detections import Predict, detect_batch
 from yolox_distill.inference.drawing import draw_detections, save_picture
 from yolox_distill.inference.exported import ExportedModel
+from yolox_distill.inference.frames import Frame, Frames, ImageFiles
 from yolox_distill.inference.opening import Model, fit_to_half, open_model
+from yolox_distill.inference.sources import VIDEO_SUFFIXES, Source, is_url
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.structures import LARGEST_STRIDE, network_input
@@ -76,20 +80,34 @@ class Detections:
             self.boxes[kept], self.scores[kept], self.labels[kept], tuple(self.names[row] for row in kept)
         )
 
-    def draw(self, image: ImageLike, *, rgb: bool = False) -> Image.Image:
+    def to_supervision(self) -> Any:
+        """Returns a copy as `supervision.Detections`, for that library's trackers, zones and annotators."""
+        try:
+            import supervision
+        except ModuleNotFoundError as error:
+            raise UserError(f"This needs {error.name}. Install it with: pip install supervision") from error
+        names = {"class_name": np.array(self.names, dtype=str)}
+        return supervision.Detections(
+            self.boxes.copy(), confidence=self.scores.copy(), class_id=self.labels.copy(), data=names
+        )
+
+    def draw(self, image: ImageLike, *, rgb: bool = False, tags: bool = True) -> Image.Image:
         """Returns a PIL picture of the boxes on the `image` that they were found in, which a notebook shows.
 
         Args:
             image, rgb: As they were passed to the detector.
+            tags: Writes the class and the score beside each box that has room for them.
         """
-        return draw_detections(to_bgr(image, rgb=rgb), self, {one.label: one.name for one in self})
+        return draw_detections(to_bgr(image, rgb=rgb), self, {one.label: one.name for one in self}, tags=tags)
 
-    def save(self, path: str | os.PathLike[str], image: ImageLike | None = None, *, rgb: bool = False) -> None:
+    def save(
+        self, path: str | os.PathLike[str], image: ImageLike | None = None, *, rgb: bool = False, tags: bool = True
+    ) -> None:
         """Writes a .json file with each `Detection`, or a picture as from `draw`. An existing file is replaced.
 
         Args:
             path: The file. Its ending chooses the format.
-            image, rgb: For a picture, as they were passed to the detector.
+            image, rgb, tags: For a picture, as for `draw`.
         """
         file = Path(path).expanduser()
         if file.suffix.lower() == ".json":
@@ -101,7 +119,7 @@ class Detections:
         elif isinstance(image, str | os.PathLike) and file.resolve() == Path(image).expanduser().resolve():
             raise UserError(f"{file} is the image itself. Give the picture another name.")
         else:
-            save_picture(self.draw(image, rgb=rgb), file)
+            save_picture(self.draw(image, rgb=rgb, tags=tags), file)
 
 
 def inside_image(
@@ -212,6 +230,28 @@ class Detector:
             found += self._detect(batch, rgb)
         return found
 
+    def stream(
+        self, source: str | int | os.PathLike[str], *, reconnect: float = RECONNECT_SECONDS
+    ) -> Generator[tuple[Frame, Detections], None, None]:
+        """Yields each frame of a source with its detections, and keeps neither.
+
+        A camera or a live stream goes on until the loop is left. Frames that come while the loop is busy are dropped.
+
+        Args:
+            source: A video, a folder of images, an rtsp:// or http:// URL, or a camera's number.
+            reconnect: For how many seconds a camera or a stream that breaks off is tried again.
+        """
+        named = Source.of(source)
+        if named.path and named.kind != "video":
+            frames: Frames = ImageFiles(image_files(named.path) if named.kind == "folder" else [named.path])
+        else:
+            from yolox_distill.inference.streams import open_video  # PyAV is loaded only for video.
+
+            frames = open_video(named, reconnect)
+        with closing(frames):
+            for batch in frames.batches(self.batch_size):
+                yield from zip(batch, self([frame.image for frame in batch]), strict=True)
+
     def __repr__(self) -> str:
         return f"Detector({len(self.classes)} classes, {self.size[0]}x{self.size[1]} px, {self.precision})"
 
@@ -255,13 +295,23 @@ def _checked_size(size: int | Sequence[int]) -> Size:
 def to_bgr(image: ImageLike, *, rgb: bool = False) -> NDArray[np.uint8]:
     """Returns the image as upright BGR pixels, [height, width, 3]. `rgb` states an array's order of channels."""
     if isinstance(image, str | os.PathLike):
-        return read_image(str(Path(image).expanduser()))
+        return _from_file(os.fspath(image))
     if isinstance(image, Image.Image):
         return _from_array(_from_pil(image), rgb=True)
     if isinstance(image, np.ndarray):
         return _from_array(image, rgb=rgb)
     hint = " cv2.imread returns None for a file that it cannot read." if image is None else ""
     raise UserError(f"An image must be a path, a NumPy array or a PIL image, not {type(image).__name__}.{hint}")
+
+
+def _from_file(name: str) -> NDArray[np.uint8]:
+    path = Path(name).expanduser()
+    if is_url(name) or path.is_dir() or path.suffix.lower() in VIDEO_SUFFIXES:
+        raise UserError(
+            f"{'A URL' if is_url(name) else path} is not one image file. Loop over a video, a stream or a folder with: "
+            "for frame, found in detector.stream(source)"
+        )
+    return read_image(str(path))
 
 
 def _from_pil(image: Image.Image) -> NDArray[Any]:

@@ -2,9 +2,10 @@
 
 import colorsys
 import io
+import math
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -27,6 +28,9 @@ _WIDE_FAMILIES = ["Noto Sans CJK JP", "WenQuanYi Zen Hei", "Arial Unicode MS", "
 _NO_FONT = "Give predict a font with its letters in --font, or install one (on Debian: apt install fonts-noto-cjk)."
 _NO_SHAPING = "Pillow needs FriBiDi to order and join its letters (on Debian: apt install libfribidi0)."
 _GAP = 4
+_TAG_WIDTH = 1.6  # at most, in sides of its box
+_COVERED_SHARE = 0.1  # the most of a box that tags may cover
+_MOST_TAGS = 300
 _TITLE_HEIGHT, _TITLE_SIZE = 24, 15
 
 _sized_font = cache(ImageFont.truetype)
@@ -97,27 +101,101 @@ def draw_boxes(
     side: int | None = None,
     fonts: Fonts = _FONTS,
     scores: Sequence[float] | None = None,
+    tags: bool = True,
 ) -> Image.Image:
-    """Returns the image with named boxes, coloured by label; scaled first so that its longer side is `side`."""
+    """Returns the image with boxes that are coloured by label; scaled first so that its longer side is `side`.
+
+    With `tags`, boxes are named where there is room. Later boxes are named first, and lie on top.
+    """
     # Pillow reorders the colours as it copies, which spares a large photograph a second copy.
     picture = Image.frombytes("RGB", bgr.shape[1::-1], np.ascontiguousarray(bgr).data, "raw", "BGR")
     scale = side / max(picture.size) if side else 1.0
     if side:
         picture = picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
-    pen, size = ImageDraw.Draw(picture), max(max(picture.size) // 50, 11)
-    height = round(1.35 * size)  # room for the marks above and below the letters
-    corners = (boxes.reshape(-1, 4) * scale).clip(0, [picture.width - 1, picture.height - 1] * 2).tolist()
-    for at, (box, label) in enumerate(zip(corners, labels.tolist(), strict=True)):
-        (text, file), score = fonts.drawable(classes[label], label), f" {scores[at]:.2f}" if scores else ""
-        # A font for one script may have no digits.
-        name_font, score_font = _sized_font(file, size), _sized_font(_BUNDLED, size)
-        width = name_font.getlength(text) + score_font.getlength(score) + 2
-        x, y = int(max(min(box[0], picture.width - width), 0)), int(max(box[1] - height, 0))
-        pen.rectangle(box, outline=_colour(label), width=max(max(picture.size) // 400, 2))
-        pen.rectangle((x, y, x + width, y + height), fill=_colour(label))
-        pen.text((x + 1, y + size), text, fill="black", font=name_font, anchor="ls")
-        pen.text((x + width - 1, y + size), score, fill="black", font=score_font, anchor="rs")
+    corners = (boxes.reshape(-1, 4) * scale).clip(0, picture.size * 2)
+    lines = ((corners[:, 2:] - corners[:, :2]).min(axis=1) / 30).round().clip(1, max(max(picture.size) // 400, 2))
+    # Lines run around their boxes, where they cover nothing of a small object.
+    outer = np.hstack([np.floor(corners[:, :2]) - lines[:, None], np.ceil(corners[:, 2:]) + lines[:, None]])
+    outer = outer.clip(0, picture.size * 2).astype(int)
+    pen = ImageDraw.Draw(picture)
+    if tags:
+        _draw_tags(pen, _Room(outer, picture.size), labels.tolist(), classes, fonts, scores)
+    for (x1, y1, x2, y2), label, line in zip(outer.tolist(), labels.tolist(), lines.tolist(), strict=True):
+        pen.rectangle((x1, y1, x2 - 1, y2 - 1), outline=_colour(label), width=int(line))
     return picture
+
+
+class _Room:
+    """The places beside a picture's boxes where a tag hides neither a box nor another tag."""
+
+    def __init__(self, boxes: NDArray[Any], size: tuple[int, int]) -> None:
+        self.boxes, self.size = boxes, size
+        self._taken = boxes  # and then the tags
+        self._areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1).clip(1)
+        self._spare = _COVERED_SHARE * self._areas  # the pixels of each that tags may still cover
+
+    def take(self, at: int, width: int, height: int) -> tuple[int, int] | None:
+        """Returns the top left corner for a tag of box `at`, or None where there is no room."""
+        x1, y1, x2, y2 = self.boxes[at].tolist()
+        left, right = max(min(x1, self.size[0] - width), 0), x2 - width
+        above, below = y1 - height, y2
+        # The last lies inside, which suits only a large box.
+        starts = np.array(
+            [(left, above), (right, above), (left, below), (right, below), (x2, y1), (x1 - width, y1), (x1, y1)]
+        )
+        ends = starts + np.array([width, height])
+        overlap = np.minimum(ends[:, None], self._taken[:, 2:]) - np.maximum(starts[:, None], self._taken[:, :2])
+        covered = overlap.clip(0).prod(axis=2)
+        fits = (starts >= 0).all(axis=1) & (ends <= self.size).all(axis=1) & (covered <= self._spare).all(axis=1)
+        if not fits.any():
+            return None
+        # The first that fits, and not the best, so that tags do not jump about in a video.
+        first = fits.argmax()
+        self._taken = np.vstack([self._taken, [*starts[first], *ends[first]]])
+        self._spare = np.append(self._spare - covered[first], 0)
+        return int(starts[first, 0]), int(starts[first, 1])
+
+
+def _draw_tags(
+    pen: ImageDraw.ImageDraw,
+    room: _Room,
+    labels: Sequence[int],
+    classes: ClassNames,
+    fonts: Fonts,
+    scores: Sequence[float] | None,
+) -> None:
+    """Writes each box's name and score, or only its name, or nothing, by its size and the room beside it.
+
+    One box of each class is named however small it is, which tells what the colour means.
+    """
+    sides, named = np.sqrt((room.boxes[:, 2:] - room.boxes[:, :2]).prod(axis=1)).tolist(), set()
+    # Letters stay legible when a large picture is scaled to fit a screen.
+    smallest, largest = max(max(room.size) // 150, 9), max(max(room.size) // 60, 12)
+    for at in range(len(labels))[::-1][:_MOST_TAGS]:
+        label, size = labels[at], min(max(int(sides[at] / 5), smallest), largest)
+        text, file = fonts.drawable(classes[label], label)
+        name = _lettering(text, file, size)
+        # A font for one script may have no digits.
+        forms = [[name, _lettering(f" {scores[at]:.2f}", _BUNDLED, size)], [name]] if scores else [[name]]
+        for parts in forms:
+            width = sum(part.width for part in parts) + 2
+            is_wanted = width <= _TAG_WIDTH * sides[at] or (len(parts) == 1 and label not in named)
+            if is_wanted and (corner := room.take(at, width, name.height)):
+                x, y = corner
+                pen.rectangle((x, y, x + width - 1, y + name.height - 1), fill=_colour(label))
+                for part, start in zip(parts, (1, 1 + name.width), strict=False):
+                    pen.bitmap((x + start, y), part, fill="black")
+                named.add(label)
+                break
+
+
+@lru_cache(maxsize=2048)
+def _lettering(text: str, file: Path, size: int) -> Image.Image:
+    """Returns the text as a mask. Setting it anew in every frame of a video would take longer than a small network."""
+    font = _sized_font(file, size)
+    mask = Image.new("L", (math.ceil(font.getlength(text)), round(1.3 * size)))  # with room for marks below
+    ImageDraw.Draw(mask).text((0, size), text, fill=255, font=font, anchor="ls")
+    return mask
 
 
 def draw_detections(
@@ -126,10 +204,12 @@ def draw_detections(
     classes: ClassNames,
     side: int | None = None,
     fonts: Fonts = _FONTS,
+    tags: bool = True,
 ) -> Image.Image:
     """Returns the image as from `draw_boxes`, with each detection's class and score. The surest lie on top."""
     order = found.scores.argsort()
-    return draw_boxes(bgr, found.boxes[order], found.labels[order], classes, side, fonts, found.scores[order].tolist())
+    scores = found.scores[order].tolist()
+    return draw_boxes(bgr, found.boxes[order], found.labels[order], classes, side, fonts, scores, tags)
 
 
 def draw_batch(batch: Batch, classes: ClassNames, side: int, most: int | None = None) -> list[Image.Image]:
