@@ -15,6 +15,7 @@ from torch import Tensor
 from torchvision.ops import batched_nms
 
 from yolox_distill.data.loading.source import Size, fit_scale, fitted_size
+from yolox_distill.inference.exported import ExportedModel
 from yolox_distill.inference.tiles import Tiling
 from yolox_distill.precision import Precision, float32_region
 from yolox_distill.structures import Predictions, network_input
@@ -82,8 +83,11 @@ def detect_batch(
     bounds = (images.shape[1], images.shape[2])
 
     def detect(inputs: Tensor) -> tuple[list[Tensor], int]:
-        with precision.autocast():
-            output = candidates(predict(network_input(inputs.to(precision.device, non_blocking=True))))
+        if isinstance(predict, ExportedModel):
+            output = predict.likely_candidates(inputs, confidence)
+        else:
+            with precision.autocast():
+                output = candidates(predict(network_input(inputs.to(precision.device, non_blocking=True))))
         # Classes are mapped before NMS, so that merged ones suppress each other.
         mapped = output if labels is None else _relabelled(output, labels)
         kept = select_detections(mapped, confidence, nms_iou, class_agnostic)

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 import torch
 from loguru import logger
 from torch import Tensor, nn
@@ -67,6 +68,21 @@ class ExportedModel(nn.Module, ABC):
 
     def forward(self, images: Tensor) -> Tensor:
         return read_output(self.run(images), self.info.layout, self._grid)
+
+    def likely_candidates(self, pixels: Tensor, confidence: float) -> Tensor:
+        """Returns the candidates that may reach this score, for [images, height, width, 3] in uint8.
+
+        A score is at most its objectness, so most anchors need no decoding. The rest are chosen in NumPy, whose calls
+        cost less than torch's once the network has emptied the processor's caches.
+        """
+        rows = self.run(pixels.permute(0, 3, 1, 2))
+        if self.info.layout == "nms":
+            return read_output(rows, "nms", self._grid)
+        values = rows.numpy()
+        # Half, since int8 may round a probability to above 1. What is not a number stays, to be reported.
+        likely = np.flatnonzero(~(values[..., 4] < confidence / 2).all(axis=0))
+        cells, strides = (torch.from_numpy(part.numpy()[likely]) for part in self._grid)
+        return read_output(torch.from_numpy(values[:, likely]), self.info.layout, (cells, strides))
 
     def run(self, images: Tensor) -> Tensor:
         """Returns the file's output as rows, for any number of BGR images."""

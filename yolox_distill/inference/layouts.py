@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -155,6 +154,5 @@ def read_output(output: Tensor, layout: Layout, grid: tuple[Tensor, Tensor]) -> 
         # A score below every threshold drops the rows that only fill the output.
         return output.where(output[..., 5:] >= 0, -1.0)
     boxes = corners(output[..., :2], output[..., 2:4]) if layout == "decoded" else decode_boxes(output[..., :4], *grid)
-    # NumPy finds the best of many classes in a third of torch's time.
-    labels = torch.from_numpy(np.argmax(output.numpy(force=True)[..., 5:], axis=2, keepdims=True))
-    return torch.cat([boxes, output[..., 4:5] * output[..., 5:].gather(2, labels), labels.float()], dim=2)
+    best, labels = output[..., 5:].max(dim=2, keepdim=True)
+    return torch.cat([boxes, output[..., 4:5] * best, labels.float()], dim=2)
