@@ -16,6 +16,7 @@ os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 __version__ = "0.2.0"
 __all__ = [
     "Comparison",
+    "Delivery",
     "Detections",
     "Detector",
     "Exp",
@@ -23,6 +24,7 @@ __all__ = [
     "Scores",
     "TrainResult",
     "UserError",
+    "auto",
     "compare",
     "evaluate",
     "export",
@@ -30,13 +32,14 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from yolox_distill.api import compare, evaluate, export, train
+    from yolox_distill.api import auto, compare, evaluate, export, train
     from yolox_distill.commands.export import ExportResult
     from yolox_distill.commands.train import TrainResult
     from yolox_distill.evaluators.scores import Scores
     from yolox_distill.exp import Exp
     from yolox_distill.inference.detector import Detections, Detector
     from yolox_distill.trials.comparison import Comparison
+    from yolox_distill.trials.delivery import Delivery
 else:
     _HOMES = {"Detections": "inference.detector", "Detector": "inference.detector"}
 

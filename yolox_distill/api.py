@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 import signal
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from inspect import Parameter
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from loguru import logger
 
+from yolox_distill.commands import auto as searching
 from yolox_distill.commands import compare as comparing
 from yolox_distill.commands import evaluate as evaluating
 from yolox_distill.commands import export as exporting
@@ -22,6 +24,7 @@ from yolox_distill.commands.export import ExportResult
 from yolox_distill.commands.settling import settle
 from yolox_distill.commands.train import TrainResult
 from yolox_distill.config.options import (
+    AutoOptions,
     CompareOptions,
     EvalOptions,
     ExportOptions,
@@ -40,6 +43,8 @@ from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.progress import display_unless_configured
 from yolox_distill.trials.comparison import Comparison
+from yolox_distill.trials.delivery import Delivery
+from yolox_distill.trials.exp_file import starter_exp
 
 Options = TypeVar("Options")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -65,6 +70,19 @@ def _with_keywords(command: str, options: type) -> Callable[[Function], Function
         return function
 
     return described
+
+
+@_with_keywords("auto", AutoOptions)
+def auto(data: str | Path, **keywords: Any) -> Delivery:
+    """Finds, trains and exports the best model for a dataset and a device. Called again, it goes on where it stopped.
+
+    Args:
+        data: A COCO, Pascal VOC or YOLO dataset.
+    """
+    began, options = time.monotonic(), _options(AutoOptions, keywords)
+    with _as_guest(options.device), _interruptible("Call auto() again to continue."):
+        exp = _overridden("auto", starter_exp(), options, keywords)[0]
+        return searching.auto(_path("data", data), exp, options, began)
 
 
 @_with_keywords("train", TrainOptions)
@@ -149,7 +167,12 @@ def _interruptible(how_to_continue: str) -> Iterator[None]:
 
 
 def _settled(command: str, given: AnyExp, options: Any, keywords: Mapping[str, Any], *models: Path) -> RunConfig:
-    """Returns the Exp's configuration, with those keywords as overrides that are settings or short for one."""
+    exp, typed = _overridden(command, given, options, keywords)
+    return settle(command, exp, typed, models, int8=getattr(options, "runs_in_int8", False))
+
+
+def _overridden(command: str, given: AnyExp, options: Any, keywords: Mapping[str, Any]) -> tuple[Exp, list[str]]:
+    """Returns the Exp, with those keywords as overrides that are settings or short for one, and the former's names."""
     exp, flags = _own_exp(given), _keywords(command, type(options))
     settings, known = {key: keywords[key] for key in keywords if key not in flags}, [*SETTINGS, *exp.own_settings()]
     for key, value in settings.items():
@@ -161,7 +184,7 @@ def _settled(command: str, given: AnyExp, options: Any, keywords: Mapping[str, A
             if key in settings:
                 raise UserError(f"{key}= and its short form name the same thing. Pass one of them.")
             exp.override(key, _path(flag.keyword, keywords[flag.keyword]))
-    return settle(command, exp, settings, models, int8=getattr(options, "runs_in_int8", False))
+    return exp, list(settings)
 
 
 def _own_exp(exp: AnyExp) -> Exp:

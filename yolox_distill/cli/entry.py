@@ -17,6 +17,7 @@ from yolox_distill.errors import naming_the_users_line
 
 # For each command: what adds its arguments, what runs it, and its summary.
 COMMANDS = {
+    "auto": (training.auto_arguments, training.auto, "go from a dataset and a device to the best model, exported"),
     "train": (training.train_arguments, training.train, "train a student, with or without a teacher"),
     "doctor": (training.train_arguments, training.doctor, "run the checks that precede train's first step"),
     "compare": (training.compare_arguments, training.compare, "train the student alone and distilled, and compare"),

@@ -20,11 +20,12 @@ from yolox_distill.progress import display
 _FOR_LESS_MEMORY = {
     **dict.fromkeys(("train", "doctor", "compare"), "Split the batch with --accumulate N, or lower -b or input_size."),
     **dict.fromkeys(("eval", "predict", "label", "side-by-side"), "Lower -b or --tsize."),
+    "auto": "Add batch_size 4, or lower --budget.",
     "export": "Lower --tsize.",
 }
 _TO_CONTINUE = {
     "train": " Any checkpoint already saved is intact, and --resume continues from it.",
-    "compare": " Any checkpoint already saved is intact, and the same command continues from it.",
+    **dict.fromkeys(("compare", "auto"), " Any checkpoint is intact, and the same command continues from it."),
 }
 
 
@@ -48,7 +49,7 @@ def run_reporting_errors(job: Callable[[], object], command: str = "train") -> i
     try:
         job()
     except Interrupted as stop:
-        logger.warning(f"{stop} To continue:\n    {_resume_command()}")
+        logger.warning(f"{stop} To continue:\n    {_resume_command(command)}")
         return 128 + stop.signal_number
     except ReportedElsewhere as failure:
         return failure.exit_status
@@ -95,11 +96,11 @@ def explain(error: BaseException, command: str = "train") -> str | None:
     return None
 
 
-def _resume_command() -> str:
+def _resume_command(command: str) -> str:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return "the same torchrun command, with --resume at its end"
     program, *arguments = sys.argv
     script = Path(program)
     start = ["python", "-m", "yolox_distill"] if script.name == "__main__.py" else ["python", program]
     words = [*(start if script.suffix == ".py" else [script.name]), *arguments]
-    return shlex.join(words if "--resume" in arguments else [*words, "--resume"])
+    return shlex.join(words if command == "auto" or "--resume" in arguments else [*words, "--resume"])

@@ -1,8 +1,9 @@
-"""The commands that train or prepare for it: train, doctor, compare, new and check-data."""
+"""The commands that train or prepare for it: auto, train, doctor, compare, new and check-data."""
 
 import argparse
 import json
 import os
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from yolox_distill.cli import arguments, launcher
 from yolox_distill.cli.arguments import config_from, existing_path, output_file, positive_int
 from yolox_distill.cli.reporting import explain, suggest
 from yolox_distill.commands.new import write_starter
-from yolox_distill.config.options import CompareOptions, OutputOptions, TimingOptions, TrainOptions
+from yolox_distill.config.options import AutoOptions, CompareOptions, OutputOptions, TimingOptions, TrainOptions
 from yolox_distill.errors import UserError
 from yolox_distill.exporting.targets import TARGETS
 from yolox_distill.text import printable
@@ -24,6 +25,27 @@ if TYPE_CHECKING:
     from yolox_distill.exp.run_config import RunConfig
 
 Options = TypeVar("Options", bound=TrainOptions)
+
+
+def auto_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", type=existing_path, metavar="DATA", help="a COCO, Pascal VOC or YOLO dataset: its folder, zip or file")
+    add("overrides", nargs="*", metavar="KEY VALUE", help="Exp settings to change, as in: seed 1")
+    arguments.add_options(parser, AutoOptions)
+    arguments.add_json(parser)
+    arguments.add_options(parser, OutputOptions)
+
+
+def auto(args: argparse.Namespace) -> None:
+    began, options = time.monotonic(), arguments.options_from(args, AutoOptions)
+    arguments.check_json_output(args)
+    from yolox_distill.commands.auto import auto
+    from yolox_distill.trials.exp_file import starter_exp
+
+    exp = starter_exp()
+    exp.merge(args.overrides)
+    delivery = auto(args.data, exp, options, began)
+    arguments.print_report(args, f"\n{delivery.report()}", delivery.as_json())
 
 
 def train_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,10 +3,9 @@
 import math
 import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from loguru import logger
 
@@ -14,10 +13,12 @@ from yolox_distill.atomic import check_writable, write_whole
 from yolox_distill.commands.export import ExportResult, export
 from yolox_distill.commands.train import train
 from yolox_distill.config.options import AutoOptions, ExportOptions
+from yolox_distill.config.settings import SETTINGS
 from yolox_distill.data.box_sizes import aspect
 from yolox_distill.data.images import read_image
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
+from yolox_distill.exp import Exp
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.exporting import rknn
 from yolox_distill.exporting.formats import FORMATS
@@ -29,6 +30,7 @@ from yolox_distill.progress import quiet, task
 from yolox_distill.report import ModelRow, Report, SplitDetections, write_report
 from yolox_distill.run.data import RunData, open_run_data
 from yolox_distill.run.plan import NEED_A_TEACHER
+from yolox_distill.run.planning import with_activation
 from yolox_distill.text import duration
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.trials.candidates import Candidate, candidates
@@ -43,10 +45,12 @@ _TIMED_IMAGE = 0.9  # Its number of objects is this quantile, since NMS takes lo
 _FAR_OVER_TIME = 1.15
 
 
-def auto(data: Path, overrides: Mapping[str, Any], options: AutoOptions, began: float | None = None) -> Delivery:
-    """Searches, exports and scores. The same request goes on where it stopped. Its time counts from `began`."""
-    began = time.monotonic() if began is None else began
-    config = _settled(data, overrides, options)
+def auto(data: Path, exp: Exp, options: AutoOptions, began: float) -> Delivery:
+    """Searches, exports and scores. The same request goes on where it stopped.
+
+    `exp` is the starter with the user's overrides, and the time counts from `began`, by `time.monotonic`.
+    """
+    config = _settled(data, exp, options)
     with task("Reading the data"), quiet():
         images, _ = open_run_data(config.replaced(unlabeled_dir=None), options.for_training(), (), None, None)
     request = request_digest(config, options, images)
@@ -74,19 +78,20 @@ def auto(data: Path, overrides: Mapping[str, Any], options: AutoOptions, began: 
             return _deliver(outcomes, images, options, journal)
 
 
-def _settled(data: Path, overrides: Mapping[str, Any], options: AutoOptions) -> RunConfig:
+def _settled(data: Path, exp: Exp, options: AutoOptions) -> RunConfig:
     """Returns the starter's configuration for this data, after the checks that need no work."""
-    exp, name = starter_exp(), f"{data.resolve().stem or 'data'}_auto"
-    for key, value in {"seed": 0, "exp_name": name, **overrides, "data_dir": data, "split_val": True}.items():
-        exp.override(key, value)
-    config, target = RunConfig.of(exp), options.delivery
+    overrides, target = list(filter(exp.was_overridden, SETTINGS)), options.delivery
+    own = {"seed": 0, "exp_name": f"{data.resolve().stem or 'data'}_auto", "data_dir": data, "split_val": True}
+    config = RunConfig.of(exp).with_overrides({key: value for key, value in own.items() if key not in overrides})
     for key in overrides:
-        if key in ("data_dir", "test_size", "eval_interval", "split_val"):
+        if key in ("data_dir", "test_size", "eval_interval", "split_val", "tile"):
             raise UserError(f"auto decides {key} by itself. Leave it out.")
         if key.startswith(NEED_A_TEACHER) and not options.teacher:
             raise UserError(f"{key} is for a teacher of your own. Pass --teacher FILE, or leave it out.")
     if options.budget and "input_size" in overrides:
         raise UserError("--budget chooses the input's size. Leave it out, or input_size.")
+    if target.quantises_by_converter and "act" in overrides:
+        with_activation(config, replace(options.for_training(), target=target.name))
     if can_be_timed(target) or (options.budget and options.budget.ms):
         check_timing(target, CPU.device, options.threads)
     FORMATS[target.suffix].require()

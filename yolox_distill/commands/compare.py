@@ -1,6 +1,7 @@
 """Training the student distilled, and as well as it can be without that teacher, on the same batches."""
 
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -8,33 +9,37 @@ from typing import Any
 
 import torch
 from loguru import logger
+from torch import nn
 
 from yolox_distill.commands.train import TrainResult, train
 from yolox_distill.config.options import CompareOptions, TimingOptions
-from yolox_distill.data.draft import split_called
+from yolox_distill.data.loading.source import Size
 from yolox_distill.data.table import Annotations
 from yolox_distill.distill.methods import method_weights
 from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.evaluators.scores import percent
 from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.exporting.costs import latency_ms, network_costs, parameter_count
+from yolox_distill.exporting.costs import network_costs, parameter_count
 from yolox_distill.exporting.onnx import require_onnx
 from yolox_distill.inputs.networks import configured_model
 from yolox_distill.inputs.teachers import has_teacher, open_teachers
 from yolox_distill.precision import Precision
-from yolox_distill.run.data import RunData
+from yolox_distill.progress import quiet, task
+from yolox_distill.report import ModelRow, Report, SplitDetections, write_report
+from yolox_distill.text import duration
 from yolox_distill.training.folder import RunFolder
-from yolox_distill.trials.comparison import Comparison, ModelScores, draw_curves, read_curve
+from yolox_distill.trials.comparison import FROM_TEACHER, Comparison, ModelScores, draw_curves, read_curve
 from yolox_distill.trials.frontier import Frontier, Point
-from yolox_distill.trials.runs import Trials
+from yolox_distill.trials.runs import Trial, Trials, verdict_images
+
+_KINDS = {"baseline": "the student alone", FROM_TEACHER: "from the teacher's weights"}
 
 
-def compare(
-    config: RunConfig, options: CompareOptions, world: World = ALONE, curves: str = "curves.png"
-) -> Comparison | None:
-    """Scores each run's best checkpoint on a split, and draws the `curves`. Only rank 0 gets the result.
+def compare(config: RunConfig, options: CompareOptions, world: World = ALONE, number: str = "") -> Comparison | None:
+    """Scores each run's best checkpoint on a split. Only rank 0 gets the result. `number` ends its files' names.
 
     The checkpoints are chosen on val. By default they are scored on test wherever there is one.
     The seeds count up from the Exp's, or from 0.
@@ -51,32 +56,37 @@ def compare(
     run = trials.begin(next(iter(titled.values())), numbers[0])
     if not (run.data.dataset and run.data.labelled and run.teacher):
         raise UserError("compare trains the student alone too, which takes labelled training images. Pass --data PATH.")
-    split, table = _verdict_images(run.data, options.split)
+    split, table = verdict_images(run.data, options.split)
     scored, val = replace(run.evaluator, annotations=table), run.data.val
     teacher, teacher_ap, precision = run.teacher, run.plan.teacher_ap, Precision(run.precision.device)
     for_teacher = replace(scored, size=run.teacher_eval_size)
-    alone, distilled = list[TrainResult](), {title: list[TrainResult]() for title in titled}
+    results: dict[str, list[TrainResult]] = {}
     for seed in numbers:
         # The distilled runs go first, so that a fault of the teacher's shows before any long work.
-        for title, chosen in titled.items():
-            logger.info(f"Comparing: {chosen or 'distilled'}, seed {seed}")
-            distilled[title].append(train(*trials.distilled(chosen, seed)))
-        logger.info(f"Comparing: the student alone, seed {seed}")
-        alone.append(train(*trials.alone(seed)))
+        kinds: dict[str, Callable[[], Trial | None]] = {
+            **{title: partial(trials.distilled, chosen, seed) for title, chosen in titled.items()},
+            FROM_TEACHER: partial(trials.from_teacher, seed),
+            "baseline": partial(trials.alone, seed),
+        }
+        for key, trial_of in kinds.items():
+            if trial := trial_of():
+                title = f"{_KINDS.get(key) or titled[key] or 'distilled'}, seed {seed}"
+                with task(f"Comparing: {title}"), quiet():
+                    results.setdefault(key, []).append(result := train(*trial))
+                logger.info(f"{percent(result.best_ap)} AP on val in {duration(result.seconds)}: {title}")
     if not world.is_main:
         return None
 
-    comparison = Comparison(
-        split,
-        numbers,
-        _teacher(teacher, for_teacher, val, precision),
-        _students(config, alone, scored, precision),
-        {title: _students(config, results, scored, precision) for title, results in distilled.items()},
-        len(table),
-    )
-    draw_curves(comparison, teacher_ap, folder / curves)
-    logger.info(f"The curves are drawn in {folder / curves}")
-    return comparison
+    with task("Scoring and timing"), quiet():
+        student = configured_model(results["baseline"][0].best_checkpoint, config).network
+        runtime, (student_ms, teacher_ms) = _latencies(student, teacher, scored.size, for_teacher.size, precision)
+        rows = {key: _students(config, runs, scored, precision, student_ms) for key, runs in results.items()}
+        taught = _teacher(teacher, for_teacher, val, precision, teacher_ms)
+        alone, started = rows.pop("baseline"), rows.pop(FROM_TEACHER, None)
+        comparison = Comparison(split, numbers, taught, alone, rows, len(table), started, runtime)
+        draw_curves(comparison, teacher_ap, folder / f"curves{number}.png")
+        report = _report(comparison, config, run.evaluator, scored, precision, teacher_ap)
+        return replace(comparison, page=write_report(report, folder / f"report{number}.html"))
 
 
 def compare_students(
@@ -95,7 +105,7 @@ def compare_students(
     comparisons = {}
     for number, (name, student) in enumerate(configs.items(), 1):
         logger.info(f"Student {number} of {len(configs)}: {name}")
-        if comparison := compare(student, options, world, f"curves_{number}.png"):
+        if comparison := compare(student, options, world, f"_{number}"):
             comparisons[name] = comparison
     if not world.is_main:
         return None
@@ -105,8 +115,8 @@ def compare_students(
     for name, comparison in comparisons.items():
         model, titles = configured_model(comparison.baseline.checkpoints[0], configs[name]), comparison.titles()
         own = costs(model.network, model.size)
-        for key, one in {"baseline": comparison.baseline, **comparison.distilled}.items():
-            kind: Any = "alone" if one is comparison.baseline else "distilled"
+        for key, one in comparison.students.items():
+            kind: Any = "distilled" if key in comparison.distilled else "alone"
             points.append(Point(name, kind, titles[key], one.aps, own.latency_ms, one.checkpoints[0], one.val_aps))
     teachers = {one.teacher.size: one.teacher for one in comparisons.values() if one.teacher.aps}
     # Students of other sizes may have run it at theirs. It is shown at its best.
@@ -119,25 +129,6 @@ def compare_students(
     frontier.draw(chart := _folder(config) / "students.png")
     logger.info(f"AP against latency is drawn in {chart}")
     return frontier
-
-
-def _verdict_images(data: RunData, named: str | None) -> tuple[str, Annotations]:
-    """Returns the split that the runs are scored on, and those of its images that none of them has learnt from."""
-    dataset = data.labelled
-    assert dataset
-    test = dataset.partition.test if "test" in dataset.split_names else None
-    split = split_called(named) if named else "test" if test else "val"
-    if split == "val":
-        return split, data.val
-    if split == "test" and test:
-        return split, test.table
-    table = dataset.split(named or "")
-    if split == "test":
-        raise UserError(
-            "No test image is left to score: each is a val image, or one that the teacher or the start was trained on. "
-            "Give the test split other images, or leave --split out."
-        )
-    return "train", table
 
 
 def _folder(config: RunConfig) -> Path:
@@ -161,7 +152,7 @@ def _own_title(config: RunConfig) -> str:
 
 
 def _students(
-    config: RunConfig, results: Sequence[TrainResult], evaluator: Evaluator, precision: Precision
+    config: RunConfig, results: Sequence[TrainResult], evaluator: Evaluator, precision: Precision, latency: float
 ) -> ModelScores:
     aps = []
     for result in results:
@@ -170,7 +161,7 @@ def _students(
     return ModelScores(
         aps,
         parameter_count(model.network),
-        latency_ms(model.network, evaluator.size, precision),
+        latency,
         [result.seconds for result in results],
         [read_curve(RunFolder(result.folder).metrics) for result in results],
         results[0].start,
@@ -182,11 +173,50 @@ def _students(
     )
 
 
-def _teacher(teacher: BaseTeacher, evaluator: Evaluator, val: Annotations, precision: Precision) -> ModelScores:
+def _teacher(
+    teacher: BaseTeacher, evaluator: Evaluator, val: Annotations, precision: Precision, latency: float
+) -> ModelScores:
     @cache
     def aps(table: Annotations) -> list[float]:
         scoring = replace(evaluator, annotations=table)
         return [scoring.evaluate(teacher.predict, precision).ap] if teacher.knows_every_class else []
 
-    latency, parameters = latency_ms(teacher, evaluator.size, precision), parameter_count(teacher.network)
+    parameters = parameter_count(teacher.network)
     return ModelScores(aps(evaluator.annotations), parameters, latency, size=evaluator.size, val_aps=aps(val))
+
+
+def _latencies(
+    student: nn.Module, teacher: BaseTeacher, size: Size, teacher_size: Size, precision: Precision
+) -> tuple[str, list[float]]:
+    """Returns the runtime, and the student's and the teacher's time in it: as exported files wherever that can be."""
+    raise NotImplementedError
+
+
+def _report(
+    comparison: Comparison,
+    config: RunConfig,
+    val: Evaluator,
+    scored: Evaluator,
+    precision: Precision,
+    teacher_ap: float | None,
+) -> Report:
+    assert comparison.to_ship
+    (key, checkpoint), titles = comparison.to_ship, comparison.titles()
+    model = configured_model(checkpoint, config)
+
+    def detections(evaluator: Evaluator) -> SplitDetections:
+        return SplitDetections(evaluator, evaluator.detect(model.network, model.prepare(precision)))
+
+    teacher, students = comparison.teacher, comparison.students
+    rows = [ModelRow(titles[name], one.aps, one.latency_ms, ship=name == key) for name, one in students.items()]
+    return Report(
+        title=_folder(config).name,
+        verdict=[*reversed(comparison.verdicts()), *comparison.advice(), comparison.basis()],
+        val=detections(val),
+        test=None if comparison.split in ("val", "train") else detections(scored),
+        runs={titles[name]: [file.parent for file in one.checkpoints] for name, one in students.items()},
+        teacher_ap=teacher_ap,
+        models=[*rows, ModelRow("teacher", teacher.aps, teacher.latency_ms)],
+        models_note=f"AP is on {comparison.split}. Latency is the network's for one image, in {comparison.runtime}.",
+        commands={"Export it": shlex.join(["yolox-distill", "export", "-c", str(checkpoint)])},
+    )

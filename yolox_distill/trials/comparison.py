@@ -16,6 +16,7 @@ from yolox_distill.training.trackers import read_metrics
 
 # Student's t at 97.5 %, by degrees of freedom. Between two rows the smaller one serves, which errs on the safe side.
 _T_CRITICAL = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262, 14: 2.145, 29: 2.045}
+FROM_TEACHER = "from_teacher"
 _BASES = {
     "test": "The verdict is on {} test images, which chose nothing.",
     "val": "The verdict is on the {} val images that chose the checkpoints, and not on a test split, so each AP is "
@@ -65,7 +66,7 @@ class Gain:
     def within_noise(self) -> bool:
         return abs(self.mean) <= self.margin
 
-    def verdict(self) -> str:
+    def verdict(self, subject: str = "distillation") -> str:
         change = f"{100 * self.mean:+.2f} AP"
         if math.isinf(self.margin):
             return f"{change} on one seed cannot be told from noise. Run --seeds 3 or more."
@@ -73,7 +74,7 @@ class Gain:
         wins = f"better in {sum(gain > 0 for gain in self.by_seed)} of {len(self.by_seed)} seeds"
         if self.within_noise:
             return f"{change} is within the noise ({interval}; {wins}). More seeds would narrow it."
-        return f"distillation {'helped' if self.mean > 0 else 'hurt'}, by {change} ({interval}; {wins})."
+        return f"{subject} {'helped' if self.mean > 0 else 'hurt'}, by {change} ({interval}; {wins})."
 
 
 @dataclass(frozen=True)
@@ -84,26 +85,52 @@ class Comparison:
     baseline: ModelScores
     distilled: Mapping[str, ModelScores]
     images: int = 0  # of the split that were scored
+    from_teacher: ModelScores | None = None  # started from the teacher's weights, and not distilled
+    runtime: str = "PyTorch"  # in which the latencies were timed
+    page: Path | None = None  # report.html, if it was written
+
+    @property
+    def students(self) -> dict[str, ModelScores]:
+        """Every kind of run, by its key in `titles`."""
+        started = {FROM_TEACHER: self.from_teacher} if self.from_teacher else {}
+        return {"baseline": self.baseline, **started, **self.distilled}
+
+    @property
+    def to_ship(self) -> tuple[str, Path] | None:
+        """The kind of run with the best mean on val, and the checkpoint of its best seed there."""
+        chosen = {key: one for key, one in self.students.items() if one.checkpoints}
+        if not chosen:
+            return None
+        key, best = max(chosen.items(), key=lambda entry: mean(entry[1].val_aps))
+        return key, best.checkpoints[list(best.val_aps).index(max(best.val_aps))]
 
     def gain(self, recipe: str) -> Gain:
-        return Gain([ap - alone for ap, alone in zip(self.distilled[recipe].aps, self.baseline.aps, strict=True)])
+        return Gain([ap - alone for ap, alone in zip(self.students[recipe].aps, self.baseline.aps, strict=True)])
 
     def lead_recovered(self, recipe: str) -> float | None:
         lead = self.teacher.aps[0] - mean(self.baseline.aps) if self.teacher.aps else 0.0
         return self.gain(recipe).mean / lead if lead > 0 else None
 
     def titles(self) -> dict[str, str]:
-        """Returns each row's name. A recipe that was named with weights keeps them."""
+        """Returns each row's name. Methods are spelt out only where there are several recipes to tell apart."""
         titles = {"baseline": f"student alone, {self.baseline.start}".removesuffix(", ")}
+        titles |= {FROM_TEACHER: "student alone, from the teacher's weights"} if self.from_teacher else {}
         for recipe, one in self.distilled.items():
             named = [entry.strip() for entry in recipe.split(",") if entry.partition("=")[0].strip() in one.methods]
-            ran = named if len(named) == len(one.methods) else one.methods
-            titles[recipe] = f"{','.join(ran) or 'no distillation'}, {one.start}" if one.start else recipe
+            ran = ",".join(named if len(named) == len(one.methods) else one.methods)
+            kind = "no distillation" if not ran else ran if len(self.distilled) > 1 else "distilled"
+            titles[recipe] = f"{kind}, {one.start}" if one.start else recipe
         return titles
 
     def verdicts(self) -> list[str]:
-        """Returns a line for each recipe that says whether it helped, under the name of what really ran."""
-        return [f"{self.titles()[recipe]}: {self.gain(recipe).verdict()}" for recipe in self.distilled]
+        """Returns a line for each kind of run that says whether it beat the student alone."""
+        subjects = {key: "that start" if key == FROM_TEACHER else "distillation" for key in list(self.students)[1:]}
+        return [f"{self.titles()[key]}: {self.gain(key).verdict(subject)}" for key, subject in subjects.items()]
+
+    def advice(self) -> list[str]:
+        """Returns the sentence that names what to ship, if there are checkpoints to choose from."""
+        best = self.to_ship
+        return [f"Ship {best[1]}, which is the best on val ({self.titles()[best[0]]})."] if best else []
 
     def basis(self) -> str:
         return basis(self.split, self.images)
@@ -111,7 +138,7 @@ class Comparison:
     def _runs(self) -> str:
         """Returns a table of every run, with its own AP and time."""
         rows = []
-        for name, one in {"baseline": self.baseline, **self.distilled}.items():
+        for name, one in self.students.items():
             for seed, ap, seconds, stop in zip(self.seeds, one.aps, one.seconds, one.stopped_distilling, strict=False):
                 note = f"caught up with the teacher and stopped distilling in epoch {stop}" if stop else ""
                 rows.append([self.titles()[name], str(seed), f"{100 * ap:.2f}", f"{seconds / 60:.1f} min", note])
@@ -119,17 +146,19 @@ class Comparison:
 
     def report(self) -> str:
         rows = [_row("teacher", self.teacher), _row(self.titles()["baseline"], self.baseline)]
-        for recipe, scores in self.distilled.items():
+        for recipe, scores in list(self.students.items())[1:]:
             recovered = self.lead_recovered(recipe)
             gain = mean_and_spread(self.gain(recipe).by_seed, sign="+")
             rows.append(_row(self.titles()[recipe], scores, gain, "-" if recovered is None else f"{recovered:.0%}"))
         header = ["", f"AP on {self.split}", "paired gain", "lead recovered", "training", "parameters", "latency"]
         note = f"Mean ± standard deviation over seeds {', '.join(map(str, self.seeds))}. "
-        note += "Latency is PyTorch's, for one image."
-        return "\n".join([self._runs(), "", table(header, rows), note, "", self.basis(), *self.verdicts()])
+        note += f"Latency is the network's for one image, in {self.runtime}."
+        lines = [table(header, rows), note, "", self.basis(), *self.verdicts(), *self.advice()]
+        each = [self._runs(), ""] if len(self.seeds) > 1 else []
+        return "\n".join([*each, *lines, *([f"The report: {self.page}"] if self.page else [])])
 
     def as_json(self) -> dict[str, Any]:
-        everyone = {"teacher": self.teacher, "baseline": self.baseline, **self.distilled}
+        everyone = {"teacher": self.teacher, **self.students}
         return {
             "split": self.split,
             "images": self.images,
@@ -137,6 +166,9 @@ class Comparison:
             "teacher_ap": self.teacher.aps[0] if self.teacher.aps else None,
             "baseline_ap": list(self.baseline.aps),
             "distilled_ap": {recipe: list(scores.aps) for recipe, scores in self.distilled.items()},
+            "from_teacher_ap": self.from_teacher and list(self.from_teacher.aps),
+            "ship": self.to_ship and str(self.to_ship[1]),
+            "runtime": self.runtime,
             "val_ap": {name: list(one.val_aps) for name, one in everyone.items() if one.val_aps},
             "gain": {recipe: self.gain(recipe).mean for recipe in self.distilled},
             "within_noise": {recipe: self.gain(recipe).within_noise for recipe in self.distilled},
@@ -177,7 +209,7 @@ def draw_curves(comparison: Comparison, teacher_ap: float | None, path: Path) ->
     """Draws validation AP over the epochs: one line a run, one colour a row."""
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
-    for number, (name, scores) in enumerate({"baseline": comparison.baseline, **comparison.distilled}.items()):
+    for number, (name, scores) in enumerate(comparison.students.items()):
         for index, curve in enumerate(scores.curves):
             aps = [100 * ap for ap in curve.values()]
             axes.plot(list(curve), aps, f"C{number}.-", alpha=0.8, label=None if index else comparison.titles()[name])

@@ -11,18 +11,18 @@ from loguru import logger
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.config.options import TrainOptions
 from yolox_distill.config.settings import Settings
-from yolox_distill.data.loading.source import Size
 from yolox_distill.data.draft import split_called
+from yolox_distill.data.loading.source import Size
 from yolox_distill.data.table import Annotations
-from yolox_distill.errors import UserError
-from yolox_distill.run.data import RunData
-from yolox_distill.run.start import Misfit
 from yolox_distill.distributed import ALONE, World
+from yolox_distill.errors import UserError
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.precision.islands import random_state_kept
+from yolox_distill.run.data import RunData
 from yolox_distill.run.digest import inputs_digest
 from yolox_distill.run.planning import Run, plan_run
+from yolox_distill.run.start import Misfit
 
 
 class Trial(NamedTuple):
@@ -55,7 +55,7 @@ class Trials:
         # -c and `pretrained None` choose the start, and a teacher near zero is never one.
         start_is_open = not self._options.checkpoint and bool(run.config.pretrained)
         is_good = bool(self._teacher_hashes) and (run.plan.teacher_ap or 0) >= NEAR_ZERO_AP
-        self._may_start_from_teacher = start_is_open and is_good and self._world.size == 1
+        self._may_start_from_teacher = start_is_open and is_good
         if self._options.checkpoint and run.data.labelled:
             self.alone(seed)  # The baseline may need `pretrained`, whose faults must show before any training.
         return run
@@ -82,8 +82,9 @@ class Trials:
         config = self._config_of(None, seed)
         if self._teacher_size:
             config = config.replaced(teacher_size=self._teacher_size)
-        run = teacher_as_start(config, self._options, self._world) if self._may_start_from_teacher else None
-        return run and self._trial(config, run, "from_teacher")
+        # Only rank 0 opens a start, so each rank first asks by itself whether this one fits.
+        options = teacher_as_start(config, self._options) if self._may_start_from_teacher else None
+        return options and self._trial(config, _planned(config, options, self._world), "from_teacher")
 
     def _trial(self, config: RunConfig, run: Run, title: str) -> Trial:
         if run.options.is_baseline not in self._inputs:
@@ -101,15 +102,16 @@ class Trials:
         return self._config.with_overrides({"seed": seed, "output_dir": self._folder, **named})
 
 
-def teacher_as_start(config: RunConfig, options: TrainOptions, world: World = ALONE) -> Run | None:
-    """Returns the planned run that fine-tunes the teacher's weights without distilling, or None if they do not fit."""
-    if len(options.teachers) != 1 or not Path(options.teachers[0]).is_file():
+def teacher_as_start(config: RunConfig, options: TrainOptions) -> TrainOptions | None:
+    """Returns the options that fine-tune the teacher's weights without distilling, or None if they do not fit."""
+    if len(options.teachers) != 1 or not (file := Path(options.teachers[0])).is_file():
         return None
-    untaught = replace(options, teacher=None, teacher_exp=None, withheld_teachers=tuple(options.teachers))
+    untaught = replace(options, teacher=None, teacher_exp=None, withheld_teachers=(str(file),), checkpoint=file)
     try:
-        return _planned(config, replace(untaught, checkpoint=Path(options.teachers[0])), world)
+        _planned(config, untaught, ALONE)
     except Misfit:
         return None
+    return untaught
 
 
 def verdict_images(data: RunData, named: str | None) -> tuple[str, Annotations]:
