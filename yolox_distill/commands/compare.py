@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from loguru import logger
 
 from yolox_distill.commands.train import TrainResult, train
 from yolox_distill.config.options import CompareOptions, TimingOptions
+from yolox_distill.data.box_sizes import Aspect
 from yolox_distill.data.draft import split_called
 from yolox_distill.data.table import Annotations
 from yolox_distill.distill.methods import method_weights
@@ -19,8 +19,11 @@ from yolox_distill.distributed import ALONE, World
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.exporting.costs import latency_ms, network_costs, parameter_count
+from yolox_distill.exporting.costs import latency_ms, parameter_count
+from yolox_distill.exporting.latency import BUSY
 from yolox_distill.exporting.onnx import require_onnx
+from yolox_distill.exporting.sizing import network_latencies
+from yolox_distill.exporting.targets import TARGETS
 from yolox_distill.inputs.networks import configured_model
 from yolox_distill.inputs.teachers import has_teacher, open_teachers
 from yolox_distill.precision import Precision
@@ -101,18 +104,21 @@ def compare_students(
         return None
 
     logger.info("Exporting and timing each network")
-    costs, points = partial(network_costs, device=torch.device("cpu"), threads=timing.threads), []
-    for name, comparison in comparisons.items():
-        model, titles = configured_model(comparison.baseline.checkpoints[0], configs[name]), comparison.titles()
-        own = costs(model.network, model.size)
-        for key, one in {"baseline": comparison.baseline, **comparison.distilled}.items():
-            kind: Any = "alone" if one is comparison.baseline else "distilled"
-            points.append(Point(name, kind, titles[key], one.aps, own.latency_ms, one.checkpoints[0], one.val_aps))
+    students_at = [configured_model(one.baseline.checkpoints[0], configs[name]) for name, one in comparisons.items()]
+    networks, points = [(model.network, model.size) for model in students_at], []
     teachers = {one.teacher.size: one.teacher for one in comparisons.values() if one.teacher.aps}
     # Students of other sizes may have run it at theirs. It is shown at its best.
     if size := max(teachers, key=lambda size: teachers[size].val_aps[0], default=None):
-        detectors = [source.network.eval() for source in open_teachers(config, options) if source.class_count]
-        latency = sum(costs(network, size).latency_ms for network in detectors)
+        networks += [(source.network, size) for source in open_teachers(config, options) if source.class_count]
+    times = network_latencies(networks, Aspect.like(config.input_size), TARGETS["cpu"], timing.threads)
+    if times[0].busy:
+        logger.warning(BUSY)
+    for (name, comparison), own in zip(comparisons.items(), times, strict=False):
+        for key, one in {"baseline": comparison.baseline, **comparison.distilled}.items():
+            kind: Any = "alone" if one is comparison.baseline else "distilled"
+            points.append(Point(name, kind, comparison.titles()[key], one.aps, own.ms, one.checkpoints[0], one.val_aps))
+    if size:
+        latency = sum(one.ms for one in times[len(comparisons) :])
         aps, val_aps = teachers[size].aps, teachers[size].val_aps
         points.append(Point("teacher", "teacher", f"at {size[0]}x{size[1]} px", aps, latency, val_aps=val_aps))
     frontier = Frontier(points, comparisons, next(iter(comparisons.values())).split, own.runtime, timing.budget)
