@@ -13,7 +13,7 @@ from tests.support import light
 from tests.support.builders import tiny_network
 from yolox_distill.data.synthetic import write_sample
 from yolox_distill.exp import Exp
-from yolox_distill.exporting import costs
+from yolox_distill.exporting import clock
 from yolox_distill.models import pruning
 from yolox_distill.training import pictures
 
@@ -34,7 +34,7 @@ def small_side_work(request, monkeypatch):
     if request.node.get_closest_marker("full_size"):
         return
     for module, sizes in (
-        (costs, {"_WARM_UP_PASSES": 1, "_TIMED_PASSES": 2, "_LEAST_SECONDS": 0}),
+        (clock, {"_LEAST_ROUNDS": 1, "_LEAST_SECONDS": 0, "_PASSES_A_TURN": 1, "_SECONDS_A_TURN": 0}),
         (pictures, {"_SIDE": 64}),
         (pruning, {"_MOST_IMAGES": 32}),
     ):

@@ -99,7 +99,7 @@ def new_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=output_file, metavar="FILE", help="the Exp file to write, such as my_exp.py")
     add("--teacher", action="store_true", help="a YOLOX-s teacher (default: a YOLOX-Nano student)")
-    add("--data", type=existing_path, metavar="PATH", help="the dataset to name in it")
+    add("--data", type=existing_path, metavar="PATH", help="the dataset, which also decides the input size")
     arguments.add_options(parser, OutputOptions)
 
 
@@ -110,9 +110,9 @@ def new(args: argparse.Namespace) -> None:
 def check_data_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data_dir", nargs="?", type=existing_path, metavar="PATH", help="a dataset's folder, zip or file")
-    arguments.add_exp_file(parser, "an Exp, for its data and augmentation")
+    arguments.add_exp_file(parser, "an Exp, for its data, size and augmentation (default: the starter student)")
     add("--json", type=output_file, metavar="FILE", help="write the findings here")
-    help = "for the two sheets (default: YOLOX_outputs/check_data, numbered if that exists)"
+    help = "for the sheets (default: YOLOX_outputs/check_data, numbered if that exists)"
     add("--output", type=arguments.output_folder, metavar="FOLDER", help=help)
     arguments.add_options(parser, OutputOptions)
     parser.set_defaults(name=None, overrides=[])
@@ -124,8 +124,10 @@ def check_data(args: argparse.Namespace) -> None:
     arguments.check_json_output(args)
     from yolox_distill.commands.check_data import check_data
 
-    config = config_from(args).with_overrides({"data_dir": args.data_dir} if args.data_dir else {})
-    report, sheets = check_data(config, args.output, overwrite=args.overwrite)
+    source = args.data_dir
+    if args.exp_file:
+        source = config_from(args).with_overrides({"data_dir": args.data_dir} if args.data_dir else {})
+    report, sheets = check_data(source, args.output, overwrite=args.overwrite)
     arguments.print_report(args, "\n".join([report.text(), *(f"Wrote {sheet}" for sheet in sheets)]), report.to_json())
 
 

@@ -1,31 +1,88 @@
 """Writing a starter Exp file."""
 
+import math
 import re
 import shlex
+import tempfile
 from importlib.resources import files
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from loguru import logger
 
 from yolox_distill.atomic import check_output, write_whole
 from yolox_distill.errors import UserError
+
+# torch comes with these, and is imported only where there is data to read.
+if TYPE_CHECKING:
+    from yolox_distill.data.table import Annotations
+    from yolox_distill.exp.run_config import RunConfig
+
+Sizes = dict[str, tuple[int, int]]
+_MOST_WHOLE_PIXELS = 640 * 640  # Larger inputs are trained on crops.
+_CROP_SIDE = 416
 
 
 def write_starter(file: Path, role: str, data: Path | None, overwrite: bool) -> str:
     """Writes the Exp of a "student" or a "teacher", and returns what to tell the user."""
     if file.suffix != ".py":
         raise UserError(f"An Exp is a Python file. Name it {file.with_suffix('.py')}.")
-    text = _starter(role, data).encode()
+    sizes = _sizes_of(data) if data else {}
+    text = _starter(role, data, sizes).encode()
     check_output(file, "this starter, unedited", lambda earlier: earlier.read_bytes() == text, overwrite)
     write_whole(file, text)
     command = ["yolox-distill", "train", "-f", str(file)]
     command += [] if data else ["--data", "PATH"]
     command += [] if role == "teacher" else ["--teacher", "TEACHER.pth"]
-    return f"Wrote the {role}'s Exp to {file}. Edit it, then run:\n    {shlex.join(command)}"
+    chosen = ", with the input size {}x{} that suits the data".format(*sizes["input_size"]) if sizes else ""
+    return f"Wrote the {role}'s Exp to {file}{chosen}. Edit it, then run:\n    {shlex.join(command)}"
 
 
-def _starter(role: str, data: Path | None) -> str:
+def starter_config(data: Path) -> "RunConfig":
+    """Returns the configuration of the starter student on this dataset, still without `starter_sizes`."""
+    from yolox_distill.exp import get_exp
+    from yolox_distill.exp.run_config import RunConfig
+
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "student.py")
+        file.write_text(_starter("student", None, {}), encoding="utf-8")
+        return RunConfig.of(get_exp(file)).with_overrides({"data_dir": data})
+
+
+def starter_sizes(train: "Annotations") -> Sizes:
+    """Returns the settings that fit a starter to these images: the input size, and for a large one the crops'."""
+    from yolox_distill.data.box_sizes import needed_size
+
+    size = needed_size(train)
+    crop = min(size[0], _CROP_SIDE), min(size[1], _CROP_SIDE)
+    return {"input_size": size} | ({"crop_size": crop} if math.prod(size) > _MOST_WHOLE_PIXELS else {})
+
+
+def _sizes_of(data: Path) -> Sizes:
+    from yolox_distill.data.box_sizes import too_small_warning
+    from yolox_distill.inputs.datasets import open_data
+
+    try:
+        train = next(iter(open_data(starter_config(data), training=True)[0].tables().values()))
+    except UserError as error:
+        # The remedy may be a setting, for which the user needs this very file.
+        logger.warning(f"The input size is the starter's own, since the data cannot be read yet: {error}")
+        return {}
+    sizes = starter_sizes(train)
+    if warning := too_small_warning(train, sizes["input_size"]):
+        logger.warning(warning)
+    return sizes
+
+
+def _starter(role: str, data: Path | None, sizes: Sizes) -> str:
     text = (files("yolox_distill") / "starters" / f"{role}.py.txt").read_text(encoding="utf-8")
     # The rest of the docstring is for those who have the repository.
     text = re.sub(r' Copy this file.*?"""', '"""', text, count=1, flags=re.DOTALL)
+    if sizes:
+        lines = f"self.input_size = {sizes['input_size']}  # height and width, multiples of 32; chosen for the data\n"
+        if "crop_size" in sizes:
+            lines += f"        self.crop_size = {sizes['crop_size']}  # training sees crops; None for whole images\n"
+        text = re.sub(r"self\.input_size = .*\n", lines, text, count=1)
     if data is None:
         return text
     line = f"self.data_dir = {str(data.resolve())!r}  # the classes come from the data\n"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from yolox_distill.errors import UserError
 from yolox_distill.exporting import NEWEST_OPSET, OLDEST_INT8_OPSET, OLDEST_OPSET
+from yolox_distill.exporting.budget import Budget
 from yolox_distill.exporting.targets import TARGETS, Target, TargetName
 from yolox_distill.inference import CONFIDENCE, NMS_IOU
 
@@ -235,9 +236,17 @@ class TimingOptions(OutputOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProfileOptions(TimingOptions):
+class ProfileOptions(OutputOptions):
+    budget: str | None = flag(
+        None, "find the largest inputs within a latency (15ms), a longer side (320px) or 0.5gflops"
+    )
+    threads: int = flag(1, "the runtime's threads (default: 1)")
     target: TargetName | None = flag(None, "time in this target's runtime (default: cpu, which is onnxruntime)")
     device: str = flag("cpu", "cpu (default), or cuda with onnxruntime-gpu")
+
+    def __post_init__(self) -> None:
+        if self.budget is not None:
+            Budget.parse(self.budget)
 
 
 def _differ(given: int | None, decided: int | None) -> bool:

@@ -17,12 +17,12 @@ from yolox_distill.data.table import Annotations
 from yolox_distill.structures import LARGEST_STRIDE
 from yolox_distill.text import listed, one_line
 
-SMALLEST_SIDE = 8  # in the input. A box under the finest stride may hold no anchor's centre.
-_NEEDED_SIDE = 16
-_AMPLE_SIDE = 24
+# In the input. A nano finds under a third of the boxes below the first, and hardly more from the second on.
+_SMALLEST_SIDE, _NEEDED_SIDE = 10, 20
 _FEWEST_BOXES = 10  # of a class that decides the size
 _LEAST_CELLS = 2  # of the largest stride, along either side of an input
-_LEAST_CHOSEN_SIDE = 320  # Below it, large objects lose AP too.
+# Of the longer side. Below the first, the starters' size, large boxes get less exact too. Past the second, tiles pay.
+_LEAST_CHOSEN_SIDE, _MOST_CHOSEN_SIDE = 416, 1920
 _MOST_ENLARGED = 1.25
 _MOST_IMAGES = 1000  # whose shapes stand for all
 _FRAME_SIDE, _USUAL_OBJECTS = 1280, 10  # assumed where there is no data
@@ -65,6 +65,10 @@ class Aspect:
     def full_size(self) -> Size:
         """The smallest input size that shrinks few of the images."""
         return next(size for size in self.sizes if self._enlargement(size) >= 1)
+
+    def within(self, side: float) -> Size | None:
+        """Returns the largest input size with no longer side than this, or None."""
+        return next((size for size in reversed(self.sizes) if max(size) <= side), None)
 
     def _enlargement(self, size: Size) -> float:
         return float(np.quantile(_scales(self.images, size), 0.25))
@@ -111,18 +115,19 @@ def sides_by_class(table: Annotations, size: Size | None = None) -> dict[str, ND
 
 
 def needed_size(table: Annotations) -> Size:
-    """Returns the smallest input size at which every class's boxes are ample, or else the images' own size."""
+    """Returns the smallest input size at which each class's median box can be found well, within the images' pixels."""
     shapes = aspect(table)
     sides = sides_by_class(table, shapes.full_size).values()
     deciding = [own for own in sides if len(own) >= _FEWEST_BOXES] or sides
-    share = max((_AMPLE_SIDE / float(np.median(own)) for own in deciding), default=1.0)
-    return _first_with(shapes, max(share, _LEAST_CHOSEN_SIDE / max(shapes.full_size)))
+    share = max((_NEEDED_SIDE / float(np.median(own)) for own in deciding), default=1.0)
+    longer = min(max(*_first_with(shapes, share), _LEAST_CHOSEN_SIDE), _MOST_CHOSEN_SIDE, max(shapes.full_size))
+    return shapes.within(longer) or shapes.sizes[0]
 
 
 def too_small(table: Annotations, size: Size) -> list[SmallClass]:
     """Returns the classes whose median box is too small to be found at this input size, the smallest first."""
     medians = {name: float(np.median(sides)) for name, sides in sides_by_class(table, size).items()}
-    names = sorted((name for name, side in medians.items() if side < SMALLEST_SIDE), key=medians.__getitem__)
+    names = sorted((name for name, side in medians.items() if side < _SMALLEST_SIDE), key=medians.__getitem__)
     if not names:
         return []
     shapes = aspect(table)

@@ -18,13 +18,16 @@ from yolox_distill.exporting.budget import Budget
 from yolox_distill.exporting.costs import network_gflops
 from yolox_distill.exporting.formats import FORMATS
 from yolox_distill.exporting.graph import Source
-from yolox_distill.exporting.latency import BUSY, blank_frame, check_timing, latencies, open_in_runtime
+from yolox_distill.exporting.latency import BUSY, Latency, blank_frame, check_timing, latencies, open_in_runtime
 from yolox_distill.exporting.resizing import write_resized
 from yolox_distill.exporting.targets import Target
 from yolox_distill.exporting.verifying import drawn_images
+from yolox_distill.inference.exported import ExportedModel
 from yolox_distill.inference.layouts import ExportInfo
-from yolox_distill.models.network import describe
+from yolox_distill.models import backbone, blocks, darknet, head
+from yolox_distill.models.network import YOLOX, describe
 from yolox_distill.precision.islands import random_state_kept
+from yolox_distill.progress import task
 
 # The trained file is timed on another occasion and on real images, and an NPU's time depends a little on the weights.
 SHARE_OF_LATENCY = 0.9
@@ -32,7 +35,8 @@ _CPU = torch.device("cpu")
 _FIRST_PIXELS = 256 * 256
 # For a network that is converted once. Its sides differ, so that no constant of the graph stands for both.
 _CONVERTED_SIZE = (96, 160)
-_STANDARD_LAYERS = (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.Upsample, nn.ReLU, nn.LeakyReLU, nn.Identity)
+_STANDARD_LAYERS = {YOLOX, nn.Sequential, nn.ModuleList, nn.Identity, nn.Conv2d, nn.BatchNorm2d}
+_STANDARD_LAYERS |= {nn.MaxPool2d, nn.Upsample, nn.ReLU, nn.LeakyReLU}
 
 
 class TrialFiles:
@@ -42,6 +46,10 @@ class TrialFiles:
         self.network, self.target = _with_live_statistics(network), target
         self._folder = Path(tempfile.mkdtemp(dir=folder))
         self._converted: tuple[Path, ExportInfo] | None = None
+
+    def opened(self, size: Size, threads: int, device: torch.device = _CPU) -> ExportedModel:
+        """Returns the file at this input size, in the target's runtime."""
+        return open_in_runtime(self.at(size), self.target, threads, device)
 
     def at(self, size: Size) -> Path:
         """Returns the file at this input size. A standard YOLOX is converted only once, for all sizes."""
@@ -65,11 +73,12 @@ class TrialFiles:
             spec.strides,
             spec.num_classes,
             precision="int8" if target.int8 == "always" else "float32",
-            dimensions="NHWC" if target.suffix == ".tflite" else "NCHW",
+            dimensions=target.dimensions,
         )
         # Time does not depend on the ranges of int8, so drawn images may calibrate them.
         source = Source(self.network, info, drawn_images(size), ModelInfo(), batch_size=1, target=target)
-        FORMATS[target.suffix].write(source, file)
+        with task(f"Converting the network for {target.name}"):
+            FORMATS[target.suffix].write(source, file)
         return info
 
 
@@ -87,26 +96,36 @@ def largest_size(network: nn.Module, aspect: Aspect, budget: Budget, target: Tar
     return size
 
 
+def network_latencies(
+    networks: Sequence[tuple[nn.Module, Size]], aspect: Aspect, target: Target, threads: int = 1
+) -> list[Latency]:
+    """Returns the latency of each network's file at its size. They are timed in turns, and need not be trained."""
+    with tempfile.TemporaryDirectory() as folder:
+        models = [TrialFiles(network, target, Path(folder)).opened(size, threads) for network, size in networks]
+        return latencies(models, blank_frame(aspect.typical), target, threads, aspect.objects)
+
+
 def search(
     files: TrialFiles, aspect: Aspect, budget: Budget, threads: int, device: torch.device = _CPU
 ) -> tuple[Size | None, bool]:
     """Returns the same for the network of `files`, and whether the machine was busy."""
     if budget.unit == "px":
-        return next((size for size in reversed(aspect.sizes) if max(size) <= budget.amount), None), False
+        return aspect.within(budget.amount), False
     if budget.unit == "GFLOPs":
         network = files.network
         return _largest(aspect.sizes, budget.amount, lambda sizes: [network_gflops(network, sizes[0])], 0), False
     target, image, busy = files.target, blank_frame(aspect.typical), list[bool]()
 
     def milliseconds(sizes: Sequence[Size]) -> list[float]:
-        models = [open_in_runtime(files.at(size), target, threads, device) for size in sizes]
+        models = [files.opened(size, threads, device) for size in sizes]
         found = latencies(models, image, target, threads, aspect.objects)
         busy.append(found[0].busy)
         return [one.ms for one in found]
 
     # An estimate has no noise that neighbours could share, and each one costs a compilation.
     neighbours = 0 if target.name == "ethos-u" else 1
-    return _largest(aspect.sizes, SHARE_OF_LATENCY * budget.amount, milliseconds, neighbours), any(busy)
+    with task(f"Timing sizes against {budget}"):
+        return _largest(aspect.sizes, SHARE_OF_LATENCY * budget.amount, milliseconds, neighbours), any(busy)
 
 
 def _largest(
@@ -141,8 +160,5 @@ def _with_live_statistics(network: nn.Module) -> nn.Module:
 
 def _is_standard(network: nn.Module) -> bool:
     """Returns whether the network has only YOLOX's own layers. A user's may work the input's size into the graph."""
-    kinds = {type(layer) for layer in network.modules()} - {*_STANDARD_LAYERS, nn.Sequential, nn.ModuleList}
-    own = (
-        f"{__name__.partition('.')[0]}.models.{name}" for name in ("network", "backbone", "darknet", "head", "blocks")
-    )
-    return {kind.__module__ for kind in kinds} <= set(own)
+    own = {module.__name__ for module in (backbone, blocks, darknet, head)}
+    return all(type(layer) in _STANDARD_LAYERS or type(layer).__module__ in own for layer in network.modules())

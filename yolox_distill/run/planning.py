@@ -11,6 +11,7 @@ from torch import nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
 from yolox_distill.config.options import TrainOptions
+from yolox_distill.data.box_sizes import too_small_warning
 from yolox_distill.data.loading.source import Size, fingerprint
 from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.teachers.frozen import BaseTeacher
@@ -102,6 +103,8 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
     config = sizes.with_teacher_size(config, sources, teacher, saved, may_choose=is_default and not data.has_own_loader)
     images_at_once = config.batch_size // (world.size * options.accumulate)
     sizes.refuse_large_crops(config)
+    if data.labelled and not data.has_own_loader and (small := too_small_warning(data.tables[0], config.eval_size)):
+        logger.warning(small)
     sizes.refuse_single_pixel_maps(config, images_at_once)
     evaluator = evaluator_for(config, data.val, data.dataset, images_at_once)
     probe = ClassProbe(data.dataset, evaluator, Precision(precision.device), needed) if data.dataset else None
