@@ -88,11 +88,11 @@ def _settled(data: Path, exp: Exp, options: AutoOptions) -> RunConfig:
             raise UserError(f"auto decides {key} by itself. Leave it out.")
         if key.startswith(NEED_A_TEACHER) and not options.teacher:
             raise UserError(f"{key} is for a teacher of your own. Pass --teacher FILE, or leave it out.")
-    if options.budget and "input_size" in overrides:
+    if options.limit and "input_size" in overrides:
         raise UserError("--budget chooses the input's size. Leave it out, or input_size.")
     if target.quantises_by_converter and "act" in overrides:
         with_activation(config, replace(options.for_training(), target=target.name))
-    if can_be_timed(target) or (options.budget and options.budget.ms):
+    if can_be_timed(target) or (options.limit and options.limit.ms):
         check_timing(target, CPU.device, options.threads)
     FORMATS[target.suffix].require()
     check_writable(config.run_folder.path.parent)
@@ -159,7 +159,7 @@ def _deliver(outcomes: Sequence[Outcome], images: RunData, options: AutoOptions,
         images=len(table),
         latency_ms=latency.ms if latency else None,
         latency_note=_latency_note(latency),
-        budget=options.budget,
+        budget=options.limit,
         winner=best.candidate.title,
         baseline_ap=baseline_ap,
         baseline_seconds=sum(one.seconds for one in plain_runs),
@@ -187,7 +187,7 @@ def _export_within_budget(
     best: Outcome, file: Path, images: RunData, options: AutoOptions
 ) -> tuple[ExportResult, Latency | None]:
     """Returns the export and its latency. One that turns out too slow is made again at the next smaller size."""
-    limit, exported = options.budget and options.budget.ms, _export(best, file, options)
+    limit, exported = options.limit and options.limit.ms, _export(best, file, options)
     if not can_be_timed(options.delivery):
         return exported, None
     val = images.val

@@ -7,12 +7,12 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from loguru import logger
 from torch import nn
 
 from yolox_distill.commands.train import TrainResult, train
 from yolox_distill.config.options import CompareOptions, TimingOptions
+from yolox_distill.data.box_sizes import Aspect
 from yolox_distill.data.loading.source import Size
 from yolox_distill.data.table import Annotations
 from yolox_distill.distill.methods import method_weights
@@ -22,8 +22,11 @@ from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.scores import percent
 from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.exporting.costs import network_costs, parameter_count
+from yolox_distill.exporting.costs import latency_ms, parameter_count
+from yolox_distill.exporting.latency import BUSY
 from yolox_distill.exporting.onnx import require_onnx
+from yolox_distill.exporting.sizing import network_latencies
+from yolox_distill.exporting.targets import TARGETS
 from yolox_distill.inputs.networks import configured_model
 from yolox_distill.inputs.teachers import has_teacher, open_teachers
 from yolox_distill.precision import Precision
@@ -79,11 +82,11 @@ def compare(config: RunConfig, options: CompareOptions, world: World = ALONE, nu
 
     with task("Scoring and timing"), quiet():
         student = configured_model(results["baseline"][0].best_checkpoint, config).network
-        runtime, (student_ms, teacher_ms) = _latencies(student, teacher, scored.size, for_teacher.size, precision)
+        timing, (student_ms, teacher_ms) = _latencies(student, teacher, scored.size, for_teacher.size, precision)
         rows = {key: _students(config, runs, scored, precision, student_ms) for key, runs in results.items()}
         taught = _teacher(teacher, for_teacher, val, precision, teacher_ms)
         alone, started = rows.pop("baseline"), rows.pop(FROM_TEACHER, None)
-        comparison = Comparison(split, numbers, taught, alone, rows, len(table), started, runtime)
+        comparison = Comparison(split, numbers, taught, alone, rows, len(table), started, timing)
         draw_curves(comparison, teacher_ap, folder / f"curves{number}.png")
         report = _report(comparison, config, run.evaluator, scored, precision, teacher_ap)
         return replace(comparison, page=write_report(report, folder / f"report{number}.html"))
@@ -111,18 +114,21 @@ def compare_students(
         return None
 
     logger.info("Exporting and timing each network")
-    costs, points = partial(network_costs, device=torch.device("cpu"), threads=timing.threads), []
-    for name, comparison in comparisons.items():
-        model, titles = configured_model(comparison.baseline.checkpoints[0], configs[name]), comparison.titles()
-        own = costs(model.network, model.size)
-        for key, one in comparison.students.items():
-            kind: Any = "distilled" if key in comparison.distilled else "alone"
-            points.append(Point(name, kind, titles[key], one.aps, own.latency_ms, one.checkpoints[0], one.val_aps))
+    students_at = [configured_model(one.baseline.checkpoints[0], configs[name]) for name, one in comparisons.items()]
+    networks, points = [(model.network, model.size) for model in students_at], []
     teachers = {one.teacher.size: one.teacher for one in comparisons.values() if one.teacher.aps}
     # Students of other sizes may have run it at theirs. It is shown at its best.
     if size := max(teachers, key=lambda size: teachers[size].val_aps[0], default=None):
-        detectors = [source.network.eval() for source in open_teachers(config, options) if source.class_count]
-        latency = sum(costs(network, size).latency_ms for network in detectors)
+        networks += [(source.network, size) for source in open_teachers(config, options) if source.class_count]
+    times = network_latencies(networks, Aspect.like(config.input_size), TARGETS["cpu"], timing.threads)
+    if times[0].busy:
+        logger.warning(BUSY)
+    for (name, comparison), own in zip(comparisons.items(), times, strict=False):
+        for key, one in comparison.students.items():
+            kind: Any = "distilled" if key in comparison.distilled else "alone"
+            points.append(Point(name, kind, comparison.titles()[key], one.aps, own.ms, one.checkpoints[0], one.val_aps))
+    if size:
+        latency = sum(one.ms for one in times[len(comparisons) :])
         aps, val_aps = teachers[size].aps, teachers[size].val_aps
         points.append(Point("teacher", "teacher", f"at {size[0]}x{size[1]} px", aps, latency, val_aps=val_aps))
     frontier = Frontier(points, comparisons, next(iter(comparisons.values())).split, own.runtime, timing.budget)
@@ -188,8 +194,19 @@ def _teacher(
 def _latencies(
     student: nn.Module, teacher: BaseTeacher, size: Size, teacher_size: Size, precision: Precision
 ) -> tuple[str, list[float]]:
-    """Returns the runtime, and the student's and the teacher's time in it: as exported files wherever that can be."""
-    raise NotImplementedError
+    """Returns how they were timed, and the student's and the teacher's time: as exported files where that can be."""
+    try:
+        networks = [(student, size), *((member.network, teacher_size) for member in teacher.members if member.detects)]
+        own, *teachers = network_latencies(networks, Aspect.like(size), TARGETS["cpu"])
+    except UserError as error:  # as without the onnx extra, which is no reason to lose the verdict
+        logger.warning(f"The networks are timed in PyTorch, and not as exported files. {error}")
+        on_device = student.to(precision.device), size, precision
+        return "PyTorch's, for the network alone", [
+            latency_ms(*on_device),
+            latency_ms(teacher, teacher_size, precision),
+        ]
+    timed = f"the exported file's, from the image to the boxes, in {own.runtime}{', on a busy machine' * own.busy}"
+    return timed, [own.ms, sum(one.ms for one in teachers) or latency_ms(teacher, teacher_size, precision)]
 
 
 def _report(
@@ -217,6 +234,6 @@ def _report(
         runs={titles[name]: [file.parent for file in one.checkpoints] for name, one in students.items()},
         teacher_ap=teacher_ap,
         models=[*rows, ModelRow("teacher", teacher.aps, teacher.latency_ms)],
-        models_note=f"AP is on {comparison.split}. Latency is the network's for one image, in {comparison.runtime}.",
+        models_note=f"AP is on {comparison.split}. Latency is {comparison.timing}.",
         commands={"Export it": shlex.join(["yolox-distill", "export", "-c", str(checkpoint)])},
     )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from yolox_distill.errors import UserError
 from yolox_distill.exporting import NEWEST_OPSET, OLDEST_INT8_OPSET, OLDEST_OPSET
+from yolox_distill.exporting.budget import Budget
 from yolox_distill.exporting.targets import TARGETS, Target, TargetName
 from yolox_distill.inference import CONFIDENCE, NMS_IOU
 
@@ -116,7 +117,7 @@ class CompareOptions(TrainOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class AutoOptions:
-    budget: Budget | None = flag(None, "what an image may cost: 15 or 15ms, 320px, or 0.5gflops (default: no limit)")
+    budget: float | str | None = flag(None, "a latency (15 or 15ms), the input's longer side (320px), or 0.5gflops")
     target: TargetName = flag("cpu", "where the model will run (default: cpu, which is onnxruntime)")
     teacher: Path | None = flag(None, "a detector that you have trained on these classes", path="weights")
     time: float = flag(30.0, "the minutes that the whole command may take (default: 30)")
@@ -128,6 +129,12 @@ class AutoOptions:
     def __post_init__(self) -> None:
         if not 0 < self.time < float("inf"):
             raise UserError(f"--time is a number of minutes above 0, not {self.time:g}.")
+        if self.budget is not None:
+            Budget.parse(self.budget)
+
+    @property
+    def limit(self) -> Budget | None:
+        return None if self.budget is None else Budget.parse(self.budget)
 
     @property
     def delivery(self) -> Target:
@@ -263,9 +270,17 @@ class TimingOptions(OutputOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProfileOptions(TimingOptions):
+class ProfileOptions(OutputOptions):
+    budget: str | None = flag(
+        None, "find the largest inputs within a latency (15ms), a longer side (320px) or 0.5gflops"
+    )
+    threads: int = flag(1, "the runtime's threads (default: 1)")
     target: TargetName | None = flag(None, "time in this target's runtime (default: cpu, which is onnxruntime)")
     device: str = flag("cpu", "cpu (default), or cuda with onnxruntime-gpu")
+
+    def __post_init__(self) -> None:
+        if self.budget is not None:
+            Budget.parse(self.budget)
 
 
 def _differ(given: int | None, decided: int | None) -> bool:

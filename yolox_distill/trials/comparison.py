@@ -86,7 +86,7 @@ class Comparison:
     distilled: Mapping[str, ModelScores]
     images: int = 0  # of the split that were scored
     from_teacher: ModelScores | None = None  # started from the teacher's weights, and not distilled
-    runtime: str = "PyTorch"  # in which the latencies were timed
+    timing: str = "PyTorch's"  # whose latencies these are
     page: Path | None = None  # report.html, if it was written
 
     @property
@@ -152,7 +152,7 @@ class Comparison:
             rows.append(_row(self.titles()[recipe], scores, gain, "-" if recovered is None else f"{recovered:.0%}"))
         header = ["", f"AP on {self.split}", "paired gain", "lead recovered", "training", "parameters", "latency"]
         note = f"Mean ± standard deviation over seeds {', '.join(map(str, self.seeds))}. "
-        note += f"Latency is the network's for one image, in {self.runtime}."
+        note += f"Latency is {self.timing}."
         lines = [table(header, rows), note, "", self.basis(), *self.verdicts(), *self.advice()]
         each = [self._runs(), ""] if len(self.seeds) > 1 else []
         return "\n".join([*each, *lines, *([f"The report: {self.page}"] if self.page else [])])
@@ -168,7 +168,7 @@ class Comparison:
             "distilled_ap": {recipe: list(scores.aps) for recipe, scores in self.distilled.items()},
             "from_teacher_ap": self.from_teacher and list(self.from_teacher.aps),
             "ship": self.to_ship and str(self.to_ship[1]),
-            "runtime": self.runtime,
+            "timing": self.timing,
             "val_ap": {name: list(one.val_aps) for name, one in everyone.items() if one.val_aps},
             "gain": {recipe: self.gain(recipe).mean for recipe in self.distilled},
             "within_noise": {recipe: self.gain(recipe).within_noise for recipe in self.distilled},
