@@ -122,5 +122,6 @@ def _confusion(classes: tuple[str, ...], pairs: Counter[tuple[int, int]]) -> Con
         else:
             totals["mixed up"] += count
             mix_ups.append((classes[labelled], classes[detected], count))
+    repeated = [mix_up for mix_up in mix_ups[:_MIX_UPS] if mix_up[2] > 1]
     named, others, counts = condensed(pairs, none, _MATRIX_CLASSES)
-    return Confusion([classes[label] for label in named], others, counts.tolist(), mix_ups[:_MIX_UPS], totals)
+    return Confusion([classes[label] for label in named], others, counts.tolist(), repeated, totals)

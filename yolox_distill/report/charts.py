@@ -17,7 +17,7 @@ Point = tuple[float, float]
 Records = Sequence[Mapping[str, Any]]
 
 _STEPS_ON_AXIS = 6  # at most
-_LOSS_POINTS = 120
+_LOSS_POINTS = 60
 _WIDEST_LINEAR_RATIO = 8  # of the slowest model's latency to the fastest's
 _LABEL_ROOM = (7, 7)  # the width and height of a model's number
 _DETECTION_LOSSES = ("loss/iou", "loss/obj", "loss/cls")  # L1 joins late, and only some runs distil

@@ -29,7 +29,7 @@ class Picture(NamedTuple):
     name: str
     size: tuple[int, int]  # the height and width in which the boxes lie
     jpeg: str  # in Base64
-    boxes: dict[str, list[Box]]  # "found", "missed" and "false"
+    boxes: dict[str, list[Box]]  # "found", "false" and "missed", in the order of drawing
     counts: dict[str, Counter[str]]  # for each of those, by class
 
 
@@ -48,8 +48,8 @@ def worst_pictures(evaluator: Evaluator, detections: DetectionTable) -> list[Pic
         own, lost = detections.images == image, np.flatnonzero(missed & (owners == image))
         boxes = {
             "found": _detected(detections[hits & own], truth.classes),
-            "missed": [Box(truth.boxes[row].tolist(), truth.classes[truth.labels[row]]) for row in lost],
             "false": _detected(detections[false & own], truth.classes),
+            "missed": [Box(truth.boxes[row].tolist(), truth.classes[truth.labels[row]]) for row in lost],
         }
         counts = {kind: Counter(box.name for box in some) for kind, some in boxes.items()}
         drawn = {kind: some[:_MOST_BOXES] for kind, some in boxes.items()}
