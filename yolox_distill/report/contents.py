@@ -39,7 +39,7 @@ class Report:
     test: SplitDetections | None = None  # gives the figures, in place of val
     runs: Mapping[str, Sequence[Path]] = field(default_factory=dict)  # by a curve's name, the run folder of each seed
     teacher_ap: float | None = None  # on val: a level line across the curves
-    models: Sequence[ModelRow] = ()
+    models: Sequence[ModelRow] = ()  # A single one gives its latency to the summary, and gets no table.
     models_note: str = ""  # under their table: on which images they were scored, and in what they were timed
     budget_ms: float | None = None
     facts: Mapping[str, str] = field(default_factory=dict)  # such as the delivered file, the data and the input size

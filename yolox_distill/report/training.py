@@ -3,16 +3,17 @@
 import shlex
 from copy import deepcopy
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 
 from yolox_distill.checkpoint.contents import load_checkpoint
+from yolox_distill.data.box_sizes import too_small_warning
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP, Scores
 from yolox_distill.exporting.costs import parameter_count
 from yolox_distill.precision import Precision
 from yolox_distill.report.contents import Report, SplitDetections
 from yolox_distill.report.page import warning_of_failure, write_report
 from yolox_distill.run.planning import Run
+from yolox_distill.text import duration
 from yolox_distill.training.loop import TrainingLoop
 
 
@@ -66,16 +67,18 @@ def _verdict(run: Run, loop: TrainingLoop, scores: Scores) -> list[str]:
             if checked >= images
             else f"Its teacher reaches {100 * teacher_ap:.1f} on {checked:,} of them."
         )
+    if too_small := too_small_warning(run.evaluator.annotations, run.evaluator.size):
+        lines.append(f"{too_small}.")
     return [
         *lines,
-        f"These images also chose the checkpoint, that of epoch {loop.progress.best_epoch}, and the threshold. "
-        "Expect a little less on new ones.",
+        f"The checkpoint (epoch {loop.progress.best_epoch}) and the threshold were chosen on these images, so the "
+        "figures are a little high.",
     ]
 
 
 def _facts(run: Run, loop: TrainingLoop) -> dict[str, str]:
     plan, progress, (height, width) = run.plan, loop.progress, run.evaluator.size
-    epochs, time = loop.schedule.epoch_of(progress.step), timedelta(seconds=round(progress.seconds))
+    epochs, time = loop.schedule.epoch_of(progress.step), duration(progress.seconds)
     facts = {
         "Checkpoint": str(loop.folder.best),
         "Data": str(run.data.dataset.root if run.data.dataset else run.config.unlabeled_dir),
@@ -92,9 +95,6 @@ def _facts(run: Run, loop: TrainingLoop) -> dict[str, str]:
 
 def _commands(run: Run, checkpoint: Path) -> dict[str, str]:
     model = f"-c {shlex.quote(str(checkpoint))}{'' if run.info.architecture else ' -f EXP_FILE'}"
-    int8 = " --int8 --data DATA" * run.plan.int8
-    target = f" --target {run.options.target}{int8 or ' --data DATA'}" if run.options.target else int8
-    return {
-        "See what it finds": f"yolox-distill predict {model} IMAGES_OR_VIDEO",
-        "Export it": f"yolox-distill export {model}{target}",
-    }
+    commands = {"See what it finds": f"yolox-distill predict {model} IMAGES_OR_VIDEO"}
+    # The export for a device needs further flags, which the command line suggests.
+    return commands if run.plan.int8 or run.options.target else commands | {"Export it": f"yolox-distill export {model}"}
