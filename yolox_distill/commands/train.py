@@ -94,9 +94,8 @@ def train(
         monitor = Monitor(schedule, batch_size, trackers, figure, pictures, plan.teacher_ap)
         progress = loop.run(monitor, goes_on)
         best = (progress.best_ap or 0.0) if len(run.evaluator.annotations.boxes) else None
-        _log_outcome(run, progress, best, monitor.best_scores)
-        if report := write_run_report(run, loop) if with_report and world.is_main else None:
-            logger.info(f"The report: {report}")
+        report = write_run_report(run, loop) if with_report and world.is_main else None
+        _log_outcome(run, progress, best, loop.best_scores, report)
     is_ap = run.data.dataset is not None
     return TrainResult(
         folder.path,
@@ -142,7 +141,7 @@ def _short_plan(run: Run) -> str:
     return f"Network: {network}, starting {plan.start}"
 
 
-def _log_outcome(run: Run, progress: Progress, best: float | None, scores: Scores | None) -> None:
+def _log_outcome(run: Run, progress: Progress, best: float | None, scores: Scores | None, report: Path | None) -> None:
     """Says how well the run did, and what it made."""
     figure, folder, teacher_ap = run.data.figure_name, run.config.run_folder, run.plan.teacher_ap
     beside = "" if teacher_ap is None else f" (the teacher: {percent(teacher_ap)})"
@@ -151,7 +150,7 @@ def _log_outcome(run: Run, progress: Progress, best: float | None, scores: Score
         f"It took {duration(progress.seconds)}."
     )
     aps = {name: row["AP"] for name, row in (scores.per_class if scores else {}).items() if row["AP"] is not None}
-    lines = {"Model": str(folder.best), "Log": str(folder.log)}
+    lines = {"Model": str(folder.best), **({"Report": str(report)} if report else {}), "Log": str(folder.log)}
     if len(aps) > 1:
         named = sorted(aps, key=aps.__getitem__)[:_NAMED_CLASSES]
         title = "Classes" if len(named) == len(aps) else "Weakest"

@@ -97,4 +97,6 @@ def _commands(run: Run, checkpoint: Path) -> dict[str, str]:
     model = f"-c {shlex.quote(str(checkpoint))}{'' if run.info.architecture else ' -f EXP_FILE'}"
     commands = {"See what it finds": f"yolox-distill predict {model} IMAGES_OR_VIDEO"}
     # The export for a device needs further flags, which the command line suggests.
-    return commands if run.plan.int8 or run.options.target else commands | {"Export it": f"yolox-distill export {model}"}
+    return (
+        commands if run.plan.int8 or run.options.target else commands | {"Export it": f"yolox-distill export {model}"}
+    )

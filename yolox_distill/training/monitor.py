@@ -102,7 +102,6 @@ class Monitor:
     ) -> None:
         self._schedule, self._batch_size, self._trackers = schedule, batch_size, trackers
         self._figure_name, self._pictures, self._teacher_ap = figure_name, pictures, teacher_ap
-        self.best_scores: Scores | None = None  # None too where the best epoch came before the run was resumed
         self._pictured_share: int | None = None
         self._task = Task("")
         self._shown = {"scores": "", "steps": ""}
@@ -160,8 +159,6 @@ class Monitor:
             f"{name}50 {percent(figures[f'{name}50'])}"
         )
         details.info(f"\n{scores.report(self._named)}")
-        if scores.ap == best_ap and (self.best_scores is None or scores.ap > self.best_scores.ap):
-            self.best_scores = scores
         self._show_scores(scores.ap, best_ap)
 
     def show_first_batch(self, batch: Batch) -> None:
