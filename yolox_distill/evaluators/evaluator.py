@@ -21,6 +21,7 @@ from yolox_distill.evaluators.metrics import coco_scores, detection_cap, voc_sco
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.inference.detections import DetectionTable, Predict, detect_batch
 from yolox_distill.precision import Precision
+from yolox_distill.progress import track
 
 ReadImage = Callable[[str, Size], Image]
 REFERENCE_SCORE = 0.3
@@ -51,6 +52,7 @@ class Evaluator:
     labels: Sequence[int] | None = None  # the class of the annotations for each of the network's, or -1; else the same
     # For a network in training, whose lagging statistics may overflow at one validation and not at the next.
     may_overflow: bool = False
+    tile: Size | None = None  # the network sees each image in tiles of this size
 
     def __getitem__(self, first: int) -> EvalBatch:
         """Returns the batch that starts at image `first`."""
@@ -102,9 +104,16 @@ class Evaluator:
         firsts = range(0, len(self.annotations), self.batch_size)[world.rank :: world.size]
         found, faults, overflows = [np.zeros((0, 7))], [], 0
         with closing(load_in_order(self, firsts, self.workers, precision.device.type == "cuda")) as batches:
-            for first, batch in zip(firsts, batches, strict=True):
+            for first, batch in zip(track(firsts, "Scoring"), batches, strict=True):
                 detected = detect_batch(
-                    predict, batch.images, batch.sizes, precision, self.confidence, self.nms_iou, labels=self.labels
+                    predict,
+                    batch.images,
+                    batch.sizes,
+                    precision,
+                    self.confidence,
+                    self.nms_iou,
+                    labels=self.labels,
+                    tile=self.tile,
                 )
                 found += [np.insert(rows, 0, image, axis=1) for image, rows in enumerate(detected.rows, first)]
                 faults += batch.faults

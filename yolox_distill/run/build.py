@@ -20,6 +20,7 @@ from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.inputs.calibration import SCHEME_KEY
 from yolox_distill.inputs.datasets import augmentation, worker_count
 from yolox_distill.precision import Precision
+from yolox_distill.progress import details
 from yolox_distill.run import resume, sizes, weights
 from yolox_distill.run.methods import planned_losses
 from yolox_distill.run.planning import Run
@@ -28,7 +29,7 @@ from yolox_distill.training.loop import LoopSettings, TeacherScore, TrainingLoop
 from yolox_distill.training.model import TrainingModel
 from yolox_distill.training.optimizer import parameter_groups
 from yolox_distill.training.preflight import Preflight, preflight
-from yolox_distill.training.schedule import DistillSchedule, Schedule, fit_phases
+from yolox_distill.training.schedule import DistillSchedule, Schedule, fit_eval_interval, fit_phases
 from yolox_distill.training.trainer import Trainer
 
 _GPU_SECONDS_BETWEEN_SAVES = 30.0  # An epoch there may take no longer than a save.
@@ -50,13 +51,13 @@ def build_loop(run: Run) -> tuple[TrainingLoop, Preflight]:
         # Only a GPU's memory is tight enough to be worth those backward passes.
         measures_shares=on_gpu and bool(model.distils and config.distill_share_interval),
     )
-    logger.info(f"The check before the first step passed\n{checked.report()}")
+    details.info(f"The check before the first step passed\n{checked.report()}")
     # After the check, so that the EMA's copy has the same islands.
     trainer = build_trainer(run, model, checked.loss_scale)
     settings = LoopSettings(
         seed=plan.settings["seed"],
         print_interval=config.print_interval,
-        eval_interval=config.eval_interval,
+        eval_interval=_eval_interval(run, schedule),
         save_minutes=config.save_minutes,
         least_seconds_between_saves=_GPU_SECONDS_BETWEEN_SAVES * on_gpu,
         cuda_graph=run.options.cuda_graph,
@@ -140,7 +141,7 @@ def build_loader(run: Run) -> tuple[BatchLoader, Schedule]:
 def _schedule(config: RunConfig, steps_per_epoch: int) -> Schedule:
     warmup, closing = fit_phases(config.max_epoch, config.warmup_epochs, config.no_aug_epochs)
     if (warmup, closing) != (config.warmup_epochs, config.no_aug_epochs):
-        logger.info(
+        details.info(
             f"For a run of {config.max_epoch} epochs, warm-up shrinks from {config.warmup_epochs:g} to {warmup:.2g} "
             f"epochs and the closing phase from {config.no_aug_epochs} to {closing}"
         )
@@ -151,6 +152,14 @@ def _schedule(config: RunConfig, steps_per_epoch: int) -> Schedule:
         config.distill_schedule == "cosine", config.distill_ramp, config.distill_stop, config.distill_share_interval
     )
     return Schedule(steps_per_epoch, config.max_epoch, closing, rates, distillation)
+
+
+def _eval_interval(run: Run, schedule: Schedule) -> int:
+    config = run.config
+    if config.is_set("eval_interval"):
+        return config.eval_interval
+    images_per_epoch = schedule.steps_per_epoch * config.batch_size
+    return fit_eval_interval(config.eval_interval, schedule.epochs, images_per_epoch, len(run.data.val))
 
 
 def _unlabeled_mix(config: RunConfig, augmenter: Augmenter, share: float, schedule: Schedule) -> UnlabeledMix:
