@@ -92,7 +92,7 @@ CASES = {
     "shrunk_alone_long": _SHRUNK.but("max_epoch 22", seeds=1),
     "shrunk": _SHRUNK.but(teacher="aquarium_nano_384"),
     "shrunk_from_teacher": _SHRUNK.but(teacher="aquarium_nano_384", start="aquarium_nano_384", seeds=1),
-    "not_shrunk": _SHRUNK.but("teacher_size 192", teacher="aquarium_nano_384", seeds=1),
+    "not_shrunk": _AQUARIUM_NANO.but(teacher="aquarium_nano_384", seeds=1),
     "hundred_teacher": _HUNDRED.but("input_size 384"),
     "hundred_alone": _HUNDRED,
     "hundred_unlabeled": _HUNDRED.but(teacher="hundred_teacher", unlabeled=True),

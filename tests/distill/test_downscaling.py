@@ -1,11 +1,13 @@
 """A teacher that sees more pixels than the student."""
 
+import copy
+
 import pytest
 import torch
 
 import yolox_distill as yd
 from tests.support.builders import differences, predictions_from_raw, random_batch, run_outcome, tiny_network
-from tests.support.plans import built
+from tests.support.plans import built, planned
 from tests.support.runs import stop_after, watched_loops, watched_scoring
 from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.distill.downscaling import Downscaling
@@ -72,9 +74,9 @@ def test_it_works_with_every_method_size_and_teacher_and_resumes(tiny_exp, tiny_
     assert not differences(unbroken, run_outcome(yd.train(tiny_exp, **options, resume=True).folder))
 
 
-def test_a_much_larger_teacher_runs_at_its_own_size_and_the_baseline_gets_the_same_batches(tiny_exp, large_teacher):
+def test_the_teacher_runs_at_teacher_size_and_the_baseline_gets_the_same_batches(tiny_exp, large_teacher):
     with watched_loops() as loops, watched_scoring() as passes:
-        yd.compare(tiny_exp, teacher=large_teacher, seeds=1, max_epoch=1, batch_size=12)
+        yd.compare(tiny_exp, teacher=large_teacher, seeds=1, max_epoch=1, batch_size=12, teacher_size=(128, 128))
     sizes = {(isinstance(one.network, torch.nn.Module), one.evaluator.size) for one in passes}
     assert {(False, (128, 128)), (True, (64, 64))} <= sizes and (False, (64, 64)) not in sizes
     assert load_checkpoint(loops[0].folder.best).info.input_size == (64, 64)
@@ -82,23 +84,15 @@ def test_a_much_larger_teacher_runs_at_its_own_size_and_the_baseline_gets_the_sa
     assert distilled.shape[1:3] == (128, 128) and torch.equal(alone, distilled) and loops[1].trainer.model.downscaling
 
 
-@pytest.mark.parametrize(
-    ("size", "chosen"),
-    [("224,384", (384, 672)), ("384,224", (640, 384)), ("96,320", (192, 640)), ("160,416", (256, 672))],
-)
-def test_the_size_chosen_for_an_oblong_input_has_its_shape(size, chosen, tiny_exp, tmp_path):
-    info = ModelInfo(Architecture(0.33, 0.0625, False, 4), None, (640, 640), (640, 640))
-    save_checkpoint(teacher := tmp_path / "teacher.pth", tiny_network(0.0625, 4), info)
-    tiny_exp.merge(["input_size", size])
-    plan = built(tiny_exp, teacher=teacher)
-    assert plan.settings.teacher_size == chosen and plan.model.downscaling.student_sizes == {
-        chosen: plan.settings.input_size
-    }
+def test_a_run_keeps_its_teacher_size_when_it_resumes_without_one(tiny_exp, large_teacher):
+    unset = copy.deepcopy(tiny_exp)
+    tiny_exp.merge(["teacher_size", "128"])
+    stop_after(1, tiny_exp, teacher=large_teacher)
+    assert planned(unset, teacher=large_teacher, resume=True).settings.teacher_size == (128, 128)
 
 
-def test_the_users_size_wins_and_a_named_recipe_only_gets_a_suggestion(tiny_exp, large_teacher, logged):
-    assert not built(tiny_exp, "distill", "cwd", teacher=large_teacher).model.downscaling
-    assert any("Try teacher_size 128" in line for line in logged)
+def test_a_teacher_that_was_trained_larger_runs_at_the_students_size_unless_asked(tiny_exp, large_teacher):
+    assert not built(tiny_exp, teacher=large_teacher).model.downscaling
     plan = built(tiny_exp, "teacher_size", 128, "random_size", "2,3", teacher=large_teacher)
     assert plan.model.downscaling.student_sizes == {(128, 128): (64, 64), (192, 192): (96, 96)}
 

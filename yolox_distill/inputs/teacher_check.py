@@ -23,8 +23,8 @@ from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.text import listed
 
 _FINDS_NOTHING = (
-    "Check that it was trained on such images, near this input size, and with SiLU (else pass --teacher-exp). "
-    "Weights from before August 2021 need --legacy, and later ones must not have it."
+    "Check that it was trained on such images, near this input size (else set teacher_size), and with SiLU (else "
+    "pass --teacher-exp). Weights from before August 2021 need --legacy, and later ones must not have it."
 )
 
 

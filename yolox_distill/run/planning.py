@@ -98,8 +98,7 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
     student, spec, config = _build_student(config, sources, precision.device)
     info = ModelInfo(standard_architecture(config, student), data.classes, config.input_size, config.eval_size)
     teacher = build_teacher(sources, config, data.classes, precision.device, spec.strides, needed) if sources else None
-    is_default = methods.uses_default_recipe(config)
-    config = sizes.with_teacher_size(config, sources, teacher, saved, may_choose=is_default and not data.has_own_loader)
+    config = sizes.with_teacher_size(config, saved)
     images_at_once = config.batch_size // (world.size * options.accumulate)
     sizes.refuse_single_pixel_maps(config, images_at_once)
     evaluator = evaluator_for(config, data.val, data.dataset, images_at_once)
@@ -127,7 +126,7 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
 
     can_be_overtaken = bool(data.labelled and teacher and teacher.knows_every_class and teachers.ap is not None)
     # A student with another activation starts close to its teacher, and needs it to the end to get there.
-    may_stop = is_default and can_be_overtaken and not start.activation_change
+    may_stop = methods.uses_default_recipe(config) and can_be_overtaken and not start.activation_change
     started_from = str(options.checkpoint.resolve()) if options.checkpoint else None
     plan = Plan(
         settings=config.values,

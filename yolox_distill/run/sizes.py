@@ -1,19 +1,13 @@
 """Deciding the sizes of a run: those of multi-scale training, and the larger one at which a teacher may run."""
 
-from collections.abc import Sequence
-
 from loguru import logger
 
 from yolox_distill.data.loading.source import Size
 from yolox_distill.distill.downscaling import Downscaling
-from yolox_distill.distill.teachers.frozen import BaseTeacher
 from yolox_distill.errors import UserError
 from yolox_distill.exp.run_config import RunConfig
-from yolox_distill.inputs.teachers import TeacherSource
 from yolox_distill.run.plan import Plan
 from yolox_distill.structures import LARGEST_STRIDE
-
-_MUCH_LARGER = 1.5
 
 
 def training_sizes(config: RunConfig) -> tuple[Size, ...]:
@@ -31,25 +25,14 @@ def refuse_single_pixel_maps(config: RunConfig, images_at_once: int) -> None:
         raise UserError("BatchNorm cannot train on one image of 32x32 px. Raise -b, or the sizes in random_size.")
 
 
-def with_teacher_size(
-    config: RunConfig,
-    sources: Sequence[TeacherSource],
-    teacher: BaseTeacher | None,
-    saved: Plan | None,
-    may_choose: bool,
-) -> RunConfig:
+def with_teacher_size(config: RunConfig, saved: Plan | None) -> RunConfig:
     """Returns the configuration with a `teacher_size` that is larger than the input's, or None.
 
-    Unless the user gave one, a resumed run keeps its own, and a new one takes the teacher's if it `may_choose`.
+    Unless the user gave one, a resumed run keeps its own, and a new one has none.
     """
     size = config.teacher_size
     if size is None and saved and tuple(saved.settings["input_size"]) == config.input_size:
         size = saved.settings["teacher_size"]
-    elif size is None and (trained_at := _much_larger_size(config, sources, teacher)):
-        if may_choose:
-            size = trained_at
-        else:
-            logger.info(f"The teacher was trained at a larger size. Try teacher_size {_typed(trained_at)}.")
     if size is None or size == config.input_size:
         return config.replaced(teacher_size=None)
     height, own = size[0], _typed(config.input_size)
@@ -57,8 +40,7 @@ def with_teacher_size(
         raise UserError(f"teacher_size {_typed(size)} must be larger than input_size {own}. Raise it, or leave it out.")
     if size != (fitting := _scaled(config.input_size, height / config.input_size[0])):
         raise UserError(f"teacher_size must have the shape of input_size {own}. Set it to {_typed(fitting)}.")
-    purpose = " for the teacher, and shrunk for the student" if teacher else ", and then shrunk"
-    logger.info(f"Batches are built at {_typed(size)} px{purpose}. To do without that, set teacher_size {own}.")
+    logger.info(f"Batches are built at {_typed(size)} px, and shrunk to {own} px for the student")
     return config.replaced(teacher_size=size)
 
 
@@ -77,17 +59,6 @@ def batch_sizes(config: RunConfig) -> tuple[Size, ...]:
     """Returns the sizes that the loader draws from."""
     shrunk = downscaling(config)
     return tuple(shrunk.student_sizes) if shrunk else training_sizes(config)
-
-
-def _much_larger_size(config: RunConfig, sources: Sequence[TeacherSource], teacher: BaseTeacher | None) -> Size | None:
-    """Returns the teachers' training size in the input's shape, or None unless each teacher's is much larger."""
-    files = [sources[index].checkpoint for index in (teacher.predictors if teacher else ())]
-    sides = [max(file.info.input_size) if file and file.info.input_size else 0 for file in files]
-    ratio = min(sides, default=0) / max(config.input_size)
-    if ratio < _MUCH_LARGER:
-        return None
-    # Batches are scaled by the ratio of the heights, so the width follows the height once that is rounded.
-    return _scaled(config.input_size, _scaled(config.input_size, ratio)[0] / config.input_size[0])
 
 
 def _scaled(size: Size, ratio: float) -> Size:
