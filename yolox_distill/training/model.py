@@ -12,7 +12,7 @@ from yolox_distill.distill.prediction_losses import with_pseudo_labels
 from yolox_distill.distill.teachers.frozen import TeacherOutput
 from yolox_distill.errors import UserError
 from yolox_distill.losses import detection_loss, simota
-from yolox_distill.models.fast_paths import stop_counting_batches
+from yolox_distill.models.batch_norm import stop_counting_batches
 from yolox_distill.precision import float32_region
 from yolox_distill.structures import Assignment, Predictions, Targets
 from yolox_distill.training.shares import NeckGradients, ShareKeeper, neck_gradients
