@@ -96,7 +96,7 @@ class NetworkSettings:
     class_names: Names | None = setting(None, "The classes and their order, in place of the data's", _ON_NETWORKS)
     pretrained: str | None = setting(
         None,
-        "A release such as `yolox-nano`, or a file, [to start from](fine-tuning.md). The starter files set it.",
+        "A release such as `yolox-nano`, or a file, [to start from](train.md#choose-the-starting-weights)",
         ("profile",),
         identifies=False,
     )
@@ -123,12 +123,15 @@ class DataSettings:
     use_crowds: bool = setting(
         False, "Read boxes that are marked as crowds, as CVAT marks masks, as ordinary ones", _WITH_DATA
     )
+    split_val: bool = setting(
+        False, "Where there is no test split, validate on every second val image, and keep the others for the verdict"
+    )
     use_sample_data: bool = setting(
         False, "With no dataset named, run on the generated sample", _WITH_DATA, identifies=False
     )
     unlabeled_dir: str | None = setting(
         None,
-        "A folder of [raw images](teachers.md#unlabelled-images) that the teacher supervises",
+        "A folder of [raw images](distillation.md#add-unlabelled-images) that the teacher supervises",
         flag=Flag("--unlabeled", "DIR", "raw images for the teacher to teach on", keyword="unlabeled"),
         identifies=False,
     )
@@ -136,11 +139,14 @@ class DataSettings:
     data_num_workers: Whole = setting(
         4,
         "Loader processes for each device, at most one a core. Unless you set it, training [chooses from the "
-        "cores](performance.md#feeding-a-gpu).",
+        "cores](train.md#train-faster-or-in-less-memory).",
         _MEASURING_AP,
         identifies=False,
     )
     input_size: Size = setting((640, 640), "The training size", _ON_NETWORKS)
+    crop_size: Size | None = setting(
+        None, "Train on crops of this size, cut from images at `input_size`. Validation still sees whole images."
+    )
     multiscale_range: Whole = setting(5, "Every 10 steps, a new size within this many steps of 32 px")
     random_size: Heights | None = setting(
         None, "The lowest and highest height in units of 32 px, in place of `multiscale_range`"
@@ -208,7 +214,7 @@ class DistillationSettings:
     distill: dict[str, Amount] | Names = setting(
         ("objectness", "cwd", "backbone", "lad"),
         "The methods, as names, `name=weight` or a dict. Unless you set it, the [default "
-        "recipe](distillation.md#the-default-recipe) chooses among these.",
+        "recipe](distillation.md#choose-the-methods) chooses among these.",
         flag=Flag("--distill", "NAMES", "the methods, with weights if you like: objectness,cwd=4"),
     )
     distill_schedule: Literal["constant", "cosine"] = setting(
@@ -225,7 +231,7 @@ class DistillationSettings:
     )
     teacher_size: Size | None = setting(
         None,
-        "The size at which batches are built and [the teacher runs](sizes.md#a-teacher-that-sees-more-pixels), if "
+        "The size at which batches are built and [the teacher runs](distillation.md#choose-a-teacher), if "
         "larger than `input_size`",
     )
     teacher_classes: Names | None = setting(
@@ -270,6 +276,14 @@ class EvaluationSettings:
         _ON_NETWORKS,
         flag=Flag("--tsize", "N", "the input size, N or H,W (default: the model's)", in_training=False),
     )
+    tile_size: Size | None = setting(
+        None,
+        "Run a trained network on overlapping tiles of this size, cut from images at `test_size`. Training always "
+        "validates on whole images.",
+        _OPENING,
+        flag=Flag("--tile", "N", "run on tiles of this size, N or H,W, cut from images at --tsize", in_training=False),
+        identifies=False,
+    )
     test_conf: Share = setting(
         0.01, "The score threshold", _DETECTING, flag=Flag("--conf --threshold", "C", _CONFIDENCES, in_training=False)
     )
@@ -293,7 +307,11 @@ class EvaluationSettings:
         " 100 boxes of one class in an image gets twice that number, in whole hundreds, and the scores name it.",
         _MEASURING_AP,
     )
-    eval_interval: Count = setting(10, "Epochs between evaluations")
+    eval_interval: Count = setting(
+        10,
+        "Epochs between evaluations. Unless you set it, a run of under 100 epochs is evaluated about ten times, or"
+        " less often where it would then score more than one image for every three that it learns from.",
+    )
     patience: Count | None = setting(None, "Stop after this many epochs without a better AP")
 
 

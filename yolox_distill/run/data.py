@@ -24,6 +24,7 @@ from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.inputs.datasets import names_data, open_data, training_images
 from yolox_distill.inputs.lineage import Lineage, trained_weights
 from yolox_distill.inputs.teachers import TeacherSource, taught_classes, under_class_map
+from yolox_distill.progress import briefly
 from yolox_distill.run.plan import Plan
 from yolox_distill.text import listed
 
@@ -36,6 +37,7 @@ class RunData:
     unlabeled: Annotations | None
     val: Annotations  # without a dataset, some of the unlabelled images
     record: Mapping[str, Any]  # the fields of the plan that say which images these are
+    test: Annotations | None = None  # the labelled images that choose nothing
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -85,10 +87,11 @@ class RunData:
         return [name for name, count in zip(self.classes, counts, strict=True) if not count]
 
     def check_own_loader(self, config: RunConfig) -> None:
-        if self.has_own_loader and config.teacher_size:
+        if self.has_own_loader and (config.teacher_size or config.crop_size):
+            key = "teacher_size" if config.teacher_size else "crop_size"
             raise UserError(
-                "The Exp's own loader cannot build batches at teacher_size. Return the images from get_data() and "
-                "remove get_data_loader(), or leave teacher_size out."
+                f"The Exp's own loader cannot build batches at {key}. Return the images from get_data() and "
+                f"remove get_data_loader(), or leave {key} out."
             )
         if self.has_own_loader and self.unlabeled:
             raise UserError(
@@ -143,8 +146,17 @@ def open_run_data(
             signed = {split: dataset.images_of(one) for split, one in scored.items()}
             learnt.append(without_leaks(Images.of(table), signed, "unlabelled"))
     record = lineage.record(learnt, val, dataset, as_released)
-    logger.info(dataset.summary())
-    return RunData(dataset, learnt[-1].table if folder else None, val.table, record), config
+    briefly(dataset.short_summary()).info(dataset.summary())
+    untouched = dataset.partition.test if {"train", "test"} <= set(dataset.split_names) else None
+    chooses, test = _halves(val.table) if config.split_val and not untouched else (val.table, None)
+    unlabeled = learnt[-1].table if folder else None
+    return RunData(dataset, unlabeled, chooses, record, untouched.table if untouched else test), config
+
+
+def _halves(val: Annotations) -> tuple[Annotations, Annotations | None]:
+    """Returns every second image and the others, or all and None if a half would have no box."""
+    first, second = (val.select(range(start, len(val), 2)) for start in (0, 1))
+    return (first, second) if first.learnt.any() and second.learnt.any() else (val, None)
 
 
 def _with_class_count(config: RunConfig, classes: tuple[str, ...], owner: str) -> RunConfig:

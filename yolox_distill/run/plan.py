@@ -12,7 +12,7 @@ from yolox_distill.distill.methods import LAD
 # The methods for a teacher that knows the student's classes, and those for any other.
 DefaultRecipe = tuple[tuple[str, ...], tuple[str, ...]]
 
-_NEED_A_TEACHER = ("distill", "teacher", "lad", "unlabeled")
+NEED_A_TEACHER = ("distill", "teacher", "lad", "unlabeled")
 _MEANT_TO_CHANGE = ("max_epoch", "patience", "eval_interval")
 
 
@@ -56,7 +56,7 @@ class Methods:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A run with nothing left to decide. Checkpoints hold it under "run", as docs/checkpoints.md describes."""
+    """A run with nothing left to decide. Checkpoints hold it under "run", as docs/train.md describes."""
 
     settings: dict[str, Any]  # final: the seed, the classes' number, the sizes and the learning rate are filled in
     own_settings: dict[str, str] = field(default_factory=dict)  # as text, without the addresses of objects
@@ -113,8 +113,9 @@ class Plan:
         sizes = self.settings["input_size"], self.training_sizes[0], self.training_sizes[-1], self.settings["test_size"]
         own, least, most, test = ("{}x{}".format(*size or sizes[0]) for size in sizes)
         training, role = least if least == most else f"{least} to {most}", "student" if self.teacher else "network"
+        on_crops = " on crops" * bool(self.settings["crop_size"])
         return [
-            f"Sizes in px: input_size {own}, training at {training}, validating and exporting at {test}",
+            f"Sizes in px: input_size {own}, training{on_crops} at {training}, validating and exporting at {test}",
             f"The {role} starts {self.start}, with a peak learning rate of {self.learning_rate:g}",
             *[f"Distilling with {self.methods}"] * bool(self.methods.names),
         ]
@@ -125,7 +126,7 @@ class Plan:
             key: value
             for key, value in self.settings.items()
             if SETTINGS[key].identifies
-            and (self.teacher or key == "teacher_size" or not key.startswith(_NEED_A_TEACHER))
+            and (self.teacher or key == "teacher_size" or not key.startswith(NEED_A_TEACHER))
             and (self.int8 or not key.startswith("int8_"))
         }
         plain = ("accumulate", "precision", "ranks", "legacy_teacher", "stops_when_overtaken", "train_data", "val_data")
@@ -158,7 +159,7 @@ def _upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a run's record in today's form. Nothing else knows how the records of earlier releases differ."""
     record = dict(record)
     known = {key: value for key, value in record["settings"].items() if key in SETTINGS}  # 0.2 had more for int8.
-    settings = record["settings"] = {"teacher_size": None} | known
+    settings = record["settings"] = {"teacher_size": None, "crop_size": None} | known
     if "start" not in record:
         # Release 0.1 knew neither pruning nor filter norms, never stopped distilling by itself, left the other sizes
         # alone when input_size changed, and had another fine_tune_lr_per_img in its starter files.
