@@ -11,6 +11,7 @@ from torch import nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
 from yolox_distill.config.options import TrainOptions
+from yolox_distill.data.box_sizes import too_small_warning
 from yolox_distill.data.loading.source import Size, fingerprint
 from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.teachers.frozen import BaseTeacher
@@ -99,10 +100,11 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
     student, spec, config = _build_student(config, sources, precision.device)
     info = ModelInfo(standard_architecture(config, student), data.classes, config.input_size, config.eval_size)
     teacher = build_teacher(sources, config, data.classes, precision.device, spec.strides, needed) if sources else None
-    is_default = methods.uses_default_recipe(config)
-    config = sizes.with_teacher_size(config, sources, teacher, saved, may_choose=is_default and not data.has_own_loader)
+    config = sizes.with_teacher_size(config, saved)
     images_at_once = config.batch_size // (world.size * options.accumulate)
     sizes.check_crops_and_tiles(config)
+    if data.labelled and not data.has_own_loader and (small := too_small_warning(data.tables[0], config.eval_size)):
+        logger.warning(small)
     sizes.refuse_single_pixel_maps(config, images_at_once)
     evaluator = evaluator_for(config, data.val, data.dataset, images_at_once)
     probe = ClassProbe(data.dataset, evaluator, Precision(precision.device), needed) if data.dataset else None
@@ -129,7 +131,7 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
 
     can_be_overtaken = bool(data.labelled and teacher and teacher.knows_every_class and teachers.ap is not None)
     # A student with another activation starts close to its teacher, and needs it to the end to get there.
-    may_stop = is_default and can_be_overtaken and not start.activation_change
+    may_stop = methods.uses_default_recipe(config) and can_be_overtaken and not start.activation_change
     started_from = str(options.checkpoint.resolve()) if options.checkpoint else None
     plan = Plan(
         settings=config.values,

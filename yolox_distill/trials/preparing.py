@@ -70,7 +70,7 @@ def request_digest(config: RunConfig, options: AutoOptions, data: RunData) -> st
     settings = {key: value for key, value in config.values.items() if key not in ("data_dir", "int8_max_loss")}
     teacher = options.teacher and file_hash(local_weights(options.teacher))
     images = data.fingerprint(), data.record["train_files"], data.record["val_files"]
-    asked = options.budget, options.target, options.time, options.threads, teacher
+    asked = options.limit, options.target, options.time, options.threads, teacher
     return hashlib.sha256(repr([settings, asked, images]).encode()).hexdigest()[:16]
 
 
@@ -84,8 +84,8 @@ def prepare(config: RunConfig, options: AutoOptions, data: RunData, deadline: fl
 
     plain, run, pace = _probed(config, options, table, size)
     seconds = deadline - time.monotonic() - _delivery_seconds(run, options)
-    if options.budget and (smaller := _size_for_time(table, plain, pace, seconds)) != size:
-        size, reason = smaller, f"less than {options.budget} allow, since more epochs are worth more in this time"
+    if options.limit and (smaller := _size_for_time(table, plain, pace, seconds)) != size:
+        size, reason = smaller, f"less than {options.limit} allow, since more epochs are worth more in this time"
         plain, run, pace = _probed(config, options, table, size)
     delivery_seconds = _delivery_seconds(run, options)
     prospects, teacher_ap = Prospects(size, activation), None
@@ -100,21 +100,21 @@ def prepare(config: RunConfig, options: AutoOptions, data: RunData, deadline: fl
 def _input_size(config: RunConfig, options: AutoOptions, table: Annotations) -> tuple[Size, str]:
     if config.is_overridden("input_size"):
         return config.input_size, "as given"
-    if not options.budget:
+    if not options.limit:
         return needed_size(table), "which the boxes need"
     if size := _largest(config, options, table):
         is_whole = size == aspect(table).sizes[-1]
-        return size, "which has all of the images' pixels" if is_whole else f"the largest within {options.budget}"
+        return size, "which has all of the images' pixels" if is_whole else f"the largest within {options.limit}"
     raise UserError(
-        f"Even at {'{}x{}'.format(*aspect(table).sizes[0])} px, the network is not within {options.budget}. "
+        f"Even at {'{}x{}'.format(*aspect(table).sizes[0])} px, the network is not within {options.limit}. "
         "Raise --budget, or add a narrower network, as in: width 0.125"
     )
 
 
 def _largest(config: RunConfig, options: AutoOptions, table: Annotations) -> Size | None:
-    assert options.budget
+    assert options.limit
     network = architecture_in(config).build()
-    return largest_size(network, aspect(table), options.budget, options.delivery, options.threads)
+    return largest_size(network, aspect(table), options.limit, options.delivery, options.threads)
 
 
 def _probed(config: RunConfig, options: AutoOptions, table: Annotations, size: Size) -> tuple[RunConfig, Run, Pace]:
@@ -170,13 +170,13 @@ def _with_other_networks(
         return settings(size, **shape, pretrained=name)
 
     pruned = larger = teacher = None
-    if options.budget:
+    if options.limit:
         size = _largest(config.replaced(width=config.width / 2), options, table)
         has_more = size and math.prod(size) > math.prod(prospects.size)
         pruned = settings(size, width=config.width / 2) if size and has_more else None
     if not any(map(config.is_overridden, ("pretrained", "width", "depth", "depthwise"))):
         least = min(math.prod(prospects.size), math.prod(needed_size(table)))
-        for name in reversed(RELEASE_COSTS) if options.budget else ():
+        for name in reversed(RELEASE_COSTS) if options.limit else ():
             shape = shape_settings(ARCHITECTURES[name]) | {"act": config.act}
             size = _largest(config.replaced(**shape), options, table)
             if size and math.prod(size) >= least and _can_be_had(name):
