@@ -129,13 +129,13 @@ class _Writer:
 
     def add_other(self, node: Any, keeps_range: bool) -> None:
         """Adds a node that is no convolution. If it only picks among quantised values, its output keeps their range."""
-        shared, *others = {self.ranges.get(name) for name in node.input[: None if node.op_type == "Concat" else 1]} or [
-            None
-        ]
+        read = node.input if node.op_type == "Concat" else node.input[:1]
+        ranges = {self.ranges.get(name) for name in read}
+        shared = ranges.pop() if len(ranges) == 1 else None
         if node.op_type == "Relu" and shared and shared[1] == 0:
             self.renamed[node.output[0]] = node.input[0]  # A range that starts at 0 has done its work.
             return
         self.nodes.append(node)
         blends = node.op_type == "Resize" and any(one.name == "mode" and one.s != b"nearest" for one in node.attribute)
-        if keeps_range and shared and not (others or blends) and node.op_type in _KEEP_INTEGERS:
+        if keeps_range and shared and not blends and node.op_type in _KEEP_INTEGERS:
             self.renamed[node.output[0]] = self.quantised(node.output[0], QuantisationParameters(*shared))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Container
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -50,7 +49,7 @@ def require_tflite() -> Any:
 
 def write_tflite(source: Source, path: Path) -> None:
     converter, utils = require_tflite(), flatbuffer_utils()
-    module = _ChannelsLast(simplified(replace(source, scheme=None)), source.info)
+    module = _ChannelsLast(simplified(source), source.info)
     with exporting("litert-torch"), native_stderr_dropped(), torch.no_grad():
         converted = converter.convert(module, sample_kwargs={INPUT_NAME: torch.zeros(1, *source.info.size, 3)})
         model = utils.read_model_from_bytearray(converted.model_content())

@@ -111,6 +111,7 @@ def _scheme(empty: Scheme, parameters: Parameters, ranges: Ranges, folded: Scale
 
 def _with_channel_scales(network: nn.Module, flow: Dataflow, ranges: Ranges, symmetric: bool) -> Parameters:
     """Returns parameters with a scale for each channel, for the convolutions that border on float."""
+    # The first such input is the image. A network with no other stays in integers.
     _, *in_float = (site for site, role in flow.items() if site.side == "input" and role.rounds)
     sizes, found = Counter(role.group for role in flow.values()), {}
     # Without channel scales, the export can merge the slicing into a stem.

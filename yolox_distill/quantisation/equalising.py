@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from yolox_distill.quantisation.dataflow import FIXED, Dataflow, Site, convolutions, dataflow, folded_copy
 from yolox_distill.quantisation.gating import GatedSiLU
 from yolox_distill.quantisation.measuring import MEASURED_IMAGES, Ranges, backward_passes, layer_calls, observed_ranges
-from yolox_distill.quantisation.scheme import QUANT_MAX
+from yolox_distill.quantisation.scheme import HIGHEST_INT8, QUANT_MAX
 from yolox_distill.quantisation.simulation import block_of
 from yolox_distill.structures import network_input
 
@@ -41,7 +41,7 @@ def equalised(network: nn.Module, images: Tensor) -> nn.Module:
     images = images.to(next(network.parameters()).device)
     flow = dataflow(network, images)
     ranges = observed_ranges(network, flow, images)
-    rescale(network, channel_scales(network, flow, ranges, images, QUANT_MAX / 127, corrects_bias=False))
+    rescale(network, channel_scales(network, flow, ranges, images, QUANT_MAX / HIGHEST_INT8, corrects_bias=False))
     return network
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from yolox_distill.errors import UserError
+from yolox_distill.progress import track
 from yolox_distill.quantisation.dataflow import Site
 from yolox_distill.structures import Predictions, network_input
 
@@ -56,16 +57,19 @@ class Sample(NamedTuple):
 
 @contextmanager
 def observing(network: nn.Module, sites: Iterable[Site], visit: Callable[[Site, Tensor], None]) -> Iterator[None]:
-    """Calls `visit` with each site and its tensor, as the network runs."""
+    """Calls `visit` with each site and its tensor, as the network runs. Without gradients, it must not keep that."""
+
+    def copied(tensor: Tensor) -> Tensor:
+        return tensor.clone() if torch.is_grad_enabled() else tensor
 
     def before(site: Site, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        own = inputs[0].clone()  # Its gradient is only what passes through this layer.
+        own = copied(inputs[0])  # Its gradient is only what passes through this layer.
         visit(site, own)
         return own
 
     def after(site: Site, _: nn.Module, __: object, output: Tensor) -> Tensor:
         visit(site, output)
-        return output.clone()  # The activation may work in place.
+        return copied(output)  # The activation may work in place.
 
     with ExitStack() as stack:
         for site in sites:
@@ -83,11 +87,12 @@ def observed_ranges(network: nn.Module, sites: Iterable[Site], images: Tensor) -
     seen: dict[Site, list[Tensor]] = defaultdict(list)
 
     def visit(site: Site, tensor: Tensor) -> None:
-        values = tensor.permute(0, 2, 3, 1).flatten(0, 2)
-        seen[site].append(torch.stack([values.amin(0), values.mean(0), values.amax(0)]))
+        # Whole rows first, since torch finds the extremes of a few channels at a time slowly.
+        rows = tensor.permute(0, 2, 3, 1).flatten(0, 1)
+        seen[site].append(torch.stack([rows.amin(0).amin(0), rows.flatten(0, 1).mean(0), rows.amax(0).amax(0)]))
 
     with observing(network, sites, visit):
-        for image in images.split(1):
+        for image in track(images.split(1), "Measuring ranges"):
             network(network_input(image))
 
     def summed_up(rows: list[Tensor]) -> ChannelRanges:
@@ -102,7 +107,7 @@ def observed_ranges(network: nn.Module, sites: Iterable[Site], images: Tensor) -
 def backward_passes(network: nn.Module, sites: Iterable[Site], images: Tensor) -> Iterator[tuple[list[Sample], Tensor]]:
     """Yields for each image the samples of the sites, in the order in which they ran, and the anchors' scores."""
     random, seen = torch.Generator().manual_seed(0), list[tuple[Site, Tensor]]()
-    for image in images.split(1):
+    for image in track(images.split(1), "Measuring the harm of rounding"):
         seen.clear()
         with torch.enable_grad(), observing(network, sites, lambda site, tensor: seen.append((site, tensor))):
             values, scores = _detections(network(network_input(image).requires_grad_()))

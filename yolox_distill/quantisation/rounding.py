@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from yolox_distill.progress import track
 from yolox_distill.quantisation.dataflow import Site
 from yolox_distill.quantisation.measuring import observing
 from yolox_distill.quantisation.scheme import HIGHEST_INT8, QUANT_MAX
@@ -29,20 +30,14 @@ def round_weights(network: nn.Module, inputs: list[Site], images: Tensor, symmet
     random = torch.Generator().manual_seed(0)
 
     def visit(site: Site, values: Tensor) -> None:
-        conv, sums = convs[site], moments[site]
-        padding = conv.padding
-        if isinstance(padding, str):
-            padding = tuple(side // 2 * gap for side, gap in zip(conv.kernel_size, conv.dilation, strict=True))
-        patches = F.unfold(values, conv.kernel_size, conv.dilation, padding, conv.stride)
-        some = torch.randperm(patches.shape[2], generator=random)[:_POSITIONS]
-        patches = patches[0, :, some].unflatten(0, (conv.groups, -1)).double()
-        sums[0] += len(some)
+        patches, sums = _some_patches(convs[site], values[0], random), moments[site]
+        sums[0] += patches.shape[2]
         sums[1] += patches.sum(2, keepdim=True)
         if patches.shape[1] <= _LONGEST_FILTER:
             sums[2] += patches @ patches.mT
 
     with observing(network, inputs, visit):
-        for image in images.split(1):
+        for image in track(images.split(1), "Rounding weights"):
             network(network_input(image))
     for site, (count, total, products) in moments.items():
         conv, means = convs[site], total / count
@@ -52,6 +47,16 @@ def round_weights(network: nn.Module, inputs: list[Site], images: Tensor, symmet
         correction = ((exact - rounded) @ means).flatten().float()
         conv.weight.copy_(rounded.view(conv.weight.shape))
         conv.bias = nn.Parameter(correction if conv.bias is None else conv.bias + correction, False)
+
+
+def _some_patches(conv: Any, values: Tensor, random: torch.Generator) -> Tensor:
+    """Returns what the filters read at random positions of one image's map, as [groups, inputs, positions]."""
+    padded = F.pad(values, conv._reversed_padding_repeated_twice)
+    # Unfolding the numbers of the cells costs one channel, where unfolding the map would cost them all.
+    cells = torch.arange(padded[0].numel(), dtype=torch.float64, device=values.device).view(1, 1, *padded.shape[1:])
+    windows = F.unfold(cells, conv.kernel_size, conv.dilation, 0, conv.stride)[0].long()
+    some = torch.randperm(windows.shape[1], generator=random)[:_POSITIONS]
+    return padded.flatten(1).index_select(1, windows[:, some].flatten()).view(conv.groups, -1, len(some)).double()
 
 
 def _rounded(exact: Tensor, covariance: Tensor | None, symmetric: bool) -> Tensor:
