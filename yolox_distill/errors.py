@@ -18,6 +18,10 @@ class UserError(Exception):
     """Something the user can fix. The message names the cause and the remedy, and needs no traceback."""
 
 
+class NoAnnotations(UserError):
+    """A folder that was named as a dataset holds no labels."""
+
+
 class Interrupted(Exception):
     """A signal stopped the run. It was saved first, and can be resumed."""
 

@@ -141,9 +141,4 @@ class Evaluator:
 def against_teacher(evaluator: Evaluator, teacher: Predict, precision: Precision, world: World = ALONE) -> Evaluator:
     """Returns an evaluator of the same images, whose truth is what the teacher is fairly sure of."""
     found = replace(evaluator, confidence=REFERENCE_SCORE).detect(teacher, precision, world)
-    if not len(found):
-        logger.warning(
-            f"The teacher finds nothing with a score of {REFERENCE_SCORE} on the {len(evaluator.annotations)} held-out "
-            "images, so agreement cannot be measured. Look at what it sees with `yolox-distill predict`."
-        )
     return replace(evaluator, annotations=evaluator.annotations.with_boxes(found.images, found.boxes, found.labels))

@@ -13,7 +13,7 @@ from yolox_distill.distill.teachers.frozen import BaseTeacher, Teacher
 from yolox_distill.distributed import World
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.class_evidence import Labels, merges
-from yolox_distill.evaluators.evaluator import Evaluator, against_teacher
+from yolox_distill.evaluators.evaluator import REFERENCE_SCORE, Evaluator, against_teacher
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.inputs.class_order import ClassProbe
@@ -69,6 +69,12 @@ def checked_teachers(
             if must_find and config.teacher_check_images and not len(evaluator.annotations.labels):
                 raise UserError(
                     f"The teacher finds nothing on the held-out images, so it cannot teach. {_FINDS_NOTHING}"
+                )
+            if not len(evaluator.annotations.labels):
+                logger.warning(
+                    f"The teacher finds nothing with a score of {REFERENCE_SCORE} on the {len(evaluator.annotations)} "
+                    "held-out images, so agreement cannot be measured. Look at what it sees with "
+                    "`yolox-distill predict`."
                 )
     return Teachers(teacher, sources, orders, ap), evaluator
 

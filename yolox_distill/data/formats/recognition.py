@@ -26,7 +26,7 @@ from yolox_distill.data.formats.yolo_layout import (
     yolo_file,
     yolo_folder,
 )
-from yolox_distill.errors import UserError
+from yolox_distill.errors import NoAnnotations, UserError
 
 _FORMATS = (
     "COCO JSON, Pascal VOC XML, LabelMe JSON, TensorFlow CSV, a list of images and boxes, or YOLO or KITTI text files "
@@ -175,7 +175,7 @@ def _no_annotations(tree: Tree) -> UserError:
     hints = [f" {file} has no header with the columns {COLUMNS}." for file in tree.files({".csv"})[:1]]
     hints = hints or [f" {file} is empty, or in no format that is read." for file in tree.files({".json"})[:1]]
     advice = f"Give the folder that holds the images and {_FORMATS}."
-    return UserError(f"Found no annotations in {tree.root}.{''.join(hints)} {advice}")
+    return NoAnnotations(f"Found no annotations in {tree.root}.{''.join(hints)} {advice}")
 
 
 def _foreign(file: Path) -> str | None:
