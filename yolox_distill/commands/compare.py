@@ -28,7 +28,7 @@ from yolox_distill.exporting.onnx import require_onnx
 from yolox_distill.exporting.sizing import network_latencies
 from yolox_distill.exporting.targets import TARGETS
 from yolox_distill.inputs.networks import configured_model
-from yolox_distill.inputs.teachers import has_teacher, open_teachers
+from yolox_distill.inputs.teachers import TeacherSource, has_teacher, open_teachers
 from yolox_distill.precision import Precision
 from yolox_distill.progress import quiet, task
 from yolox_distill.report import ModelRow, Report, SplitDetections, write_report
@@ -82,7 +82,8 @@ def compare(config: RunConfig, options: CompareOptions, world: World = ALONE, nu
 
     with task("Scoring and timing"), quiet():
         student = configured_model(results["baseline"][0].best_checkpoint, config).network
-        timing, (student_ms, teacher_ms) = _latencies(student, teacher, scored.size, for_teacher.size, precision)
+        timed = (student, scored.size), (teacher, for_teacher.size), open_teachers(config, options)
+        timing, student_ms, teacher_ms = _latencies(*timed, precision)
         rows = {key: _students(config, runs, scored, precision, student_ms) for key, runs in results.items()}
         taught = _teacher(teacher, for_teacher, val, precision, teacher_ms)
         alone, started = rows.pop("baseline"), rows.pop(FROM_TEACHER, None)
@@ -192,21 +193,23 @@ def _teacher(
 
 
 def _latencies(
-    student: nn.Module, teacher: BaseTeacher, size: Size, teacher_size: Size, precision: Precision
-) -> tuple[str, list[float]]:
+    student: tuple[nn.Module, Size],
+    teacher: tuple[BaseTeacher, Size],
+    sources: Sequence[TeacherSource],
+    precision: Precision,
+) -> tuple[str, float, float]:
     """Returns how they were timed, and the student's and the teacher's time: as exported files where that can be."""
+    detectors = [(source.network, teacher[1]) for source in sources if source.class_count]
     try:
-        networks = [(student, size), *((member.network, teacher_size) for member in teacher.members if member.detects)]
-        own, *teachers = network_latencies(networks, Aspect.like(size), TARGETS["cpu"])
+        own, *others = network_latencies([student, *detectors], Aspect.like(student[1]), TARGETS["cpu"])
     except UserError as error:  # as without the onnx extra, which is no reason to lose the verdict
         logger.warning(f"The networks are timed in PyTorch, and not as exported files. {error}")
-        on_device = student.to(precision.device), size, precision
-        return "PyTorch's, for the network alone", [
-            latency_ms(*on_device),
-            latency_ms(teacher, teacher_size, precision),
-        ]
+        in_torch = latency_ms(student[0].to(precision.device), student[1], precision), latency_ms(*teacher, precision)
+        return "PyTorch's, for the network alone", *in_torch
     timed = f"the exported file's, from the image to the boxes, in {own.runtime}{', on a busy machine' * own.busy}"
-    return timed, [own.ms, sum(one.ms for one in teachers) or latency_ms(teacher, teacher_size, precision)]
+    if others:
+        return timed, own.ms, sum(one.ms for one in others)
+    return f"{timed}. The teacher's is PyTorch's", own.ms, latency_ms(*teacher, precision)
 
 
 def _report(
