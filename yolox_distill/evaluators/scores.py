@@ -29,13 +29,10 @@ class Scores:
     best_f1: OperatingPoint | None = None
     latency_ms: float | None = None
     max_dets: int | None = None  # the detections that counted for each image and class; VOC's metrics count all
-<<<<<<< Updated upstream
     detections: DetectionTable | None = field(default=None, compare=False, repr=False)  # those that were scored
-=======
     # What `evaluate` was asked for besides, for `report` and `as_json`.
     more_text: tuple[str, ...] = field(default=(), repr=False)
     more_figures: Mapping[str, Any] = field(default_factory=dict, repr=False)
->>>>>>> Stashed changes
 
     @property
     def ap(self) -> float:
