@@ -11,6 +11,7 @@ from loguru import logger
 
 from tests.support import light
 from tests.support.builders import tiny_network
+from yolox_distill.commands import compare
 from yolox_distill.data.synthetic import write_sample
 from yolox_distill.exp import Exp
 from yolox_distill.exporting import clock
@@ -40,6 +41,8 @@ def small_side_work(request, monkeypatch):
     ):
         for name, size in sizes.items():
             monkeypatch.setattr(module, name, size)
+    # An export takes seconds, so a comparison of one student is not timed.
+    monkeypatch.setattr(compare, "_latencies", lambda *_: ("not measured", 1.0, 1.0))
 
 
 @pytest.fixture(autouse=True)
