@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.support.commands import command
+from yolox_distill.exp import get_exp
 
 
 @pytest.fixture
@@ -28,9 +29,32 @@ def test_the_report_and_the_sheets(data, tmp_path, monkeypatch, capsys):
     assert (report["splits"]["train"]["images"], report["splits"]["val"]["boxes"]) == (12, len(boxes))
     assert (report["unreadable"], len(report["duplicates"])) == ([str(damaged)], 1)
     assert "cannot be decoded: 1" in capsys.readouterr().out
-    for name in ("labelled.jpg", "augmented.jpg"):
+    for name in ("labelled.jpg", "augmented.jpg", "smallest.jpg"):
         with Image.open(tmp_path / "YOLOX_outputs" / "check_data" / name) as sheet:
             assert sheet.width > 1000 and np.asarray(sheet).std() > 20
+
+
+def test_sizes_are_reported_at_the_size_that_new_chooses(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("images", "labels"):
+        (tmp_path / "data" / folder).mkdir(parents=True)
+    pixels = np.zeros((360, 640, 3), np.uint8)
+    pixels[177:183, 317:323] = 255
+    Image.fromarray(pixels).save("data/images/a.png")
+    (tmp_path / "data/labels/a.txt").write_text(f"0 0.5 0.5 {6 / 640} {6 / 360}\n1 0.2 0.5 {40 / 640} {10 / 360}")
+    (tmp_path / "data/classes.txt").write_text("speck\nbar")
+    assert command("check-data", "data", "--json", "report.json") == command("new", "mine.py", "--data", "data") == 0
+    report, printed = json.loads((tmp_path / "report.json").read_text()), capsys.readouterr()
+    train = report["splits"]["train"]
+    assert train["image_sizes"] == {"360x640": 1}
+    assert {name: sides["median"] for name, sides in train["box_sides"].items()} == {"speck": 6, "bar": 20}
+    assert tuple(report["input_size"]) == get_exp("mine.py").input_size == (384, 672)
+    assert get_exp("mine.py").crop_size == (192, 192)
+    assert all("speck (6.3 px, needs closer images)" in text for text in printed)
+    # The first close-up is three times as wide as the speck, which is white.
+    with Image.open("YOLOX_outputs/check_data/smallest.jpg") as sheet:
+        middle = np.asarray(sheet.convert("L"))[124, :200] > 128
+    assert middle[72:128].all() and not middle[:60].any() and not middle[140:196].any()
 
 
 def test_nothing_is_written_into_the_dataset(data, tmp_path, monkeypatch, capsys):
@@ -38,7 +62,7 @@ def test_nothing_is_written_into_the_dataset(data, tmp_path, monkeypatch, capsys
     monkeypatch.chdir(data)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert command("check-data", ".") == 0
-    assert len(list(tmp_path.glob("check_data_*/*.jpg"))) == 2
+    assert len(list(tmp_path.glob("check_data_*/*.jpg"))) == 3
     assert command("check-data", ".", "--output", "sheets") == 1
     assert "is inside the dataset" in capsys.readouterr().err
     assert set(data.rglob("*")) == before

@@ -19,6 +19,7 @@ from yolox_distill.data.loading import source
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.scores import Scores
+from yolox_distill.exporting.clock import Times
 from yolox_distill.inference.onnx_model import OnnxModel
 from yolox_distill.quantisation.calibration import calibrate, min_max_scheme
 from yolox_distill.quantisation.scheme import QuantisationParameters, Scheme
@@ -114,9 +115,7 @@ def test_channel_scales_cure_a_wide_channel_of_silu(network, pixels):
 def test_the_file_runs_in_int8_as_simulated(
     schemes, network, checkpoint, pixels, tiny_data, tmp_path, monkeypatch, logged
 ):
-    monkeypatch.setattr(
-        "yolox_distill.exporting.costs.file_latency_ms", lambda file: {"float32": 2.0, "int8": 3.0}[file.info.precision]
-    )
+    monkeypatch.setattr("yolox_distill.exporting.costs.in_turns", lambda *_, **__: Times([2.0, 3.0], busy=False))
     file = tmp_path / "int8.onnx"
     result = yd.export(checkpoint, file, exp=small.Exp, data=tiny_data, int8=True, opset=13)
     assert (result.float_ms, result.int8_ms) == (2, 3) and any("slower than float" in line for line in logged)

@@ -15,6 +15,7 @@ import torch
 import yolox_distill as yd
 from tests.inference import small
 from tests.support.commands import command
+from yolox_distill.exporting.resizing import write_resized
 from yolox_distill.structures import network_input
 
 pytestmark = pytest.mark.devices
@@ -106,6 +107,14 @@ def test_predict_label_and_eval_run_a_file(folder, tmp_path, capfd):
     assert command("eval", "-c", file, *words) == 0
     assert json.loads(scores.read_text())["precision"] == "int8" and json.loads(scores.read_text())["AP50"] > 0.5
     assert "XNNPACK" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_that_is_given_another_size_is_the_network_at_that_size(name, network, folder, tmp_path):
+    file, images = folder / f"{name}.tflite", network_input(torch.from_numpy(PHOTO[None, :, :160]))
+    write_resized(file, yd.Detector.load(file).network.info, (96, 160), tmp_path / "resized.tflite")
+    found = yd.Detector.load(tmp_path / "resized.tflite").network.run(images)[..., :4]
+    assert (found - network(images).raw_boxes).abs().median() < (0.05 if name == "int8" else 1e-4)
 
 
 def test_profile_times_litert_and_marks_velas_estimate(folder, tmp_path, capsys):

@@ -1,4 +1,3 @@
-import time
 from dataclasses import astuple, replace
 
 import numpy as np
@@ -6,11 +5,10 @@ import pytest
 from PIL import Image
 
 from tests.evaluators.test_scoring import HIT_REPEAT_HIT, THREE, detected, noisy_scene, table
-from tests.support.commands import CPU, scored
+from tests.support.commands import scored
 from yolox_distill.evaluators.metrics import coco_scores
 from yolox_distill.evaluators.plots import draw_plots
 from yolox_distill.evaluators.thresholds import confusions, study_thresholds
-from yolox_distill.exporting.costs import latency_ms
 
 
 def test_the_curves_give_pycocotools_ap50_with_crowds_and_difficult_boxes():
@@ -54,13 +52,6 @@ def test_class_names_stay_text_and_nothing_need_be_found(tmp_path):
     assert "No threshold is best" in study.report() and study.as_json()["best_f1"] is None
     assert study.matrix()[:, -1].tolist() == [1, 1, 1, 0]
     assert [Image.open(path).format for path in draw_plots(study, tmp_path)] == ["PNG"] * 3
-
-
-@pytest.mark.full_size
-def test_latency_is_the_median_after_warming_up(monkeypatch):
-    clock, passes = [0.0], iter([9.0] * 3 + [0.002] * 6 + [5.0] * 5)
-    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    assert latency_ms(lambda image: clock.insert(0, clock[0] + next(passes)), (32, 32), CPU) == pytest.approx(2)
 
 
 def test_eval_adds_the_reports(tiny_teacher, tiny_data, tmp_path, capsys):

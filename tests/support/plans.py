@@ -12,7 +12,6 @@ from yolox_distill.cli import launcher
 from yolox_distill.cli.ranks import joined
 from yolox_distill.cli.reporting import explain
 from yolox_distill.commands.check_data import check_dataset
-from yolox_distill.commands.profile import largest_within
 from yolox_distill.config.options import TrainOptions
 from yolox_distill.config.settings import SETTINGS
 from yolox_distill.distributed import ALONE
@@ -25,7 +24,7 @@ from yolox_distill.trials.comparison import ModelScores
 from yolox_distill.trials.frontier import Frontier, Point
 
 # Parts that are tested by themselves, on figures or faults that no command could be made to produce.
-__all__ = ["Frontier", "ModelScores", "Point", "check_dataset", "explain", "joined", "largest_within", "launcher"]
+__all__ = ["Frontier", "ModelScores", "Point", "check_dataset", "explain", "joined", "launcher"]
 
 SETTING_NAMES = tuple(SETTINGS)
 

@@ -1,9 +1,7 @@
 """Writing a starter Exp file."""
 
-import math
 import re
 import shlex
-import tempfile
 from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,8 +17,6 @@ if TYPE_CHECKING:
     from yolox_distill.exp.run_config import RunConfig
 
 Sizes = dict[str, tuple[int, int]]
-_MOST_WHOLE_PIXELS = 640 * 640  # Larger inputs are trained on crops.
-_CROP_SIDE = 416
 
 
 def write_starter(file: Path, role: str, data: Path | None, overwrite: bool) -> str:
@@ -40,22 +36,20 @@ def write_starter(file: Path, role: str, data: Path | None, overwrite: bool) -> 
 
 def starter_config(data: Path) -> "RunConfig":
     """Returns the configuration of the starter student on this dataset, still without `starter_sizes`."""
-    from yolox_distill.exp import get_exp
     from yolox_distill.exp.run_config import RunConfig
+    from yolox_distill.trials.exp_file import starter_exp
 
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "student.py")
-        file.write_text(_starter("student", None, {}), encoding="utf-8")
-        return RunConfig.of(get_exp(file)).with_overrides({"data_dir": data})
+    return RunConfig.of(starter_exp()).with_overrides({"data_dir": data})
 
 
 def starter_sizes(train: "Annotations") -> Sizes:
-    """Returns the settings that fit a starter to these images: the input size, and for a large one the crops'."""
+    """Returns the settings that fit a starter to these images: the input size, and the crops' where they pay."""
     from yolox_distill.data.box_sizes import needed_size
+    from yolox_distill.data.loading.crops import suitable_crop
 
     size = needed_size(train)
-    crop = min(size[0], _CROP_SIDE), min(size[1], _CROP_SIDE)
-    return {"input_size": size} | ({"crop_size": crop} if math.prod(size) > _MOST_WHOLE_PIXELS else {})
+    crop = suitable_crop(train, size)
+    return {"input_size": size} | ({"crop_size": crop} if crop else {})
 
 
 def _sizes_of(data: Path) -> Sizes:

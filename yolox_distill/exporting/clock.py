@@ -4,13 +4,15 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 
 import numpy as np
 import psutil
 
-_LEAST_ROUNDS, _LEAST_SECONDS = 4, 1.0
+_LEAST_ROUNDS, _LEAST_SECONDS = 4, 1.5
+_MOST_WAITING = 3  # times those seconds, in which a busy machine may make up its passes
 _PASSES_A_TURN, _SECONDS_A_TURN = 3, 0.04  # The first pass of a turn finds the caches filled by another call.
-_QUANTILE = 0.1  # Disturbances only ever add time.
+_QUANTILE = 0.05  # Disturbances only ever add time.
 _BUSY_SLOWDOWN = 1.2  # of the median pass, by the wall clock
 _BUSY_SHARE = 0.25  # of all CPUs. Two of them often share a core, so a program on one slows the other.
 _LEAST_LOAD_SECONDS = 0.1  # The system counts its load in ticks.
@@ -34,12 +36,15 @@ def in_turns(calls: Sequence[Callable[[], object]], *, single_threaded: bool) ->
     for call in calls:
         call()
     passes: list[list[tuple[float, float]]] = [[] for _ in calls]
-    start, others, rounds = time.perf_counter(), _others_cpu_seconds(), 0
-    while rounds < _LEAST_ROUNDS or time.perf_counter() - start < _LEAST_SECONDS:
-        rounds += 1
+    start, cpu_start, others = time.perf_counter(), time.process_time(), _others_cpu_seconds()
+    for rounds in count(1):
         for call, own in zip(calls, passes, strict=True):
             own += _turn(call)
-    seconds, others = time.perf_counter() - start, _others_cpu_seconds() - others
+        seconds = time.perf_counter() - start
+        worked = max(min(time.process_time() - cpu_start, seconds), seconds / _MOST_WAITING)
+        if rounds >= _LEAST_ROUNDS and worked >= _LEAST_SECONDS:
+            break
+    others = _others_cpu_seconds() - others
     wall, cpu = zip(*(np.array(own).T for own in passes), strict=True)
     # The process's CPU time also counts its other threads, such as a progress bar's, so the lesser is the truer.
     taken = map(np.minimum, wall, cpu) if single_threaded and _has_fine_cpu_clock() else wall
