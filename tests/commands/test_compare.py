@@ -62,7 +62,7 @@ def test_the_baseline_starts_trained_but_never_from_the_teacher(tiny_exp, tiny_t
     comparison = yd.compare(tiny_exp, teacher=tiny_teacher, checkpoint=tiny_teacher, seeds=1)
     report, figures = comparison.report(), comparison.as_json()
     assert f"student alone, pruned from {coco}" in report
-    assert f"objectness,cwd,backbone,lad, pruned from {tiny_teacher}" in report
+    assert f"distilled, pruned from {tiny_teacher}" in report
     assert len(figures["seconds"]["baseline"]) == 1 and list(figures["distilled_ap"]) == ["objectness,cwd,backbone,lad"]
 
 
@@ -114,3 +114,27 @@ def test_no_spelling_of_the_teacher_is_pruned_for_the_baseline(tiny_exp, tiny_te
     start = shutil.copy(tiny_teacher, tmp_path / "other.pth")
     comparison = yd.compare(tiny_exp, teacher=tiny_teacher, checkpoint=start, seeds=1, max_epoch=1, batch_size=12)
     assert sorted(comparison.as_json()["start"].values()) == ["from scratch", f"pruned from {start}"]
+
+
+@pytest.mark.slow
+@pytest.mark.full_size
+def test_the_teachers_weights_are_tried_and_the_file_is_timed(light_exp, light_teacher, tmp_path, monkeypatch):
+    pytest.importorskip("onnxscript")
+    monkeypatch.setattr("yolox_distill.trials.runs.NEAR_ZERO_AP", 0)
+    light_exp.pretrained = str(yd.train(light_exp, max_epoch=1).best_checkpoint)
+    comparison = yd.compare(light_exp, **light_teacher, seeds=1, max_epoch=1)
+    figures = comparison.as_json()
+    assert (
+        figures["start"]["from_teacher"] == f"from {light_teacher['teacher']}"
+    assert len(figures["from_teacher_ap"]) == 1
+    )
+    assert "the exported file's" in figures["timing"] and "onnxruntime" in comparison.page.read_text()
+
+
+def test_what_to_ship_is_chosen_on_val():
+    def one(name, test, val):
+        return ModelScores(test, 1000, 1.0, checkpoints=[f"{name}0", f"{name}1"], val_aps=val)
+
+    alone, distilled = one("alone", [0.5, 0.5], [0.1, 0.45]), one("distilled", [0.2, 0.1], [0.3, 0.4])
+    comparison = yd.Comparison("test", [0, 1], ModelScores([], 1, 1.0), alone, {"cwd": distilled})
+    assert "Ship distilled1," in comparison.report() and comparison.as_json()["ship"] == "distilled1"

@@ -66,7 +66,8 @@ class Delivery:
     def _against_baseline(self) -> str:
         if self.is_baseline:
             rivals = any(not run.title.startswith("plain") for run in self.runs)
-            return "Nothing else that was tried beat it on val." if rivals else "In this time, no teacher would pay."
+            untried = "Nothing else was tried, since in this time more epochs are usually worth more than a teacher."
+            return "Nothing else that was tried beat it on val." if rivals else untried
         gain, in_float = self.ap - self.baseline_ap, " in float" * (self.precision != "float32")
         reached = f"Plain fine-tuning reached {percent(self.baseline_ap)} AP{in_float}"
         noise = ", which one seed cannot tell from noise" * (abs(gain) < _NOISE)

@@ -1,0 +1,95 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import yolox_distill as yd
+from tests.support.builders import tiny_network
+from tests.support.commands import command
+from tests.support.plans import planned
+from yolox_distill.data.synthetic import write_sample
+from yolox_distill.training.trainer import Trainer
+
+pytest.importorskip("onnxscript")
+
+SMALL = {"width": 0.0625, "depthwise": False, "pretrained": None, "batch_size": 4, "data_num_workers": 0}
+WORDS = [word for pair in SMALL.items() for word in pair]
+
+
+def weights(path):
+    return torch.load(path, weights_only=True)["model"]
+
+
+@pytest.mark.slow
+def test_auto_delivers_a_scored_file_resumes_and_can_be_repeated(tiny_data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    step, steps = Trainer.step, []
+
+    def killed_once(trainer, *arguments):
+        steps.append(trainer)
+        if len(steps) == 9:  # The probe takes 6, so this ends the run's first epoch but for one step.
+            raise KeyboardInterrupt
+        return step(trainer, *arguments)
+
+    monkeypatch.setattr(Trainer, "step", killed_once)
+    words = ["auto", tiny_data, "--budget", "64px", "--time", 0.3, "--json", "out.json", *WORDS, "max_epoch", 2]
+    monkeypatch.setattr("yolox_distill.trials.preparing._delivery_seconds", lambda *_: -1000.0)
+    monkeypatch.setattr("yolox_distill.trials.preparing.has_spare_time", lambda *_: False)
+    assert command(*words) == 130
+    capsys.readouterr()
+    assert command(*words) == 0
+    shown = capsys.readouterr()
+    assert len(steps) == 9 + 6 and len((shown.out + shown.err).splitlines()) <= 40
+
+    result, folder = json.loads(Path("out.json").read_text()), tmp_path / "YOLOX_outputs/shapes_auto"
+    assert (result["file"], result["input_size"]) == (str(folder / "model.onnx"), [64, 64])
+    assert result["ap"] == result["baseline_ap"] and result["latency_ms"] > 0
+    # The data has no test split, so two of its five val images are kept back.
+    assert (result["split"], result["images"]) == ("half of val", 2)
+    assert "3 to choose by, and 2 kept back" in shown.err and "chose nothing" in (folder / "report.html").read_text()
+    assert yd.Detector.load(result["file"]).size == (64, 64)
+
+    assert command("train", "-f", folder / "winner.py") == 0
+    again, chosen = weights("YOLOX_outputs/winner/best_ckpt.pth"), weights(result["checkpoint"])
+    assert all(torch.equal(again[name], chosen[name]) for name in chosen)
+
+
+def test_the_images_that_are_kept_back_never_validate(tiny_exp, tiny_data, tmp_path):
+    whole = list(planned(tiny_exp).val.paths)
+    assert list(planned(tiny_exp, "split_val", True).val.paths) == whole[::2]
+    data = shutil.copytree(tiny_data, tmp_path / "data")
+    write_sample(tmp_path / "more", train_images=1, val_images=9, side=64)
+    shutil.copytree(tmp_path / "more/val2017", data / "test2017")
+    shutil.copy(tmp_path / "more/annotations/instances_val2017.json", data / "annotations/instances_test2017.json")
+    assert len(planned(tiny_exp, "data_dir", data).val) == len(whole)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--budget", "fast"], "--budget is a number above 0"),
+        (["--time", 0], "--time is a number of minutes"),
+        (["--budget", 15, "--target", "rknn"], "cannot be timed here"),
+        (["--budget", "32px"], "Raise --budget"),
+        (["--budget", "64px", "input_size", 64], "--budget chooses the input's size"),
+        (["--target", "rknn", "act", "lrelu"], "takes relu"),
+        (["test_size", 64], "auto decides test_size"),
+        (["distill", "cwd"], "Pass --teacher"),
+        (["--teacher", "coco.pth", "input_size", 64], "lacks the data's classes"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_run(words, message, tiny_data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    if "--teacher" in words:
+        torch.save({"model": tiny_network(0.0625, num_classes=80).state_dict()}, "coco.pth")
+    assert command("auto", tiny_data, *words, *WORDS) != 0
+    assert message in capsys.readouterr().err and not list(tmp_path.glob("YOLOX_outputs/*_auto"))
+
+
+def test_the_python_call_takes_the_flags_as_keywords(tiny_data, tmp_path):
+    with pytest.raises(yd.UserError, match="not within 32 px"):
+        yd.auto(tiny_data, budget="32px", time=1, output_dir=tmp_path, **SMALL)
+    with pytest.raises(yd.UserError, match="cannot be timed here"):
+        yd.auto(tiny_data, budget=15, target="hailo")
