@@ -39,6 +39,8 @@ def _become(words, environment, output_file):
     with output_file.open("a") as output:
         for stream in (1, 2):
             os.dup2(output.fileno(), stream)
+    if os.isatty(2):  # The inherited objects take their descriptors for those of files.
+        sys.stdout, sys.stderr = (os.fdopen(stream, "w", 1, "utf-8", closefd=False) for stream in (1, 2))
     if words[0] == "-m":
         sys.argv = words[1:]
         runpy.run_module(words[1], run_name="__main__")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from yolox_distill.atomic import unused_file
 from yolox_distill.cli import arguments
 from yolox_distill.cli.arguments import add_exp_arguments, add_options, config_from, options_from, output_file
+from yolox_distill.cli.reporting import suggest
 from yolox_distill.config import options
 from yolox_distill.errors import UserError
 from yolox_distill.exporting.targets import TARGETS
@@ -35,8 +36,10 @@ def evaluate(args: argparse.Namespace) -> None:
     from yolox_distill.commands.evaluate import evaluate
 
     config = config_from(args)
-    report = evaluate(_checkpoint(args, config), config, options_from(args, options.EvalOptions))
+    model = _checkpoint(args, config)
+    report = evaluate(model, config, options_from(args, options.EvalOptions))
     arguments.print_report(args, report.text, report.figures)
+    _suggest_export_or(args, model, "predict", "IMAGES_OR_VIDEO", "-c", model)
 
 
 def side_by_side_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +58,7 @@ def side_by_side(args: argparse.Namespace) -> None:
     output = args.output or (_SIDE_BY_SIDE_FILE if args.overwrite else unused_file(_SIDE_BY_SIDE_FILE))
     table = side_by_side(args.ckpt, output, config, options_from(args, options.ScoringOptions))
     print(f"\n{table}\n\nTheir detections are drawn in {output}")
+    suggest("export", "-c", "THE_BEST_OF_THEM")
 
 
 def export_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,6 +89,10 @@ def export(args: argparse.Namespace) -> None:
 
     config = config_from(args, int8=chosen.runs_in_int8)
     export(_checkpoint(args, config), output, config, chosen)
+    # No command opens a .pt2, and `export` itself says how to build a file for RKNN.
+    if output.suffix.lower() != ".pt2" and chosen.target != "rknn":
+        is_whole = output.suffix.lower() in (".onnx", ".tflite")
+        suggest("predict", "IMAGES_OR_VIDEO", "-c", output, *([] if is_whole else _network_flags(args)))
 
 
 def predict_arguments(parser: argparse.ArgumentParser) -> None:
@@ -110,6 +118,7 @@ def predict(args: argparse.Namespace) -> None:
 
     config = _detector_config(args)
     _finish(*predict(source, _checkpoint(args, config), config, options_from(args, options.PredictOptions)))
+    _suggest_export_or(args, _checkpoint(args, config), "profile", args.ckpt)
 
 
 def label_arguments(parser: argparse.ArgumentParser) -> None:
@@ -187,6 +196,19 @@ def _checkpoint(args: argparse.Namespace, config: "RunConfig") -> Path:
     if not (best and best.is_file()):
         raise UserError(f"{f'There is no {best}. ' if best else ''}Name the model with -c FILE.")
     return best
+
+
+def _suggest_export_or(args: argparse.Namespace, model: Path, *for_an_export: object) -> None:
+    from yolox_distill.inference.opening import is_exported
+
+    suggest(*(for_an_export if is_exported(model) else ["export", "-c", model, *_network_flags(args)]))
+
+
+def _network_flags(args: argparse.Namespace) -> list[object]:
+    """Returns those of this command's flags that another one needs to open the same network."""
+    given = {"-f": args.exp_file, "-n": args.name, "--tsize": args.test_size}
+    named = [word for flag, value in given.items() if value for word in (flag, value)]
+    return named + ["--legacy"] * args.legacy
 
 
 def _detector_config(args: argparse.Namespace) -> "RunConfig":

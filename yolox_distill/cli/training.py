@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -35,20 +36,29 @@ def train(args: argparse.Namespace) -> None:
         from yolox_distill.commands.train import train
 
         config = config_from(args, needs_exp=not options.int8)
-        suggest("export", "-c", train(config, options, world).best_checkpoint, *_export_flags(args, config, options))
+        best = train(config, options, world).best_checkpoint
+        if world.is_main:
+            suggest("export", "-c", best, *_export_flags(best, args, config, options))
 
     _on_every_rank(args, TrainOptions, job)
 
 
-def _export_flags(args: argparse.Namespace, config: "RunConfig", options: TrainOptions) -> list[object]:
+def _export_flags(best: Path, args: argparse.Namespace, config: "RunConfig", options: TrainOptions) -> list[object]:
     """Returns what `export` needs beside the checkpoint, to write the file that this run was trained for."""
+    from yolox_distill.checkpoint.contents import load_checkpoint
+    from yolox_distill.exp.base import SHAPE_SETTINGS
+
     target = TARGETS[options.target or "cpu"]
     flags: list[object] = ["--target", target.name] if options.target else []
     flags += ["--int8"] if options.int8 and target.int8 == "optional" else []
     needs_data = options.int8 or target.int8 != "optional"
-    if args.exp_file and (config.has_own("get_model") or (needs_data and not config.data_dir)):
-        flags += ["-f", args.exp_file]
-    return flags + (["--data", config.data_dir] if needs_data and config.data_dir else [])
+    flags += ["--data", config.data_dir] if needs_data and config.data_dir else []
+    is_custom = config.has_own("get_model") and not load_checkpoint(best).info.architecture
+    if args.exp_file and (is_custom or (needs_data and not config.data_dir)):
+        pairs = zip(args.overrides[::2], args.overrides[1::2], strict=False)
+        shaping = (pair for pair in pairs if pair[0] in SHAPE_SETTINGS or (is_custom and pair[0] in config.own_values))
+        flags += ["-f", args.exp_file, *chain.from_iterable(shaping)]
+    return flags
 
 
 def doctor(args: argparse.Namespace) -> None:
@@ -142,6 +152,8 @@ def check_data(args: argparse.Namespace) -> None:
     config = config_from(args).with_overrides({"data_dir": args.data_dir} if args.data_dir else {})
     report, sheets = check_data(config, args.output, overwrite=args.overwrite)
     arguments.print_report(args, "\n".join([report.text(), *(f"Wrote {sheet}" for sheet in sheets)]), report.to_json())
+    data = ["--data", args.data_dir] if args.data_dir else []
+    suggest(*(["train", "-f", args.exp_file] if args.exp_file else ["new", "my_exp.py"]), *data)
 
 
 def _add_run_arguments(parser: argparse.ArgumentParser, options: type[TrainOptions]) -> None:
