@@ -11,9 +11,10 @@ from loguru import logger
 
 from tests.support import light
 from tests.support.builders import tiny_network
+from yolox_distill.commands import compare
 from yolox_distill.data.synthetic import write_sample
 from yolox_distill.exp import Exp
-from yolox_distill.exporting import costs
+from yolox_distill.exporting import clock
 from yolox_distill.models import pruning
 from yolox_distill.training import pictures
 
@@ -34,12 +35,14 @@ def small_side_work(request, monkeypatch):
     if request.node.get_closest_marker("full_size"):
         return
     for module, sizes in (
-        (costs, {"_WARM_UP_PASSES": 1, "_TIMED_PASSES": 2, "_LEAST_SECONDS": 0}),
+        (clock, {"_LEAST_ROUNDS": 1, "_LEAST_SECONDS": 0, "_PASSES_A_TURN": 1, "_SECONDS_A_TURN": 0}),
         (pictures, {"_SIDE": 64}),
         (pruning, {"_MOST_IMAGES": 32}),
     ):
         for name, size in sizes.items():
             monkeypatch.setattr(module, name, size)
+    # An export takes seconds, so a comparison of one student is not timed.
+    monkeypatch.setattr(compare, "_latencies", lambda *_: ("not measured", 1.0, 1.0))
 
 
 @pytest.fixture(autouse=True)

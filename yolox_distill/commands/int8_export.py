@@ -98,7 +98,7 @@ def int8_evaluator(path: Path, model: Model, config: RunConfig, data: ExportData
         scored = [row for row, file in enumerate(evaluator.annotations.paths) if file not in data.unscored]
         return replace(evaluator, annotations=evaluator.annotations.select(scored))
     images = replace(data.unlabeled.spread(_UNLABELED_IMAGES), classes=tuple(map(str, range(model.class_count))))
-    evaluator = evaluator_for(config, images, None)
+    evaluator = replace(evaluator_for(config, images, None), tile=model.tile)
     found = replace(evaluator, confidence=REFERENCE_SCORE).detect(model.network, CPU)
     truth = images.with_boxes(found.images, found.boxes, found.labels)
     return replace(evaluator, annotations=truth) if len(found) else None
@@ -150,7 +150,7 @@ def _remedy(model: Model, target: Target, data: str | None) -> str:
         command = target.training_command(model.path, data) + " act relu" * (not target.activation)
         return f"Its SiLU cannot be equalised exactly. Distil it into a ReLU network: {command}"
     if target.layout:
-        return "Calibrate on images like those that are scored, and keep custom layers to those of docs/int8.md."
+        return "Calibrate on images like those that are scored, and keep custom layers to those in docs/deploy.md."
     if trained_scheme(model.checkpoint):
         return "Train with --int8 for longer, by max_epoch."
     words = ["--int8", "-c", str(model.path), "--data", data or "PATH", "--target", target.name]

@@ -1,6 +1,6 @@
 """Training a student, with or without a teacher, and checking a run without training it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.exporting.costs import parameter_count
 from yolox_distill.precision.islands import random_state_kept
 from yolox_distill.progress import briefly, detailed, details, task
+from yolox_distill.report.training import write_run_report
 from yolox_distill.run import int8
 from yolox_distill.run.build import build_loop
 from yolox_distill.run.planning import Run, plan_run
@@ -47,9 +48,18 @@ class TrainResult:
     start: str = "from scratch"  # or, say, "from yolox-nano" or "pruned from teacher.pth"
     methods: tuple[str, ...] = ()  # the distillation methods that ran
     stopped_distilling: int | None = None  # the epoch after which they stopped, the teacher being overtaken
+    report: Path | None = None  # report.html, if it was written
+    epochs: int = 0  # that it ran, which are fewer than max_epoch where its patience ran out
 
 
-def train(config: RunConfig, options: TrainOptions, world: World = ALONE) -> TrainResult:
+def train(
+    config: RunConfig,
+    options: TrainOptions,
+    world: World = ALONE,
+    *,
+    with_report: bool = False,
+    goes_on: Callable[[float], bool] | None = None,
+) -> TrainResult:
     """Plans, builds and runs a training. Nothing is written until every check has passed."""
     config = int8.settle(config, options)
     folder = config.run_folder
@@ -82,9 +92,10 @@ def train(config: RunConfig, options: TrainOptions, world: World = ALONE) -> Tra
         )
         pictures = _pictures(run) if world.is_main else None
         monitor = Monitor(schedule, batch_size, trackers, figure, pictures, plan.teacher_ap)
-        progress = loop.run(monitor)
+        progress = loop.run(monitor, goes_on)
         best = (progress.best_ap or 0.0) if len(run.evaluator.annotations.boxes) else None
-        _log_outcome(run, progress, best, monitor.best_scores)
+        report = write_run_report(run, loop) if with_report and world.is_main else None
+        _log_outcome(run, progress, best, loop.best_scores, report)
     is_ap = run.data.dataset is not None
     return TrainResult(
         folder.path,
@@ -99,6 +110,8 @@ def train(config: RunConfig, options: TrainOptions, world: World = ALONE) -> Tra
         str(plan.start),
         plan.methods.names,
         schedule.epoch_of(progress.overtook_at) if progress.overtook_at and plan.stops_when_overtaken else None,
+        report,
+        schedule.epoch_of(progress.step),
     )
 
 
@@ -128,7 +141,7 @@ def _short_plan(run: Run) -> str:
     return f"Network: {network}, starting {plan.start}"
 
 
-def _log_outcome(run: Run, progress: Progress, best: float | None, scores: Scores | None) -> None:
+def _log_outcome(run: Run, progress: Progress, best: float | None, scores: Scores | None, report: Path | None) -> None:
     """Says how well the run did, and what it made."""
     figure, folder, teacher_ap = run.data.figure_name, run.config.run_folder, run.plan.teacher_ap
     beside = "" if teacher_ap is None else f" (the teacher: {percent(teacher_ap)})"
@@ -137,7 +150,7 @@ def _log_outcome(run: Run, progress: Progress, best: float | None, scores: Score
         f"It took {duration(progress.seconds)}."
     )
     aps = {name: row["AP"] for name, row in (scores.per_class if scores else {}).items() if row["AP"] is not None}
-    lines = {"Model": str(folder.best), "Log": str(folder.log)}
+    lines = {"Model": str(folder.best), **({"Report": str(report)} if report else {}), "Log": str(folder.log)}
     if len(aps) > 1:
         named = sorted(aps, key=aps.__getitem__)[:_NAMED_CLASSES]
         title = "Classes" if len(named) == len(aps) else "Weakest"

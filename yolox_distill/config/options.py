@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from yolox_distill.errors import UserError
 from yolox_distill.exporting import NEWEST_OPSET, OLDEST_INT8_OPSET, OLDEST_OPSET
+from yolox_distill.exporting.budget import Budget
 from yolox_distill.exporting.targets import TARGETS, Target, TargetName
-from yolox_distill.inference import CONFIDENCE, NMS_IOU
+from yolox_distill.inference import CONFIDENCE, NMS_IOU, RECONNECT_SECONDS
 
 if TYPE_CHECKING:
     from yolox_distill.precision import Precision
@@ -115,6 +116,40 @@ class CompareOptions(TrainOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AutoOptions:
+    budget: float | str | None = flag(None, "a latency (15 or 15ms), the input's longer side (320px), or 0.5gflops")
+    target: TargetName = flag("cpu", "where the model will run (default: cpu, which is onnxruntime)")
+    teacher: Path | None = flag(None, "a detector that you have trained on these classes", path="weights")
+    time: float = flag(30.0, "the minutes that the whole command may take (default: 30)")
+    threads: int = flag(1, "the runtime's threads on the device (default: 1)")
+    device: str | None = flag(None, "where to train: cpu, cuda or cuda:N (default: one GPU if there is one)")
+    fp16: bool = flag(False, "train in float16")
+    bf16: bool = flag(False, "train in bfloat16")
+
+    def __post_init__(self) -> None:
+        if not 0 < self.time < float("inf"):
+            raise UserError(f"--time is a number of minutes above 0, not {self.time:g}.")
+        if self.budget is not None:
+            Budget.parse(self.budget)
+
+    @property
+    def limit(self) -> Budget | None:
+        return None if self.budget is None else Budget.parse(self.budget)
+
+    @property
+    def delivery(self) -> Target:
+        """The target, with int8 wherever its maker's converter gives that."""
+        target = TARGETS[self.target]
+        is_open = target.quantises_by_converter and target.int8 == "optional"
+        return replace(target, int8="always") if is_open else target
+
+    def for_training(self) -> TrainOptions:
+        """Returns the options of a run without a teacher, which validates as if it had the user's."""
+        withheld = (str(self.teacher),) if self.teacher else ()
+        return TrainOptions(device=self.device, fp16=self.fp16, bf16=self.bf16, withheld_teachers=withheld)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScoringOptions(OutputOptions, ModelOptions):
     split: str | None = flag(None, "train, val or test (default: val, else test, else what training holds out)")
 
@@ -132,8 +167,12 @@ class PredictOptions(OutputOptions, ModelOptions):
         None, "for the results (default: YOLOX_outputs/predict/<source>, numbered if that exists)", path="folder"
     )
     no_pictures: bool = flag(False, "write only the detections")
+    no_tags: bool = flag(False, "draw the boxes without their names and scores")
     font: Path | None = flag(None, "a font for the class names", path="file")
     class_agnostic: bool = flag(False, _ACROSS_CLASSES)
+    reconnect: float = flag(
+        RECONNECT_SECONDS, f"seconds to wait for a lost camera or stream, or inf (default: {RECONNECT_SECONDS:g})"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,9 +274,17 @@ class TimingOptions(OutputOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProfileOptions(TimingOptions):
+class ProfileOptions(OutputOptions):
+    budget: str | None = flag(
+        None, "find the largest inputs within a latency (15ms), a longer side (320px) or 0.5gflops"
+    )
+    threads: int = flag(1, "the runtime's threads (default: 1)")
     target: TargetName | None = flag(None, "time in this target's runtime (default: cpu, which is onnxruntime)")
     device: str = flag("cpu", "cpu (default), or cuda with onnxruntime-gpu")
+
+    def __post_init__(self) -> None:
+        if self.budget is not None:
+            Budget.parse(self.budget)
 
 
 def _differ(given: int | None, decided: int | None) -> bool:

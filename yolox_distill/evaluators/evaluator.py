@@ -52,6 +52,7 @@ class Evaluator:
     labels: Sequence[int] | None = None  # the class of the annotations for each of the network's, or -1; else the same
     # For a network in training, whose lagging statistics may overflow at one validation and not at the next.
     may_overflow: bool = False
+    tile: Size | None = None  # the network sees each image in tiles of this size
 
     def __getitem__(self, first: int) -> EvalBatch:
         """Returns the batch that starts at image `first`."""
@@ -105,7 +106,14 @@ class Evaluator:
         with closing(load_in_order(self, firsts, self.workers, precision.device.type == "cuda")) as batches:
             for first, batch in zip(track(firsts, "Scoring"), batches, strict=True):
                 detected = detect_batch(
-                    predict, batch.images, batch.sizes, precision, self.confidence, self.nms_iou, labels=self.labels
+                    predict,
+                    batch.images,
+                    batch.sizes,
+                    precision,
+                    self.confidence,
+                    self.nms_iou,
+                    labels=self.labels,
+                    tile=self.tile,
                 )
                 found += [np.insert(rows, 0, image, axis=1) for image, rows in enumerate(detected.rows, first)]
                 faults += batch.faults
@@ -142,9 +150,4 @@ class Evaluator:
 def against_teacher(evaluator: Evaluator, teacher: Predict, precision: Precision, world: World = ALONE) -> Evaluator:
     """Returns an evaluator of the same images, whose truth is what the teacher is fairly sure of."""
     found = replace(evaluator, confidence=REFERENCE_SCORE).detect(teacher, precision, world)
-    if not len(found):
-        logger.warning(
-            f"The teacher finds nothing with a score of {REFERENCE_SCORE} on the {len(evaluator.annotations)} held-out "
-            "images, so agreement cannot be measured. Look at what it sees with `yolox-distill predict`."
-        )
     return replace(evaluator, annotations=evaluator.annotations.with_boxes(found.images, found.boxes, found.labels))

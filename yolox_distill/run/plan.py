@@ -12,7 +12,7 @@ from yolox_distill.distill.methods import LAD
 # The methods for a teacher that knows the student's classes, and those for any other.
 DefaultRecipe = tuple[tuple[str, ...], tuple[str, ...]]
 
-_NEED_A_TEACHER = ("distill", "teacher", "lad", "unlabeled")
+NEED_A_TEACHER = ("distill", "teacher", "lad", "unlabeled")
 _MEANT_TO_CHANGE = ("max_epoch", "patience", "eval_interval")
 
 
@@ -56,7 +56,7 @@ class Methods:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A run with nothing left to decide. Checkpoints hold it under "run", as docs/checkpoints.md describes."""
+    """A run with nothing left to decide. Checkpoints hold it under "run", as docs/train.md describes."""
 
     settings: dict[str, Any]  # final: the seed, the classes' number, the sizes and the learning rate are filled in
     own_settings: dict[str, str] = field(default_factory=dict)  # as text, without the addresses of objects
@@ -126,7 +126,7 @@ class Plan:
             key: value
             for key, value in self.settings.items()
             if SETTINGS[key].identifies
-            and (self.teacher or key == "teacher_size" or not key.startswith(_NEED_A_TEACHER))
+            and (self.teacher or key == "teacher_size" or not key.startswith(NEED_A_TEACHER))
             and (self.int8 or not key.startswith("int8_"))
         }
         plain = ("accumulate", "precision", "ranks", "legacy_teacher", "stops_when_overtaken", "train_data", "val_data")

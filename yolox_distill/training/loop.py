@@ -14,7 +14,7 @@ from torch import nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo, save_checkpoint
 from yolox_distill.data.loading.loader import BatchLoader
-from yolox_distill.errors import Interrupted, UserError
+from yolox_distill.errors import Interrupted, Paused, UserError
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.models.filter_scale import within_half_range
 from yolox_distill.progress import details
@@ -94,6 +94,7 @@ class TrainingLoop:
         self.trainer, self.loader, self.schedule, self.evaluate = trainer, loader, schedule, evaluate
         self.folder, self.settings, self.world = folder, settings, trainer.world
         self.progress = Progress()
+        self.best_scores: Scores | None = None  # of the best checkpoint, unless that is from before a restart
         self._meter = StepMeter(trainer.precision.device, self.world)
         self._saved_at = time.monotonic()
 
@@ -103,7 +104,8 @@ class TrainingLoop:
         self._meter.load_state_dict(state["meter"])
         self.progress = Progress(**state["progress"])
 
-    def run(self, monitor: Monitor) -> Progress:
+    def run(self, monitor: Monitor, goes_on: Callable[[float], bool] | None = None) -> Progress:
+        """Trains to the end. `goes_on` is told the epochs done, at the start and after each, and may pause the run."""
         progress = self.progress
         progress.out_of_patience = self._out_of_patience()
         steps = range(progress.step, progress.step if progress.out_of_patience else self.schedule.steps)
@@ -119,6 +121,10 @@ class TrainingLoop:
             if not self.world.gather(self.folder.latest.exists())[0]:
                 self._save_latest()
             for step in steps:
+                is_due = step == steps.start or step % self.schedule.steps_per_epoch == 0
+                if goes_on and is_due and not goes_on(step / self.schedule.steps_per_epoch):
+                    self._save_latest()
+                    raise Paused(f"The run is paused after step {step}, to go on with another length.")
                 if step == self.schedule.mosaic_steps:
                     details.info("Closing phase: no mosaic or mixup from here on, and the L1 term joins the loss")
                 batch = monitor.next_batch(batches)
@@ -210,6 +216,7 @@ class TrainingLoop:
         paths = [self.folder.history(epoch)] if self.settings.history else []
         if progress.best_ap is None or scores.ap > progress.best_ap or scores.figures["AP"] is None:
             progress.best_ap, progress.best_epoch = scores.ap, epoch
+            self.best_scores = scores
             paths.append(self.folder.best)
         progress.out_of_patience = self._out_of_patience()
         monitor.report_scores(progress.step, scores, progress.best_ap)
