@@ -145,6 +145,8 @@ def test_evaluate_gives_the_command_s_figures(assets):
     figures = scored(Path(), "-c", weights, "--data", data, "--split=train", "--tsize=128", "--best-f1")
     assert scores.ap == figures["AP"] > 0.01
     assert asdict(scores.best_f1) == figures["best_f1"] and scores.latency_ms > 0
+    assert "best F1" in scores.report() and f"{scores.latency_ms:.1f} ms" in scores.report()
+    assert (scores.as_json()["best_f1"], scores.as_json()["latency_ms"]) == (figures["best_f1"], scores.latency_ms)
     assert len(list(Path("plots").glob("*.png"))) == 3
 
 

@@ -42,21 +42,23 @@ def evaluate(path: Path, config: RunConfig, options: EvalOptions) -> EvalReport:
     scores = evaluator.score(detections)
     if scores.ap < NEAR_ZERO_AP:
         logger.warning(f"The AP is near zero. {_IF_QUANTISED if evaluation.precision_name == 'int8' else _IF_FLOAT}")
-    text, figures = scores.report(), scores.as_json()
-    figures |= {"images": len(evaluator.annotations), "size": evaluator.size, "metric": evaluator.metric}
-    figures |= {"tile_size": evaluator.tile} if evaluator.tile else {}
-    figures["precision"] = evaluation.precision_name
+    texts, asked = [], {}
     if options.best_f1 or options.plots:
         study = study_thresholds(evaluator.annotations, detections)
         scores = replace(scores, best_f1=study.overall.best())
-        text, figures = f"{text}\n\n{study.report()}", figures | study.as_json()
+        texts.append(study.report())
+        asked |= study.as_json()
     if options.latency:
         size, unit = evaluator.tile or evaluator.size, "tile" if evaluator.tile else "image"
         scores = replace(scores, latency_ms=latency_ms(evaluation.network, size, evaluation.precision))
-        text += f"\n\nOne {unit} takes the network {scores.latency_ms:.1f} ms, in {evaluation.runs_in}"
-        figures["latency_ms"] = scores.latency_ms
+        texts.append(f"One {unit} takes the network {scores.latency_ms:.1f} ms, in {evaluation.runs_in}")
+        asked["latency_ms"] = scores.latency_ms
+    scores = replace(scores, more_text=tuple(texts), more_figures=asked)
+    figures = scores.as_json() | {"images": len(evaluator.annotations), "size": evaluator.size}
+    figures |= {"tile_size": evaluator.tile} if evaluator.tile else {}
+    figures |= {"metric": evaluator.metric, "precision": evaluation.precision_name}
     if options.plots:
         logger.info(
             f"Drew {', '.join(file.name for file in plots.draw_plots(study, options.plots))} in {options.plots}"
         )
-    return EvalReport(scores, text, figures)
+    return EvalReport(scores, scores.report(), figures)

@@ -30,6 +30,9 @@ class Scores:
     latency_ms: float | None = None
     max_dets: int | None = None  # the detections that counted for each image and class; VOC's metrics count all
     detections: DetectionTable | None = field(default=None, compare=False, repr=False)  # those that were scored
+    # What `evaluate` was asked for besides, for `report` and `as_json`.
+    more_text: tuple[str, ...] = field(default=(), repr=False)
+    more_figures: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def ap(self) -> float:
@@ -41,7 +44,7 @@ class Scores:
 
     def as_json(self) -> dict[str, Any]:
         per_class = {name: dict(row) for name, row in self.per_class.items()}
-        return {**self.figures, "per_class": per_class, "max_dets": self.max_dets}
+        return {**self.figures, "per_class": per_class, "max_dets": self.max_dets, **self.more_figures}
 
     def class_table(self, named: Callable[[str], str] = str) -> str:
         """Returns a table with a row for each class that has a box in the split."""
@@ -54,7 +57,7 @@ class Scores:
         overall = table(list(map(named, self.figures)), [list(map(percent, self.figures.values()))])
         if self.max_dets not in (None, COCO_MAX_DETS):
             overall += f"\nUp to {self.max_dets} detections count for each image and class, not COCO's {COCO_MAX_DETS}."
-        return f"{overall}\n\n{self.class_table(named)}"
+        return "\n\n".join([overall, self.class_table(named), *self.more_text])
 
 
 def percent(fraction: float | None) -> str:
