@@ -20,6 +20,7 @@ _PEER_PACKAGES = ("pixeltable-yolox==0.4.3", "tabulate", "thop", "tqdm")
 _WITH_TORCH = ("torch", "torchvision", "numpy", "pillow")
 # OpenCV's wheel alone is twice the size of the kit, and machines for deep learning mostly have all four.
 _LARGE = ("opencv-python-headless", "matplotlib", "tensorboard", "lxml")
+_UNUSED = ("av",)  # as large again, and the check reads no video
 # pip takes a platform literally, so each that a wheel may name is listed.
 _PLATFORMS = [f"manylinux{tag}_x86_64" for tag in ("2014", *(f"_2_{glibc}" for glibc in range(17, 32)))]
 _WHOLE_FILES = (
@@ -69,7 +70,7 @@ def _pip(*arguments: str | Path) -> None:
 
 
 def _download_wheels(python: str, bare: bool) -> None:
-    left_out = _WITH_TORCH if bare else _WITH_TORCH + _LARGE
+    left_out = _WITH_TORCH + _UNUSED + (() if bare else _LARGE)
     needed = [line for line in importlib.metadata.requires("yolox_distill") or () if "extra ==" not in line]
     wanted = [line for line in needed if re.split(r"[^\w-]", line)[0] not in left_out]
     target = ["--python-version", python, "--only-binary=:all:", *(f"--platform={name}" for name in _PLATFORMS)]

@@ -273,7 +273,7 @@ def test_wide_pixels_become_square(run, tmp_path):
 def test_any_rate_and_size_become_h264_for_browsers_with_the_speed_of_each_stage(run, tmp_path):
     source = write_video(tmp_path / "a:b.mp4", plain(90, 6, (45, 63)), Fraction(119947, 1000), pix_fmt="yuv444p")
     printed = run("predict", source.name, "--output", "out")
-    assert all(f" {stage} " in printed for stage in ("reading", "detecting", "drawing", "writing"))
+    assert all(f" {stage} " in printed for stage in ("reading", "resizing", "network", "NMS", "drawing", "writing"))
     result = tmp_path / "out" / source.name
     with av.open(result) as container:
         codec = container.streams.video[0].codec_context

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ from yolox_distill.inference.sources import VIDEO_SUFFIXES, Source, is_url
 from yolox_distill.inference.tiles import size_in_words
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
-from yolox_distill.structures import LARGEST_STRIDE, network_input
+from yolox_distill.structures import LARGEST_STRIDE, Predictions, network_input
 
 ImageLike = str | os.PathLike[str] | NDArray[Any] | Image.Image
 _EXP_FLAG = "-f (in Python, pass the network to Detector.load as network=)"
@@ -154,6 +155,7 @@ class Detector:
         if self.batch_size < 1:
             raise UserError(f"batch_size must be at least 1, not {self.batch_size!r}.")
         self._has_run = False
+        self.seconds = {"resizing": 0.0, "network": 0.0}  # spent so far, for the speed that `predict` reports
 
     @classmethod
     def load(
@@ -267,13 +269,15 @@ class Detector:
         return f"Detector({len(self.classes)} classes, {size_in_words(self.size, self.tile_size)}, {self.precision})"
 
     def _detect(self, images: Sequence[Any], rgb: bool) -> list[Detections]:
+        start = time.perf_counter()
         # One at a time, so that a batch of large files is never in memory at full size.
         originals = (to_bgr(image, rgb=rgb) for image in images)
         sizes, fitted = zip(*((image.shape[:2], letterbox(image, self.size)) for image in originals), strict=True)
         batch = torch.from_numpy(np.stack(fitted))
+        self.seconds["resizing"] += time.perf_counter() - start
         run = partial(
             detect_batch,
-            self.network,
+            self._timed_network,
             batch,
             sizes,
             self.precision,
@@ -298,6 +302,14 @@ class Detector:
             inside_image(rows[:, :4], rows[:, 4], rows[:, 5], size, self.classes)
             for rows, size in zip(found.rows, sizes, strict=True)
         ]
+
+    def _timed_network(self, images: Tensor) -> Predictions | Tensor:
+        start = time.perf_counter()
+        output = self.network(images)
+        if self.precision.device.type == "cuda":  # NMS would wait for the GPU anyway.
+            torch.cuda.synchronize(self.precision.device)
+        self.seconds["network"] += time.perf_counter() - start
+        return output
 
     def _fit_to_half(self, batch: Tensor) -> None:
         if self.precision.is_half and isinstance(self.network, nn.Module):

@@ -81,8 +81,17 @@ class DetectionPass:
         total = f"{counted(counts.total(), 'object')} in {counted(self.done, unit)}"
         total += "".join(f"; {counted(number, what)} skipped" for what, number in (+self._frames.skipped).items())
         objects = f"{table(['class', 'objects'], rows)}\n{total}" if rows else f"{total}. A lower --conf finds more."
-        stages = ", ".join(f"{stage} {1000 * seconds / self.done:.1f}" for stage, seconds in self._seconds.items())
-        return f"{objects}\n{self.done / sum(self._seconds.values()):.1f} {unit}s a second. In ms each: {stages}"
+        return f"{objects}\n{self._speed()}"
+
+    def _speed(self) -> str:
+        stages: dict[str, float] = {}
+        for stage, seconds in self._seconds.items():
+            if stage == "detecting" and isinstance(self.detector, Detector):
+                stages |= self.detector.seconds | {"NMS": seconds - sum(self.detector.seconds.values())}
+            else:
+                stages[stage] = seconds
+        each = ", ".join(f"{stage} {1000 * seconds / self.done:.1f}" for stage, seconds in stages.items())
+        return f"{self.done / sum(stages.values()):.1f} {self._frames.unit}s a second. In ms each: {each}"
 
     def _next(self, batches: Iterator[list[Frame]]) -> list[Frame]:
         try:
