@@ -89,8 +89,9 @@ def painted(boxes, side=400, **options):
     return np.asarray(picture).any(axis=2)
 
 
-def test_small_boxes_stay_clear_and_one_tag_names_their_colour():
-    boxes = [(x, y, x + 6, y + 6) for x in range(100, 200, 10) for y in range(100, 200, 10)]
+@pytest.mark.parametrize("rows", [5, 10])
+def test_small_boxes_stay_clear_and_one_tag_names_their_colour(rows):
+    boxes = [(x, y, x + 6, y + 6) for x in range(100, 100 + 10 * rows, 10) for y in range(100, 100 + 10 * rows, 10)]
     tagged, plain = painted(boxes), painted(boxes, tags=False)
     assert not any(tagged[y1:y2, x1:x2].any() for x1, y1, x2, y2 in boxes)
     assert plain.sum() == len(boxes) * (8 * 8 - 6 * 6)

@@ -4,6 +4,7 @@ import colorsys
 import io
 import math
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -30,7 +31,7 @@ _NO_SHAPING = "Pillow needs FriBiDi to order and join its letters (on Debian: ap
 _GAP = 4
 _TAG_WIDTH = 1.6  # at most, in sides of its box
 _COVERED_SHARE = 0.1  # the most of a box that tags may cover
-_MOST_TAGS = 300
+_CROWD = 50  # boxes
 _TITLE_HEIGHT, _TITLE_SIZE = 24, 15
 
 _sized_font = cache(ImageFont.truetype)
@@ -118,10 +119,15 @@ def draw_boxes(
     outer = np.hstack([np.floor(corners[:, :2]) - lines[:, None], np.ceil(corners[:, 2:]) + lines[:, None]])
     outer = outer.clip(0, picture.size * 2).astype(int)
     pen = ImageDraw.Draw(picture)
-    if tags:
-        _draw_tags(pen, _Room(outer, picture.size), labels.tolist(), classes, fonts, scores)
+    placed = list(_tags(_Room(outer, picture.size), labels.tolist(), classes, fonts, scores)) if tags else []
+    # Lines go over the tags' backgrounds, and letters over the lines, so that both stay whole.
+    for label, (x, y), parts in placed:
+        pen.rectangle((x, y, x + sum(part.width for part in parts) - 1, y + parts[0].height - 1), fill=_colour(label))
     for (x1, y1, x2, y2), label, line in zip(outer.tolist(), labels.tolist(), lines.tolist(), strict=True):
         pen.rectangle((x1, y1, x2 - 1, y2 - 1), outline=_colour(label), width=int(line))
+    for _, (x, y), parts in placed:
+        for part, start in zip(parts, (0, parts[0].width), strict=False):
+            pen.bitmap((x + start, y), part, fill="black")
     return picture
 
 
@@ -131,8 +137,8 @@ class _Room:
     def __init__(self, boxes: NDArray[Any], size: tuple[int, int]) -> None:
         self.boxes, self.size = boxes, size
         self._taken = boxes  # and then the tags
-        self._areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1).clip(1)
-        self._spare = _COVERED_SHARE * self._areas  # the pixels of each that tags may still cover
+        self.areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1).clip(1)
+        self._spare = _COVERED_SHARE * self.areas  # the pixels of each that tags may still cover
 
     def take(self, at: int, width: int, height: int) -> tuple[int, int] | None:
         """Returns the top left corner for a tag of box `at`, or None where there is no room."""
@@ -149,52 +155,47 @@ class _Room:
         fits = (starts >= 0).all(axis=1) & (ends <= self.size).all(axis=1) & (covered <= self._spare).all(axis=1)
         if not fits.any():
             return None
-        # The first that fits, and not the best, so that tags do not jump about in a video.
-        first = fits.argmax()
+        # The first that covers nothing, or else the first that fits. A finer choice would jump about in a video.
+        first = (fits * (2 - covered.any(axis=1))).argmax()
         self._taken = np.vstack([self._taken, [*starts[first], *ends[first]]])
         self._spare = np.append(self._spare - covered[first], 0)
         return int(starts[first, 0]), int(starts[first, 1])
 
 
-def _draw_tags(
-    pen: ImageDraw.ImageDraw,
-    room: _Room,
-    labels: Sequence[int],
-    classes: ClassNames,
-    fonts: Fonts,
-    scores: Sequence[float] | None,
-) -> None:
-    """Writes each box's name and score, or only its name, or nothing, by its size and the room beside it.
+def _tags(
+    room: _Room, labels: Sequence[int], classes: ClassNames, fonts: Fonts, scores: Sequence[float] | None
+) -> Iterator[tuple[int, tuple[int, int], list[Image.Image]]]:
+    """Yields each tag's label, corner and lettering: the name and the score, or the name alone for a smaller box.
 
-    One box of each class is named however small it is, which tells what the colour means.
+    One box of each class is named however small it is, which tells what the colour means. In a crowd, only that one is.
     """
-    sides, named = np.sqrt((room.boxes[:, 2:] - room.boxes[:, :2]).prod(axis=1)).tolist(), set()
+    sides, named = np.sqrt(room.areas).tolist(), set()
     # Letters stay legible when a large picture is scaled to fit a screen.
     smallest, largest = max(max(room.size) // 150, 9), max(max(room.size) // 60, 12)
-    for at in range(len(labels))[::-1][:_MOST_TAGS]:
-        label, size = labels[at], min(max(int(sides[at] / 5), smallest), largest)
+    tries: Counter[int] = Counter()
+    for at, label in reversed(list(enumerate(labels))):
+        tries[label] += 1
+        if len(labels) > _CROWD and (label in named or tries[label] > _CROWD):
+            continue
+        size = min(max(int(sides[at] / 5), smallest), largest)
         text, file = fonts.drawable(classes[label], label)
         name = _lettering(text, file, size)
         # A font for one script may have no digits.
-        forms = [[name, _lettering(f" {scores[at]:.2f}", _BUNDLED, size)], [name]] if scores else [[name]]
-        for parts in forms:
-            width = sum(part.width for part in parts) + 2
+        for parts in [[name, _lettering(f"{scores[at]:.2f}", _BUNDLED, size)], [name]] if scores else [[name]]:
+            width = sum(part.width for part in parts)
             is_wanted = width <= _TAG_WIDTH * sides[at] or (len(parts) == 1 and label not in named)
             if is_wanted and (corner := room.take(at, width, name.height)):
-                x, y = corner
-                pen.rectangle((x, y, x + width - 1, y + name.height - 1), fill=_colour(label))
-                for part, start in zip(parts, (1, 1 + name.width), strict=False):
-                    pen.bitmap((x + start, y), part, fill="black")
                 named.add(label)
+                yield label, corner, parts
                 break
 
 
 @lru_cache(maxsize=2048)
 def _lettering(text: str, file: Path, size: int) -> Image.Image:
     """Returns the text as a mask. Setting it anew in every frame of a video would take longer than a small network."""
-    font = _sized_font(file, size)
-    mask = Image.new("L", (math.ceil(font.getlength(text)), round(1.3 * size)))  # with room for marks below
-    ImageDraw.Draw(mask).text((0, size), text, fill=255, font=font, anchor="ls")
+    font, margin = _sized_font(file, size), size // 5
+    mask = Image.new("L", (math.ceil(font.getlength(text)) + 2 * margin, round(1.3 * size)))  # with room for marks
+    ImageDraw.Draw(mask).text((margin, size), text, fill=255, font=font, anchor="ls")
     return mask
 
 
