@@ -144,7 +144,7 @@ def add_options(parser: argparse.ArgumentParser, options: Any) -> None:
             parsing["choices"] = choices[0]
         elif bool in types:
             parsing["action"] = "store_true"
-        elif int in types or float in types:
+        elif (int in types or float in types) and str not in types:
             parsing |= {"type": positive_int if int in types else float, "metavar": "N"}
         names = field.metadata["names"] or [f"--{field.name.replace('_', '-')}"]
         parser.add_argument(*names, dest=field.name, **parsing)
