@@ -10,6 +10,7 @@ from loguru import logger
 
 from yolox_distill import __version__
 from yolox_distill.cli import inference, training
+from yolox_distill.cli.allocator import keep_freed_memory
 from yolox_distill.cli.arguments import Parser
 from yolox_distill.cli.reporting import console, run_reporting_errors
 from yolox_distill.cli.yolox_flags import add_yolox_flags
@@ -40,6 +41,7 @@ def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> No
         argv, program = argv[1:], f"yolox-distill {command}"
     args = command_parser(command, program).parse_command(argv)
     args.argv = argv
+    keep_freed_memory()
     try:
         with console():
             for note in args.notes:
