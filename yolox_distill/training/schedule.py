@@ -11,7 +11,7 @@ from yolox_distill.errors import UserError, suggestion
 
 RATE_SCHEDULES = ("yoloxwarmcos", "warmcos", "cos", "multistep")
 _POINTS_IN_CURVE = 10
-# Scoring an image takes about half as long as learning from one, which keeps validation near a tenth of the time.
+# Scoring an image takes about half as long as learning from one, so validation adds about a sixth at most.
 _LEARNT_FOR_EACH_SCORED = 3
 
 
