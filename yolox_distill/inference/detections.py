@@ -4,6 +4,7 @@ Thresholding and NMS run in float32 or better under every precision.
 """
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -58,6 +59,7 @@ class BatchDetections(NamedTuple):
 
     rows: list[NDArray[np.float64]]  # for each image, [n, 6], best first: corners in its own pixels, score and class
     overflows: int  # the images with a score that is not finite, or with such a box whose score counts
+    network_seconds: float  # the time spent before NMS
 
 
 @torch.no_grad()
@@ -80,18 +82,17 @@ def detect_batch(
         labels: The class to report for each of the network's, or -1 to drop it.
         tile: The network sees each image in overlapping tiles of this size.
     """
-    bounds = (images.shape[1], images.shape[2])
+    bounds, seconds = (images.shape[1], images.shape[2]), []
 
     def detect(inputs: Tensor) -> tuple[list[Tensor], int]:
-        if isinstance(predict, ExportedModel):
-            output = predict.likely_candidates(inputs, confidence)
-        else:
-            with precision.autocast():
-                output = candidates(predict(network_input(inputs.to(precision.device, non_blocking=True))))
+        start = time.perf_counter()
+        output = _candidates_in(inputs, predict, precision, confidence)
+        overflows = _overflows(output, confidence)  # which waits for a GPU
+        seconds.append(time.perf_counter() - start)
         # Classes are mapped before NMS, so that merged ones suppress each other.
         mapped = output if labels is None else _relabelled(output, labels)
         kept = select_detections(mapped, confidence, nms_iou, class_agnostic)
-        return [rows.cpu() for rows in kept], _overflows(output, confidence)
+        return [rows.cpu() for rows in kept], overflows
 
     def detect_in_tiles(image: Tensor, tiling: Tiling) -> tuple[Tensor, bool]:
         parts = [detect(tiles) for tiles in tiling.cut(image).split(_TILES_AT_ONCE)]
@@ -107,7 +108,14 @@ def detect_batch(
     found = [rows.numpy().astype(np.float64) for rows in kept]
     for rows, size in zip(found, sizes, strict=True):
         rows[:, :4] /= fit_scale(size, bounds)
-    return BatchDetections(found, overflows)
+    return BatchDetections(found, overflows, sum(seconds))
+
+
+def _candidates_in(images: Tensor, predict: Predict, precision: Precision, confidence: float) -> Tensor:
+    if isinstance(predict, ExportedModel):
+        return predict.likely_candidates(images, confidence)
+    with precision.autocast():
+        return candidates(predict(network_input(images.to(precision.device, non_blocking=True))))
 
 
 def _relabelled(output: Tensor, labels: Sequence[int]) -> Tensor:

@@ -35,7 +35,7 @@ from yolox_distill.inference.sources import VIDEO_SUFFIXES, Source, is_url
 from yolox_distill.inference.tiles import size_in_words
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
-from yolox_distill.structures import LARGEST_STRIDE, Predictions, network_input
+from yolox_distill.structures import LARGEST_STRIDE, network_input
 
 ImageLike = str | os.PathLike[str] | NDArray[Any] | Image.Image
 _EXP_FLAG = "-f (in Python, pass the network to Detector.load as network=)"
@@ -273,11 +273,11 @@ class Detector:
         # One at a time, so that a batch of large files is never in memory at full size.
         originals = (to_bgr(image, rgb=rgb) for image in images)
         sizes, fitted = zip(*((image.shape[:2], letterbox(image, self.size)) for image in originals), strict=True)
-        batch = torch.from_numpy(np.stack(fitted))
+        batch = torch.from_numpy(np.stack(fitted) if len(fitted) > 1 else fitted[0][None])
         self.seconds["resizing"] += time.perf_counter() - start
         run = partial(
             detect_batch,
-            self._timed_network,
+            self.network,
             batch,
             sizes,
             self.precision,
@@ -298,18 +298,11 @@ class Detector:
                 "The network's output is not finite. Run or export it in float32; "
                 "if it is so there too, its weights have diverged."
             )
+        self.seconds["network"] += found.network_seconds
         return [
             inside_image(rows[:, :4], rows[:, 4], rows[:, 5], size, self.classes)
             for rows, size in zip(found.rows, sizes, strict=True)
         ]
-
-    def _timed_network(self, images: Tensor) -> Predictions | Tensor:
-        start = time.perf_counter()
-        output = self.network(images)
-        if self.precision.device.type == "cuda":  # NMS would wait for the GPU anyway.
-            torch.cuda.synchronize(self.precision.device)
-        self.seconds["network"] += time.perf_counter() - start
-        return output
 
     def _fit_to_half(self, batch: Tensor) -> None:
         if self.precision.is_half and isinstance(self.network, nn.Module):
