@@ -24,6 +24,8 @@ class OnnxDetector:
         self.session = onnxruntime.InferenceSession(path)
         self.confidence, self.nms_iou = confidence, nms_iou
         metadata = self.session.get_modelmeta().custom_metadata_map
+        if "whole_size" in metadata:
+            raise ValueError(f"{path} takes tiles, which this example does not cut. Use yolox_distill.Detector.")
         self.layout = metadata["layout"]
         self.names, self.size, strides = (json.loads(metadata[key]) for key in ("class_names", "input_size", "strides"))
         self.is_rgb = json.loads(metadata["preprocessing"])["colour_order"] == "RGB"

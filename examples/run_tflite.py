@@ -22,6 +22,8 @@ class TfliteDetector:
         self.confidence, self.nms_iou = confidence, nms_iou
         model = ModelT.InitFromPackedBuf(Path(path).read_bytes())
         metadata = {entry.name.decode(): bytes(model.buffers[entry.buffer].data) for entry in model.metadata}
+        if "whole_size" in metadata:
+            raise ValueError(f"{path} takes tiles, which this example does not cut. Use yolox_distill.Detector.")
         self.names, self.strides = (json.loads(metadata[key]) for key in ("class_names", "strides"))
         (self.input,) = self.interpreter.get_input_details()
         self.outputs = {output["name"]: output for output in self.interpreter.get_output_details()}

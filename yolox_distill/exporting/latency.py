@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from yolox_distill.data.loading.source import Size
+from yolox_distill.data.loading.source import Size, fitted_size
 from yolox_distill.errors import UserError
 from yolox_distill.exporting import openvino, vela
 from yolox_distill.exporting.clock import in_turns
@@ -21,6 +21,7 @@ from yolox_distill.inference.detections import select_detections
 from yolox_distill.inference.detector import Detector
 from yolox_distill.inference.exported import ExportedModel
 from yolox_distill.inference.opening import open_exported
+from yolox_distill.inference.tiles import Tiling
 from yolox_distill.precision import Precision
 
 BUSY = "The machine is busy, so latencies may be too long, and a size chosen by them too small. Repeat when it is idle."
@@ -93,11 +94,7 @@ def latencies(
     has none at all, or thousands.
     """
     if target.name == "ethos-u":
-        estimates = (vela.estimate(model.path) for model in models)
-        return [
-            Latency(one.latency_ms, f"Vela's estimate for {one.system}", False, one.cycles, one.cpu_operators)
-            for one in estimates
-        ]
+        return [_estimated(model, (image.shape[0], image.shape[1])) for model in models]
     batches = [model.blank_pass()[1] for model in models]
     calls = [_detection(model, [image] * batch, objects) for model, batch in zip(models, batches, strict=True)]
     with _limited_to(threads):
@@ -112,10 +109,18 @@ def blank_frame(size: Size) -> NDArray[np.uint8]:
     return np.random.default_rng(0).integers(96, 160, (*size, 3), dtype=np.uint8)
 
 
+def _estimated(model: ExportedModel, image: Size) -> Latency:
+    one, whole = vela.estimate(model.path), model.info.whole_size
+    passes = len(Tiling.covering(fitted_size(image, whole), model.info.size)) if whole else 1
+    runtime = f"Vela's estimate for {one.system}"
+    return Latency(passes * one.latency_ms, runtime, False, passes * one.cycles, one.cpu_operators)
+
+
 def _detection(model: ExportedModel, images: list[NDArray[Any]], objects: int | None) -> Callable[[], object]:
     classes = tuple(map(str, range(model.info.class_count)))
     confidence = CONFIDENCE if objects is None else 1.0
-    detector = Detector(model, classes, model.info.size, model.precision, confidence, batch_size=len(images))
+    size, tile = model.info.whole_size or model.info.size, model.info.tile
+    detector = Detector(model, classes, size, model.precision, confidence, batch_size=len(images), tile_size=tile)
     if not objects:
         return lambda: detector(images)
     crowd = _candidates(objects, len(classes)).expand(len(images), -1, -1)

@@ -107,6 +107,10 @@ class ExportInfo:
         return cls(layout, size, strides, int(count), classes, suppression, precision, int8, held_out, *order, whole)
 
     @property
+    def tile(self) -> Size | None:
+        return self.size if self.whole_size else None
+
+    @property
     def outputs(self) -> dict[str, tuple[int, ...]]:
         """The name of each output, in order, with its shape for one image. Maps are given channels first."""
         if self.layout not in MAP_LAYOUTS:

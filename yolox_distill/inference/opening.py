@@ -104,8 +104,8 @@ def open_model(
             raise UserError(f"{source} holds its own network. Leave network= out.")
         opened = open_exported(source, precision, size, tile=tile, legacy=legacy)
         info = ModelInfo(classes=opened.info.classes, test_size=opened.info.whole_size or opened.info.size)
-        classes, own_tile = info.classes if classes is None else classes, opened.info.whole_size and opened.info.size
-        return _in_tiles(Model(source, opened, info, None, classes, size or info.test_size, own_tile), tile)
+        classes = info.classes if classes is None else classes
+        return _in_tiles(Model(source, opened, info, None, classes, size or info.test_size, opened.info.tile), tile)
     checkpoint = source if isinstance(source, Checkpoint) else load_checkpoint(source)
     remedy = f"Give {exp_flag} the Exp that trained it, with the same overrides; a standard YOLOX needs none."
     if network is None:

@@ -49,6 +49,9 @@ class Tiling:
     def covering(cls, size: Size, tile: Size) -> "Tiling":
         return cls(tile, _starts(size[0], tile[0]), _starts(size[1], tile[1]))
 
+    def __len__(self) -> int:
+        return len(self.tops) * len(self.lefts)
+
     def cut(self, image: Tensor) -> Tensor:
         """Returns the tiles of a letterboxed image, as [tiles, height, width, 3]."""
         height, width = self.tile

@@ -228,12 +228,13 @@ def _freeze(
     strides: tuple[int, ...],
     needed: Sequence[bool],
 ) -> Teacher:
-    parameters = parameter_count(source.network)
+    parameters, key = parameter_count(source.network), "crop_size" if config.crop_size else "input_size"
+    height, width = getattr(config, key)
     try:
         teacher = Teacher(
             source.network,
             device,
-            config.input_size,
+            (height, width),
             strides,
             name=source.name,
             classes=source.classes,
@@ -243,10 +244,9 @@ def _freeze(
     except (RuntimeError, ValueError, AssertionError) as error:
         if source.class_count or isinstance(error, torch.OutOfMemoryError):
             raise
-        height, width = config.input_size
         raise UserError(
             f"{source.name} fails on images of {height}x{width} px: {first_line(error)}. "
-            "Choose a model that takes any size, or set input_size to its own and multiscale_range to 0."
+            f"Choose a model that takes any size, or set {key} to its own and multiscale_range to 0."
         ) from error
     count = teacher.class_count
     if teacher.spec.strides != strides:
