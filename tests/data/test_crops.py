@@ -13,6 +13,8 @@ from yolox_distill.data.loading.augment import Augmentation, Augmenter
 from yolox_distill.data.loading.crops import suitable_crop
 from yolox_distill.data.loading.source import ImageSource
 from yolox_distill.errors import UserError
+from yolox_distill.exp.run_config import RunConfig
+from yolox_distill.inputs.calibration import calibration_images
 
 FRAME, INPUT, CROP = (640, 1280), (320, 640), (64, 96)
 SIDE = 20  # of a rectangle at the input size
@@ -64,6 +66,12 @@ def test_sparse_objects_and_rare_classes_are_favoured(tmp_path):
     # By chance alone, one crop in a hundred would hold the first.
     for wanted in ({0}, {1}, set()):
         assert 0.2 < labels.count(wanted) / len(labels) < 0.5
+
+
+def test_a_file_that_takes_tiles_is_calibrated_on_tiles_at_their_scale(crowded, light_exp):
+    light_exp.tile_size = CROP
+    (image,) = calibration_images(RunConfig.of(light_exp), crowded, None, INPUT).numpy()
+    assert image.shape[:2] == CROP and cv2.connectedComponentsWithStats(image[..., 2])[2][1:, 2:4].max() == SIDE
 
 
 @pytest.mark.parametrize(

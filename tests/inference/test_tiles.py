@@ -67,7 +67,7 @@ def test_a_checkpoint_and_its_files_of_a_fixed_size_find_the_same_in_tiles(tiny_
     assert command("predict", tmp_path / "image.png", "-c", file, "--no-pictures", "--output", tmp_path / "out") == 0
     written = json.loads((tmp_path / "out/detections.json").read_text())["annotations"]
     assert np.array([one["bbox"][:2] for one in written]) == pytest.approx(expected.boxes[:, :2], abs=0.02)
-    renamed = ("--data", tiny_data, "class_names", "circle,square,star", "class_map", "{'triangle': None}")
+    renamed = ("--data", tiny_data, "class_map", str({"circle": toy.CLASSES[0]}))
     figures = scored(tmp_path, "-c", file, "--tsize", 160, *renamed)
     assert (figures["size"], figures["tile_size"]) == ([160, 160], [64, 96])
 
