@@ -32,7 +32,7 @@ from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.inference.sources import Source
 from yolox_distill.precision import Precision
 
-RATE, SIDE = 15, 64
+RATE, SIDE = 10, 64
 FRAMES_IN_CONNECTION = 5 * 60 * RATE
 READINGS = 6
 BOXES = torch.tensor([[4, 16, 30, 40, 0.9, 0], [34, 30, 60, 60, 0.8, 1], [8, 48, 16, 56, 0.7, 0]])

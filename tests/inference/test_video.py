@@ -115,7 +115,7 @@ def test_a_stream_survives_its_server_s_restart(detector, path, logged):
                 stack.enter_context(Camera(level=200, port=camera.port))
             if sum(one.image.mean() > 190 for one in frames) == 3:
                 break
-    assert frames[0].image.mean() < 70
+    assert frames[0].image.mean() < 70 and frames[0].seconds == 0
     assert all(earlier.seconds < later.seconds for earlier, later in pairwise(frames))
     assert "Trying to reconnect" in logged[0] and f"127.0.0.1:{camera.port}" in logged[1]
     assert "s3cr" not in "".join(logged)

@@ -108,7 +108,7 @@ class LiveStream(Frames):
         self._thread.start()
 
     def __iter__(self) -> Iterator[Frame]:
-        index = 0
+        index, origin = 0, 0.0
         while not self._stopped():
             with self._arrived:
                 self._arrived.wait_for(lambda: self._newest or self._failure, _POLL_SECONDS)
@@ -116,7 +116,8 @@ class LiveStream(Frames):
                 if not newest and self._failure:
                     raise self._failure
             if newest:
-                yield Frame(newest[0], index, newest[1])
+                origin = origin if index else newest[1]  # The very first frames may have been late too.
+                yield Frame(newest[0], index, newest[1] - origin)
                 index += 1
 
     def close(self) -> None:
