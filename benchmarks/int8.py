@@ -1,4 +1,4 @@
-"""Scores a checkpoint in int8 after each way of preparing it, for the table in docs/int8.md.
+"""Scores a checkpoint in int8 after each way of preparing it.
 
 The rounding is simulated in PyTorch. A nano at 256 px takes about two minutes on one core.
 """

@@ -14,7 +14,7 @@ import yolox_distill as yd
 from tests.inference import small, toy
 from tests.support.commands import command, scored
 from tests.support.runs import watched_scoring
-from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
+from yolox_distill.checkpoint.contents import ModelInfo, load_checkpoint, save_checkpoint
 from yolox_distill.data.loading import source
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
@@ -199,14 +199,24 @@ def test_the_limit_is_a_share_of_the_ap_and_more_than_a_point(
         assert (result.float_ap, result.int8_ap) == (before, after)
 
 
-def test_without_a_train_split_no_image_both_calibrates_and_scores(toy_file, tiny_data, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_without_a_train_split_no_image_both_calibrates_and_scores(
+    is_trained, toy_file, pixels, tiny_data, tmp_path, monkeypatch, logged
+):
+    options = QUICK
+    if is_trained:  # A converter calibrates it all the same, and the log says so.
+        record = {"int8_scheme": calibrate(toy.toy_network(), pixels).as_record()}
+        info, toy_file = load_checkpoint(toy_file).info, tmp_path / "trained.pth"
+        save_checkpoint(toy_file, toy.toy_network(), info, run=record)
+        options = {"exp": toy.Exp, "target": "hailo"}
     data = shutil.copytree(tiny_data, tmp_path / "data", ignore=shutil.ignore_patterns("*train2017*"))
     calibrating, read = set(), source.read_image
     monkeypatch.setattr(source, "read_image", lambda path, *a, **k: calibrating.add(path) or read(path, *a, **k))
     with watched_scoring() as passes:
-        yd.export(toy_file, tmp_path / "a.onnx", **QUICK, data=data, int8_max_loss=1)
+        yd.export(toy_file, tmp_path / "a.onnx", **options, data=data, int8_max_loss=1)
     paths = set(passes[-1].truth.paths)
     assert (len(calibrating), len(paths), len(paths | calibrating)) == (3, 2, 5)
+    assert is_trained == any("learnt in train --int8 are not used" in line for line in logged)
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,10 @@ import yolox_distill as yd
 from tests.inference import small, toy
 from tests.support.commands import command
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
+from yolox_distill.commands.export import delivered_evaluation
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
+from yolox_distill.exp.run_config import Layer, RunConfig
 from yolox_distill.inference.detector import Detector
 from yolox_distill.models.blocks import BaseConv
 from yolox_distill.structures import network_input
@@ -64,9 +66,14 @@ def checkpoint(network, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def rknn_file(checkpoint, tiny_data, tmp_path_factory):
+def for_rknn(checkpoint, tiny_data, tmp_path_factory):
     file = tmp_path_factory.mktemp("for rknn") / "it's small.onnx"
-    return yd.export(checkpoint, file, exp=ReluExp, target="rknn", data=tiny_data).path
+    return yd.export(checkpoint, file, exp=ReluExp, target="rknn", data=tiny_data)
+
+
+@pytest.fixture(scope="module")
+def rknn_file(for_rknn):
+    return for_rknn.path
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +136,16 @@ def test_commands_open_it_as_they_do_its_checkpoint(rknn_file, checkpoint, pixel
 
 
 @pytest.mark.slow
+def test_a_delivery_to_a_toolchain_is_scored_by_its_simulation_on_any_split(for_rknn, network, pixels, tiny_data):
+    config = RunConfig.of(yd.Exp()).with_values(Layer.OVERRIDE, data_dir=tiny_data)
+    assert delivered_evaluation(for_rknn, config).scores().ap == for_rknn.int8_ap
+    on_train = delivered_evaluation(for_rknn, config, "train")
+    assert len(on_train.evaluator.annotations) == 12
+    rounded = level_of(on_train.network, pixels)
+    assert error_of(rounded, network, pixels) < 0.3 and len(np.unique(rounded[:, :4])) <= 256
+
+
+@pytest.mark.slow
 def test_a_custom_head_is_cut_into_branches_for_hailo(toy_file, pixels, tiny_data, tmp_path):
     file = yd.export(toy_file, tmp_path / "m.onnx", exp=toy.Exp, target="hailo", data=tiny_data).path
     images = {"images": pixels[:1].transpose(0, 3, 1, 2).astype(np.float32)}
@@ -186,14 +203,15 @@ def test_what_contradicts_the_target_is_refused(words, message, toy_file, tmp_pa
 def test_a_collapse_in_the_simulation_is_refused_with_the_training_command(
     pixels, tiny_data, tmp_path, monkeypatch, logged
 ):
+    photos = tiny_data / "val2017"  # which train takes only as unlabelled images
     weights = small.small_checkpoint(
         tmp_path / "silu.pth", small.small_network(network_input(torch.from_numpy(pixels)))
     )
     aps = iter([0.3, 0.1])
-    monkeypatch.setattr(Evaluator, "evaluate", lambda *_: type("Scores", (), {"figures": {"AP": next(aps)}}))
+    monkeypatch.setattr(Evaluator, "evaluate", lambda *_: type("Scores", (), {"figures": {"AP50": next(aps)}}))
     with pytest.raises(UserError, match=r"falls from 30\.0 to 10\.0") as error:
-        yd.export(weights, tmp_path / "m.onnx", exp=small.Exp, target="rknn", data=tiny_data)
-    remedy = f"yolox-distill train -f EXP --teacher {weights} --data {tiny_data} --target rknn"
+        yd.export(weights, tmp_path / "m.onnx", exp=small.Exp, target="rknn", data=photos)
+    remedy = f"yolox-distill train -f EXP --teacher {weights} --unlabeled {photos} --target rknn"
     assert remedy in str(error.value) and any(line.startswith("WARNING") and remedy in line for line in logged)
     assert list(tmp_path.iterdir()) == [weights]
 

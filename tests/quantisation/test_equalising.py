@@ -8,10 +8,12 @@ from torch.nn import functional as F
 from tests.inference import small
 from yolox_distill.exporting.verifying import drawn_images
 from yolox_distill.quantisation.calibration import min_max_scheme
+from yolox_distill.quantisation.dataflow import Site
 from yolox_distill.quantisation.equalising import equalised
 from yolox_distill.quantisation.preparing import prepared
+from yolox_distill.quantisation.rounding import round_weights
 from yolox_distill.quantisation.simulation import simulated
-from yolox_distill.structures import Predictions
+from yolox_distill.structures import Predictions, network_input
 
 IMAGES = drawn_images(small.SIZE)
 PIXELS = IMAGES.permute(0, 2, 3, 1).byte()
@@ -97,6 +99,16 @@ def test_a_prepared_network_has_weights_that_a_converter_rounds_no_further(symme
         assert (steps - steps.round()).abs().max() < 1e-3
     assert isinstance(copy.backbone[1].dconv.act, nn.ReLU6)
     assert int8_error(copy, network) < int8_error(network, network) / 4
+
+
+@pytest.mark.parametrize("shape", [{"stride": (2, 1), "padding": (0, 1)}, {"dilation": 2, "padding": "same"}])
+def test_rounded_weights_keep_the_mean_of_each_output(shape):
+    torch.manual_seed(0)
+    network, pixels = nn.Sequential(nn.Conv2d(3, 6, (3, 5), groups=3, **shape)), PIXELS[:, :20, :24]
+    exact = network(network_input(pixels))
+    round_weights(network, [Site("0", "input")], pixels, symmetric=True)
+    errors = network(network_input(pixels)) - exact
+    assert errors.mean((0, 2, 3)).abs().max() < 1e-4 < errors.abs().mean() / 10
 
 
 def test_an_uneven_silu_block_is_equalised_for_a_converter():

@@ -18,12 +18,12 @@ from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.exporting import NEWEST_OPSET, rknn
 from yolox_distill.exporting.formats import Format, output_format
 from yolox_distill.exporting.graph import Deployable, Source
-from yolox_distill.exporting.targets import TARGETS, Target
+from yolox_distill.exporting.targets import TARGETS
 from yolox_distill.exporting.verifying import BATCH_SIZES, TOLERANCES, check_nms, check_outputs, drawn_images
 from yolox_distill.inference import CONFIDENCE, NMS_IOU
 from yolox_distill.inference.layouts import ExportInfo, Layout, Suppression, read_output
 from yolox_distill.inference.opening import Model
-from yolox_distill.inputs.calibration import refuse_int8_settings, trained_scheme
+from yolox_distill.inputs.calibration import refuse_int8_settings
 from yolox_distill.inputs.datasets import DATA_SETTINGS
 from yolox_distill.inputs.evaluation import Evaluation, prepare_evaluation, sample_of_data
 from yolox_distill.inputs.lineage import held_out_of
@@ -56,7 +56,7 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
     chosen = output_format(output, decode=options.decode, with_nms=options.with_nms, onnx_flags=options.onnx_flags)
     model = configured_model(path, config, legacy=options.legacy)
     _refuse_mistakes(model, output, config, options, chosen)
-    size, data = model.size, _int8_data(model, config, target) if options.runs_in_int8 else None
+    size, data = model.size, int8_export.open_export_data(model, config, target) if options.runs_in_int8 else None
     evaluator = int8_export.int8_evaluator(path, model, config, data, legacy=options.legacy) if data else None
     source = _source(model, config, options, chosen, data)
     info = _with_nms(source.info, options) if options.with_nms else source.info
@@ -107,26 +107,10 @@ def _refuse_mistakes(model: Model, output: Path, config: RunConfig, options: Exp
         rknn.check_build_folder(output, options.overwrite)
 
 
-def _int8_data(model: Model, config: RunConfig, target: Target) -> int8_export.ExportData | None:
-    """Returns the data of a file that will run in int8, after saying so if the network suits the target badly."""
-    if target.activation and any(isinstance(layer, nn.SiLU) for layer in model.network.modules()):
-        logger.warning(
-            f"{model.path} uses SiLU, which suits {target.name} badly: in int8 it is slower than ReLU, and can lose "
-            f"more of its AP. Distil it into a ReLU network: {target.training_command(model.path, config.data_dir)}"
-        )
-    data = int8_export.open_export_data(model, config)
-    if target.quantises_by_converter and data is None:
-        raise UserError(
-            f"For int8 on {target.name}, the network is calibrated on images. Pass --data PATH: the training data, or "
-            "a folder of such images."
-        )
-    return data
-
-
 def _source(
     model: Model, config: RunConfig, options: ExportOptions, chosen: Format, data: int8_export.ExportData | None
 ) -> Source:
-    """The network before any NMS. Data, where it was given, names nameless classes and supplies the images."""
+    """Returns what to write before any NMS. Data, where given, names nameless classes and supplies the images."""
     size, count, classes = model.size, max(BATCH_SIZES), None
     if data:
         images = network_input(data.images[torch.arange(count) % len(data.images)]).contiguous()
@@ -146,21 +130,7 @@ def _source(
     description = ModelInfo(architecture, classes, model.recorded.input_size or size, size, held_out)
     opset = options.opset or NEWEST_OPSET
     source = Source(model.network, info, images, description, opset, options.batch_size, target=target)
-    return _for_int8(source, model, data) if options.runs_in_int8 else source
-
-
-def _for_int8(source: Source, model: Model, data: int8_export.ExportData | None) -> Source:
-    """Returns the source with its int8 scheme, or with the network that is prepared for the target's converter."""
-    target, info = source.target, source.info
-    if not (data and target.quantises_by_converter):
-        scheme = int8_export.scheme_for_export(model, target, data)
-        summary = scheme.summary() | {"trained": bool(trained_scheme(model.checkpoint))}
-        return replace(source, scheme=scheme, info=replace(info, precision="int8", int8=summary))
-    source = replace(source, network=int8_export.network_for_converter(model, target, data.images))
-    if target.int8 == "toolchain":
-        return source
-    info = replace(info, precision="int8", int8={"calibration_images": len(data.images)})
-    return replace(source, info=info, calibration=data.images)
+    return int8_export.int8_source(source, model, data) if options.runs_in_int8 else source
 
 
 def _is_news(model: Model, config: RunConfig, key: str) -> bool:

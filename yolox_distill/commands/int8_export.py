@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from yolox_distill.data.table import Annotations
 from yolox_distill.data.unlabeled import read_unlabeled
-from yolox_distill.errors import UserError
-from yolox_distill.evaluators.evaluator import REFERENCE_SCORE, Evaluator
+from yolox_distill.errors import NoAnnotations, UserError
+from yolox_distill.evaluators.evaluator import Evaluator, against_teacher
 from yolox_distill.exp.run_config import Layer, RunConfig
 from yolox_distill.exporting.costs import int8_latencies
 from yolox_distill.exporting.graph import Source
-from yolox_distill.exporting.targets import Target
+from yolox_distill.exporting.targets import TARGETS, Target
 from yolox_distill.inference.layouts import ExportInfo
 from yolox_distill.inference.opening import Model, open_exported
 from yolox_distill.inputs.calibration import calibrated, calibration_images, check_target, trained_scheme
@@ -24,7 +24,6 @@ from yolox_distill.inputs.networks import CPU
 from yolox_distill.quantisation.calibration import CALIBRATION_IMAGES, min_max_scheme
 from yolox_distill.quantisation.equalising import equalised
 from yolox_distill.quantisation.preparing import prepared
-from yolox_distill.quantisation.scheme import Scheme
 from yolox_distill.quantisation.simulation import simulated
 
 _NOISE = 0.01  # of AP, which is never refused
@@ -41,14 +40,39 @@ class ExportData:
     unscored: frozenset[str] = frozenset()  # the paths that calibration takes from the scored split
 
 
-def open_export_data(model: Model, config: RunConfig) -> ExportData | None:
-    """Returns the data of an int8 export: a dataset, or a folder of images. None if the Exp names neither."""
+def open_export_data(model: Model, config: RunConfig, target: Target = TARGETS["cpu"]) -> ExportData | None:
+    """Returns the data of an int8 export, after saying so if the checkpoint suits the target badly.
+
+    That is a dataset or a folder of images. It is None if the Exp names neither, and the checkpoint has its ranges.
+    """
+    is_trained = trained_scheme(model.checkpoint) is not None
+    calibrates = target.quantises_by_converter or not is_trained
+    data = _named_data(model, config, calibrates)
+    if data is None and calibrates:
+        raise UserError(
+            f"For int8 on {target.name}, the network is calibrated on images. Pass --data PATH: the training data, or "
+            "a folder of such images."
+        )
+    if is_trained and calibrates:
+        logger.warning(
+            f"The converter of {target.name} chooses its own ranges, so those that {model.path} learnt in "
+            "train --int8 are not used. Its weights are calibrated anew, as those of a float checkpoint would be."
+        )
+    if target.activation and _has_silu(model):
+        logger.warning(
+            f"{model.path} uses SiLU, which suits {target.name} badly: in int8 it is slower than ReLU, and can lose "
+            f"more of its AP. {_relu_remedy(model, target, _data_words(config, data))}"
+        )
+    return data
+
+
+def _named_data(model: Model, config: RunConfig, calibrates: bool) -> ExportData | None:
     if not (names_data(config) or any(map(config.is_overridden, DATA_SETTINGS))):
         return None
     try:
         dataset, _ = open_data(config, training=True)
-    except UserError as error:
-        if not (config.data_dir and str(error).startswith("Found no annotations")):
+    except NoAnnotations:
+        if not config.data_dir:
             raise
         table = read_unlabeled(Path(config.data_dir), ())
         return ExportData(calibration_images(config, table, None, model.size), table)
@@ -57,25 +81,34 @@ def open_export_data(model: Model, config: RunConfig) -> ExportData | None:
         table = dataset.split("train") if "val" in dataset.split_names else dataset.for_training()[0]
         return ExportData(calibration_images(config, table, dataset, model.size))
     scored = dataset.for_evaluation()
-    if trained_scheme(model.checkpoint) or len(scored) < 2:
+    if not calibrates or len(scored) < 2:
         return ExportData(calibration_images(config, scored, dataset, model.size))
     table = scored.select(range(0, len(scored), 2)).spread(CALIBRATION_IMAGES)
     logger.info(f"{dataset.root} has no train split, so {len(table)} images calibrate the file and the others score it")
     return ExportData(calibration_images(config, table, dataset, model.size), unscored=frozenset(table.paths))
 
 
-def scheme_for_export(model: Model, target: Target, data: ExportData | None) -> Scheme:
-    """Returns the scheme that the checkpoint was trained with, or else calibrates one."""
-    if scheme := trained_scheme(model.checkpoint):
-        check_target(scheme, model.path, target)
-        logger.info(f"Using the ranges that {model.path} was trained with. {scheme}")
-        return scheme
-    if data is None:
-        raise UserError("--int8 calibrates on images. Pass --data PATH: the training data, or a folder of such images.")
-    return calibrated(model.network, data.images, target)
+def int8_source(source: Source, model: Model, data: ExportData | None) -> Source:
+    """Returns the source with its int8 scheme, or with the network that is prepared for the target's converter."""
+    target, info = source.target, source.info
+    if data and target.quantises_by_converter:
+        source = replace(source, network=_network_for_converter(model, target, data.images))
+        if target.int8 == "toolchain":
+            return source
+        info = replace(info, precision="int8", int8={"calibration_images": len(data.images)})
+        return replace(source, info=info, calibration=data.images)
+    if trained := trained_scheme(model.checkpoint):
+        check_target(trained, model.path, target)
+        logger.info(f"Using the ranges that {model.path} was trained with. {trained}")
+        scheme = trained
+    else:
+        assert data
+        scheme = calibrated(model.network, data.images, target)
+    summary = scheme.summary() | {"trained": bool(trained)}
+    return replace(source, scheme=scheme, info=replace(info, precision="int8", int8=summary))
 
 
-def network_for_converter(model: Model, target: Target, images: Tensor) -> nn.Module:
+def _network_for_converter(model: Model, target: Target, images: Tensor) -> nn.Module:
     """Returns the float network to write for a target whose own converter quantises it. It may be inexact."""
     logger.info(f"Equalising on {len(images)} images")
     if target.weight_rounding is None:
@@ -98,10 +131,8 @@ def int8_evaluator(path: Path, model: Model, config: RunConfig, data: ExportData
         scored = [row for row, file in enumerate(evaluator.annotations.paths) if file not in data.unscored]
         return replace(evaluator, annotations=evaluator.annotations.select(scored))
     images = replace(data.unlabeled.spread(_UNLABELED_IMAGES), classes=tuple(map(str, range(model.class_count))))
-    evaluator = evaluator_for(config, images, None)
-    found = replace(evaluator, confidence=REFERENCE_SCORE).detect(model.network, CPU)
-    truth = images.with_boxes(found.images, found.boxes, found.labels)
-    return replace(evaluator, annotations=truth) if len(found) else None
+    evaluator = against_teacher(evaluator_for(config, images, None), model.network, CPU)
+    return evaluator if len(evaluator.annotations.labels) else None
 
 
 def score_int8(
@@ -114,7 +145,7 @@ def score_int8(
 ) -> tuple[float, float] | tuple[None, None]:
     """Returns the AP of the float network and of its int8 file, or stops if that has lost too much of it.
 
-    A float file that its toolchain will quantise is scored by a simulation of that.
+    `rounded` is that file, or the simulation of one that a toolchain will quantise.
 
     Without labels there is no AP. The limit then holds for AP50 against the float network's detections, since at
     stricter overlaps that figure falls far more than accuracy does.
@@ -133,7 +164,7 @@ def score_int8(
     before, after = (evaluator.evaluate(network, CPU).figures[key] or 0.0 for network in (model.network, rounded))
     images = len(evaluator.annotations)
     logger.info(f"On {images} images, {name} is {100 * before:.2f} in float and {100 * after:.2f} in {form}")
-    loss, remedy = before - after, _remedy(model, target, config.data_dir)
+    loss, remedy = before - after, _remedy(model, target, _data_words(config, data))
     if loss > max(_NOISE, max_loss * before):
         raise UserError(
             f"In {form}, {name} falls from {100 * before:.1f} to {100 * after:.1f}, so nothing was written. {remedy}\n"
@@ -144,16 +175,30 @@ def score_int8(
     return (before, after) if has_labels else (None, None)
 
 
-def _remedy(model: Model, target: Target, data: str | None) -> str:
+def _has_silu(model: Model) -> bool:
+    return any(isinstance(layer, nn.SiLU) for layer in model.network.modules())
+
+
+def _data_words(config: RunConfig, data: ExportData | None) -> list[str]:
+    """Returns the flag and the path that give `train` the export's data."""
+    return ["--unlabeled" if data and data.unlabeled else "--data", str(config.data_dir or "PATH")]
+
+
+def _relu_remedy(model: Model, target: Target, data_words: list[str]) -> str:
+    words = ["-f", "EXP", "--teacher", str(model.path), *data_words, "--target", target.name]
+    words += [] if target.activation else ["act", "relu"]
+    return f"Distil it into a ReLU network: yolox-distill train {shlex.join(words)}"
+
+
+def _remedy(model: Model, target: Target, data_words: list[str]) -> str:
     """Returns how to get a network that loses less on this target."""
-    if any(isinstance(layer, nn.SiLU) for layer in model.network.modules()):
-        command = target.training_command(model.path, data) + " act relu" * (not target.activation)
-        return f"Its SiLU cannot be equalised exactly. Distil it into a ReLU network: {command}"
-    if target.layout:
-        return "Calibrate on images like those that are scored, and keep custom layers to those of docs/int8.md."
+    if _has_silu(model):
+        return f"Its SiLU cannot be equalised exactly. {_relu_remedy(model, target, data_words)}"
+    if target.quantises_by_converter:
+        return "Calibrate on images like those that are scored, and use only ReLU between custom layers."
     if trained_scheme(model.checkpoint):
         return "Train with --int8 for longer, by max_epoch."
-    words = ["--int8", "-c", str(model.path), "--data", data or "PATH", "--target", target.name]
+    words = ["--int8", "-c", str(model.path), *data_words, "--target", target.name]
     return f"Win it back by training: yolox-distill train {shlex.join(words)}"
 
 

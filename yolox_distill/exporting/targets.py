@@ -1,8 +1,6 @@
 """The table of targets: what each runtime or NPU wants of a file. It imports no torch, since flags are made of it."""
 
-import shlex
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 TargetName = Literal["cpu", "openvino", "tensorrt", "rknn", "hailo", "tflite", "ethos-u"]
@@ -37,11 +35,6 @@ class Target:
     def quantises_by_converter(self) -> bool:
         """Whether int8 comes from the converter of the target's maker, which is given a float network."""
         return self.int8 == "toolchain" or self.suffix == ".tflite"
-
-    def training_command(self, teacher: Path, data: str | None) -> str:
-        """Returns the command that distils a network into one that suits this target."""
-        words = ["-f", "EXP", "--teacher", str(teacher), "--data", data or "PATH", "--target", self.name]
-        return f"yolox-distill train {shlex.join(words)}"
 
 
 _TFLITE = Target("tflite", ".tflite", "branches", batch_size=1, weight_rounding="symmetric", activation="relu")

@@ -64,7 +64,7 @@ def settle(config: RunConfig, options: TrainOptions) -> RunConfig:
         return config
     if config.is_overridden("int8_max_loss"):
         raise UserError("int8_max_loss limits what export --int8 accepts. Give it there.")
-    if options.target and TARGETS[options.target].layout:
+    if options.target and TARGETS[options.target].quantises_by_converter:
         raise UserError(
             f"--int8 adapts a network to the ranges of an ONNX file, and the converter of {options.target} chooses its "
             "own. Leave --int8 off: export prepares a float checkpoint for that converter."
