@@ -1,8 +1,9 @@
-"""The commands that train or prepare for it: train, doctor, compare, new and check-data."""
+"""The commands that train or prepare for it: auto, train, doctor, compare, new and check-data."""
 
 import argparse
 import json
 import os
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,16 +13,39 @@ from loguru import logger
 
 from yolox_distill.cli import arguments, launcher
 from yolox_distill.cli.arguments import config_from, existing_path, output_file, positive_int
-from yolox_distill.cli.reporting import explain
+from yolox_distill.cli.reporting import explain, suggest
 from yolox_distill.commands.new import write_starter
-from yolox_distill.config.options import CompareOptions, OutputOptions, TimingOptions, TrainOptions
+from yolox_distill.config.options import AutoOptions, CompareOptions, OutputOptions, TimingOptions, TrainOptions
 from yolox_distill.errors import UserError
+from yolox_distill.exporting.targets import TARGETS
 from yolox_distill.text import printable
 
 if TYPE_CHECKING:
     from yolox_distill.distributed import World
+    from yolox_distill.exp.run_config import RunConfig
 
 Options = TypeVar("Options", bound=TrainOptions)
+
+
+def auto_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", type=existing_path, metavar="DATA", help="a COCO, Pascal VOC or YOLO dataset: its folder, zip or file")
+    add("overrides", nargs="*", metavar="KEY VALUE", help="Exp settings to change, as in: seed 1")
+    arguments.add_options(parser, AutoOptions)
+    arguments.add_json(parser)
+    arguments.add_options(parser, OutputOptions)
+
+
+def auto(args: argparse.Namespace) -> None:
+    began, options = time.monotonic(), arguments.options_from(args, AutoOptions)
+    arguments.check_json_output(args)
+    from yolox_distill.commands.auto import auto
+    from yolox_distill.trials.exp_file import starter_exp
+
+    exp = starter_exp()
+    exp.merge(args.overrides)
+    delivery = auto(args.data, exp, options, began)
+    arguments.print_report(args, f"\n{delivery.report()}", delivery.as_json())
 
 
 def train_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,9 +56,22 @@ def train(args: argparse.Namespace) -> None:
     def job(options: TrainOptions, world: "World") -> None:
         from yolox_distill.commands.train import train
 
-        train(config_from(args, needs_exp=not options.int8), options, world)
+        config = config_from(args, needs_exp=not options.int8)
+        result = train(config, options, world, with_report=True)
+        suggest("export", "-c", result.best_checkpoint, *_export_flags(args, config, options))
 
     _on_every_rank(args, TrainOptions, job)
+
+
+def _export_flags(args: argparse.Namespace, config: "RunConfig", options: TrainOptions) -> list[object]:
+    """Returns what `export` needs beside the checkpoint, to write the file that this run was trained for."""
+    target = TARGETS[options.target or "cpu"]
+    flags: list[object] = ["--target", target.name] if options.target else []
+    flags += ["--int8"] if options.int8 and target.int8 == "optional" else []
+    needs_data = options.int8 or target.int8 != "optional"
+    if args.exp_file and (config.has_own("get_model") or (needs_data and not config.data_dir)):
+        flags += ["-f", args.exp_file]
+    return flags + (["--data", config.data_dir] if needs_data and config.data_dir else [])
 
 
 def doctor(args: argparse.Namespace) -> None:
@@ -43,6 +80,7 @@ def doctor(args: argparse.Namespace) -> None:
 
         doctor(config_from(args, needs_exp=not options.int8), options, world)
         logger.success("Ready to train. Nothing was changed.")
+        suggest("train", *args.argv)
 
     _on_every_rank(args, TrainOptions, job)
 
@@ -99,7 +137,7 @@ def new_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=output_file, metavar="FILE", help="the Exp file to write, such as my_exp.py")
     add("--teacher", action="store_true", help="a YOLOX-s teacher (default: a YOLOX-Nano student)")
-    add("--data", type=existing_path, metavar="PATH", help="the dataset to name in it")
+    add("--data", type=existing_path, metavar="PATH", help="the dataset, which also decides the input size")
     arguments.add_options(parser, OutputOptions)
 
 
@@ -110,9 +148,9 @@ def new(args: argparse.Namespace) -> None:
 def check_data_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data_dir", nargs="?", type=existing_path, metavar="PATH", help="a dataset's folder, zip or file")
-    arguments.add_exp_file(parser, "an Exp, for its data and augmentation")
+    arguments.add_exp_file(parser, "an Exp, for its data, size and augmentation (default: the starter student)")
     add("--json", type=output_file, metavar="FILE", help="write the findings here")
-    help = "for the two sheets (default: YOLOX_outputs/check_data, numbered if that exists)"
+    help = "for the sheets (default: YOLOX_outputs/check_data, numbered if that exists)"
     add("--output", type=arguments.output_folder, metavar="FOLDER", help=help)
     arguments.add_options(parser, OutputOptions)
     parser.set_defaults(name=None, overrides=[])
@@ -124,8 +162,10 @@ def check_data(args: argparse.Namespace) -> None:
     arguments.check_json_output(args)
     from yolox_distill.commands.check_data import check_data
 
-    config = config_from(args).with_overrides({"data_dir": args.data_dir} if args.data_dir else {})
-    report, sheets = check_data(config, args.output, overwrite=args.overwrite)
+    source = args.data_dir
+    if args.exp_file:
+        source = config_from(args).with_overrides({"data_dir": args.data_dir} if args.data_dir else {})
+    report, sheets = check_data(source, args.output, overwrite=args.overwrite)
     arguments.print_report(args, "\n".join([report.text(), *(f"Wrote {sheet}" for sheet in sheets)]), report.to_json())
 
 

@@ -131,7 +131,7 @@ def int8_evaluator(path: Path, model: Model, config: RunConfig, data: ExportData
         scored = [row for row, file in enumerate(evaluator.annotations.paths) if file not in data.unscored]
         return replace(evaluator, annotations=evaluator.annotations.select(scored))
     images = replace(data.unlabeled.spread(_UNLABELED_IMAGES), classes=tuple(map(str, range(model.class_count))))
-    evaluator = against_teacher(evaluator_for(config, images, None), model.network, CPU)
+    evaluator = against_teacher(replace(evaluator_for(config, images, None), tile=model.tile), model.network, CPU)
     return evaluator if len(evaluator.annotations.labels) else None
 
 
@@ -195,7 +195,7 @@ def _remedy(model: Model, target: Target, data_words: list[str]) -> str:
     if _has_silu(model):
         return f"Its SiLU cannot be equalised exactly. {_relu_remedy(model, target, data_words)}"
     if target.quantises_by_converter:
-        return "Calibrate on images like those that are scored, and use only ReLU between custom layers."
+        return "Calibrate on images like those that are scored, and keep custom layers to those in docs/deploy.md."
     if trained_scheme(model.checkpoint):
         return "Train with --int8 for longer, by max_epoch."
     words = ["--int8", "-c", str(model.path), *data_words, "--target", target.name]

@@ -20,11 +20,12 @@ from yolox_distill.inputs.class_order import ClassProbe
 from yolox_distill.inputs.teachers import TeacherSource, in_orders
 from yolox_distill.precision import Precision
 from yolox_distill.precision.islands import random_state_kept
+from yolox_distill.progress import briefly
 from yolox_distill.text import listed
 
 _FINDS_NOTHING = (
-    "Check that it was trained on such images, near this input size, and with SiLU (else pass --teacher-exp). "
-    "Weights from before August 2021 need --legacy, and later ones must not have it."
+    "Check that it was trained on such images, near this input size (else set teacher_size), and with SiLU (else "
+    "pass --teacher-exp). Weights from before August 2021 need --legacy, and later ones must not have it."
 )
 
 
@@ -152,7 +153,8 @@ def _score(member: Teacher, title: str, evaluator: Evaluator, precision: Precisi
         labels = np.array(member.labels)[found.labels]
         detections = replace(found, labels=labels)[labels >= 0]
     scores = evaluator.score(detections)
-    logger.info(f"{title} on {len(truth)} validation images: {scores.headline}\n{scores.class_table()}")
+    headline = f"{title} on {len(truth)} validation images: {scores.headline}"
+    briefly(headline).info(f"{headline}\n{scores.class_table()}")
 
     # At IoU 0.5, since a useful teacher of tiny objects can have a very low AP.
     of_known = (scores.per_class[name]["AP50"] for name in compress(truth.classes, member.known_classes))

@@ -92,7 +92,7 @@ def observed_ranges(network: nn.Module, sites: Iterable[Site], images: Tensor) -
         seen[site].append(torch.stack([rows.amin(0).amin(0), rows.flatten(0, 1).mean(0), rows.amax(0).amax(0)]))
 
     with observing(network, sites, visit):
-        for image in track(images.split(1), "Measuring ranges"):
+        for image in track(images.split(1), "Calibrating: the layers' ranges"):
             network(network_input(image))
 
     def summed_up(rows: list[Tensor]) -> ChannelRanges:
@@ -107,7 +107,7 @@ def observed_ranges(network: nn.Module, sites: Iterable[Site], images: Tensor) -
 def backward_passes(network: nn.Module, sites: Iterable[Site], images: Tensor) -> Iterator[tuple[list[Sample], Tensor]]:
     """Yields for each image the samples of the sites, in the order in which they ran, and the anchors' scores."""
     random, seen = torch.Generator().manual_seed(0), list[tuple[Site, Tensor]]()
-    for image in track(images.split(1), "Measuring the harm of rounding"):
+    for image in track(images.split(1), "Calibrating: the layers' sensitivity"):
         seen.clear()
         with torch.enable_grad(), observing(network, sites, lambda site, tensor: seen.append((site, tensor))):
             values, scores = _detections(network(network_input(image).requires_grad_()))

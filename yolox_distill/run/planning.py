@@ -11,6 +11,7 @@ from torch import nn
 
 from yolox_distill.checkpoint.contents import Checkpoint, ModelInfo
 from yolox_distill.config.options import TrainOptions
+from yolox_distill.data.box_sizes import too_small_warning
 from yolox_distill.data.loading.source import Size, fingerprint
 from yolox_distill.distill.base import DistillLoss
 from yolox_distill.distill.teachers.frozen import BaseTeacher
@@ -35,6 +36,7 @@ from yolox_distill.inputs.teachers import (
 )
 from yolox_distill.models.network import describe
 from yolox_distill.precision import Precision
+from yolox_distill.progress import details
 from yolox_distill.run import int8, methods, resume, sizes
 from yolox_distill.run.data import RunData, open_run_data
 from yolox_distill.run.plan import Methods, Plan, Start
@@ -75,7 +77,7 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
     config = with_activation(_with_seed_and_kept_settings(config, saved, world), options)
     precision.activate()
     ranks = f", on {world.size} ranks" * (world.size > 1)
-    logger.info(f"Training in {precision}, with seed {config.seed}{ranks}")
+    details.info(f"Training in {precision}, with seed {config.seed}{ranks}")
 
     # The teachers and the data
     torch.manual_seed(config.seed)  # Whatever a teacher leaves to chance is then the same on every rank and restart.
@@ -98,10 +100,11 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
     student, spec, config = _build_student(config, sources, precision.device)
     info = ModelInfo(standard_architecture(config, student), data.classes, config.input_size, config.eval_size)
     teacher = build_teacher(sources, config, data.classes, precision.device, spec.strides, needed) if sources else None
-    is_default = methods.uses_default_recipe(config)
-    config = sizes.with_teacher_size(config, sources, teacher, saved, may_choose=is_default and not data.has_own_loader)
+    config = sizes.with_teacher_size(config, saved)
     images_at_once = config.batch_size // (world.size * options.accumulate)
-    sizes.refuse_large_crops(config)
+    sizes.check_crops_and_tiles(config)
+    if data.labelled and not data.has_own_loader and (small := too_small_warning(data.tables[0], config.eval_size)):
+        logger.warning(small)
     sizes.refuse_single_pixel_maps(config, images_at_once)
     evaluator = evaluator_for(config, data.val, data.dataset, images_at_once)
     probe = ClassProbe(data.dataset, evaluator, Precision(precision.device), needed) if data.dataset else None
@@ -128,7 +131,7 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
 
     can_be_overtaken = bool(data.labelled and teacher and teacher.knows_every_class and teachers.ap is not None)
     # A student with another activation starts close to its teacher, and needs it to the end to get there.
-    may_stop = is_default and can_be_overtaken and not start.activation_change
+    may_stop = methods.uses_default_recipe(config) and can_be_overtaken and not start.activation_change
     started_from = str(options.checkpoint.resolve()) if options.checkpoint else None
     plan = Plan(
         settings=config.values,
@@ -216,7 +219,7 @@ def _build_student(
     if not student.training:
         student.train()
     role = "Student" if sources else "Network"
-    logger.info(f"{role}: {parameter_count(student) / 1e6:.2f} M parameters, {classes} classes")
+    details.info(f"{role}: {parameter_count(student) / 1e6:.2f} M parameters, {classes} classes")
     spec = describe(student.to(device), config.input_size)
     if spec.num_classes != classes:
         raise UserError(
