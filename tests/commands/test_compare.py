@@ -124,10 +124,8 @@ def test_the_teachers_weights_are_tried_and_the_file_is_timed(light_exp, light_t
     light_exp.pretrained = str(yd.train(light_exp, max_epoch=1).best_checkpoint)
     comparison = yd.compare(light_exp, **light_teacher, seeds=1, max_epoch=1)
     figures = comparison.as_json()
-    assert (
-        figures["start"]["from_teacher"] == f"from {light_teacher['teacher']}"
+    assert figures["start"]["from_teacher"] == f"from {light_teacher['teacher']}"
     assert len(figures["from_teacher_ap"]) == 1
-    )
     assert "the exported file's" in figures["timing"] and "onnxruntime" in comparison.page.read_text()
 
 
