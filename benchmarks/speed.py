@@ -21,7 +21,7 @@ from yolox_distill.data.loading.augment import Augmentation
 from yolox_distill.data.synthetic import write_sample
 from yolox_distill.text import table
 
-# What docs/train.md advises, for both sides. glibc reads them when a process starts.
+# What our command line sets, here for both sides. glibc reads them when a process starts.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 _STAGES = {
     "augment_cached": partial(speed_data.augment, cached=True),
@@ -46,11 +46,12 @@ def _measure(stage: Callable[[Inputs], speed_data.Figures], inputs: Inputs) -> s
 
 
 def _rows(stage: str, times: dict[str, float]) -> Iterator[list[str]]:
-    theirs = times.get("peer")
     for side, time in times.items():
         if side.startswith("ours"):
-            against = [f"{1000 * theirs:,.1f}", f"{theirs / time:.2f}×"] if theirs else ["", ""]
-            yield [stage + side.removeprefix("ours").replace("_", ", ", 1), f"{1000 * time:,.1f}", *against]
+            row = [stage + side.removeprefix("ours").replace("_", ", ", 1), f"{1000 * time:,.1f}"]
+            for theirs in map(times.get, ("peer", "tuned_peer")):
+                row += [f"{1000 * theirs:,.1f}", f"{theirs / time:.2f}×"] if theirs else ["", ""]
+            yield row
 
 
 def main() -> int:
@@ -80,13 +81,14 @@ def main() -> int:
                 print(f"{name} FAILED:\n{traceback.format_exc()}", flush=True)
                 continue
             print(f"{name}: {json.dumps(figures)}", flush=True)
-            if "peer" in figures["seconds"]:
-                results["speedup"][name] = figures["seconds"]["peer"] / figures["seconds"]["ours"]
+            for side, key in (("peer", name), ("tuned_peer", f"{name}_against_tuned")):
+                if side in figures["seconds"]:
+                    results["speedup"][key] = figures["seconds"][side] / figures["seconds"]["ours"]
             if args.json:
                 args.json.write_text(json.dumps(results, indent=2) + "\n")
 
     rows = [row for name, figures in results["stages"].items() for row in _rows(name, figures["seconds"])]
-    print(f"\n{table(['median', 'ours, ms', 'peer, ms', 'speed-up'], rows)}")
+    print(f"\n{table(['median', 'ours, ms', 'peer, ms', 'speed-up', 'tuned peer, ms', 'speed-up'], rows)}")
     return int(results["stages"].keys() != set(args.stages))
 
 

@@ -93,7 +93,7 @@ def _peer_step(student: Weights, teacher: Weights, ours: Trainer, tuned: bool = 
 
 
 def _peer_job(step: peer.Step, batch: Batch) -> Job:
-    return partial(step, network_input(batch.images).contiguous(), peer.labels(batch.targets))
+    return partial(step, network_input(batch.images).contiguous(memory_format=step.layout), peer.labels(batch.targets))
 
 
 def _same(ours: Tensor, theirs: Tensor) -> float:
@@ -163,14 +163,17 @@ def _s_into_nano(inputs: Inputs) -> tuple[Weights, Weights, Batch]:
 
 
 def step(inputs: Inputs) -> Figures:
-    """YOLOX-s into nano, on 8 augmented COCO images at 416 px."""
+    """YOLOX-s into nano, on 8 augmented COCO images at 416 px, against the peer as it ships and tuned."""
     student, teacher, batch = _s_into_nano(inputs)
     steppers, figures = _steppers(inputs, student, teacher, batch), {"precision": _COMPARED.name}
     ours, jobs = steppers["ours"], {name: partial(stepper.step, batch, _PLAN) for name, stepper in steppers.items()}
     if inputs.with_peer:
         jobs["peer"] = _peer_job(_peer_step(student, teacher, ours), batch)
-        figures["loss"] = _same(jobs["ours"]().terms["total"], jobs["peer"]())
-    figures["seconds"] = _each_in_turns(inputs, jobs, rounds=7)
+        jobs["tuned_peer"] = _peer_job(_peer_step(student, teacher, ours, tuned=True), batch)
+        first_loss = jobs["ours"]().terms["total"]
+        for name in ("peer", "tuned_peer"):
+            figures["loss"] = _same(first_loss, jobs[name]())
+    figures["seconds"] = _each_in_turns(inputs, jobs, rounds=11)
     meter = StepMeter(DEVICE, ours.world)
     figures["operators"] = {"ours": operator_calls(lambda: meter.add(jobs["ours"]()))}
     if inputs.with_peer:
@@ -179,7 +182,7 @@ def step(inputs: Inputs) -> Figures:
 
 
 def step_options(inputs: Inputs, with_compile: bool = False) -> Figures:
-    """The same step in float32, in float16 and in parts, and the peer's with channels-last and a folded teacher."""
+    """The same step in float32, in float16 and in parts."""
     student, teacher, batch = _s_into_nano(inputs)
     trainers = {
         "ours": _trainer(student, teacher, batch, torch.float32),
@@ -187,9 +190,6 @@ def step_options(inputs: Inputs, with_compile: bool = False) -> Figures:
         "ours_accumulate_4": _trainer(student, teacher, batch, torch.float32, accumulate=inputs.count(4)),
     }
     jobs, figures = {name: partial(trainer.step, batch, _PLAN) for name, trainer in trainers.items()}, {}
-    if inputs.with_peer:
-        theirs = _peer_step(student, teacher, trainers["ours"], tuned=True)
-        jobs["peer"] = _peer_job(theirs, batch)
     with ExitStack() as compile_flags:
         if with_compile:
             fast, first_loss = _trainer(student, teacher, batch, torch.float32), jobs["ours"]().terms["total"]
@@ -203,7 +203,10 @@ def step_options(inputs: Inputs, with_compile: bool = False) -> Figures:
         trainer.ema.update(trainer._update(_LEARNING_RATE, torch.ones((), dtype=torch.bool, device=DEVICE))[1])
 
     updates = {name: partial(update, trainers[name]) for name in ("ours", "ours_float16")}
-    updates |= {"peer": theirs.update} if inputs.with_peer else {}
+    if inputs.with_peer:
+        theirs = _peer_step(student, teacher, trainers["ours"])
+        _peer_job(theirs, batch)()  # for gradients to update from
+        updates["peer"] = theirs.update
     return figures | {"update_operators": {name: operator_calls(job) for name, job in updates.items()}}
 
 

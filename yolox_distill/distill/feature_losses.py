@@ -16,13 +16,18 @@ _FGD_PUBLISHED_WEIGHTS = {"fgd_fg": 2e-3, "fgd_bg": 1e-3, "fgd_attention": 1e-3,
 _MAX_MASK_VALUES_AT_ONCE = 2**24
 
 
+def _squared_error(student: Tensor, teacher: Tensor, reduction: str = "mean") -> Tensor:
+    # mse_loss lays its gradient out in the order of the dimensions, and layers are slow on one unlike their maps.
+    return mse_loss(student.movedim(1, -1), teacher.movedim(1, -1), reduction=reduction)
+
+
 class HintLoss(AdaptedFeatureLoss):
     """Hints (Romero et al. 2015): the mean squared error between the student's adapted maps and the teacher's."""
 
     term = "hint"
 
     def distance(self, student: Tensor, teacher: Tensor) -> Tensor:
-        return mse_loss(student, teacher)
+        return _squared_error(student, teacher)
 
 
 class ChannelWiseLoss(AdaptedFeatureLoss):
@@ -54,7 +59,7 @@ class PearsonLoss(AdaptedFeatureLoss):
 
 
 def _uncorrelated(student: Tensor, teacher: Tensor) -> Tensor:
-    return mse_loss(standardise(student), standardise(teacher)) / 2
+    return _squared_error(standardise(student), standardise(teacher)) / 2
 
 
 class BackboneLoss(DistillLoss):
@@ -167,7 +172,7 @@ class MaskedGenerativeLoss(RescaledFeatureLoss):
         levels = zip(
             *(map(self.standardise, maps) for maps in (self.generators(masked), context.teacher_features)), strict=True
         )
-        errors = [mse_loss(generated, target, reduction="sum") / len(target) for generated, target in levels]
+        errors = [_squared_error(generated, target, reduction="sum") / len(target) for generated, target in levels]
         return {"mgd": torch.stack(errors).sum()}
 
 
