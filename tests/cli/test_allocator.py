@@ -17,7 +17,7 @@ def pages_faulted_in():
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
 try:
-    main(["train", "-f", "missing.py"])
+    main(["train", "--no-such-flag"])
 except SystemExit:
     print(*(pages_faulted_in() for _ in range(3)))
 """

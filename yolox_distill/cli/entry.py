@@ -35,6 +35,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> NoReturn:
     """Runs `yolox-distill`, or with `command` one of its commands as a program of its own."""
+    keep_freed_memory()
     argv = list(sys.argv[1:] if argv is None else argv)
     program = None
     if command is None:
@@ -42,7 +43,6 @@ def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> No
         argv, program = argv[1:], f"yolox-distill {command}"
     args = command_parser(command, program).parse_command(argv)
     args.argv = argv
-    keep_freed_memory()
     try:
         with console():
             for note in args.notes:

@@ -14,6 +14,7 @@ from yolox_distill.data.classes import labels_of
 from yolox_distill.distill.teachers.foreign import maps_at_strides, own_stages
 from yolox_distill.models.blocks import fold_batch_norm
 from yolox_distill.models.network import YOLOX, spec_of, to_channels_last
+from yolox_distill.models.winograd import use_winograd
 from yolox_distill.precision.modes import half_region
 from yolox_distill.precision.pins import is_float32_island
 from yolox_distill.structures import NetworkSpec, Predictions
@@ -89,6 +90,8 @@ class Teacher(BaseTeacher):
         fold_batch_norm(network.float())
         self.network = network.eval().requires_grad_(False)
         to_channels_last(network.to(device))
+        if device.type == "cpu":
+            use_winograd(network)
         output = network(torch.zeros(1, 3, *input_size, device=device))
         self.detects = isinstance(output, Predictions)
         if self.detects:
