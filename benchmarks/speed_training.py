@@ -175,6 +175,9 @@ def step(inputs: Inputs) -> Figures:
             figures["loss"] = _same(first_loss, jobs[name]())
     figures["seconds"] = _each_in_turns(inputs, jobs, rounds=11)
     meter = StepMeter(DEVICE, ours.world)
+    if not _ON_GPU:  # The count stands for a GPU's launches, and there the teacher keeps torch's own convolutions.
+        for layer in ours.teacher.network.modules():
+            vars(layer).pop("forward", None)
     figures["operators"] = {"ours": operator_calls(lambda: meter.add(jobs["ours"]()))}
     if inputs.with_peer:
         figures["operators"]["peer"] = operator_calls(jobs["peer"])
