@@ -167,7 +167,7 @@ def test_the_unbeaten_points_and_the_best_within_the_budget_by_hand():
 
 def test_a_students_verdict_names_the_methods_that_really_ran():
     alone, distilled = ModelScores([0.1], 1, 1), ModelScores([0.2], 1, 1, start="from yolox-nano", methods=["cwd"])
-    comparison = yd.Comparison("val", [0], alone, alone, {"cwd,backbone": distilled})
+    comparison = yd.Comparison("val", [0], alone, alone, {"cwd,backbone": distilled, "objectness": alone})
     report = Frontier([Point("small", "alone", "", [0.1], 1)], {"small": comparison}, "val", "", None).report()
     assert "small, cwd, from yolox-nano: +10.00 AP" in report
 

@@ -253,9 +253,8 @@ def _smallest_sheet(table: Annotations, size: Size) -> Image.Image:
             pixels = read_image(table.paths[owners[row]], own := table.size(owners[row]))
             fitted, box, label = resized(pixels, fitted_size(own, size)), table.boxes[row], int(table.labels[row])
             scales = np.tile(np.divide(fitted.shape[1::-1], own[::-1]), 2)
-            pictures += [
-                _close_up(*view, label, table.classes[label]) for view in ((pixels, box), (fitted, box * scales))
-            ]
+            name = table.classes[label]
+            pictures += [_close_up(pixels, box, label, name), _close_up(fitted, box * scales, label, name)]
     titles = ["in the image", "at {}x{} px".format(*size)] * _COLUMNS
     blank = Image.new("RGB", (_CLOSE_UP_SIDE, _CLOSE_UP_SIDE), "white")
     return sheet(in_rows(pictures or [blank], len(titles)), titles)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from yolox_distill.data.loading.source import Size
+from yolox_distill.errors import require
 from yolox_distill.exporting import tflite
 from yolox_distill.exporting.onnx import require_onnx
 from yolox_distill.inference.layouts import ExportInfo
@@ -36,8 +37,7 @@ def _resized_onnx(file: Path, _: Size, info: ExportInfo) -> bytes:
 
 
 def _resized_tflite(file: Path, old: Size, info: ExportInfo) -> bytes:
-    from ai_edge_litert.interpreter import Interpreter, OpResolverType
-
+    litert = require("ai_edge_litert.interpreter", "tflite", "Running a TFLite file")
     model, utils = read_flatbuffer(file), flatbuffer_utils()
     graph = model.subgraphs[0]
     # The only sizes inside the graph are those to which the neck enlarges its maps.
@@ -45,9 +45,10 @@ def _resized_tflite(file: Path, old: Size, info: ExportInfo) -> bytes:
         cells = np.frombuffer(bytes(model.buffers[at].data), np.int32) * info.size // old
         model.buffers[at].data = cells.astype(np.int32).view(np.uint8)
     # Vela reads every tensor's shape from the file, so LiteRT works them out.
-    contents, plain = bytes(utils.convert_object_to_bytearray(model)), OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    contents = bytes(utils.convert_object_to_bytearray(model))
+    plain = litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     with native_stderr_dropped():
-        interpreter = Interpreter(model_content=contents, experimental_op_resolver_type=plain)
+        interpreter = litert.Interpreter(model_content=contents, experimental_op_resolver_type=plain)
         interpreter.resize_tensor_input(graph.inputs[0], [1, *info.size, 3])
         interpreter.allocate_tensors()
     shapes = {details["index"]: details["shape"] for details in interpreter.get_tensor_details()}
