@@ -57,9 +57,13 @@ class Terminal:
         words = [str(word) for word in (REPOSITORY / "tools/train.py", *words)]
         self._program = ForkedProgram(words, environment, Path(os.ttyname(self.device)))
 
+    def press_ctrl_c(self):
+        os.write(self.keyboard, b"\x03")  # This only echoes, since the terminal controls no session.
+        self._program.send_signal(signal.SIGINT)
+
     def finish(self):
         """The exit status, once the program has left the terminal fit for the next one."""
-        wait_until(lambda: self.text() is not None and self._program.poll() is not None)
+        wait_until(lambda: self.text() is not None and self._program.poll() is not None, seconds=120)
         text, cursor = self.text(), self.screen.cursor
         assert "━" not in text and "Traceback" not in text, text
         assert (cursor.hidden, cursor.x, cursor.y) == (False, 0, len(text.splitlines())), text
@@ -94,33 +98,36 @@ def light_run(tiny_overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_taught", [False, True], ids=["alone", "taught"])
-def test_a_default_run_leaves_at_most_25_lines_and_its_log_has_the_rest(
-    is_taught, terminal, assets, few_cells, tmp_path
+def test_the_starter_with_a_teacher_leaves_at_most_25_lines_and_its_log_has_the_rest(
+    terminal, assets, few_cells, tmp_path
 ):
-    teacher = ["--teacher", assets / "weights/bccd_nano_best_ckpt.pth"] * is_taught
+    flags = ["--data", few_cells, "--teacher", assets / "weights/bccd_nano_best_ckpt.pth"]
     settings = ["pretrained", assets / "weights/yolox_nano_coco.pth", "output_dir", tmp_path]
-    settings += ["input_size", 128, "max_epoch", 1, "print_interval", 1]
-    terminal.start("-f", REPOSITORY / "exps/student.py", "--data", few_cells, *teacher, *settings)
+    terminal.start("-f", REPOSITORY / "exps/student.py", *flags, *settings, "input_size", 96, "max_epoch", 1)
     assert terminal.finish() == 0
     shown, log = terminal.text(), (tmp_path / "student/train_log.txt").read_text()
-    print(shown)
     assert len(shown.splitlines()) <= 25, shown
-    assert ("distilled" in shown) == is_taught
-    unwrapped = shown.replace("\n", "")
-    assert "Training is done" in shown and f"export -c {tmp_path}/student/best_ckpt.pth" in unwrapped
-    for detail in ["float16's limit", "step 2/4", "AP_small", "Caching", *["cwd"] * is_taught]:
+    for wanted in ("distilled", "report.html", f"{tmp_path}/student/best_ckpt.pth"):
+        assert wanted in shown.replace("\n", "")
+    for detail in ("float16's limit", "step 4/4", "AP_small", "Caching", "cwd"):
         assert detail in log and detail not in shown
 
 
 @pytest.mark.slow
+def test_a_run_of_many_epochs_without_a_teacher_leaves_at_most_25_lines(terminal, light_run):
+    terminal.start(*light_run, "max_epoch", 16)
+    assert terminal.finish() == 0
+    shown = terminal.text()
+    assert len(shown.splitlines()) <= 25 and "Training is done" in shown and "validation" not in shown, shown
+
+
+@pytest.mark.slow
 def test_ctrl_c_during_the_live_display_leaves_only_how_to_go_on(terminal, light_run):
-    terminal.start(*light_run, "max_epoch", 9999)
+    terminal.start(*light_run, "max_epoch", 999)
     terminal.wait_for("Training, epoch", " left", "AP ", "best ", "box ")
-    os.write(terminal.keyboard, b"\x03")
+    terminal.press_ctrl_c()
     assert terminal.finish() == 128 + signal.SIGINT
     shown = terminal.text()
-    print(shown)
     assert "Another Ctrl-C" in shown and "into " in shown and shown.replace("\n", "").endswith("--resume")
     assert "img/s" not in shown and "validation" not in shown
 

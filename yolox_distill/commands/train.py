@@ -87,8 +87,9 @@ def train(
             stack.enter_context(_cached_images(run, loop.loader))
 
         schedule, batch_size, figure = loop.schedule, run.config.batch_size, run.data.figure_name
-        briefly(f"Training {schedule.epochs} epochs in {run.precision}, into {folder.path}").info(
-            f"{schedule.epochs} epochs, {schedule.steps} steps of {batch_size} images, into {folder.path}"
+        epochs = f"{schedule.epochs} epoch{'s' * (schedule.epochs != 1)}"
+        briefly(f"Training for {epochs} in {run.precision}, into {folder.path}").info(
+            f"{epochs}, {schedule.steps} steps of {batch_size} images, into {folder.path}"
         )
         pictures = _pictures(run) if world.is_main else None
         monitor = Monitor(schedule, batch_size, trackers, figure, pictures, plan.teacher_ap)
