@@ -4,9 +4,7 @@ import re
 from collections.abc import Sequence
 
 from rich.cells import cell_len
-from rich.console import Console
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 

@@ -40,7 +40,7 @@ def test_nano_in_onnx_has_yolox_layout_and_pytorchs_score(assets, tmp_path, capf
     file = tmp_path / "nano.onnx"
     assert command("export", "-c", assets / "weights/yolox_nano_coco.pth", "--tsize", 416, "--output", file) == 0
     printed = capfd.readouterr()
-    assert (printed.out, len(printed.err.splitlines())) == ("", 3)
+    assert (printed.out, len(printed.err.splitlines())) == ("", 4)
     assert list(tmp_path.iterdir()) == [file] and b"site-packages" not in file.read_bytes()
 
     metadata = {entry.key: entry.value for entry in onnx.load(file).metadata_props}

@@ -215,7 +215,7 @@ def _main_losses(means: Mapping[str, float]) -> str:
         if name.startswith("loss/") and name != "loss/total":
             plain = _PLAIN_NAMES.get(name.removeprefix("loss/"), "distillation")
             sums[plain] = sums.get(plain, 0.0) + value
-    return ", ".join(f"{name} {value:.2f}" for name, value in sums.items())
+    return " ".join(f"{name} {value:.2f}" for name, value in sums.items())
 
 
 def _listed(means: Mapping[str, float], prefix: str, style: str) -> str:
