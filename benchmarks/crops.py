@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--crop", type=int, nargs=2, help="default: what suits the data")
     parser.add_argument("--tile", type=int, nargs=2, help="default: the crop")
     parser.add_argument("--epochs", type=int, default=10, help="on whole images")
-    parser.add_argument("--crop-epochs", type=int, default=24)
+    parser.add_argument("--crop-epochs", type=int, default=20)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--split", default="test")
     parser.add_argument("--output", type=Path, default=Path("YOLOX_outputs/crops"), metavar="FOLDER")
