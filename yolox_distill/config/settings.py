@@ -143,7 +143,7 @@ class DataSettings:
         _MEASURING_AP,
         identifies=False,
     )
-    input_size: Size = setting((640, 640), "The training size", _ON_NETWORKS)
+    input_size: Size = setting((640, 640), "The size that whole images are fitted to in training", _ON_NETWORKS)
     crop_size: Size | None = setting(
         None, "Train on crops of this size, cut from images at `input_size`. Validation still sees whole images."
     )
