@@ -22,7 +22,8 @@ def count_crossings(detector: yd.Detector, source: str) -> Counter[tuple[str, st
     else:
         from trackers import ByteTrackTracker
 
-        track = ByteTrackTracker().update
+        # By default it follows only objects that score 0.7, which a small detector seldom does.
+        track = ByteTrackTracker(track_activation_threshold=0.35, high_conf_det_threshold=0.35).update
     counts: Counter[tuple[str, str]] = Counter()
     try:
         for frame, found in detector.stream(source):

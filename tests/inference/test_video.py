@@ -80,6 +80,12 @@ def test_the_colours_of_hd_video_are_read_by_its_own_matrix(detector, tmp_path):
     assert frames_of(detector, tmp_path / "a.mp4")[0].image[9, 9].tolist() == pytest.approx([0, 0, 255], abs=4)
 
 
+def test_a_title_that_is_not_utf_8_does_no_harm(detector, tmp_path):
+    path = write_video(tmp_path / "a.avi", plain(0), prepare=lambda stream: stream.metadata.update(title="cafe"))
+    path.write_bytes(path.read_bytes().replace(b"cafe", "café".encode("latin-1")))
+    assert len(frames_of(detector, path)) == 1
+
+
 def test_a_playlist_that_is_named_as_a_video_is_not_followed(detector, tmp_path):
     write_video(tmp_path / "other.mp4", plain(0))
     (tmp_path / "a.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")

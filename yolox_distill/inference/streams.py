@@ -14,12 +14,11 @@ from loguru import logger
 from yolox_distill.errors import UserError
 from yolox_distill.inference.frames import Frame, Frames
 from yolox_distill.inference.sources import Source
-from yolox_distill.inference.video import Decoder, Recording, open_file
+from yolox_distill.inference.video import ANY_METADATA, Decoder, Recording, open_file
 
 _STREAM_OPTIONS = {
     # A server's playlist must not lead to the files of this machine.
     "protocol_whitelist": "http,https,httpproxy,rtsp,rtsps,rtp,tcp,tls,udp,crypto",
-    "rtsp_flags": "prefer_tcp",  # UDP loses packets, and with them frames
     "analyzeduration": "1000000",  # in microseconds; the default of 5 s delays every connection
 }
 _SILENT_SECONDS = 10.0  # after which a connection counts as lost
@@ -46,10 +45,10 @@ def open_video(source: Source, reconnect: float, stopped: Callable[[], object] =
 
 def _connect(source: Source) -> InputContainer:
     address, form, options = _camera(source) if source.kind == "camera" else (source.address, None, _STREAM_OPTIONS)
+    if address.startswith("rtsp"):
+        options = options | {"rtsp_flags": "prefer_tcp"}  # UDP loses packets, and with them frames.
     try:
-        return av.open(
-            address, "r", form, container_options=options, timeout=_SILENT_SECONDS, metadata_errors="replace"
-        )
+        return av.open(address, "r", form, container_options=options, timeout=_SILENT_SECONDS, **ANY_METADATA)
     except av.FFmpegError as error:
         reason = _reason(error.strerror)
     # Out here, since PyAV's exception holds the URL, and would travel on as the context of ours.

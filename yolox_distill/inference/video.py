@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import av
+import cv2
 import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
@@ -24,6 +25,8 @@ _FILE_OPTIONS = {
     "protocol_whitelist": "file",
     "format_whitelist": "mov,matroska,avi,asf,flv,ogg,mpeg,mpegts,mpegvideo,m4v,h264,hevc,mjpeg,dhav",
 }
+# Older files' titles are often not UTF-8, which stops PyAV before version 19 unless it is told otherwise.
+ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 # Other containers only let their duration be estimated.
 _STATE_THEIR_LENGTH = ("mov", "matroska", "avi", "flv")
 _USUAL_RATE = 25.0
@@ -36,7 +39,7 @@ _BT601, _BT709, _LIMITED_RANGE = 6, 1, 1  # FFmpeg's numbers for the colour tags
 def open_file(source: Source) -> InputContainer:
     try:
         # The prefix keeps a file's name from being taken for a URL.
-        return av.open(f"file:{source.address}", container_options=_FILE_OPTIONS, metadata_errors="replace")
+        return av.open(f"file:{source.address}", container_options=_FILE_OPTIONS, **ANY_METADATA)
     except av.FFmpegError as error:
         raise _unreadable(source, error.strerror if isinstance(error, OSError) else None) from error
 
@@ -134,8 +137,10 @@ def _display_matrix(frame: av.VideoFrame) -> list[int]:
 
 def _upright(pixels: NDArray[Any], a: int, b: int, c: int, d: int) -> NDArray[np.uint8]:
     if abs(b) > abs(a):
-        pixels, a, d = pixels.swapaxes(0, 1), c, b
-    return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
+        pixels, a, d = cv2.transpose(pixels), c, b
+    if a < 0 or d < 0:
+        pixels = cv2.flip(pixels, -1 if a < 0 and d < 0 else int(a < 0))
+    return np.ascontiguousarray(pixels)
 
 
 class Recording(Frames):
