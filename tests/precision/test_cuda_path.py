@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch.nn.functional import binary_cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.builders import CPU, random_batch, tiny_parts
+from tests.support.builders import CPU, light_parts, random_batch, tiny_parts
 from yolox_distill.checkpoint.contents import on_cpu
 from yolox_distill.distill import DistillLoss
 from yolox_distill.distill.methods import METHODS
@@ -79,13 +79,13 @@ def test_the_fake_device_does_catch_faults(fault, error):
             return {"fault": fault(context.student.objectness)}
 
     with pytest.raises(error):
-        fake_forward(tiny_parts({"faulty": Faulty}))
+        fake_forward(light_parts({"faulty": Faulty}))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_forward_and_backward_run_on_meta(method):
-    model, teacher = parts = tiny_parts([method])
+    model, teacher = parts = (tiny_parts if method in ("backbone", "crosskd") else light_parts)([method])
     batch = move(parts, META)
     for parameter in model.parameters():
         parameter.requires_grad_()

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import torch
 
+from tests.support import light
 from yolox_distill.boxes import corners
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
 from yolox_distill.distill.methods import METHODS
@@ -77,6 +78,14 @@ def tiny_parts(methods=("objectness", "cwd"), student=None, teacher=None, device
     return model, teacher
 
 
+def light_parts(methods=("objectness", "cwd"), **options):
+    """The same in networks of few layers, which lack a backbone's stages and the head's branches."""
+    exp = light.Exp()
+    exp.num_classes = 3
+    torch.manual_seed(0)
+    return tiny_parts(methods, exp.get_model(), exp.get_model(), **options)
+
+
 def trainer_for(model, teacher, dtype=torch.float32, optimizer="sgd", **options):
     if isinstance(optimizer, str):
         optimizer = build_optimizer(optimizer, model, 0.01, 0.9, 5e-4)
@@ -104,7 +113,8 @@ def differences(first, second):
 
 def run_outcome(folder):
     """All that a run folder holds and that must not depend on restarts, workers or the time taken."""
-    files = {name: torch.load(folder / name, weights_only=True) for name in ("latest_ckpt.pth", "best_ckpt.pth")}
+    # The safe reader is several times slower, and the test has just written these.
+    files = {name: torch.load(folder / name, weights_only=False) for name in ("latest_ckpt.pth", "best_ckpt.pth")}
     for contents in files.values():
         del contents["run"]
     files["metrics"] = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import yolox_distill as yd
-from tests.support.builders import differences, leaves, random_batch, tiny_parts, trainer_for
+from tests.support.builders import differences, leaves, light_parts, random_batch, tiny_parts, trainer_for
 from yolox_distill.distill import DistillLoss
 from yolox_distill.distill.downscaling import Downscaling
 from yolox_distill.distill.methods import METHODS
@@ -92,7 +92,7 @@ def test_replays_of_every_method_equal_eager_steps_bit_for_bit(dtype, optimizer)
 @pytest.mark.parametrize("field", ["rate", "distill_scale"])
 def test_the_replay_does_go_wrong_with_a_python_number(field):
     def trainer():
-        made = trainer_for(*tiny_parts(["objectness"]))
+        made = trainer_for(*light_parts(["objectness"]))
         step, numbers = made.step, {}
         made.step = lambda batch, plan: step(batch, replace(plan, **{field: numbers["now"]}))
 
@@ -110,7 +110,7 @@ def test_the_replay_does_go_wrong_with_a_python_number(field):
 
 def test_padding_and_tensors_hardly_move_the_plain_step_and_each_phase_has_its_graph():
     plans = [StepPlan(1e-5)] * 3 + [StepPlan(1e-5, measure_shares=True)] + [StepPlan(1e-5, True, 0.0)] * 3
-    plain, other = (trainer_for(*tiny_parts(["objectness"])) for _ in range(2))
+    plain, other = (trainer_for(*light_parts(["objectness"])) for _ in range(2))
     for trainer in (plain, other):
         trainer.model.downscaling = Downscaling({(96, 96): (64, 64)}, 1.5)
     graphed, batch = GraphedStep(other, recorded), random_batch(size=96)
@@ -148,7 +148,7 @@ def failing_late(trainer):
     ids=["host read", "wrong replay", "failure after unscaling"],
 )
 def test_a_graph_that_fails_leaves_the_run_as_the_eager_step_left_it(capture, message, logged):
-    first, second = (trainer_for(*tiny_parts({"own": ReadsOnTheHost}), torch.float16) for _ in range(2))
+    first, second = (trainer_for(*light_parts({"own": ReadsOnTheHost}), torch.float16) for _ in range(2))
     graphed, failed = outcome(first, capture(first), steps(2))
     assert not differences(failed, outcome(second, eager, steps(2))[1])
     assert graphed.step(*next(steps())).good and not graphed.replays

@@ -4,7 +4,17 @@ import pytest
 import torch
 
 from tests.precision import layers
-from tests.support.builders import CPU, DTYPES, differences, leaves, random_batch, tiny_network, tiny_parts, trainer_for
+from tests.support.builders import (
+    CPU,
+    DTYPES,
+    differences,
+    leaves,
+    light_parts,
+    random_batch,
+    tiny_network,
+    tiny_parts,
+    trainer_for,
+)
 from yolox_distill.distill import DistillLoss
 from yolox_distill.errors import UserError
 from yolox_distill.precision import Precision
@@ -19,7 +29,7 @@ def parts_returning(terms, needs_predictions=True):
             return terms(context)
 
     Mine.needs_predictions = needs_predictions
-    return tiny_parts({"mine": Mine})
+    return light_parts({"mine": Mine})
 
 
 @pytest.mark.slow

@@ -6,7 +6,17 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.builders import CPU, DTYPES, differences, leaves, random_batch, tiny_network, tiny_parts, trainer_for
+from tests.support.builders import (
+    CPU,
+    DTYPES,
+    differences,
+    leaves,
+    light_parts,
+    random_batch,
+    tiny_network,
+    tiny_parts,
+    trainer_for,
+)
 from yolox_distill.distill.methods import METHODS
 from yolox_distill.distributed import World
 from yolox_distill.precision import Precision
@@ -83,7 +93,7 @@ def test_the_teacher_is_bit_for_bit_what_it_was(dtype):
 
 
 def nan_forward(student):
-    return student.backbone.backbone.dark3.register_forward_hook(lambda _, __, output: output * torch.nan)
+    return student.head.stems[1].register_forward_hook(lambda _, __, output: output * torch.nan)
 
 
 def infinite_backward(student):
@@ -111,7 +121,7 @@ def infinite_variance_alone(student):
 )
 def test_a_bad_step_changes_nothing_be_it_the_first_or_a_later_one(fault, dtype, optimizer):
     def build():
-        model, teacher = tiny_parts()
+        model, teacher = light_parts()
         own = torch.optim.RMSprop(model.parameters(), 0.01)
         return trainer_for(model, teacher, dtype, own if optimizer == "own" else optimizer)
 
@@ -128,14 +138,14 @@ def test_a_bad_step_changes_nothing_be_it_the_first_or_a_later_one(fault, dtype,
 
 @pytest.mark.parametrize(("fault", "scale"), [(nan_forward, 4), (infinite_backward, 2)])
 def test_the_loss_scale_backs_off_only_for_gradients(fault, scale):
-    trainer = trainer_for(*tiny_parts(), torch.float16)
+    trainer = trainer_for(*light_parts(), torch.float16)
     fault(trainer.model.student)
     trainer.step(random_batch(), PLAN)
     assert trainer.scaler.get_scale() == scale
 
 
 def test_momentum_loaded_in_another_layout_gives_the_same_update():
-    trainer, other = (trainer_for(*tiny_parts()) for _ in range(2))
+    trainer, other = (trainer_for(*light_parts()) for _ in range(2))
     for one in (trainer, other):
         one.step(random_batch(), PLAN)
     saved = other.optimizer.state_dict()
@@ -164,7 +174,7 @@ def test_accumulating_averages_the_parts_gradients():
     batch = random_batch(images=4)
     gradients = []
     for accumulate, part in [(2, batch), *((1, half) for half in batch.split(2))]:
-        trainer = trainer_for(*tiny_parts(), accumulate=accumulate, max_grad_norm=None)
+        trainer = trainer_for(*light_parts(), accumulate=accumulate, max_grad_norm=None)
         trainer.step(part, StepPlan(0.0))
         gradients.append(trainer.model.student.head.stems[0].conv.weight.grad)
     torch.testing.assert_close(gradients[0], (gradients[1] + gradients[2]) / 2)
