@@ -35,9 +35,10 @@ def test_the_reference_scores(assets, tmp_path, weights, data, flags, ap, ap50):
 
 @pytest.mark.slow
 def test_float16_scores_as_float32_does(assets, tmp_path):
-    scores = scored(tmp_path, "-c", assets / COCO_WEIGHTS, "--data", assets / "data/coco128", "--tsize", 416, "--fp16")
+    data = ("--data", assets / "data/coco50", "--split", "train")
+    scores = scored(tmp_path, "-c", assets / COCO_WEIGHTS, *data, "--tsize", 416, "--fp16")
     assert scores["precision"] == "float16"
-    assert 100 * scores["AP"] == pytest.approx(33.62, abs=0.5)
+    assert 100 * scores["AP"] == pytest.approx(26.55, abs=0.5)
 
 
 @pytest.fixture

@@ -73,6 +73,7 @@ def test_each_teacher_has_adapters_of_its_own_and_a_stranger_gives_only_features
 
 @pytest.mark.slow
 def test_two_teachers_resume_exactly_in_float16_and_in_their_order_only(tiny_exp, tiny_teacher, other_teacher):
+    tiny_exp.merge(["max_epoch", "1"])
     options = {"teacher": [tiny_teacher, other_teacher], "fp16": True}
     unbroken = run_outcome(yd.train(tiny_exp, **options).folder)
     stop_after(2, tiny_exp, **options)

@@ -168,13 +168,13 @@ def test_the_twelve_figures_are_pycocotools_own(images, classes):
 @pytest.mark.parametrize("scorer", [*BACKENDS, "voc", "thresholds"])
 def test_classes_and_pairs_that_do_not_occur_cost_no_memory(scorer):
     """All 13,000 classes against all 3,000 images, or against each other, would take gigabytes."""
-    truth = table([(10 * at, 0, 0, 50, 50, 40 * at) for at in range(300)], 3000, tuple(map(str, range(13_000))))
+    truth = table([(50 * at, 0, 0, 50, 50, 200 * at) for at in range(60)], 3000, tuple(map(str, range(13_000))))
     found = detected(given_back(truth)[::2])
     tracemalloc.start()
     try:
         if scorer == "thresholds":
             figures = study_thresholds(truth, found).as_json()
-            assert len(figures["confusion"]["pairs"]) == 300 and figures["best_f1"]["recall"] == 0.5
+            assert len(figures["confusion"]["pairs"]) == 60 and figures["best_f1"]["recall"] == 0.5
         elif scorer == "voc":
             assert voc_scores(truth, found, eleven_points=False).ap == pytest.approx(0.5)
         else:

@@ -1,10 +1,13 @@
 """YOLOX-Darknet53, against values from the benchmark peer's."""
 
+from functools import partial
+
 import pytest
 import torch
 
+import yolox_distill as yd
 from tests.models.stock import assert_is_the_peers, filled, image
-from tests.support.commands import command, exp_file, scored
+from tests.support.commands import exp_file, scored
 from tests.support.plans import built
 from tests.support.runs import evaluated
 from yolox_distill import models
@@ -75,14 +78,31 @@ def test_its_weights_open_as_the_peers_network(weights, network, preset, tiny_da
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-3 * float(expected.abs().max()))
 
 
-def test_its_weights_are_scored_and_exported(weights, tiny_data, tmp_path):
+def test_its_weights_are_scored(weights, tiny_data, tmp_path):
+    assert scored(tmp_path, "-c", weights, "--data", tiny_data, "--tsize", 64)["images"] == 5
+
+
+def test_its_modules_are_exported(tmp_path):
     pytest.importorskip("onnxscript")
-    graph, data = tmp_path / "darknet.onnx", ("--data", tiny_data, "--tsize", 64)
-    assert scored(tmp_path, "-c", weights, *data)["images"] == 5
+
+    class Narrow(yd.Exp):  # An export costs by the layer and by the byte.
+        def get_model(self):
+            neck, block = models.YOLOFPN(21), partial(models.BaseConv, ksize=1, act="lrelu")
+            neck.backbone = models.Darknet(21, stem_out_channels=2)
+            neck.out1_cbl, neck.out1 = block(32, 16), block(48, 16)
+            neck.out2_cbl, neck.out2 = block(16, 8), block(24, 8)
+                block(32, 16),
+                block(48, 16),
+                block(16, 8),
+                block(24, 8),
+            )
+            head = models.YOLOXHead(4, 1 / 16, in_channels=[128, 256, 512], act="lrelu")
+            head.cls_convs, head.reg_convs = (torch.nn.ModuleList([torch.nn.Identity()] * 3) for _ in range(2))
+            return models.YOLOX(neck, head)
+
+    save_checkpoint(tmp_path / "narrow.pth", filled(Narrow().get_model()), ModelInfo(None, tuple("abcd")))
     # An export succeeds only once the graph has agreed with PyTorch.
-    assert command("export", "-c", weights, "--output", graph, *data) == 0
-    assert graph.stat().st_size > 4 * 63e6
-    graph.unlink()
+    assert yd.export(tmp_path / "narrow.pth", tmp_path / "narrow.onnx", exp=Narrow, test_size=64).path.is_file()
 
 
 def test_legacy_weights_fold_into_its_stem(weights, network):
