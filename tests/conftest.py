@@ -1,8 +1,10 @@
 import gc
+import importlib
 import os
 import sqlite3
 import tempfile
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -38,6 +40,7 @@ def small_side_work(request, monkeypatch):
         (clock, {"_LEAST_ROUNDS": 1, "_LEAST_SECONDS": 0, "_PASSES_A_TURN": 1, "_SECONDS_A_TURN": 0}),
         (pictures, {"_SIDE": 64}),
         (pruning, {"_MOST_IMAGES": 32}),
+        (pruning.fitting, {"_POSITIONS": 1024}),
     ):
         for name, size in sizes.items():
             monkeypatch.setattr(module, name, size)
@@ -56,6 +59,21 @@ def unsynced_cache(monkeypatch):
         return database
 
     monkeypatch.setattr(sqlite3, "connect", unsynced)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_onnx_registry():
+    """Lets all exports share torch's table of ONNX operators, which takes longer to build than a small file."""
+    export = torch.onnx.export
+
+    def first_export(*arguments, **options):
+        torch.onnx.export = export
+        with suppress(ImportError, AttributeError):  # It is private, so another torch may only be slower.
+            registry = importlib.import_module("torch.onnx._internal.exporter._registration").ONNXRegistry
+            registry.from_torchlib = staticmethod(cache(registry.from_torchlib))
+        return export(*arguments, **options)
+
+    torch.onnx.export = first_export
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,7 @@ from yolox_distill.models.pruning import can_prune, prune
 from yolox_distill.precision import Precision
 from yolox_distill.structures import network_input
 
+pytestmark = pytest.mark.full_size
 IMAGES = torch.randint(256, (16, 64, 96, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
