@@ -4,7 +4,11 @@ import gc
 import multiprocessing
 import os
 import runpy
+import signal
+import subprocess
 import sys
+import traceback
+from functools import partial
 
 import torch
 
@@ -30,17 +34,51 @@ class ForkedProgram:
         os.kill(self.pid, number)
 
 
+class _ForkingPopen(subprocess.Popen):
+    """Lets a launcher in a forked program fork its ranks too. It sets each one up as ever, and only spares the exec."""
+
+    def __init__(self, args, **options):
+        if args[0] == sys.executable and "RANK" in (options.get("env") or {}):
+            options["preexec_fn"] = partial(_end_as_rank, [word for word in args[1:] if word != "-u"], options["env"])
+        super().__init__(args, **options)
+
+
+def _end_as_rank(words, environment):
+    # What an exec would drop. The launcher waits until one of these descriptors is closed.
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    status = 1
+    try:
+        _run(words, environment)
+        status = 0
+    except SystemExit as stop:
+        status = stop.code or 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        os._exit(status)
+
+
 def _become(words, environment, output_file):
     os.setsid()
     gc.freeze()
-    os.environ.clear()
-    os.environ.update(environment)
-    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))  # torch read that variable before the fork.
     with output_file.open("a") as output:
         for stream in (1, 2):
             os.dup2(output.fileno(), stream)
     if os.isatty(2):  # The inherited objects take their descriptors for those of files.
         sys.stdout, sys.stderr = (os.fdopen(stream, "w", 1, "utf-8", closefd=False) for stream in (1, 2))
+    subprocess.Popen = _ForkingPopen
+    _run(words, environment)
+
+
+def _run(words, environment):
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))  # torch read that variable before the fork.
     if words[0] == "-m":
         sys.argv = words[1:]
         runpy.run_module(words[1], run_name="__main__")
