@@ -12,6 +12,7 @@ from functools import partial
 
 import torch
 
+_START = subprocess.Popen.__init__
 _SERVER = multiprocessing.get_context("forkserver")
 # torch imports its compiler with the first optimizer.
 _SERVER.set_forkserver_preload(
@@ -34,13 +35,11 @@ class ForkedProgram:
         os.kill(self.pid, number)
 
 
-class _ForkingPopen(subprocess.Popen):
-    """Lets a launcher in a forked program fork its ranks too. It sets each one up as ever, and only spares the exec."""
-
-    def __init__(self, args, **options):
-        if args[0] == sys.executable and "RANK" in (options.get("env") or {}):
-            options["preexec_fn"] = partial(_end_as_rank, [word for word in args[1:] if word != "-u"], options["env"])
-        super().__init__(args, **options)
+def _forking_ranks(popen, args, **options):
+    """Lets a launcher in a forked program fork its ranks too. `Popen` sets each up as ever, but reaches no exec."""
+    if args[0] == sys.executable and "RANK" in (options.get("env") or {}):
+        options["preexec_fn"] = partial(_end_as_rank, [word for word in args[1:] if word != "-u"], options["env"])
+    _START(popen, args, **options)
 
 
 def _end_as_rank(words, environment):
@@ -71,7 +70,7 @@ def _become(words, environment, output_file):
             os.dup2(output.fileno(), stream)
     if os.isatty(2):  # The inherited objects take their descriptors for those of files.
         sys.stdout, sys.stderr = (os.fdopen(stream, "w", 1, "utf-8", closefd=False) for stream in (1, 2))
-    subprocess.Popen = _ForkingPopen
+    subprocess.Popen.__init__ = _forking_ranks
     _run(words, environment)
 
 
