@@ -122,7 +122,7 @@ def test_detections_are_iterated_indexed_drawn_and_saved(detector, tmp_path):
     assert len(found[[]]) == 0 and np.array_equal(np.asarray(found[:0].draw(image)), image[..., ::-1])
 
     picture = np.asarray(found.draw(image))
-    assert picture[40, 80].tolist() == [255, 0, 0] != picture[40, 40].tolist()
+    assert picture[40, 80].tolist() == [255, 0, 0] != picture[40, 39].tolist() != [0, 0, 0]
     found.save(tmp_path / "boxes.png", image[..., ::-1], rgb=True)
     assert np.array_equal(np.asarray(Image.open(tmp_path / "boxes.png")), picture)
     found[1:].save(tmp_path / "boxes.json")

@@ -42,7 +42,8 @@ def evaluate(path: Path, config: RunConfig, options: EvalOptions) -> EvalReport:
     scores = evaluator.score(detections)
     if scores.ap < NEAR_ZERO_AP:
         logger.warning(f"The AP is near zero. {_IF_QUANTISED if evaluation.precision_name == 'int8' else _IF_FLOAT}")
-    texts, asked = [], {}
+    texts: list[str] = []
+    asked: dict[str, Any] = {}
     if options.best_f1 or options.plots:
         study = study_thresholds(evaluator.annotations, detections)
         scores = replace(scores, best_f1=study.overall.best())

@@ -10,7 +10,7 @@ import av
 import cv2
 import numpy as np
 from av.container import InputContainer
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Colorspace, VideoReformatter
 from loguru import logger
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
@@ -197,7 +197,7 @@ class VideoWriter:
         if pixels.shape[0] % 2 or pixels.shape[1] % 2:  # 4:2:0 needs even sides
             pixels = np.pad(pixels, ((0, pixels.shape[0] % 2), (0, pixels.shape[1] % 2), (0, 0)), mode="edge")
         frame = self._reformatter.reformat(
-            av.VideoFrame.from_ndarray(pixels, "rgb24"), format="yuv420p", dst_colorspace="ITU601", threads=1
+            av.VideoFrame.from_ndarray(pixels, "rgb24"), format="yuv420p", dst_colorspace=Colorspace.ITU601, threads=1
         )
         self._left_out = max(self._left_out, round(seconds * _TICKS) - self._last - _LONGEST_FRAME)
         self._last = max(round(seconds * _TICKS) - self._left_out, self._last + 1)
