@@ -91,8 +91,12 @@ class NetworkSettings:
     depth: Positive = setting(1.0, "Scales the number of bottlenecks", _ON_NETWORKS)
     width: Width = setting(1.0, "Scales the channels", _ON_NETWORKS)
     depthwise: bool = setting(False, "Depthwise convolutions, as in YOLOX-Nano", _ON_NETWORKS)
-    act: Literal["silu", "relu", "lrelu"] = setting("silu", "Or `relu`, `lrelu`", _ON_NETWORKS)
-    num_classes: Count | None = setting(None, "Taken from the data. If set, it must agree with the data.", _ON_NETWORKS)
+    act: Literal["silu", "relu", "lrelu"] = setting("silu", "The activation: `silu`, `relu` or `lrelu`", _ON_NETWORKS)
+    num_classes: Count | None = setting(
+        None,
+        "The number of classes. It is taken from the data, and must agree with the data if you set it.",
+        _ON_NETWORKS,
+    )
     class_names: Names | None = setting(None, "The classes and their order, in place of the data's", _ON_NETWORKS)
     pretrained: str | None = setting(
         None,
@@ -107,7 +111,7 @@ class DataSettings:
 
     data_dir: str | None = setting(
         None,
-        "The [dataset](datasets.md). With none, `COCO` under `$YOLOX_DATADIR` or `datasets/`.",
+        "The [dataset](datasets.md). Without one, a run looks for `COCO` under `$YOLOX_DATADIR` or `datasets/`.",
         _WITH_DATA,
         flag=Flag("--data", "PATH", "a COCO, Pascal VOC or YOLO dataset", keyword="data"),
         identifies=False,
@@ -115,14 +119,12 @@ class DataSettings:
     train_ann: str | None = setting(
         None, "The COCO file of the train split, where it cannot be found by its name", _WITH_DATA, identifies=False
     )
-    val_ann: str | None = setting(None, "That of val", _WITH_DATA, identifies=False)
-    test_ann: str | None = setting(None, "That of test", _WITH_DATA, identifies=False)
+    val_ann: str | None = setting(None, "The same for the val split", _WITH_DATA, identifies=False)
+    test_ann: str | None = setting(None, "The same for the test split", _WITH_DATA, identifies=False)
     class_map: dict[str, str | None] | None = setting(
-        None, '[Drops, merges and renames](datasets.md) classes: `{"van": "car", "bird": None}`', _WITH_DATA
+        None, "[New names for classes](datasets.md#drop-merge-and-rename-classes), or `None` to drop one", _WITH_DATA
     )
-    use_crowds: bool = setting(
-        False, "Read boxes that are marked as crowds, as CVAT marks masks, as ordinary ones", _WITH_DATA
-    )
+    use_crowds: bool = setting(False, "Read boxes that are marked as crowds as ordinary ones", _WITH_DATA)
     split_val: bool = setting(
         False, "Where there is no test split, validate on every second val image, and keep the others for the verdict"
     )
@@ -135,19 +137,16 @@ class DataSettings:
         flag=Flag("--unlabeled", "DIR", "raw images for the teacher to teach on", keyword="unlabeled"),
         identifies=False,
     )
-    unlabeled_share: Fraction = setting(0.5, "Their share of each batch")
+    unlabeled_share: Fraction = setting(0.5, "The share of each batch that is unlabelled")
     data_num_workers: Whole = setting(
         4,
-        "Loader processes for each device, at most one a core. Unless you set it, training [chooses from the "
-        "cores](train.md#train-faster-or-in-less-memory).",
+        "Loader processes for each device. Unless you set it, training chooses from the number of cores.",
         _MEASURING_AP,
         identifies=False,
     )
-    input_size: Size = setting((640, 640), "The size that whole images are fitted to in training", _ON_NETWORKS)
-    crop_size: Size | None = setting(
-        None, "Train on crops of this size, cut from images at `input_size`. Validation still sees whole images."
-    )
-    multiscale_range: Whole = setting(5, "Every 10 steps, a new size within this many steps of 32 px")
+    input_size: Size = setting((640, 640), "The size to which a whole image is fitted", _ON_NETWORKS)
+    crop_size: Size | None = setting(None, "Train on [crops](sizes.md#find-small-objects-in-large-images) of this size")
+    multiscale_range: Whole = setting(5, "Training takes a new size every 10 steps, within this many times 32 px")
     random_size: Heights | None = setting(
         None, "The lowest and highest height in units of 32 px, in place of `multiscale_range`"
     )
@@ -159,15 +158,15 @@ class AugmentationSettings:
     mosaic_prob: Share = setting(
         1.0, "The share of samples that are a mosaic of four. Only these are warped and mixed."
     )
-    mosaic_scale: Scales = setting((0.1, 2.0), "The warp's scale")
-    degrees: Spread = setting(10.0, "Its rotation")
-    translate: Spread = setting(0.1, "Its shift, as a share of the size")
-    shear: Spread = setting(2.0, "Its shear, in degrees")
+    mosaic_scale: Scales = setting((0.1, 2.0), "The range by which a mosaic is scaled")
+    degrees: Spread = setting(10.0, "A mosaic's rotation")
+    translate: Spread = setting(0.1, "A mosaic's shift, as a share of its size")
+    shear: Spread = setting(2.0, "A mosaic's shear, in degrees")
     enable_mixup: bool = setting(True, "Whether mosaics are blended with one more image")
-    mixup_prob: Share = setting(1.0, "The share of them that are")
-    mixup_scale: Scales = setting((0.5, 1.5), "That image's scale")
+    mixup_prob: Share = setting(1.0, "The share of mosaics that are blended")
+    mixup_scale: Scales = setting((0.5, 1.5), "The range by which the blended image is scaled")
     hsv_prob: Share = setting(1.0, "The share of samples whose colours are shifted")
-    flip_prob: Share = setting(0.5, "The share that are mirrored")
+    flip_prob: Share = setting(0.5, "The share of samples that are mirrored")
 
 
 class ScheduleSettings:
@@ -175,36 +174,38 @@ class ScheduleSettings:
 
     batch_size: Count = setting(
         64,
-        "Images a step, over all devices",
+        "Images in a step, over all devices",
         _DETECTING,
         flag=Flag("-b --batch-size", "N", "images a step over all devices together, or a pass"),
     )
-    max_epoch: Count = setting(300, "Epochs")
+    max_epoch: Count = setting(300, "The number of epochs")
     warmup_epochs: Amount = setting(5.0, "Epochs in which the learning rate rises")
     no_aug_epochs: Whole = setting(
-        15, "The closing phase: no mosaic or mixup, the L1 term, and an evaluation every epoch"
+        15, "Closing epochs without mosaic or mixup. They add an L1 loss, and each is validated."
     )
     scheduler: Literal["yoloxwarmcos", "warmcos", "cos", "multistep"] = setting(
-        "yoloxwarmcos", "Or `warmcos`, `cos`, `multistep`"
+        "yoloxwarmcos", "The learning rate's course: `yoloxwarmcos`, `warmcos`, `cos` or `multistep`"
     )
     milestones: tuple[Count, ...] = setting((), "For `multistep`: the epochs at which the learning rate drops")
-    gamma: Positive = setting(0.1, "The factor by which it drops")
+    gamma: Positive = setting(0.1, "For `multistep`: the factor by which the learning rate drops")
     basic_lr_per_img: Positive = setting(0.01 / 64, "The peak learning rate divided by the batch size")
     fine_tune_lr_per_img: Positive | None = setting(
         None,
-        "Takes its place in a run that starts from trained weights, unless `basic_lr_per_img` is given as an override",
+        "Replaces `basic_lr_per_img` when starting from trained weights, unless that is given as an override",
     )
     warmup_lr: Amount = setting(0.0, "The learning rate that warm-up starts from")
     min_lr_ratio: Share = setting(0.05, "For `yoloxwarmcos`: the final learning rate, as a share of the peak")
-    optimizer_name: Literal["sgd", "adamw"] = setting("sgd", "Or `adamw`")
+    optimizer_name: Literal["sgd", "adamw"] = setting("sgd", "The optimizer: `sgd` or `adamw`")
     momentum: Momentum = setting(0.9, "Nesterov momentum, or AdamW's first beta")
-    weight_decay: Amount = setting(5e-4, "On convolution and linear weights only")
-    max_grad_norm: Positive | None = setting(10.0, "Gradient clipping; `None` for none")
+    weight_decay: Amount = setting(5e-4, "The decay of convolution and linear weights")
+    max_grad_norm: Positive | None = setting(10.0, "The norm at which gradients are clipped, or `None`")
     ema: bool = setting(True, "Evaluate and save a moving average of the weights")
-    ema_decay: Share = setting(0.9998, "Its decay")
-    ema_ramp_steps: Count = setting(2000, "The steps over which the decay rises towards that")
+    ema_decay: Share = setting(0.9998, "The decay of the moving average")
+    ema_ramp_steps: Count = setting(2000, "The steps over which the decay rises to `ema_decay`")
     seed: Whole | None = setting(
-        None, "Drawn and recorded if not set", flag=Flag("--seed", "N", "default: drawn at random, and recorded")
+        None,
+        "The random seed. If it is not set, one is drawn and recorded.",
+        flag=Flag("--seed", "N", "default: drawn at random, and recorded"),
     )
 
 
@@ -213,34 +214,32 @@ class DistillationSettings:
 
     distill: dict[str, Amount] | Names = setting(
         ("objectness", "cwd", "backbone", "lad"),
-        "The methods, as names, `name=weight` or a dict. Unless you set it, the [default "
-        "recipe](distillation.md#choose-the-methods) chooses among these.",
+        "The [methods](distillation.md#choose-the-methods), as names, `name=weight` or a dict. Unless you set it, the"
+        " run chooses among these.",
         flag=Flag("--distill", "NAMES", "the methods, with weights if you like: objectness,cwd=4"),
     )
     distill_schedule: Literal["constant", "cosine"] = setting(
-        "constant", "Or `cosine`, which lowers the weights to a tenth"
+        "constant", "The weights' course: `constant`, or `cosine` down to a tenth"
     )
     distill_ramp: Share = setting(0.0, "The share of the run over which the weights rise from zero")
     distill_stop: Share = setting(1.0, "The share of the run after which the teacher is no longer used")
     distill_share: Fraction | None = setting(
         None, "Adjust the weights so that distillation has this share of the gradient"
     )
-    distill_share_interval: Whole = setting(50, "Steps between measurements of that share; 0 for none")
+    distill_share_interval: Whole = setting(50, "Steps between measurements of the gradient's shares, or 0 for none")
     lad: bool | None = setting(
-        None, "Whether to assign boxes to anchors by the teacher's predictions; by default, if `distill` names `lad`"
+        None, "Whether the teacher's predictions assign boxes to anchors. By default they do if `distill` names `lad`."
     )
     teacher_size: Size | None = setting(
         None,
-        "The size at which batches are built and [the teacher runs](distillation.md#choose-a-teacher), if "
-        "larger than `input_size`",
+        "A larger size than `input_size` at which [the teacher](distillation.md#choose-a-teacher) sees the images",
     )
     teacher_classes: Names | None = setting(
         None, "The teacher's class names in its order, or `coco`, where its file has none"
     )
     teacher_check_images: Whole = setting(
         200,
-        "Validation images on which the teacher is scored first, and the student held against it; 0 for none, which"
-        " lets a teacher near zero pass",
+        "Validation images on which the teacher is scored. 0 skips that, and lets even a useless teacher pass.",
         identifies=False,
     )
 
@@ -250,7 +249,7 @@ class PrecisionSettings:
 
     fp32_modules: Names = setting(
         (),
-        "Paths, with `*` if you like, of the student's modules that stay in float32 under `--fp16` and `--bf16`",
+        "Paths of the student's modules that always run in float32. They may contain `*`.",
         _OPENING,
         identifies=False,
     )
@@ -271,21 +270,22 @@ class EvaluationSettings:
 
     test_size: Size | None = setting(
         (640, 640),
-        "Follows an `input_size` that you set, as `None` always does. `eval` prefers the size that a checkpoint "
-        "records.",
+        "The input size for scoring. It follows an `input_size` that you set, and always does if it is `None`.",
         _ON_NETWORKS,
         flag=Flag("--tsize", "N", "the input size, N or H,W (default: the model's)", in_training=False),
     )
     tile_size: Size | None = setting(
         None,
-        "Run a trained network on overlapping tiles of this size, cut from images at `test_size`. Training always "
-        "validates on whole images.",
+        "Run a trained network on [tiles](sizes.md#find-small-objects-in-large-images) of this size",
         _OPENING,
         flag=Flag("--tile", "N", "run on tiles of this size, N or H,W, cut from images at --tsize", in_training=False),
         identifies=False,
     )
     test_conf: Share = setting(
-        0.01, "The score threshold", _DETECTING, flag=Flag("--conf --threshold", "C", _CONFIDENCES, in_training=False)
+        0.01,
+        "The lowest score of a detection that counts",
+        _DETECTING,
+        flag=Flag("--conf --threshold", "C", _CONFIDENCES, in_training=False),
     )
     nmsthre: Share = setting(
         0.65,
@@ -297,20 +297,19 @@ class EvaluationSettings:
     )
     metric: Literal["coco", "voc07", "voc"] = setting(
         "coco",
-        "Or `voc07` (eleven recalls), `voc` (all points)",
+        "`coco`, `voc07` (eleven recalls) or `voc` (all points)",
         _MEASURING_AP,
         flag=Flag("--metric", "{coco,voc07,voc}", "COCO's AP (default), VOC 2007's, or VOC's over all points"),
     )
     max_dets: DetectionCount = setting(
         100,
-        "For `coco`: the detections that count, for each image and class. Unless you set it, a split with more than"
-        " 100 boxes of one class in an image gets twice that number, in whole hundreds, and the scores name it.",
+        "For `coco`: the detections that count for each image and class. Unless you set it, it grows for images with "
+        "more boxes than that.",
         _MEASURING_AP,
     )
     eval_interval: Count = setting(
         10,
-        "Epochs between evaluations. Unless you set it, a run of under 100 epochs is evaluated about ten times, or"
-        " less often where it would then score more than one image for every three that it learns from.",
+        "Epochs between validations. Unless you set it, a short run is validated up to about ten times.",
     )
     patience: Count | None = setting(None, "Stop after this many epochs without a better AP")
 
@@ -326,12 +325,12 @@ class FolderSettings:
         flag=Flag("-expn --experiment-name", "NAME", "the run folder's name"),
         identifies=False,
     )
-    print_interval: Count = setting(10, "Steps between log lines", identifies=False)
+    print_interval: Count = setting(10, "Steps between lines in the log file", identifies=False)
     save_minutes: Positive | None = setting(
-        30.0, "Save this often within a long epoch; `None` for only at its end", identifies=False
+        30.0, "Minutes between saves within a long epoch, or `None` to save only at its end", identifies=False
     )
-    save_history_ckpt: bool = setting(False, "Keep a checkpoint of each evaluated epoch", identifies=False)
-    max_history_ckpts: Count = setting(5, "How many of those are kept", identifies=False)
+    save_history_ckpt: bool = setting(False, "Keep a checkpoint of each validated epoch", identifies=False)
+    max_history_ckpts: Count = setting(5, "How many of those checkpoints are kept", identifies=False)
 
 
 class Settings(
