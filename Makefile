@@ -12,13 +12,13 @@ HALF = $(shell $(BIN)/python -c "import torch; print('--fp16' * torch.cuda.is_av
 
 # The overrides make the teacher half as wide as YOLOX-s and the runs short, so that two cores suffice.
 demo: $(VENV)/installed
-	$(BIN)/python tools/train.py -f exps/teacher.py $(HALF) -expn demo_teacher --seed 0 width 0.25 max_epoch 20 print_interval 32
-	$(BIN)/python tools/train.py -f exps/student.py $(HALF) -expn demo_student_alone --seed 0 max_epoch 10 print_interval 32
-	$(BIN)/python tools/train.py -f exps/student.py $(HALF) -expn demo_student_distilled --seed 0 max_epoch 10 print_interval 32 \
-		--teacher $(OUT)/demo_teacher/best_ckpt.pth
+	$(BIN)/python tools/train.py -f exps/teacher.py $(HALF) -expn demo_teacher --seed 0 width 0.25 max_epoch 16
 	@test -e ckpt.pth || cp $(OUT)/demo_teacher/best_ckpt.pth ckpt.pth
-	$(BIN)/yolox-distill side-by-side --data datasets/sample --output $(OUT)/demo.png \
-		$(foreach run,teacher student_alone student_distilled,-c $(OUT)/demo_$(run)/best_ckpt.pth)
+	$(BIN)/yolox-distill compare -f exps/student.py $(HALF) --teacher $(OUT)/demo_teacher/best_ckpt.pth -expn demo \
+		--seeds 1 --json $(OUT)/demo.json max_epoch 8
+	$(BIN)/yolox-distill export --output $(OUT)/demo.onnx \
+		-c "$$($(BIN)/python -c "import json; print(json.load(open('$(OUT)/demo.json'))['ship'])")"
+	@echo "Open $(OUT)/demo_compare/report.html in a browser. The file to deploy is $(OUT)/demo.onnx."
 
 test: $(VENV)/installed-dev
 	$(PYTEST) -m "not devices"

@@ -111,6 +111,8 @@ def compare(args: argparse.Namespace) -> None:
         result = compare_students(students, timing, *given) if students or timing.budget else compare(*given)
         if result:
             arguments.print_report(args, f"\n{result.report()}", result.as_json())
+            if checkpoint := result.checkpoint:
+                suggest("export", "-c", checkpoint, *_export_flags(args, given[0], options))
 
     students, timing = list[dict[str, Any]](), arguments.options_from(args, TimingOptions)
     for student in args.students:

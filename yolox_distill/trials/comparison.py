@@ -104,6 +104,11 @@ class Comparison:
         key, best = max(chosen.items(), key=lambda entry: mean(entry[1].val_aps))
         return key, best.checkpoints[list(best.val_aps).index(max(best.val_aps))]
 
+    @property
+    def checkpoint(self) -> Path | None:
+        """The checkpoint to ship."""
+        return self.to_ship[1] if self.to_ship else None
+
     def gain(self, recipe: str) -> Gain:
         return Gain([ap - alone for ap, alone in zip(self.students[recipe].aps, self.baseline.aps, strict=True)])
 
@@ -167,7 +172,7 @@ class Comparison:
             "baseline_ap": list(self.baseline.aps),
             "distilled_ap": {recipe: list(scores.aps) for recipe, scores in self.distilled.items()},
             "from_teacher_ap": self.from_teacher and list(self.from_teacher.aps),
-            "ship": self.to_ship and str(self.to_ship[1]),
+            "ship": self.checkpoint and str(self.checkpoint),
             "timing": self.timing,
             "val_ap": {name: list(one.val_aps) for name, one in everyone.items() if one.val_aps},
             "gain": {recipe: self.gain(recipe).mean for recipe in self.distilled},

@@ -57,6 +57,11 @@ class Frontier:
         fitting = [point for point in self.unbeaten if self.budget_ms and point.latency_ms <= self.budget_ms]
         return fitting[-1] if fitting else None
 
+    @property
+    def checkpoint(self) -> Path | None:
+        """The checkpoint of the best student within the budget."""
+        return self.best.checkpoint if self.best else None
+
     def report(self) -> str:
         rows = [
             [one.name, one.run, mean_and_spread(one.aps), f"{one.latency_ms:.1f} ms", "*" * (one in self.unbeaten)]

@@ -53,7 +53,8 @@ class Preparation:
 
     @classmethod
     def of_record(cls, record: dict[str, Any]) -> "Preparation":
-        return cls(**record | {"prospects": Prospects(**record["prospects"]), "pace": Pace(**record["pace"])})
+        parts: dict[str, Any] = {"prospects": Prospects(**record["prospects"]), "pace": Pace(**record["pace"])}
+        return cls(**record | parts)
 
     def plain(self, config: RunConfig) -> RunConfig:
         """Returns the configuration of plain fine-tuning."""

@@ -84,7 +84,7 @@ class Trials:
             config = config.replaced(teacher_size=self._teacher_size)
         # Only rank 0 opens a start, so each rank first asks by itself whether this one fits.
         options = teacher_as_start(config, self._options) if self._may_start_from_teacher else None
-        return options and self._trial(config, _planned(config, options, self._world), "from_teacher")
+        return self._trial(config, _planned(config, options, self._world), "from_teacher") if options else None
 
     def _trial(self, config: RunConfig, run: Run, title: str) -> Trial:
         if run.options.is_baseline not in self._inputs:
