@@ -26,6 +26,7 @@ TINY = "width 0.0625 depthwise False input_size 64 max_epoch 1 batch_size 6 seed
 # The teachers are random, and so are not scored.
 SHORTENED = {
     "train": f"teacher_check_images 0 {TINY}",
+    "export": "--batch-size 1",  # which takes half the time of a free one
     "profile": TINY.partition(" max_epoch")[0],
     "compare": f"teacher_check_images 0 {TINY} --seeds 1",
 }
@@ -121,7 +122,7 @@ def test_the_python_blocks_run_and_so_do_the_hooks_that_they_define(page, reader
     for name in "ab":
         shutil.copy("photo.jpg", f"photos/{name}.jpg")
     if '"student.onnx"' in "".join(python_in(page)):
-        yolox_distill.export("yolox-s", "student.onnx", test_size=64)
+        yolox_distill.export("yolox-s", "student.onnx", test_size=64, batch_size=1)
     # No long runs, and no downloads.
     train, resnet = yolox_distill.train, torchvision.models.resnet18
     tiny = dict(zip(TINY.split()[:-2:2], TINY.split()[1::2], strict=False)) | {
