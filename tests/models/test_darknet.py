@@ -91,11 +91,6 @@ def test_its_modules_are_exported(tmp_path):
             neck.backbone = models.Darknet(21, stem_out_channels=2)
             neck.out1_cbl, neck.out1 = block(32, 16), block(48, 16)
             neck.out2_cbl, neck.out2 = block(16, 8), block(24, 8)
-                block(32, 16),
-                block(48, 16),
-                block(16, 8),
-                block(24, 8),
-            )
             head = models.YOLOXHead(4, 1 / 16, in_channels=[128, 256, 512], act="lrelu")
             head.cls_convs, head.reg_convs = (torch.nn.ModuleList([torch.nn.Identity()] * 3) for _ in range(2))
             return models.YOLOX(neck, head)
