@@ -69,9 +69,11 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
         result = ExportResult(output, info.classes, size, _write_and_verify(chosen, source, info, draft))
         if options.runs_in_int8:
             simulation = int8_export.toolchain_simulation(source, data)
-            aps = int8_export.score_int8(model, target, simulation or draft, evaluator, config, data)
-            times = int8_export.time_int8(source, info, draft) if target.runs_in_onnxruntime else (None, None)
-            result = ExportResult(output, info.classes, size, result.difference, *aps, *times, simulation)
+            float_ap, int8_ap = int8_export.score_int8(model, target, simulation or draft, evaluator, config, data)
+            result = replace(result, float_ap=float_ap, int8_ap=int8_ap, simulation=simulation)
+            if target.runs_in_onnxruntime:
+                float_ms, int8_ms = int8_export.time_int8(source, info, draft)
+                result = replace(result, float_ms=float_ms, int8_ms=int8_ms)
         if data and target.has_build_folder:
             rknn.write_build_folder(output, data.images)
     _announce(output, info, result.difference, source, has_graph=chosen.holds_graph)

@@ -87,9 +87,8 @@ def observed_ranges(network: nn.Module, sites: Iterable[Site], images: Tensor) -
     seen: dict[Site, list[Tensor]] = defaultdict(list)
 
     def visit(site: Site, tensor: Tensor) -> None:
-        # Whole rows first, since torch finds the extremes of a few channels at a time slowly.
-        rows = tensor.permute(0, 2, 3, 1).flatten(0, 1)
-        seen[site].append(torch.stack([rows.amin(0).amin(0), rows.flatten(0, 1).mean(0), rows.amax(0).amax(0)]))
+        values = tensor.permute(0, 2, 3, 1).flatten(0, 2)
+        seen[site].append(torch.stack([values.amin(0), values.mean(0), values.amax(0)]))
 
     with observing(network, sites, visit):
         for image in track(images.split(1), "Calibrating: the layers' ranges"):
