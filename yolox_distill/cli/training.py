@@ -112,7 +112,7 @@ def compare(args: argparse.Namespace) -> None:
         if result:
             arguments.print_report(args, f"\n{result.report()}", result.as_json())
             if checkpoint := result.checkpoint:
-                suggest("export", "-c", checkpoint, *_export_flags(args, given[0], options))
+                suggest("export", "-c", checkpoint, *_export_flags(checkpoint, args, given[0], options))
 
     students, timing = list[dict[str, Any]](), arguments.options_from(args, TimingOptions)
     for student in args.students:
