@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import yolox_distill as yd
+import yolox_distill.commands.auto
 from tests.support.builders import tiny_network
 from tests.support.commands import command
 from tests.support.plans import planned
+from yolox_distill.commands.int8_export import TooMuchLoss
 from yolox_distill.data.synthetic import write_sample
 from yolox_distill.training.trainer import Trainer
 
@@ -56,6 +58,25 @@ def test_auto_delivers_a_scored_file_resumes_and_can_be_repeated(tiny_data, tmp_
     assert all(torch.equal(again[name], chosen[name]) for name in chosen)
 
 
+@pytest.mark.slow
+def test_a_winner_that_int8_spoils_is_distilled_into_relu(tiny_data, tmp_path, monkeypatch):
+    export = yolox_distill.commands.auto.export
+
+    def refusing_silu(checkpoint, *arguments):
+        if "relu" not in checkpoint.parent.name:
+            raise TooMuchLoss
+        return export(checkpoint, *arguments)
+
+    monkeypatch.setattr("yolox_distill.commands.auto.export", refusing_silu)
+    monkeypatch.setattr("yolox_distill.trials.preparing.has_spare_time", lambda *_: False)
+    monkeypatch.setattr("yolox_distill.inputs.teacher_check.NEAR_ZERO_AP", -1)
+    found = yd.auto(tiny_data, target="rknn", input_size=64, max_epoch=1, output_dir=tmp_path, **SMALL)
+    assert [run.title for run in found.runs] == ["plain fine-tuning", "ReLU, distilled"]
+    assert (found.precision, found.latency_ms) == ("simulated int8", None) and " AP in float" in found.report()
+    operators = {node.op_type for node in pytest.importorskip("onnx").load(found.file).graph.node}
+    assert "Conv" in operators and "Mul" not in operators  # SiLU is a sigmoid and a product.
+
+
 def test_the_images_that_are_kept_back_never_validate(tiny_exp, tiny_data, tmp_path):
     whole = list(planned(tiny_exp).val.paths)
     assert list(planned(tiny_exp, "split_val", True).val.paths) == whole[::2]
@@ -74,7 +95,7 @@ def test_the_images_that_are_kept_back_never_validate(tiny_exp, tiny_data, tmp_p
         (["--budget", 15, "--target", "rknn"], "cannot be timed here"),
         (["--budget", "32px"], "Raise --budget"),
         (["--budget", "64px", "input_size", 64], "--budget chooses the input's size"),
-        (["--target", "rknn", "act", "lrelu"], "takes relu"),
+        (["--target", "rknn", "act", "lrelu"], "between SiLU and ReLU"),
         (["test_size", 64], "auto decides test_size"),
         (["distill", "cwd"], "Pass --teacher"),
         (["--teacher", "coco.pth", "input_size", 64], "lacks the data's classes"),

@@ -18,10 +18,8 @@ import yolox_distill as yd
 from tests.inference import small, toy
 from tests.support.commands import command
 from yolox_distill.checkpoint.contents import ModelInfo, save_checkpoint
-from yolox_distill.commands.export import delivered_evaluation
 from yolox_distill.errors import UserError
 from yolox_distill.evaluators.evaluator import Evaluator
-from yolox_distill.exp.run_config import Layer, RunConfig
 from yolox_distill.inference.detector import Detector
 from yolox_distill.models.blocks import BaseConv
 from yolox_distill.structures import network_input
@@ -136,12 +134,8 @@ def test_commands_open_it_as_they_do_its_checkpoint(rknn_file, checkpoint, pixel
 
 
 @pytest.mark.slow
-def test_a_delivery_to_a_toolchain_is_scored_by_its_simulation_on_any_split(for_rknn, network, pixels, tiny_data):
-    config = RunConfig.of(yd.Exp()).with_values(Layer.OVERRIDE, data_dir=tiny_data)
-    assert delivered_evaluation(for_rknn, config).scores().ap == for_rknn.int8_ap
-    on_train = delivered_evaluation(for_rknn, config, "train")
-    assert len(on_train.evaluator.annotations) == 12
-    rounded = level_of(on_train.network, pixels)
+def test_an_export_for_a_toolchain_comes_with_its_simulation_in_int8(for_rknn, network, pixels):
+    rounded = level_of(for_rknn.simulation, pixels)
     assert error_of(rounded, network, pixels) < 0.3 and len(np.unique(rounded[:, :4])) <= 256
 
 

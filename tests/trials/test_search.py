@@ -17,6 +17,7 @@ from yolox_distill.trials.search import GivenTeacher, Search, baseline, winner
 
 PACE = Pace(steps_per_epoch=50, step=0.4, validation=3.0, setup=4.0, warmup_epochs=1, closing_epochs=3)
 SIZE = (256, 320)
+RELU = {"activation": "relu", "needs_activation": True}
 NANO = {"input_size": SIZE}
 
 
@@ -73,7 +74,7 @@ def test_without_a_challenger_plain_fine_tuning_has_all_of_the_time(tmp_path, mo
 
 
 @pytest.mark.parametrize("slowdown", [0.5, 0.8, 1.3, 2.5])
-@pytest.mark.parametrize("prospects", [{}, {"activation": "relu"}])
+@pytest.mark.parametrize("prospects", [{}, RELU])
 def test_the_time_is_kept_on_a_machine_of_another_speed(tmp_path, monkeypatch, slowdown, prospects):
     machine = Machine(tmp_path, monkeypatch, slowdown=slowdown)
     machine.search(30, **prospects)
@@ -82,16 +83,23 @@ def test_the_time_is_kept_on_a_machine_of_another_speed(tmp_path, monkeypatch, s
 
 def test_a_relu_student_learns_from_the_plain_run_which_is_never_shipped(tmp_path, monkeypatch):
     machine = Machine(tmp_path, monkeypatch, {"plain": 0.5})
-    outcomes = machine.search(10, activation="relu")
+    outcomes = machine.search(10, **RELU)
     student, plain = machine.asked["relu_distilled"], tmp_path / "plain/best_ckpt.pth"
     assert names(outcomes) == ["plain", "relu_distilled"]
     assert (student.config.act, student.config.pretrained, student.teacher) == ("relu", str(plain), plain)
     assert (winner(outcomes), baseline(outcomes)) == (outcomes[1], outcomes[0])
 
 
+@pytest.mark.parametrize(("relu_ap", "won"), [(0.47, "plain"), (0.49, "relu_distilled")])
+def test_where_silu_may_be_shipped_relu_must_beat_what_int8_leaves_of_it(tmp_path, monkeypatch, relu_ap, won):
+    assert names(Machine(tmp_path / "short", monkeypatch).search(10, activation="relu")) == ["plain"]
+    machine = Machine(tmp_path, monkeypatch, {"plain": 0.5, "relu_distilled": relu_ap})
+    assert winner(machine.search(600, activation="relu", has_spare_time=True)).candidate.name == won
+
+
 def test_losers_are_dropped_and_the_winner_goes_on_with_its_teacher_and_methods(tmp_path, monkeypatch):
     machine = Machine(tmp_path, monkeypatch, {"relu_distilled": 0.3, "relu_distilled_continued": 0.31})
-    outcomes = machine.search(40, activation="relu")
+    outcomes = machine.search(40, **RELU)
     assert names(outcomes) == ["plain", "relu_distilled", "relu", "relu_distilled_continued"]
     assert outcomes[2].seconds < 0.11 * 2400 and outcomes[3].seconds > 0.4 * 2400 and winner(outcomes) is outcomes[3]
     last = machine.asked["relu_distilled_continued"]
@@ -122,13 +130,13 @@ def test_spare_time_goes_to_a_larger_teacher_and_a_pruned_student(tmp_path, monk
 def test_a_killed_search_trains_no_epoch_twice_and_keeps_its_time(tmp_path, monkeypatch, killed_at):
     machine = Machine(tmp_path, monkeypatch, killed_at=killed_at)
     with pytest.raises(Killed):
-        machine.search(40, activation="relu")
+        machine.search(40, **RELU)
     machine.now += 10_000
-    outcomes = machine.search(40, activation="relu")
+    outcomes = machine.search(40, **RELU)
     assert machine.epochs_trained == sum(one.epochs for one in outcomes)
     assert machine.now - 10_000 == pytest.approx(2400, rel=0.05)
     ended = machine.now
-    assert names(machine.search(40, activation="relu")) == names(outcomes) and machine.now == ended
+    assert names(machine.search(40, **RELU)) == names(outcomes) and machine.now == ended
 
 
 def test_another_request_gets_another_folder(tmp_path):

@@ -11,6 +11,7 @@ from loguru import logger
 
 from yolox_distill.atomic import check_writable, write_whole
 from yolox_distill.commands.export import ExportResult, export
+from yolox_distill.commands.int8_export import TooMuchLoss
 from yolox_distill.commands.train import train
 from yolox_distill.config.options import AutoOptions, ExportOptions
 from yolox_distill.config.settings import SETTINGS
@@ -30,10 +31,9 @@ from yolox_distill.progress import quiet, task
 from yolox_distill.report import ModelRow, Report, SplitDetections, write_report
 from yolox_distill.run.data import RunData, open_run_data
 from yolox_distill.run.plan import NEED_A_TEACHER
-from yolox_distill.run.planning import with_activation
 from yolox_distill.text import duration
 from yolox_distill.training.folder import RunFolder
-from yolox_distill.trials.candidates import Candidate, candidates
+from yolox_distill.trials.candidates import Candidate, candidates, relu_student
 from yolox_distill.trials.delivery import Delivery, SearchedRun
 from yolox_distill.trials.exp_file import exp_text, starter_exp, training_command
 from yolox_distill.trials.journal import Journal, folder_for
@@ -74,6 +74,14 @@ def auto(data: Path, exp: Exp, options: AutoOptions, began: float) -> Delivery:
         first_round = search.first_round(candidates(prepared.prospects), left)
         _announce(images, prepared, search, first_round, options)
         outcomes = search.run(first_round)
+        try:
+            with task("Exporting and scoring"), quiet():
+                return _deliver(outcomes, images, options, journal)
+        except TooMuchLoss:
+            if winner(outcomes).config.act == prepared.prospects.activation:
+                raise
+        logger.warning("With SiLU the winner loses too much in int8. It is distilled into ReLU, which exceeds --time.")
+        outcomes = search.replace_winner(outcomes, relu_student(prepared.prospects.activation))
         with task("Exporting and scoring"), quiet():
             return _deliver(outcomes, images, options, journal)
 
@@ -90,8 +98,10 @@ def _settled(data: Path, exp: Exp, options: AutoOptions) -> RunConfig:
             raise UserError(f"{key} is for a teacher of your own. Pass --teacher FILE, or leave it out.")
     if options.limit and "input_size" in overrides:
         raise UserError("--budget chooses the input's size. Leave it out, or input_size.")
-    if target.quantises_by_converter and "act" in overrides:
-        with_activation(config, replace(options.for_training(), target=target.name))
+    if "act" in overrides and config.act != "relu":
+        raise UserError("auto chooses between SiLU and ReLU. Leave act out, or insist on ReLU with: act relu")
+    if "int8_max_loss" in overrides and not target.quantises_by_converter:
+        raise UserError(f"The target {target.name} gets a float file. Leave int8_max_loss out.")
     if can_be_timed(target) or (options.limit and options.limit.ms):
         check_timing(target, CPU.device, options.threads)
     FORMATS[target.suffix].require()
@@ -136,7 +146,7 @@ def _deliver(outcomes: Sequence[Outcome], images: RunData, options: AutoOptions,
     scores = scored.evaluator.score(scored.detections)
     baseline_ap, in_int8 = scores.ap, target.quantises_by_converter
     if plain is not best:
-        # In int8 it would lose some of its AP, and with SiLU be slower than the budget. Float is the higher bar.
+        # A second int8 export would take minutes, and float is the higher bar.
         source = ExportResult(plain.checkpoint, None, plain.config.input_size, 0.0)
         source = source if in_int8 else _export(plain, journal.folder / f"baseline{target.suffix}", options)
         found = _detections(source, plain.config, table, images)

@@ -26,9 +26,9 @@ from yolox_distill.inference.opening import Model
 from yolox_distill.inference.tiles import size_in_words
 from yolox_distill.inputs.calibration import refuse_int8_settings
 from yolox_distill.inputs.datasets import DATA_SETTINGS
-from yolox_distill.inputs.evaluation import Evaluation, prepare_evaluation, sample_of_data
+from yolox_distill.inputs.evaluation import sample_of_data
 from yolox_distill.inputs.lineage import held_out_of
-from yolox_distill.inputs.networks import CPU, architecture_of, configured_model
+from yolox_distill.inputs.networks import architecture_of, configured_model
 from yolox_distill.models.network import describe
 from yolox_distill.progress import task
 from yolox_distill.quantisation.calibration import min_max_scheme
@@ -81,12 +81,6 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
         build = shlex.join(["python", str(rknn.script_path(output)), "rk3588"])
         logger.info(f"Where rknn-toolkit2 is installed, build the .rknn file for your chip, as in: {build}")
     return result
-
-
-def delivered_evaluation(result: ExportResult, config: RunConfig, split: str | None = None) -> Evaluation:
-    """Returns the evaluation of an export as its target will run it: the file, or else its simulation in int8."""
-    evaluation = prepare_evaluation(result.path, config, CPU, split)
-    return evaluation if result.simulation is None else replace(evaluation, network=result.simulation)
 
 
 def _refuse_mistakes(model: Model, output: Path, config: RunConfig, options: ExportOptions, chosen: Format) -> None:

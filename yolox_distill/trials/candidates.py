@@ -1,7 +1,7 @@
 """The ways to a small detector that can pay for a given dataset, target and time."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from yolox_distill.data.loading.source import Size
@@ -9,6 +9,7 @@ from yolox_distill.data.loading.source import Size
 LARGER_TEACHER = "yolox-s"
 # A step's time, as a multiple of that of a nano which is fine-tuned on as many pixels. A run corrects it as it goes.
 _TEACHING, _HALF_WIDTH = 0.45, 0.55
+_SILU_IN_INT8 = 0.96  # of its AP in float. ReLU keeps nearly all.
 RELEASE_COSTS = {"yolox-tiny": 2.5, "yolox-s": 4.0}
 
 
@@ -25,6 +26,7 @@ class Candidate:
     distilled: bool = False  # by the best network that there is by then
     ships: bool = True  # or only teaches, or is only the baseline
     is_plain: bool = False
+    kept: float = 1.0  # the share of its AP that its file is expected to keep
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Prospects:
     """The facts that decide which candidates there are. Sizes are the largest within the budget."""
 
     size: Size
-    activation: str | None = None  # that the target takes, if it is not the plain network's
+    activation: str | None = None  # that suits the target better than the plain network's, or that the user asks for
+    needs_activation: bool = False  # whether no network without it can be shipped
     has_teacher: bool = False  # the user's, who knows the classes
     teacher_fits: bool = False  # whether its weights can be the start
     has_spare_time: bool = False  # more than plain fine-tuning can use
@@ -47,7 +50,8 @@ def candidates(prospects: Prospects) -> list[Candidate]:
     A teacher pays where the student has no trained weights of its own, and one that exists is the quickest start.
     Anything else gains less than more epochs do, and so is tried only with time to spare.
     """
-    changed = {"act": prospects.activation} if prospects.activation else {}
+    relu = {"act": prospects.activation} if prospects.activation else {}
+    changed = relu if prospects.needs_activation else {}
     form = "ReLU, " * bool(changed)
 
     def pixels(settings: Mapping[str, Any]) -> float:
@@ -60,12 +64,13 @@ def candidates(prospects: Prospects) -> list[Candidate]:
     if teacher:
         cost = RELEASE_COSTS[LARGER_TEACHER]
         found.append(Candidate("teacher", f"{LARGER_TEACHER} as a teacher", teacher, cost, ships=False))
-    if changed:
-        found.append(Candidate("relu_distilled", "ReLU, distilled", changed, 1 + teaching, "best", distilled=True))
-        found.append(Candidate("relu", "ReLU, not distilled", changed, start="best"))
-    elif prospects.teacher_fits:
+    if prospects.teacher_fits and not changed:
         found.append(Candidate("from_teacher", "fine-tuned from the teacher's weights", start="given"))
-    if not changed and (prospects.has_teacher or teacher):
+    if changed or (relu and (prospects.has_teacher or prospects.has_spare_time)):
+        found.append(relu_student(prospects.activation, teaching))
+    if changed:
+        found.append(Candidate("relu", "ReLU, not distilled", changed, start="best"))
+    elif prospects.has_teacher or teacher:
         found.append(Candidate("distilled", "distilled", {}, 1 + teaching, "best", distilled=True))
     if prospects.has_spare_time and (larger := prospects.larger):
         cost = RELEASE_COSTS[larger["pretrained"]] * pixels(larger)
@@ -73,4 +78,8 @@ def candidates(prospects: Prospects) -> list[Candidate]:
     if prospects.has_spare_time and (pruned := prospects.pruned):
         title, cost = f"{form}half as wide at more pixels, distilled", (_HALF_WIDTH + teaching) * pixels(pruned)
         found.append(Candidate("pruned", title, {**pruned, **changed}, cost, "best", distilled=True))
-    return found
+    return [replace(one, kept=_SILU_IN_INT8) if relu and "act" not in one.settings else one for one in found]
+
+
+def relu_student(activation: str | None, teaching: float = _TEACHING) -> Candidate:
+    return Candidate("relu_distilled", "ReLU, distilled", {"act": activation}, 1 + teaching, "best", distilled=True)

@@ -75,7 +75,7 @@ class Delivery:
             return f"{reached}, trained in full. The file has {100 * gain:+.2f}{noise}."
         return (
             f"{reached}, in {duration(self.baseline_seconds)} of the {duration(self.seconds)}. The file has "
-            f"{100 * gain:+.2f}{noise}. With all of the time, fine-tuning would have reached more."
+            f"{100 * gain:+.2f}{noise}. With all of the time, fine-tuning would probably have reached more."
         )
 
     def report(self) -> str:

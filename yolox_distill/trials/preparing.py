@@ -30,6 +30,7 @@ from yolox_distill.trials.pacing import Pace, measured_pace
 from yolox_distill.trials.runs import teacher_as_start
 from yolox_distill.trials.search import GivenTeacher, has_spare_time
 
+_PLAIN_ACTIVATION = "silu"  # that of every release
 # With fewer, pixels beyond those that the boxes need are worth less than more steps.
 _STEPS_BEFORE_MORE_PIXELS = 1000
 # Exporting, scoring and timing take fixed seconds, and so many passes of the network on this CPU.
@@ -58,7 +59,7 @@ class Preparation:
 
     def plain(self, config: RunConfig) -> RunConfig:
         """Returns the configuration of plain fine-tuning."""
-        return config.with_overrides({"input_size": self.prospects.size, "crop_size": self.crop_size})
+        return _plain(config, self.prospects.size, self.crop_size)
 
     def given(self, options: AutoOptions) -> GivenTeacher | None:
         fits = self.prospects.teacher_fits
@@ -78,9 +79,13 @@ def request_digest(config: RunConfig, options: AutoOptions, data: RunData) -> st
 def prepare(config: RunConfig, options: AutoOptions, data: RunData, deadline: float) -> Preparation:
     """Measures and decides. `deadline` is the end of the whole search, by `time.monotonic`."""
     table, most = data.tables[0], config.override_or("max_epoch")
-    changes_activation = options.delivery.quantises_by_converter and config.act != options.delivery.activation
-    activation = options.delivery.activation if changes_activation else None
-    deployed = config.replaced(act=activation or config.act, num_classes=len(data.classes))
+    target, asked = options.delivery, config.override_or("act", _PLAIN_ACTIVATION)
+    is_asked_for = asked != _PLAIN_ACTIVATION
+    activation = asked if is_asked_for else target.activation if target.quantises_by_converter else None
+    # SiLU survives int8 where we can prepare it for the converter, but it takes about twice the time there.
+    is_timed = bool(options.limit and options.limit.ms)
+    needs_activation = bool(activation) and (is_asked_for or is_timed or not target.weight_rounding)
+    deployed = config.replaced(act=activation if needs_activation else config.act, num_classes=len(data.classes))
     size, reason = _input_size(deployed, options, table)
 
     plain, run, pace = _probed(config, options, table, size)
@@ -89,7 +94,7 @@ def prepare(config: RunConfig, options: AutoOptions, data: RunData, deadline: fl
         size, reason = smaller, f"less than {options.limit} allow, since more epochs are worth more in this time"
         plain, run, pace = _probed(config, options, table, size)
     delivery_seconds = _delivery_seconds(run, options)
-    prospects, teacher_ap = Prospects(size, activation), None
+    prospects, teacher_ap = Prospects(size, activation, needs_activation), None
     if options.teacher:
         teacher_ap, fits = _teachers_worth(plain, options)
         prospects = replace(prospects, has_teacher=True, teacher_fits=fits)
@@ -118,10 +123,14 @@ def _largest(config: RunConfig, options: AutoOptions, table: Annotations) -> Siz
     return largest_size(network, aspect(table), options.limit, options.delivery, options.threads)
 
 
+def _plain(config: RunConfig, size: Size, crop: Size | None) -> RunConfig:
+    return config.with_overrides({"input_size": size, "crop_size": crop, "act": _PLAIN_ACTIVATION})
+
+
 def _probed(config: RunConfig, options: AutoOptions, table: Annotations, size: Size) -> tuple[RunConfig, Run, Pace]:
     """Returns plain fine-tuning at this size: its configuration, its planned run and its pace."""
     crop = config.crop_size if config.is_overridden("crop_size") else suitable_crop(table, size)
-    plain, began = config.with_overrides({"input_size": size, "crop_size": crop}), time.monotonic()
+    plain, began = _plain(config, size, crop), time.monotonic()
     with quiet():
         run = plan_run(plain, options.for_training())
         return plain, run, measured_pace(run, time.monotonic() - began)
@@ -138,9 +147,10 @@ def _size_for_time(table: Annotations, plain: RunConfig, pace: Pace, seconds: fl
 
 
 def _delivery_seconds(run: Run, options: AutoOptions) -> float:
+    """Returns the time to keep for the export and the verdict. It takes the run's student to the CPU."""
     fixed, passes = _DELIVERY["int8" if options.delivery.quantises_by_converter else "float"]
     scored = len(run.data.val) + len(run.data.test or ())
-    one_pass = latency_ms(architecture_in(run.config).build().eval(), run.config.input_size, CPU) / 1000
+    one_pass = latency_ms(run.student.cpu().eval(), run.config.input_size, CPU) / 1000
     return fixed + one_pass * (passes + _PASSES_A_SCORED_IMAGE * scored)
 
 

@@ -145,6 +145,14 @@ class Search:
             outcomes.append(self._outcome(further, best.checkpoint, teacher, self.deadline, is_last=True))
         return outcomes
 
+    def replace_winner(self, outcomes: Sequence[Outcome], candidate: Candidate) -> list[Outcome]:
+        """Trains one more candidate past the deadline, as the only one that can be shipped."""
+        others = [replace(one, candidate=replace(one.candidate, ships=False)) for one in outcomes]
+        late, best = replace(self, deadline=(1 + _PLAIN_SHARE) * self.deadline), winner(outcomes)
+        settings = {**best.candidate.settings, **candidate.settings}
+        candidate = replace(candidate, name=f"late_{candidate.name}", settings=settings)
+        return [*others, late._outcome(candidate, best.checkpoint, best.checkpoint, late.deadline, is_last=True)]
+
     def _pace_of(self, candidate: Candidate) -> Pace:
         return self.pace.scaled(candidate.cost, 1.0 if candidate.distilled else candidate.cost)
 
@@ -217,8 +225,8 @@ class Search:
 
 
 def winner(outcomes: Sequence[Outcome]) -> Outcome:
-    """Returns the run with the best AP on val among those that can be shipped. Of equals, the simplest is first."""
-    return max((one for one in outcomes if one.candidate.ships), key=lambda one: one.val_ap)
+    """Returns the run whose file should have the best AP on val. Of equals, it is the simplest."""
+    return max((one for one in outcomes if one.candidate.ships), key=lambda one: one.val_ap * one.candidate.kept)
 
 
 def baseline(outcomes: Sequence[Outcome]) -> Outcome:
