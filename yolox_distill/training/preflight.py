@@ -113,7 +113,8 @@ def preflight(
 ) -> Preflight:
     """Checks the terms, makes the islands that `precision` needs, and casts the teacher's other weights.
 
-    With `measures_shares`, the memory must also hold a step that measures the gradient's shares.
+    With `measures_shares`, the memory must also hold a step that measures the gradient's shares. Gradients are not
+    compared between the precisions: an untrained network's can point far apart, and both be healthy.
     """
     # A batch that fills the memory in half would not fit in float32.
     compared = batch.split(math.ceil(len(batch.images) / _COMPARED_IMAGES))[0]
