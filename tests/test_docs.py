@@ -25,6 +25,7 @@ TOOLS = {"train": "train", "eval": "eval", "demo": "predict", "export_onnx": "ex
 TINY = "width 0.0625 depthwise False input_size 64 max_epoch 1 batch_size 6 seed 0 data_num_workers 0 --device cpu"
 # The teachers are random, and so are not scored.
 SHORTENED = {
+    "auto": "width 0.0625 depthwise False batch_size 6 data_num_workers 0 --time 0.001",
     "train": f"teacher_check_images 0 {TINY}",
     "export": "--batch-size 1",  # which takes half the time of a free one
     "profile": TINY.partition(" max_epoch")[0],
@@ -102,7 +103,7 @@ def test_every_flag_in_the_text_exists():
 @pytest.mark.parametrize(
     ("page", "blocks", "results"),
     [
-        ("README.md", slice(None), ["YOLOX_outputs/student_compare/curves.png", "student.onnx"]),
+        ("README.md", slice(2), ["YOLOX_outputs/shapes_auto/model.onnx", "student.onnx"]),
         ("docs/train.md", slice(1), ["report/f1.png", "YOLOX_outputs/predict/photos/detections.json"]),
         ("docs/distillation.md", slice(1, None), ["YOLOX_outputs/student.old1/pictures/validation.jpg"]),
     ],

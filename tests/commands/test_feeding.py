@@ -18,7 +18,7 @@ def test_images_that_plainly_fit_are_cached_unless_that_is_turned_off(cache, fre
     monkeypatch.setattr("yolox_distill.data.loading.cache.free_memory", lambda: free)
     monkeypatch.setattr(
         "yolox_distill.training.loop.TrainingLoop.run",
-        lambda loop, _: (decoded.clear(), list(loop.loader.load(range(3))), loop.progress)[-1],
+        lambda loop, *_: (decoded.clear(), list(loop.loader.load(range(3))), loop.progress)[-1],
     )
     yd.train(light_exp, cache=cache)
     assert bool(decoded) != is_cached

@@ -108,11 +108,11 @@ def check_data(
     if config.has_own(*LOADER_HOOKS):
         raise UserError("check-data does not run YOLOX's loader hooks. Give it the dataset's path, without -f.")
     dataset, config = open_data(config, training=True)
-    train = _first_table(dataset)
-    if isinstance(source, Path):
-        config = config.replaced(test_size=None, **starter_sizes(train))
     default = Path(config.output_dir).expanduser() / "check_data"
     with output_folder(_outside(dataset.root, folder, default), default, overwrite) as folder:
+        train = _first_table(dataset)
+        if isinstance(source, Path):
+            config = config.replaced(test_size=None, **starter_sizes(train))
         files = [folder / "labelled.jpg", folder / "augmented.jpg"]
         files += [folder / "smallest.jpg"] if train.learnt.any() else []
         for file in files:

@@ -103,7 +103,9 @@ def plan_run(config: RunConfig, options: TrainOptions, world: World = ALONE) -> 
     config = sizes.with_teacher_size(config, saved)
     images_at_once = config.batch_size // (world.size * options.accumulate)
     sizes.check_crops_and_tiles(config)
-    if data.labelled and not data.has_own_loader and (small := too_small_warning(data.tables[0], config.eval_size)):
+    # A dataset class of the user's does not tell the sizes of its training images.
+    sized = data.tables[0] if data.labelled and not data.has_own_loader and data.tables[0].sizes.all() else data.val
+    if small := too_small_warning(sized, config.eval_size):
         logger.warning(small)
     sizes.refuse_single_pixel_maps(config, images_at_once)
     evaluator = evaluator_for(config, data.val, data.dataset, images_at_once)
