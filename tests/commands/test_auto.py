@@ -10,9 +10,13 @@ import yolox_distill.commands.auto
 from tests.support.builders import tiny_network
 from tests.support.commands import command
 from tests.support.plans import planned
+from yolox_distill.checkpoint.releases import ARCHITECTURES
 from yolox_distill.commands.int8_export import TooMuchLoss
 from yolox_distill.data.synthetic import write_sample
+from yolox_distill.models.network import Architecture
 from yolox_distill.training.trainer import Trainer
+from yolox_distill.trials.exp_file import starter_exp
+from yolox_distill.trials.search import Search
 
 pytest.importorskip("onnxscript")
 
@@ -41,7 +45,7 @@ def test_auto_delivers_a_scored_file_resumes_and_can_be_repeated(tiny_data, tmp_
     monkeypatch.setattr("yolox_distill.trials.preparing.has_spare_time", lambda *_: False)
     assert command(*words) == 130
     capsys.readouterr()
-    assert command(*words) == 0
+    assert command(*words, "print_interval", 5) == 0
     shown = capsys.readouterr()
     assert len(steps) == 9 + 6 and len((shown.out + shown.err).splitlines()) <= 40
 
@@ -59,22 +63,64 @@ def test_auto_delivers_a_scored_file_resumes_and_can_be_repeated(tiny_data, tmp_
 
 
 @pytest.mark.slow
-def test_a_winner_that_int8_spoils_is_distilled_into_relu(tiny_data, tmp_path, monkeypatch):
+def test_a_winner_that_int8_spoils_gives_way_to_relu(tiny_data, tmp_path, monkeypatch):
     export = yolox_distill.commands.auto.export
 
-    def refusing_silu(checkpoint, *arguments):
+    def refusing_silu(checkpoint, *arguments, judged_on):
+        assert len(judged_on) == 3  # The two that are kept back choose nothing.
         if "relu" not in checkpoint.parent.name:
             raise TooMuchLoss
-        return export(checkpoint, *arguments)
+        return export(checkpoint, *arguments, judged_on=judged_on)
 
     monkeypatch.setattr("yolox_distill.commands.auto.export", refusing_silu)
     monkeypatch.setattr("yolox_distill.trials.preparing.has_spare_time", lambda *_: False)
-    monkeypatch.setattr("yolox_distill.inputs.teacher_check.NEAR_ZERO_AP", -1)
     found = yd.auto(tiny_data, target="rknn", input_size=64, max_epoch=1, output_dir=tmp_path, **SMALL)
-    assert [run.title for run in found.runs] == ["plain fine-tuning", "ReLU, distilled"]
+    # A network near zero is no teacher.
+    assert [run.title for run in found.runs] == ["plain fine-tuning", "ReLU"]
     assert (found.precision, found.latency_ms) == ("simulated int8", None) and " AP in float" in found.report()
     operators = {node.op_type for node in pytest.importorskip("onnx").load(found.file).graph.node}
     assert "Conv" in operators and "Mul" not in operators  # SiLU is a sigmoid and a product.
+
+
+@pytest.mark.slow
+def test_every_kind_of_challenger_trains_and_corrected_labels_start_anew(tiny_data, tmp_path, monkeypatch):
+    class Trained(BaseException):
+        pass
+
+    def deliver(outcomes, *_):
+        raise Trained({one.candidate.name: one for one in outcomes})
+
+    def searched():
+        with pytest.raises(Trained) as end:
+            yd.auto(data, budget="0.02gflops", max_epoch=1, batch_size=12, data_num_workers=0, output_dir=tmp_path)
+        return end.value.args[0]
+
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    (tmp_path / "hub/checkpoints").mkdir(parents=True)
+    for name in ("nano", "tiny", "s"):
+        monkeypatch.setitem(ARCHITECTURES, f"yolox-{name}", Architecture(0.33, 0.125, False, 80))
+        weights = {"model": tiny_network(0.125, num_classes=80).state_dict()}
+        torch.save(weights, tmp_path / f"hub/checkpoints/yolox_{name}.pth")
+    sizes = {0.03125: (96, 96), 0.0625: (64, 64)}
+    monkeypatch.setattr("yolox_distill.trials.preparing._largest", lambda config, *_: sizes.get(config.width))
+    starter = starter_exp()
+    starter.width, starter.depthwise = 0.0625, False
+    monkeypatch.setattr("yolox_distill.api.starter_exp", lambda: starter)
+    monkeypatch.setattr("yolox_distill.commands.auto._deliver", deliver)
+    # The networks are random, so the later of two is taken for the better teacher.
+    monkeypatch.setattr("yolox_distill.inputs.teacher_check.NEAR_ZERO_AP", -1)
+    monkeypatch.setattr(Search, "_best_teacher", lambda _, outcomes: (1.0, outcomes[1].checkpoint))
+    data = shutil.copytree(tiny_data, tmp_path / "data")
+    runs = searched()
+    assert list(runs) == ["plain", "teacher", "distilled", "pruned"]
+    assert runs["pruned"].methods and runs["pruned"].config.input_size == (96, 96)
+    assert "pruned from" in (runs["pruned"].checkpoint.parent / "train_log.txt").read_text()
+
+    document = json.loads((labels := data / "annotations/instances_val2017.json").read_text())
+    document["annotations"][0]["bbox"][0] += 1
+    labels.write_text(json.dumps(document))
+    monkeypatch.setattr("yolox_distill.trials.preparing.has_spare_time", lambda *_: False)
+    assert searched()["plain"].checkpoint.parents[1].name == "data_auto-2"
 
 
 def test_the_images_that_are_kept_back_never_validate(tiny_exp, tiny_data, tmp_path):

@@ -17,13 +17,14 @@ from yolox_distill.config.options import AutoOptions, ExportOptions
 from yolox_distill.config.settings import SETTINGS
 from yolox_distill.data.box_sizes import aspect
 from yolox_distill.data.images import read_image
+from yolox_distill.data.loading.source import Size
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.exp import Exp
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.exporting import rknn
 from yolox_distill.exporting.formats import FORMATS
-from yolox_distill.exporting.latency import BUSY, Latency, can_be_timed, check_timing, file_latencies
+from yolox_distill.exporting.latency import Latency, can_be_timed, check_timing, file_latencies
 from yolox_distill.inference.opening import open_model
 from yolox_distill.inputs.datasets import DATA_SETTINGS, evaluator_for
 from yolox_distill.inputs.networks import CPU
@@ -125,9 +126,9 @@ def _announce(
     )
     logger.info(f"The input is {'{}x{}'.format(*prepared.prospects.size)} px, {prepared.reason}.{crops}")
     steps = [(candidate.title, max(seconds, search.pace.seconds(1))) for candidate, seconds in first_round]
-    before = search.deadline - search.journal.get("seconds to train")
-    rest = search.deadline - before - sum(seconds for _, seconds in steps)
-    if sum(candidate.ships for candidate, _ in first_round) > 1 and rest > 0:
+    left = search.journal.get("seconds to train")
+    before, rest = search.deadline - left, search.seconds_to_go_on(first_round, left)
+    if rest > 0:
         steps.append(("the best of these goes on, while it improves", rest))
     steps.append((f"export for {options.delivery.name}, and score the file", prepared.delivery_seconds))
     total = before + sum(seconds for _, seconds in steps)
@@ -140,21 +141,22 @@ def _announce(
 
 def _deliver(outcomes: Sequence[Outcome], images: RunData, options: AutoOptions, journal: Journal) -> Delivery:
     best, plain, target = winner(outcomes), baseline(outcomes), options.delivery
-    exported, latency = _export_within_budget(best, journal.folder / f"model{target.suffix}", images, options)
+    exported, latency = _export_within_budget(best, images, options, journal)
     split, table = verdict_images(images, None)
     on_val, scored = (_detections(exported, best.config, one, images) for one in (images.val, table))
     scores = scored.evaluator.score(scored.detections)
     baseline_ap, in_int8 = scores.ap, target.quantises_by_converter
-    if plain is not best:
+    if in_int8 or plain is not best:
         # A second int8 export would take minutes, and float is the higher bar.
         source = ExportResult(plain.checkpoint, None, plain.config.input_size, 0.0)
-        source = source if in_int8 else _export(plain, journal.folder / f"baseline{target.suffix}", options)
+        if not in_int8:
+            source = _export(plain, journal.folder / f"baseline{target.suffix}", source.size, images, options)
         found = _detections(source, plain.config, table, images)
         baseline_ap = found.evaluator.score(found.detections).ap
 
     exp_file = journal.folder / "winner.py"
     again = training_command(best, exp_file, ["--fp16"] * options.fp16 + ["--bf16"] * options.bf16)
-    write_whole(exp_file, exp_text(best, again).encode())
+    write_whole(exp_file, exp_text(best, again, exported.size).encode())
     commands = {"Try it": shlex.join(["yolox-distill", "predict", "-c", str(exported.path), "IMAGE_OR_VIDEO"])}
     if target.has_build_folder:
         commands["Build it for your chip"] = shlex.join(["python", str(rknn.script_path(exported.path)), "rk3588"])
@@ -175,6 +177,8 @@ def _deliver(outcomes: Sequence[Outcome], images: RunData, options: AutoOptions,
         baseline_seconds=sum(one.seconds for one in plain_runs),
         baseline_has_converged=plain.has_converged,
         is_baseline=plain is best,
+        challengers=sum(one.candidate.ships and not one.candidate.is_plain for one in outcomes),
+        has_silu_in_int8=in_int8 and best.config.act != target.activation,
         runs=[SearchedRun(o.candidate.title, o.checkpoint.parent, o.val_ap, o.epochs, o.seconds) for o in outcomes],
         seconds=journal.once("seconds", lambda: journal.seconds),
         checkpoint=best.checkpoint,
@@ -185,19 +189,24 @@ def _deliver(outcomes: Sequence[Outcome], images: RunData, options: AutoOptions,
     return replace(delivery, page=write_report(report, journal.folder / "report.html"))
 
 
-def _export(outcome: Outcome, file: Path, options: AutoOptions, size: tuple[int, int] | None = None) -> ExportResult:
+def _export(outcome: Outcome, file: Path, size: Size, images: RunData, options: AutoOptions) -> ExportResult:
     target, trained = options.delivery, outcome.config
     kept = (*DATA_SETTINGS, "class_names", "int8_max_loss", "data_num_workers")
     settings = {key: getattr(trained, key) for key in kept if trained.is_overridden(key)}
-    config = RunConfig.of(starter_exp()).with_overrides(settings | {"test_size": size or trained.input_size})
-    return export(outcome.checkpoint, file, config, ExportOptions(target=target.name, int8=target.int8 == "always"))
+    config = RunConfig.of(starter_exp()).with_overrides(settings | {"test_size": size})
+    form = ExportOptions(target=target.name, int8=target.int8 == "always")
+    with logger.contextualize(file_only=True):  # Its advice is for those who train by hand, and the verdict has ours.
+        return export(outcome.checkpoint, file, config, form, judged_on=images.val)
 
 
 def _export_within_budget(
-    best: Outcome, file: Path, images: RunData, options: AutoOptions
+    best: Outcome, images: RunData, options: AutoOptions, journal: Journal
 ) -> tuple[ExportResult, Latency | None]:
     """Returns the export and its latency. One that turns out too slow is made again at the next smaller size."""
-    limit, exported = options.limit and options.limit.ms, _export(best, file, options)
+    limit, file = options.limit and options.limit.ms, journal.folder / f"model{options.delivery.suffix}"
+    settled = journal.get(key := f"size of {best.candidate.name}")
+    height, width = settled or best.config.input_size
+    exported = _export(best, file, (height, width), images, options)
     if not can_be_timed(options.delivery):
         return exported, None
     val = images.val
@@ -206,13 +215,12 @@ def _export_within_budget(
     while True:
         (latency,) = file_latencies([file], image, options.delivery, options.threads)
         smaller = [size for size in aspect(images.tables[0]).sizes if math.prod(size) < math.prod(exported.size)]
-        if not limit or latency.ms <= limit:
-            return exported, latency
-        if latency.busy or not smaller:
-            logger.warning(f"The file takes {latency.ms:.1f} ms, which is over the budget. {BUSY * latency.busy}")
+        if not limit or latency.ms <= limit or settled or latency.busy or not smaller:
+            if not latency.busy:
+                journal.put(key, exported.size)
             return exported, latency
         logger.warning(f"The trained file takes {latency.ms:.1f} ms, so it is exported again with a smaller input")
-        exported = _export(best, file, options, smaller[-1])
+        exported = _export(best, file, smaller[-1], images, options)
 
 
 def _detections(model: ExportResult, config: RunConfig, table: Annotations, images: RunData) -> SplitDetections:

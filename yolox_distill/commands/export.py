@@ -13,6 +13,7 @@ from yolox_distill.checkpoint.contents import ModelInfo
 from yolox_distill.commands import int8_export
 from yolox_distill.config.options import MAX_DETECTIONS, ExportOptions
 from yolox_distill.data.loading.source import Size
+from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError, naming_the_users_line
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.exporting import NEWEST_OPSET, rknn
@@ -51,8 +52,13 @@ class ExportResult:
 
 
 @naming_the_users_line()
-def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) -> ExportResult:
-    """Exports the checkpoint at `path` in the format that the ending of `output` names."""
+def export(
+    path: Path, output: Path, config: RunConfig, options: ExportOptions, judged_on: Annotations | None = None
+) -> ExportResult:
+    """Exports the checkpoint at `path` in the format that the ending of `output` names.
+
+    The loss in int8 is `judged_on` these images of the data, in the network's classes, or else on those of `eval`.
+    """
     options = options.for_output(output)
     target = TARGETS[options.target or "cpu"]
     chosen = output_format(output, decode=options.decode, with_nms=options.with_nms, onnx_flags=options.onnx_flags)
@@ -61,6 +67,8 @@ def export(path: Path, output: Path, config: RunConfig, options: ExportOptions) 
     size = model.tile or model.size
     data = int8_export.open_export_data(model, config, target) if options.runs_in_int8 else None
     evaluator = int8_export.int8_evaluator(path, model, config, data, legacy=options.legacy) if data else None
+    if evaluator and judged_on:
+        evaluator = replace(evaluator, annotations=judged_on)
     source = _source(model, config, options, chosen, data)
     info = _with_nms(source.info, options) if options.with_nms else source.info
     logger.info(f"Exporting {path} at {size_in_words(model.size, model.tile)}, in {info.precision}")

@@ -28,6 +28,9 @@ class Candidate:
     is_plain: bool = False
     kept: float = 1.0  # the share of its AP that its file is expected to keep
 
+    def without_teacher(self) -> "Candidate":
+        return replace(self, title=self.title.removesuffix(", distilled"), distilled=False)
+
 
 @dataclass(frozen=True)
 class Prospects:

@@ -46,6 +46,8 @@ class Delivery:
     baseline_seconds: float
     baseline_has_converged: bool
     is_baseline: bool  # whether plain fine-tuning won
+    challengers: int  # the other runs that could have been shipped
+    has_silu_in_int8: bool
     runs: Sequence[SearchedRun]
     seconds: float
     checkpoint: Path
@@ -57,17 +59,23 @@ class Delivery:
     def ap(self) -> float:
         return self.scores.ap
 
+    @property
+    def within_budget(self) -> bool:
+        limit = self.budget and self.budget.ms
+        return not limit or (self.latency_ms or 0) <= limit
+
     def verdict(self) -> list[str]:
         """Returns the sentences on what won, how it stands to plain fine-tuning, and how far that can be trusted."""
         height, width = self.input_size
         headline = f"{percent(self.ap)} AP at {height}x{width} px in {self.precision}, by {self.winner}."
-        return [headline, self._against_baseline(), basis(self.split, self.images)]
+        notes = [f"It is over the budget of {self.budget}."] * (not self.within_budget)
+        notes += ["It has SiLU. ReLU is faster on this target: for that, add act relu."] * self.has_silu_in_int8
+        return [headline, self._against_baseline(), *notes, basis(self.split, self.images)]
 
     def _against_baseline(self) -> str:
         if self.is_baseline:
-            rivals = any(not run.title.startswith("plain") for run in self.runs)
-            untried = "Nothing else was tried, since in this time more epochs are usually worth more than a teacher."
-            return "Nothing else that was tried beat it on val." if rivals else untried
+            in_float = f"In float, it has {percent(self.baseline_ap)} AP. " * (self.precision != "float32")
+            return in_float + ("No challenger beat it on val." if self.challengers else "No challenger was run.")
         gain, in_float = self.ap - self.baseline_ap, " in float" * (self.precision != "float32")
         reached = f"Plain fine-tuning reached {percent(self.baseline_ap)} AP{in_float}"
         noise = ", which one seed cannot tell from noise" * (abs(gain) < _NOISE)
@@ -99,6 +107,7 @@ class Delivery:
         return {
             **{key: path and str(path.absolute()) for key, path in paths.items()},
             **{key: getattr(self, key) for key in ("ap", "baseline_ap", "baseline_seconds", "seconds", *plain)},
+            "within_budget": self.within_budget,
             "budget": self.budget and str(self.budget),
             "scores": self.scores.as_json(),
             "runs": [vars(run) | {"folder": str(run.folder.absolute())} for run in self.runs],

@@ -5,6 +5,7 @@ import shlex
 from importlib.resources import as_file, files
 from pathlib import Path
 
+from yolox_distill.data.loading.source import Size
 from yolox_distill.exp import Exp
 from yolox_distill.release_names import named_release
 from yolox_distill.trials.search import Outcome
@@ -23,7 +24,7 @@ def training_command(outcome: Outcome, file: Path, flags: list[str]) -> str:
     return shlex.join(["yolox-distill", "train", "-f", str(file), *teacher, *flags])
 
 
-def exp_text(outcome: Outcome, command: str) -> str:
+def exp_text(outcome: Outcome, command: str, exported_size: Size) -> str:
     """Returns the source of an Exp with every setting that the run did not leave at its default."""
     config = outcome.config
     values = {key: value for key, value in config.values.items() if config.is_set(key)}
@@ -36,6 +37,8 @@ def exp_text(outcome: Outcome, command: str) -> str:
     about = f"The winner of a search: {outcome.candidate.title}."
     if not outcome.has_one_schedule:
         about += " Its length was changed on the way, so a repeat will differ a little."
+    if exported_size != config.input_size:
+        about += " To keep to the budget, it was exported with --tsize {},{}.".format(*exported_size)
     # As a literal, since a path may hold quotes or backslashes.
     head = [f'"""{about}"""', "", "from yolox_distill.exp import Exp as BaseExp", "", f"COMMAND = {command!r}"]
     return "\n".join([*head, "", "", "class Exp(BaseExp):", *lines, ""])

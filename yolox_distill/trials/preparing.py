@@ -12,9 +12,10 @@ from loguru import logger
 from yolox_distill.checkpoint.files import file_hash
 from yolox_distill.checkpoint.releases import ARCHITECTURES, local_weights
 from yolox_distill.config.options import AutoOptions
+from yolox_distill.config.settings import SETTINGS
 from yolox_distill.data.box_sizes import aspect, needed_size
 from yolox_distill.data.loading.crops import suitable_crop
-from yolox_distill.data.loading.source import Size
+from yolox_distill.data.loading.source import Size, fingerprint
 from yolox_distill.data.table import Annotations
 from yolox_distill.errors import UserError
 from yolox_distill.exp.base import architecture_in, shape_settings
@@ -69,10 +70,13 @@ class Preparation:
 def request_digest(config: RunConfig, options: AutoOptions, data: RunData) -> str:
     """Returns a text that changes with anything that would make it another search."""
     # The limit on int8 may be raised after a refusal, without training again.
-    settings = {key: value for key, value in config.values.items() if key not in ("data_dir", "int8_max_loss")}
-    teacher = options.teacher and file_hash(local_weights(options.teacher))
-    images = data.fingerprint(), data.record["train_files"], data.record["val_files"]
-    asked = options.limit, options.target, options.time, options.threads, teacher
+    settings = {key: one for key, one in config.values.items() if SETTINGS[key].identifies and key != "int8_max_loss"}
+    # A release is known by its name, so that this downloads nothing.
+    named = (options.teacher, config.pretrained)
+    weights = [file_hash(file) if (file := Path(name or "").expanduser()).is_file() else str(name) for name in named]
+    labels = data.fingerprint(), fingerprint(data.val), config.unlabeled_dir
+    images = labels, data.record["train_files"], data.record["val_files"]
+    asked = options.limit, options.target, options.time, options.threads, weights
     return hashlib.sha256(repr([settings, asked, images]).encode()).hexdigest()[:16]
 
 

@@ -10,6 +10,7 @@ from loguru import logger
 
 from yolox_distill.config.options import TrainOptions
 from yolox_distill.errors import Paused
+from yolox_distill.evaluators.scores import NEAR_ZERO_AP
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.progress import quiet, task
 from yolox_distill.text import duration
@@ -122,17 +123,28 @@ class Search:
             first = first[0], min(left, self._pace_of(first[0]).seconds(self._most))
         return [*planned, first, *rest]
 
+    def seconds_to_go_on(self, first_round: Sequence[tuple[Candidate, float]], seconds: float) -> float:
+        """Returns the most of `seconds` that the winner of this first round can be expected to take further."""
+        shipping = [(self._pace_of(one), time) for one, time in first_round if one.ships]
+        usable = [pace.seconds(self._most) for pace, time in shipping if time < pace.seconds(self._enough)]
+        left = seconds - sum(time for _, time in first_round)
+        return min(left, max(usable, default=0.0)) if len(shipping) > 1 else 0.0
+
     def run(self, first_round: Sequence[tuple[Candidate, float]]) -> list[Outcome]:
         """Runs the first round, and lets its winner go on from its own weights for the time that is left."""
         outcomes = list[Outcome]()
         is_contest = sum(candidate.ships for candidate, _ in first_round) > 1
         for number, (candidate, seconds) in enumerate(first_round, 1):
-            teacher, start = self._teacher(candidate, outcomes), self._start(candidate, outcomes)
-            if candidate.distilled and not (candidate.settings or teacher != outcomes[0].checkpoint):
-                logger.info("Nothing is distilled, since no teacher is better than plain fine-tuning")
+            teacher_ap, teacher = self._best_teacher(outcomes) if candidate.distilled else (0.0, None)
+            is_plain_network = candidate.distilled and not candidate.settings
+            if is_plain_network and teacher_ap <= max(outcomes[0].val_ap, NEAR_ZERO_AP):
+                logger.info("The plain network is not distilled, since no teacher is better than it")
                 continue
-            is_last = number == len(first_round) and not is_contest
-            outcomes.append(self._outcome(candidate, start, teacher, seconds, is_last))
+            if candidate.distilled and teacher_ap < NEAR_ZERO_AP:
+                candidate, teacher = candidate.without_teacher(), None
+            has_the_rest = number == len(first_round) and not is_contest
+            start = self._start(candidate, outcomes)
+            outcomes.append(self._outcome(candidate, start, teacher, None if has_the_rest else seconds))
         best = winner(outcomes)
         least = self._pace_of(best.candidate).seconds(max(best.epochs // 2, 2))
         has_time = self.journal.once("has time", lambda: self.deadline - self.journal.seconds >= least)
@@ -142,7 +154,7 @@ class Search:
             name, title = f"{best.candidate.name}_continued", f"{best.candidate.title}, continued"
             further = replace(best.candidate, name=name, title=title, settings=settings)
             teacher = best.teacher if best.methods else None
-            outcomes.append(self._outcome(further, best.checkpoint, teacher, self.deadline, is_last=True))
+            outcomes.append(self._outcome(further, best.checkpoint, teacher, None))
         return outcomes
 
     def replace_winner(self, outcomes: Sequence[Outcome], candidate: Candidate) -> list[Outcome]:
@@ -151,16 +163,18 @@ class Search:
         late, best = replace(self, deadline=(1 + _PLAIN_SHARE) * self.deadline), winner(outcomes)
         settings = {**best.candidate.settings, **candidate.settings}
         candidate = replace(candidate, name=f"late_{candidate.name}", settings=settings)
-        return [*others, late._outcome(candidate, best.checkpoint, best.checkpoint, late.deadline, is_last=True)]
+        teacher = best.checkpoint if best.val_ap >= NEAR_ZERO_AP else None
+        candidate = candidate if teacher else candidate.without_teacher()
+        return [*others, late._outcome(candidate, best.checkpoint, teacher, None)]
 
     def _pace_of(self, candidate: Candidate) -> Pace:
         return self.pace.scaled(candidate.cost, 1.0 if candidate.distilled else candidate.cost)
 
-    def _teacher(self, candidate: Candidate, outcomes: Sequence[Outcome]) -> Path | None:
+    def _best_teacher(self, outcomes: Sequence[Outcome]) -> tuple[float, Path]:
         trained = [one for one in outcomes if one.candidate.is_plain or not one.candidate.ships]
         offers = [(one.val_ap, one.checkpoint) for one in trained]
         offers += [(self.given.ap, self.given.path)] if self.given else []
-        return max(offers, key=lambda offer: offer[0])[1] if candidate.distilled else None
+        return max(offers, key=lambda offer: offer[0])
 
     def _start(self, candidate: Candidate, outcomes: Sequence[Outcome]) -> Path | None:
         if candidate.start == "pretrained":
@@ -170,14 +184,14 @@ class Search:
         return given.path if given and takes_given else plain.checkpoint
 
     def _outcome(
-        self, candidate: Candidate, start: Path | None, teacher: Path | None, seconds: float, is_last: bool
+        self, candidate: Candidate, start: Path | None, teacher: Path | None, seconds: float | None
     ) -> Outcome:
-        """Returns the outcome of a run, which is first begun or resumed unless it has finished."""
-        journal, name, pace = self.journal, candidate.name, self._pace_of(candidate)
+        """Returns the outcome of a run of so many seconds, or of all that are left. It is begun, resumed or read."""
+        journal, name, pace, is_last = self.journal, candidate.name, self._pace_of(candidate), seconds is None
 
         def schedule() -> dict[str, Any]:
             now = journal.seconds
-            deadline = self.deadline if is_last else min(now + seconds, self.deadline)
+            deadline = self.deadline if seconds is None else min(now + seconds, self.deadline)
             epochs = pace.epochs_in(deadline - now, self._most if is_last else self._enough)
             return {"began": now, "deadline": deadline, "epochs": epochs, "pace": asdict(pace), "one_schedule": True}
 
