@@ -240,7 +240,8 @@ def test_a_video_keeps_its_frames_colours_and_rate(run, tmp_path):
 def test_a_video_that_is_cut_short_is_reported(run, tmp_path):
     path = video(tmp_path / "a.avi", frames=12)
     path.write_bytes(path.read_bytes()[:-2500])
-    assert "cut short after 0.3 of its 1.0 s" in run("predict", path, "--no-pictures")
+    assert "cut short after 0.3 of its 1.0 s" in run("predict", path, "--no-pictures", "--output", "out")
+    assert not json.loads((tmp_path / "out/detections.json").read_text())["info"]["complete"]
 
 
 def test_damaged_frames_are_skipped_and_counted(run, tmp_path):
@@ -310,6 +311,26 @@ def test_a_stream_that_stays_away_leaves_its_results_and_no_password(run, tmp_pa
     assert len(times_in(folder / "stream.mp4")) == len(COCO(folder / "detections.json").imgs) > 0
     assert ("not back within 0.2 s" in printed) == (status == 1)
     assert "s3cr" not in printed + repr(contents(tmp_path))
+
+
+def test_any_error_leaves_what_a_stream_gave_until_then(run, tmp_path, monkeypatch):
+    detect, calls = Detector.__call__, []
+
+    def detect_thrice(self, images):
+        calls.append(1)
+        return detect(self, images) if len(calls) <= 3 else 1 / 0
+
+    monkeypatch.setattr(Detector, "__call__", detect_thrice)
+    with Camera() as camera, pytest.raises(ZeroDivisionError):
+        run("predict", camera.url("mjpeg"), "--output", "out", "--insecure")
+    coco = COCO(tmp_path / "out/detections.json")
+    assert len(times_in(tmp_path / "out/stream.mp4")) == len(coco.imgs) == 3 and not coco.dataset["info"]["complete"]
+
+
+def test_a_full_disk_leaves_the_video_of_a_stream(run, tmp_path):
+    with Camera() as camera, disk_full_after(3000):
+        run("predict", camera.url("mjpeg"), "--output", "out", status=1)
+    assert frames_of(tmp_path / "out/stream.mp4")[0]
 
 
 @pytest.mark.parametrize(

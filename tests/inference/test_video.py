@@ -1,6 +1,9 @@
 """`Detector.stream` on folders, videos, streams and cameras."""
 
 import runpy
+import shutil
+import ssl
+import subprocess
 import threading
 import time
 import traceback
@@ -71,6 +74,17 @@ def test_time_goes_on_through_joined_recordings(detector, tmp_path):
     assert [frame.seconds for frame in frames_of(detector, path)] == pytest.approx([at / 10 for at in range(10)])
 
 
+def test_a_repeated_stamp_does_not_delay_the_later_frames(detector, tmp_path):
+    with av.open(tmp_path / "a.mkv", "w") as container:
+        stream = container.add_stream("mjpeg", 10, width=64, height=48, pix_fmt="yuvj420p")
+        for tenth in (0, 1, 1, 3, 4, 4, 6):
+            (packet,) = stream.encode(av.VideoFrame.from_ndarray(plain(0)[0], "bgr24"))
+            packet.pts = packet.dts = tenth
+            container.mux(packet)
+    seconds = [frame.seconds for frame in frames_of(detector, tmp_path / "a.mkv")]
+    assert seconds == pytest.approx([at / 10 for at in range(7)])
+
+
 def test_the_colours_of_hd_video_are_read_by_its_own_matrix(detector, tmp_path):
     red = np.array([63, 102, 240], np.uint8)  # Y, Cb and Cr by BT.709, which BT.601 would read as 233, 0, 2
     with av.open(tmp_path / "a.mp4", "w") as container:
@@ -139,6 +153,52 @@ def test_a_slow_loop_gets_the_newest_frame_and_leaves_no_thread(detector):
     assert second.index == 1 and second.seconds - first.seconds > 5 / RATE
     reader.join(10)
     assert not reader.is_alive()
+
+
+def test_the_thread_ends_while_a_server_sends_only_damaged_frames():
+    before = set(threading.enumerate())
+    with Camera() as camera:
+        with closing(streams.open_video(Source.of(camera.url("mjpeg")), 0, False)) as frames:
+            next(iter(frames))
+            (reader,) = [one for one in set(threading.enumerate()) - before if "_read" in one.name]
+            camera.garbled.set()
+            while not frames.skipped["damaged frame"] and reader.is_alive():
+                time.sleep(0.01)
+        reader.join(5)
+        assert frames.skipped["damaged frame"] and not reader.is_alive()
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
+@pytest.mark.parametrize("path", ["rtsp", "mjpeg"])
+@pytest.mark.parametrize(
+    ("host", "trusted", "insecure", "refusal"),
+    [
+        ("127.0.0.1", "own.pem", False, None),
+        ("127.0.0.1", None, False, "certificate.*SSL_CERT_FILE.*--insecure"),
+        ("127.0.0.2", "own.pem", False, "certificate"),
+        ("127.0.0.1", "missing.pem", False, "not a file"),
+        ("127.0.0.2", None, True, None),
+    ],
+)
+def test_a_certificate_must_be_trusted_and_name_its_host(
+    detector, tmp_path, monkeypatch, path, host, trusted, insecure, refusal
+):
+    monkeypatch.chdir(tmp_path)
+    words = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout own.key -out own.pem"
+    names = ["-subj", "/CN=camera", "-addext", f"subjectAltName=IP:{host}"]
+    subprocess.run([*words.split(), *names], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("own.pem", "own.key")
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    if trusted:
+        monkeypatch.setenv("SSL_CERT_FILE", trusted)
+    with Camera(tls=tls) as camera, closing(detector.stream(camera.url(path), insecure=insecure)) as results:
+        if refusal:
+            with pytest.raises(UserError, match=refusal) as caught:
+                next(results)
+            assert "s3cr" not in str(caught.value) and caught.value.__context__ is None
+        else:
+            assert next(results)[0].image.mean() == pytest.approx(60, abs=4)
 
 
 @pytest.mark.slow

@@ -51,21 +51,25 @@ def plain(level, count=1, size=(48, 64)):
 class Camera(socketserver.ThreadingTCPServer):
     """Streams one grey `level` for 30 s at most, behind a password: over RTSP, and as /mjpeg and /ts over HTTP.
 
-    Any other HTTP path gives the bytes in `file`.
+    Any other HTTP path gives the bytes in `file`. With `tls`, a server's SSLContext, it speaks only TLS.
     """
 
     allow_reuse_address = True
 
-    def __init__(self, level=60, port=0, size=(48, 64), file=b""):
+    def __init__(self, level=60, port=0, size=(48, 64), file=b"", tls=None):
         super().__init__(("127.0.0.1", port), _Connection)
         self.level, self.size, self.file, self.port = level, size, file, self.server_address[1]
         self.stopped, self.frozen, self.sent = threading.Event(), threading.Event(), 0
-        self.connections = []
+        self.connections, self.tls, self.garbled = [], tls, threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def get_request(self):
+        connection, address = super().get_request()
+        return self.tls.wrap_socket(connection, server_side=True) if self.tls else connection, address
 
     def url(self, path, password=PASSWORD):
         scheme, secret = "rtsp" if path == "rtsp" else "http", password.replace("/", "%2F")
-        return f"{scheme}://admin:{secret}@127.0.0.1:{self.port}/{path}?pwd=s3cr"
+        return f"{scheme}{'s' * bool(self.tls)}://admin:{secret}@127.0.0.1:{self.port}/{path}?pwd=s3cr"
 
     def stop(self):
         self.stopped.set()
@@ -114,7 +118,8 @@ class _Connection(socketserver.StreamRequestHandler):
             Image.fromarray(image).save(jpeg := io.BytesIO(), "JPEG")
             part = b"--next\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%b\r\n"
             for _ in self.ticks():
-                self.wfile.write(part % (jpeg.tell(), jpeg.getvalue()))
+                body = bytes(jpeg.tell()) if self.server.garbled.is_set() else jpeg.getvalue()
+                self.wfile.write(part % (len(body), body))
         elif path == "/ts":
             self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
             whole = write_video(io.BytesIO(), [image] * 6 * RATE, RATE, form="mpegts").getvalue()

@@ -46,7 +46,7 @@ def predict(source: Source, model: Path, config: RunConfig, options: PredictOpti
         else:
             from yolox_distill.inference.streams import open_video
 
-            frames = open_video(source, options.reconnect, lambda: run.stop.signal_number)
+            frames = open_video(source, options.reconnect, options.insecure, lambda: run.stop.signal_number)
         with closing(frames):
             logger.info(f"Detecting in {source} with {detector}")
             _write_results(run, frames, folder, names, paint if draws else None)
@@ -65,10 +65,12 @@ def _write_results(
 ) -> None:
     """Writes each frame's results as it comes, and keeps none in memory."""
     with ExitStack() as until_saved:
-        with ExitStack() as stack:
+        with _deferring_failure(run, frames), ExitStack() as stack:
             for frame, found in stack.enter_context(closing(run.over(frames))):
                 if frame.index == 0:  # Only now, so that a source which cannot be read leaves no file.
                     _claim(folder)
+                    if frames.is_live and paint:  # Earlier detections would not fit the video, which is replaced now.
+                        (folder / DETECTIONS_FILE).unlink(missing_ok=True)
                     coco = until_saved.enter_context(closing(CocoFile(folder / DETECTIONS_FILE)))
                     save = stack.enter_context(_saving(frames, folder, names)) if paint else None
                 if paint and save:
@@ -81,7 +83,18 @@ def _write_results(
                     when = {} if frame.seconds is None else {"frame": frame.index, "seconds": round(frame.seconds, 3)}
                     coco.add(name, frame.image.shape, found, **when)
         if run.done:
-            coco.save(run.detector.classes, run.info("predict"))
+            coco.save(run.detector.classes, run.info("predict") | ({"complete": False} if frames.is_cut_short else {}))
+
+
+@contextmanager
+def _deferring_failure(run: DetectionPass, frames: Frames) -> Iterator[None]:
+    """Holds back any error until a live source's results are saved, since its frames cannot be read again."""
+    try:
+        yield
+    except Exception as error:
+        if not (frames.is_live and run.done):
+            raise
+        run.lost = error
 
 
 @contextmanager
@@ -99,7 +112,11 @@ def _saving(frames: Frames, folder: Path, names: Names) -> Iterator[Callable[[Fr
     from yolox_distill.inference.video import VideoWriter
 
     (name,) = names.values()
-    with result_file(folder / name) as draft, closing(VideoWriter(draft, frames.rate, live=frames.is_live)) as video:
+    # A live video plays at any length, so it needs no draft, which a full disk or a killed process would take along.
+    with (
+        result_file(folder / name, in_place=frames.is_live) as file,
+        closing(VideoWriter(file, frames.rate, live=frames.is_live)) as video,
+    ):
         yield lambda frame, picture: video.write(picture, frame.seconds or 0)
 
 

@@ -173,6 +173,7 @@ class PredictOptions(OutputOptions, ModelOptions):
     reconnect: float = flag(
         RECONNECT_SECONDS, f"seconds to wait for a lost camera or stream, or inf (default: {RECONNECT_SECONDS:g})"
     )
+    insecure: bool = flag(False, "accept any certificate from an https:// or rtsps:// server")
 
 
 @dataclass(frozen=True, kw_only=True)

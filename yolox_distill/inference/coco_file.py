@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -84,9 +84,9 @@ def has_coco_mark(path: Path, command: str) -> bool:
 
 
 @contextmanager
-def result_file(path: Path) -> Iterator[Path]:
-    """Gives a draft that becomes `path` once it is whole, for a file that is too large to build in memory."""
+def result_file(path: Path, *, in_place: bool = False) -> Iterator[Path]:
+    """Gives a draft that becomes `path` once it is whole, or `path` itself, for a file too large for memory."""
     with explaining_failure(path, _REMEDY):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path, keep_suffix=True) as draft:
+        with nullcontext(path) if in_place else replacing(path, keep_suffix=True) as draft:
             yield draft

@@ -244,7 +244,7 @@ class Detector:
         return found
 
     def stream(
-        self, source: str | int | os.PathLike[str], *, reconnect: float = RECONNECT_SECONDS
+        self, source: str | int | os.PathLike[str], *, reconnect: float = RECONNECT_SECONDS, insecure: bool = False
     ) -> Generator[tuple[Frame, Detections], None, None]:
         """Yields each frame of a source with its detections, and keeps neither.
 
@@ -253,6 +253,7 @@ class Detector:
         Args:
             source: A video, a folder of images, an rtsp:// or http:// URL, or a camera's number.
             reconnect: For how many seconds a camera or a stream that breaks off is tried again.
+            insecure: Accepts any certificate from an https:// or rtsps:// server.
         """
         named = Source.of(source)
         if named.path and named.kind != "video":
@@ -260,7 +261,7 @@ class Detector:
         else:
             from yolox_distill.inference.streams import open_video  # PyAV is loaded only for video.
 
-            frames = open_video(named, reconnect)
+            frames = open_video(named, reconnect, insecure)
         with closing(frames):
             for batch in frames.batches(self.batch_size):
                 yield from zip(batch, self([frame.image for frame in batch]), strict=True)

@@ -32,6 +32,7 @@ class Frames(ABC):
     unit = "frame"
     total: int | None = None  # as far as it is known beforehand
     is_live = False
+    is_cut_short = False  # known once it has been read
     rate = 0.0  # frames a second, as a video states it
 
     def __init__(self) -> None:

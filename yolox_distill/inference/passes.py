@@ -27,7 +27,7 @@ class DetectionPass:
         self.detector, self.model = detector, model
         self.stop = StopRequest(announce=False)
         self.signal_number = 0  # of the signal that ended it
-        self.lost: UserError | None = None  # why a live source ended, to be raised once its results are saved
+        self.lost: Exception | None = None  # why a live source ended, to be raised once its results are saved
         self.done = 0
         self._objects: Counter[str] = Counter()
         self._seconds: defaultdict[str, float] = defaultdict(float)  # by stage

@@ -1,10 +1,15 @@
 """Reading cameras and streams, which do not wait for the detector and may break off."""
 
+import errno
+import os
+import ssl
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import av
@@ -21,41 +26,68 @@ _STREAM_OPTIONS = {
     "protocol_whitelist": "http,https,httpproxy,rtsp,rtsps,rtp,tcp,tls,udp,crypto",
     "analyzeduration": "1000000",  # in microseconds; the default of 5 s delays every connection
 }
+# PyAV's wheels, and some builds of Python, look for the authorities only where other systems keep them.
+_DEBIAN_AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
 _SILENT_SECONDS = 10.0  # after which a connection counts as lost
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0  # between attempts to connect
 _POLL_SECONDS = 0.1
 
 
-def open_video(source: Source, reconnect: float, stopped: Callable[[], object] = lambda: False) -> Frames:
+def open_video(
+    source: Source, reconnect: float, insecure: bool, stopped: Callable[[], object] = lambda: False
+) -> Frames:
     """Opens a video file, a stream or a camera.
 
     Args:
         reconnect: For how many seconds a live source that breaks off is tried again.
+        insecure: Accepts any certificate from a server.
         stopped: Ends a live source once it is true, even while no frame comes.
     """
     if not reconnect >= 0:
         raise UserError(f"The time to reconnect must be 0 or more seconds, or inf, not {reconnect!r}.")
     if source.kind == "video":
         return Recording(open_file(source), source)
-    container = _connect(source)
+    connect = partial(_connect, source, insecure)
+    container = connect()
     if source.kind == "stream" and _has_an_end(container):
         return Recording(container, source)
-    return LiveStream(container, source, reconnect, stopped)
+    return LiveStream(container, connect, source, reconnect, stopped)
 
 
-def _connect(source: Source) -> InputContainer:
-    address, form, options = _camera(source) if source.kind == "camera" else (source.address, None, _STREAM_OPTIONS)
-    if address.startswith("rtsp"):
-        options = options | {"rtsp_flags": "prefer_tcp"}  # UDP loses packets, and with them frames.
+def _connect(source: Source, insecure: bool) -> InputContainer:
+    address, form, options = _camera(source) if source.kind == "camera" else _stream(source, insecure)
     try:
         return av.open(address, "r", form, container_options=options, timeout=_SILENT_SECONDS, **ANY_METADATA)
     except av.FFmpegError as error:
-        reason = _reason(error.strerror)
+        reason, number = _reason(error.strerror), error.errno
     # Out here, since PyAV's exception holds the URL, and would travel on as the context of ours.
     remedy = "Check the address, the user name and the password, and that the server is running."
     if source.kind == "camera":
         remedy = "Check that it is plugged in, that no other program uses it, and that you may."
+    elif number == errno.EIO and not insecure and address.startswith(("https", "rtsps")):  # FFmpeg says no more.
+        reason = (
+            "the TLS connection failed, most likely since its certificate is untrusted, expired or for another host"
+        )
+        remedy = (
+            "To trust a certificate, name its PEM file in the environment variable SSL_CERT_FILE. On a network that "
+            "you trust, --insecure (in Python, insecure=True) accepts any."
+        )
     raise UserError(f"Cannot open {source}: {reason}. {remedy}")
+
+
+def _stream(source: Source, insecure: bool) -> tuple[str, None, dict[str, str]]:
+    """Returns the stream's address, no driver, and FFmpeg's options for it."""
+    # Also for a URL without TLS, which may be redirected to one with it.
+    options = _STREAM_OPTIONS | {"tls_verify": "0" if insecure else "1"}
+    named = os.environ.get("SSL_CERT_FILE")
+    if named and not Path(named).is_file() and not insecure and source.address.startswith(("https", "rtsps")):
+        raise UserError(f"SSL_CERT_FILE names {named}, which is not a file. Name a PEM file there, or unset it.")
+    authorities = ssl.get_default_verify_paths().cafile or _DEBIAN_AUTHORITIES  # SSL_CERT_FILE comes first.
+    if Path(authorities).is_file():
+        options["ca_file"] = authorities
+    if source.address.startswith("rtsp"):
+        options["rtsp_flags"] = "prefer_tcp"  # UDP loses packets, and with them frames.
+    return source.address, None, options
 
 
 def _reason(text: str | None) -> str:
@@ -90,16 +122,21 @@ class LiveStream(Frames):
     is_live = True
 
     def __init__(
-        self, container: InputContainer, source: Source, reconnect: float, stopped: Callable[[], object]
+        self,
+        container: InputContainer,
+        connect: Callable[[], InputContainer],
+        source: Source,
+        reconnect: float,
+        stopped: Callable[[], object],
     ) -> None:
         super().__init__()
-        self._source, self._reconnect, self._stopped = source, reconnect, stopped
+        self._connect, self._source, self._reconnect, self._stopped = connect, source, reconnect, stopped
         # Both threads count, and the summary reads while they do, so no key is added later.
         self.skipped.update({"damaged frame": 0, "late frame": 0})
-        decoder = Decoder(container, source, self.skipped)
-        self.rate = decoder.rate
         self._newest: deque[tuple[Any, float]] = deque(maxlen=1)
         self._arrived, self._closed = threading.Condition(), threading.Event()
+        decoder = Decoder(container, source, self.skipped, self._closed.is_set)
+        self.rate = decoder.rate
         self._failure: Exception | None = None
         self._began: float | None = None
         self._seconds = -1.0  # of the newest frame
@@ -148,7 +185,7 @@ class LiveStream(Frames):
                     return
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 try:
-                    decoder = Decoder(_connect(self._source), self._source, self.skipped)
+                    decoder = Decoder(self._connect(), self._source, self.skipped, self._closed.is_set)
                 except UserError as error:
                     decoder, reason = None, str(error)
         except Exception as error:  # For the caller's thread to raise, which would otherwise wait for ever.

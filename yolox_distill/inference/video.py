@@ -1,7 +1,7 @@
 """Decoding and writing video with PyAV. Only what reads a video imports this."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -54,15 +54,24 @@ def _unreadable(source: Source, reason: str | None = None) -> UserError:
 
 
 class Decoder:
-    """The pictures of an open container, each with its time, as a player shows them. Damaged ones are skipped."""
+    """The pictures of an open container, each with its time, as a player shows them. Damaged ones are skipped.
 
-    def __init__(self, container: InputContainer, source: Source, skipped: Counter[str]) -> None:
+    They end once `closed` is true, even while a server sends nothing but sound or damaged frames.
+    """
+
+    def __init__(
+        self,
+        container: InputContainer,
+        source: Source,
+        skipped: Counter[str],
+        closed: Callable[[], bool] = lambda: False,
+    ) -> None:
         # Cover art is a video stream too.
         streams = [one for one in container.streams.video if not one.disposition & one.disposition.attached_pic]
         if not streams or streams[0].codec_context is None:
             container.close()
             raise _unreadable(source)
-        self.container, self.stream, self._skipped = container, streams[0], skipped
+        self.container, self.stream, self._skipped, self._closed = container, streams[0], skipped, closed
         self.format = container.format.name.partition(",")[0]
         rate = float(self.stream.average_rate or self.stream.guessed_rate or 0)
         self.rate = rate if 0 < rate < _TICKS else _USUAL_RATE
@@ -73,7 +82,7 @@ class Decoder:
     def __iter__(self) -> Iterator[tuple[NDArray[np.uint8], float]]:
         tick, start = float(self.stream.time_base or 0), self.stream.start_time
         origin = None if start is None or self.format == "avi" else start * tick
-        last = None
+        last, last_stamp = None, None
         for frame in self._intact():
             # AVI stores only the order of decoding.
             stamp = frame.dts if self.format == "avi" else frame.pts
@@ -81,10 +90,12 @@ class Decoder:
             # Joined recordings start their clocks anew, and raw streams have none.
             if seconds is None or (seconds < 0 if last is None else seconds <= last):
                 seconds = 0.0 if last is None else last + 1 / self.rate
-                origin = origin if stamp is None else stamp * tick - seconds
+                # A stamp that is only repeated is no new clock, and must not delay all later frames.
+                if stamp is not None and (last_stamp is None or stamp < last_stamp):
+                    origin = stamp * tick - seconds
             if last is None:
                 matrix = _display_matrix(frame)
-            last = seconds
+            last, last_stamp = seconds, last_stamp if stamp is None else stamp
             yield _upright(self._pixels(frame), *matrix), seconds
 
     def _intact(self) -> Iterator[av.VideoFrame]:
@@ -107,6 +118,8 @@ class Decoder:
         while True:
             try:
                 for packet in self.container.demux(self.stream, *self.container.streams.audio):
+                    if self._closed():
+                        return
                     if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
                         self.reached = max(self.reached, (stamp + (packet.duration or 0)) * float(packet.time_base))
                     if packet.size and packet.stream_index == index:
@@ -164,7 +177,9 @@ class Recording(Frames):
         if damaged := self.skipped["damaged frame"]:
             logger.warning(f"Skipped {counted(damaged, 'damaged frame')} of {self._source}.")
         missing = self._seconds - decoder.reached if decoder.format in _STATE_THEIR_LENGTH else 0
-        if missing > max(2.5 / self.rate, self._seconds / 50):
+        is_shorter = missing > max(2.5 / self.rate, self._seconds / 50)
+        self.is_cut_short = is_shorter or bool(decoder.failure)
+        if is_shorter:
             logger.warning(f"{self._source} is cut short after {decoder.reached:.1f} of its {self._seconds:.1f} s.")
         elif decoder.failure:
             logger.warning(f"{self._source} cannot be read beyond {seconds:.1f} s: {decoder.failure}.")
