@@ -25,6 +25,7 @@ from yolox_distill.run import resume, sizes, weights
 from yolox_distill.run.methods import planned_losses
 from yolox_distill.run.planning import Run
 from yolox_distill.training.ema import Ema
+from yolox_distill.training.fading import ActivationFade
 from yolox_distill.training.loop import LoopSettings, TeacherScore, TrainingLoop
 from yolox_distill.training.model import TrainingModel
 from yolox_distill.training.optimizer import parameter_groups
@@ -42,6 +43,8 @@ def build_loop(run: Run) -> tuple[TrainingLoop, Preflight]:
     loader, schedule = build_loader(run)
     model = build_model(run, loader)
     scheme = {SCHEME_KEY: weights.start_fake_quantisation(run)} if plan.int8 else {}
+    change = plan.start.activation_change if plan.start.kind == "pruned" else None
+    fade = ActivationFade(run.student, change[0]) if change else None
     checked = preflight(
         model,
         run.teacher if model.distils else None,
@@ -68,6 +71,7 @@ def build_loop(run: Run) -> tuple[TrainingLoop, Preflight]:
         teacher_score=_teacher_score(run),
         loader_after_overtaking=_labelled_only(loader, run) if plan.stops_when_overtaken else None,
         has_large_filters=plan.normalises_filters,
+        fade=fade,
         validates_start=plan.int8,
         info=run.info,
         provenance=plan.as_record() | scheme | {"islands": resume.float32_islands(model)},

@@ -94,10 +94,10 @@ def _load_start(run: Run, given: StartWeights, loader: BatchLoader) -> None:
 
 
 def _pruned(run: Run, start: StartWeights, loader: BatchLoader) -> Checkpoint:
-    """Returns weights of the student's shape and activation, still with the classes of the given ones."""
+    """Returns weights of the student's shape, still for the classes and the activation of the given ones."""
     given, own, device, began = start.architecture, run.info.architecture, run.precision.device, time.monotonic()
     assert given and own
-    source, pruned = given.build(), replace(own, num_classes=given.num_classes).build()
+    source, pruned = given.build(), replace(own, num_classes=given.num_classes, act=given.act).build()
     load_strictly(source, start.weights, "Start from a standard YOLOX.")
     size = run.config.crop_size or run.config.input_size
     images = _augmented_images(loader, size, images_needed(size))

@@ -20,6 +20,7 @@ from yolox_distill.models.filter_scale import within_half_range
 from yolox_distill.progress import details
 from yolox_distill.signals import StopRequest
 from yolox_distill.structures import Batch
+from yolox_distill.training.fading import ActivationFade
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.training.graphs import GraphedStep
 from yolox_distill.training.monitor import Monitor, StepMeter
@@ -61,6 +62,7 @@ class LoopSettings:
     teacher_score: TeacherScore | None = None
     loader_after_overtaking: BatchLoader | None = None  # of labelled images alone; None where distillation goes on
     has_large_filters: bool = False  # whose statistics must be brought into float16's range to be deployed
+    fade: ActivationFade | None = None
     validates_start: bool = False  # and keeps it as the best until an epoch beats it
     info: ModelInfo = field(default_factory=ModelInfo)
     provenance: Mapping[str, Any] = field(default_factory=dict)  # saved as it is, under "run"
@@ -131,6 +133,8 @@ class TrainingLoop:
                 if step == 0:
                     monitor.show_first_batch(batch)
                 self._seed_step(step)
+                if self.settings.fade:
+                    self.settings.fade.advance_to(step, self.schedule.steps)
                 self._meter.add(take_step(batch, self._plan(step)))
                 progress.step += 1
                 monitor.stepped(progress.step)
