@@ -1,6 +1,6 @@
 """Sets `auto` against plain fine-tuning: at the size that `auto` chose, and at the largest square within the budget.
 
-Both baselines train on whole images for the whole of `--time`, and are exported and scored besides. Each result is
+Both baselines train on whole images, and have the same `--time` for training, export and scoring. Each result is
 saved as it comes, so the command can be stopped and repeated, and several can share one folder.
 """
 
@@ -25,14 +25,14 @@ from yolox_distill.models.network import Architecture
 from yolox_distill.text import table
 
 
-def searched(args: argparse.Namespace, name: str, seed: int, minutes: float, *words: object) -> dict[str, Any]:
+def searched(args: argparse.Namespace, name: str, seed: int, *words: object) -> dict[str, Any]:
     """Returns the JSON of one `auto`, with the seconds that its process took."""
     name = f"{args.data.name}_{args.target}_{args.budget}_{args.time:g}_{name}_{seed}"
     file = args.output / f"{name}.json"
     if not file.exists():
         args.output.mkdir(parents=True, exist_ok=True)
         words += ("pretrained", assets() / "weights/yolox_nano_coco.pth", "seed", seed, "data_num_workers", 0)
-        words += ("output_dir", args.output, "exp_name", name, "--time", minutes, "--json", file)
+        words += ("output_dir", args.output, "exp_name", name, "--time", args.time, "--json", file)
         began = time.monotonic()
         subprocess.run([sys.executable, "-m", "yolox_distill", "auto", args.data, *map(str, words)], check=True)
         file.write_text(json.dumps(json.loads(file.read_text()) | {"process_seconds": time.monotonic() - began}))
@@ -63,15 +63,14 @@ def main() -> None:
     args = parser.parse_args()
     results: dict[str, list[dict[str, Any]]] = {}
     for seed in args.seeds:
-        found = searched(args, "auto", seed, args.time, "--budget", args.budget, "--target", args.target)
+        found = searched(args, "auto", seed, "--budget", args.budget, "--target", args.target)
         results.setdefault("auto", []).append(found)
-        minutes = args.time + (found["seconds"] - sum(run["seconds"] for run in found["runs"])) / 60
         sizes = {"same_size": "{},{}".format(*found["input_size"])}
         sizes |= {"square": str(largest_square(args))} if args.target == "cpu" else {}
         for name, size in sizes.items():
             is_repeat = name == "square" and sizes["same_size"] == f"{size},{size}"
             run = "same_size" if is_repeat else name
-            plain = searched(args, run, seed, round(minutes, 2), "input_size", size, "crop_size", "None")
+            plain = searched(args, run, seed, "input_size", size, "crop_size", "None")
             results.setdefault(name, []).append(plain)
     print(f"{hardware()}\n{args.data}, {args.target}, within {args.budget}, in {args.time:g} min")
     rows = [
