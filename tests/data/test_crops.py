@@ -76,7 +76,14 @@ def test_a_file_that_takes_tiles_is_calibrated_on_tiles_at_their_scale(crowded, 
 
 @pytest.mark.parametrize(
     ("size", "crop"),
-    [((256, 512), (192, 192)), ((192, 384), None), ((1600, 3200), (256, 256)), ((1024, 2048), (192, 192))],
+    [
+        ((160, 320), None),
+        ((192, 384), (128, 128)),
+        ((224, 448), (160, 160)),
+        ((256, 512), (192, 192)),
+        ((1024, 2048), (192, 192)),
+        ((1600, 3200), (256, 256)),
+    ],
 )
 def test_crops_suit_where_they_hold_the_objects_and_are_a_small_part(crowded, size, crop):
     assert suitable_crop(crowded, size) == crop

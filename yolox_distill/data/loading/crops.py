@@ -13,7 +13,7 @@ from yolox_distill.structures import LARGEST_STRIDE
 LEAST_VISIBLE = 0.25
 # The others fall anywhere, so that the background far from any object is learnt too.
 _AROUND_AN_OBJECT = 2 / 3
-_SMALLEST_SIDE = 192
+_SMALLEST_SIDES = (192, 160, 128)  # The first is taken that leaves the crop a small part of the image.
 _CONTEXT = 2.5  # a crop's side over that of a class's large boxes
 _LARGE_BOX = 90  # the percentile
 _LARGEST_SHARE = 0.3  # of an image's pixels; a larger crop saves too little
@@ -32,9 +32,12 @@ def suitable_crop(table: Annotations, input_size: Size) -> Size | None:
     labels = table.labels[learnt]
     large = np.max([np.percentile(sides[labels == one], _LARGE_BOX, axis=0) for one in np.unique(labels)], axis=0)
     image = np.median(table.sizes * scales, axis=0)
-    cells = np.ceil(np.minimum(np.maximum(_CONTEXT * large, _SMALLEST_SIDE), image.round()) / LARGEST_STRIDE)
-    height, width = (LARGEST_STRIDE * int(count) for count in cells)
-    return (height, width) if height * width <= _LARGEST_SHARE * image.prod() else None
+    for side in _SMALLEST_SIDES:
+        cells = np.ceil(np.minimum(np.maximum(_CONTEXT * large, side), image.round()) / LARGEST_STRIDE)
+        height, width = (LARGEST_STRIDE * int(count) for count in cells)
+        if height * width <= _LARGEST_SHARE * image.prod():
+            return height, width
+    return None
 
 
 def clipped(boxes: NDArray[Any], size: Size, least_visible: float = 0.0) -> NDArray[Any]:
