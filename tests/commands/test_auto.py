@@ -11,7 +11,6 @@ from tests.support.builders import tiny_network
 from tests.support.commands import command
 from tests.support.plans import planned
 from yolox_distill.checkpoint.releases import ARCHITECTURES
-from yolox_distill.commands.int8_export import TooMuchLoss
 from yolox_distill.data.synthetic import write_sample
 from yolox_distill.models.network import Architecture
 from yolox_distill.training.trainer import Trainer
@@ -63,23 +62,27 @@ def test_auto_delivers_a_scored_file_resumes_and_can_be_repeated(tiny_data, tmp_
 
 
 @pytest.mark.slow
-def test_a_winner_that_int8_spoils_gives_way_to_relu(tiny_data, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("has_time", "titles", "most_loss"),
+    # A network near zero is no teacher.
+    [(True, ["plain fine-tuning", "ReLU"], 0.1), (False, ["plain fine-tuning"], 0.25)],
+)
+def test_rknn_gets_relu_only_with_the_time_to_learn_it(tiny_data, tmp_path, monkeypatch, has_time, titles, most_loss):
     export = yolox_distill.commands.auto.export
 
-    def refusing_silu(checkpoint, *arguments, judged_on):
+    def watched(checkpoint, file, config, form, judged_on):
         assert len(judged_on) == 3  # The two that are kept back choose nothing.
-        if "relu" not in checkpoint.parent.name:
-            raise TooMuchLoss
-        return export(checkpoint, *arguments, judged_on=judged_on)
+        assert config.int8_max_loss == most_loss
+        return export(checkpoint, file, config, form, judged_on=judged_on)
 
-    monkeypatch.setattr("yolox_distill.commands.auto.export", refusing_silu)
+    monkeypatch.setattr("yolox_distill.commands.auto.export", watched)
     monkeypatch.setattr("yolox_distill.trials.preparing.has_spare_time", lambda *_: False)
+    monkeypatch.setattr("yolox_distill.trials.preparing.has_time_for_relu", lambda *_: has_time)
     found = yd.auto(tiny_data, target="rknn", input_size=64, max_epoch=1, output_dir=tmp_path, **SMALL)
-    # A network near zero is no teacher.
-    assert [run.title for run in found.runs] == ["plain fine-tuning", "ReLU"]
-    assert (found.precision, found.latency_ms) == ("simulated int8", None) and " AP in float" in found.report()
+    assert [run.title for run in found.runs][:2] == titles
+    assert (found.precision, found.latency_ms) == ("simulated int8", None) and "in float" in found.report().lower()
     operators = {node.op_type for node in pytest.importorskip("onnx").load(found.file).graph.node}
-    assert "Conv" in operators and "Mul" not in operators  # SiLU is a sigmoid and a product.
+    assert ("Mul" in operators) == ("It has SiLU" in found.report()) == (not has_time)  # a sigmoid and a product
 
 
 @pytest.mark.slow

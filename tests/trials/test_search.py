@@ -13,7 +13,7 @@ from yolox_distill.trials import journal as journals
 from yolox_distill.trials.candidates import Prospects, candidates
 from yolox_distill.trials.exp_file import starter_exp
 from yolox_distill.trials.pacing import Pace
-from yolox_distill.trials.search import GivenTeacher, Search, baseline, winner
+from yolox_distill.trials.search import GivenTeacher, Search, baseline, has_time_for_relu, winner
 
 PACE = Pace(steps_per_epoch=50, step=0.4, validation=3.0, setup=4.0, warmup_epochs=1, closing_epochs=3)
 SIZE = (256, 320)
@@ -95,6 +95,14 @@ def test_where_silu_may_be_shipped_relu_must_beat_what_int8_leaves_of_it(tmp_pat
     assert names(Machine(tmp_path / "short", monkeypatch).search(10, activation="relu")) == ["plain"]
     machine = Machine(tmp_path, monkeypatch, {"plain": 0.5, "relu_distilled": relu_ap})
     assert winner(machine.search(600, activation="relu", has_spare_time=True)).candidate.name == won
+
+
+# 1,000 steps are 20 epochs: 4 s of setup, 580 s of steps, and 7 validations of 3 s. That is 65 % of 931 s.
+@pytest.mark.parametrize(
+    ("seconds", "most", "enough"), [(925, None, False), (935, None, True), (935, 20, True), (9000, 19, False)]
+)
+def test_relu_needs_a_thousand_steps_after_plain_fine_tuning(seconds, most, enough):
+    assert has_time_for_relu(PACE, seconds, most) == enough
 
 
 def test_losers_are_dropped_and_the_winner_goes_on_with_its_teacher_and_methods(tmp_path, monkeypatch):

@@ -11,7 +11,6 @@ from loguru import logger
 
 from yolox_distill.atomic import check_writable, write_whole
 from yolox_distill.commands.export import ExportResult, export
-from yolox_distill.commands.int8_export import TooMuchLoss
 from yolox_distill.commands.train import train
 from yolox_distill.config.options import AutoOptions, ExportOptions
 from yolox_distill.config.settings import SETTINGS
@@ -34,16 +33,18 @@ from yolox_distill.run.data import RunData, open_run_data
 from yolox_distill.run.plan import NEED_A_TEACHER
 from yolox_distill.text import duration
 from yolox_distill.training.folder import RunFolder
-from yolox_distill.trials.candidates import Candidate, candidates, relu_student
+from yolox_distill.trials.candidates import Candidate, candidates
 from yolox_distill.trials.delivery import Delivery, SearchedRun
 from yolox_distill.trials.exp_file import exp_text, starter_exp, training_command
 from yolox_distill.trials.journal import Journal, folder_for
 from yolox_distill.trials.preparing import Preparation, prepare, request_digest
 from yolox_distill.trials.runs import verdict_images
-from yolox_distill.trials.search import Outcome, Search, baseline, winner
+from yolox_distill.trials.search import Outcome, Search, baseline, seconds_for_relu, winner
 
 _TIMED_IMAGE = 0.9  # Its number of objects is this quantile, since NMS takes longer on a crowded one.
 _FAR_OVER_TIME = 1.15
+# In place of the default `int8_max_loss`. SiLU is shipped only where a ReLU student would be expected to lose more.
+_MOST_LOSS_WITH_SILU = 0.25
 
 
 def auto(data: Path, exp: Exp, options: AutoOptions, began: float) -> Delivery:
@@ -75,14 +76,6 @@ def auto(data: Path, exp: Exp, options: AutoOptions, began: float) -> Delivery:
         first_round = search.first_round(candidates(prepared.prospects), left)
         _announce(images, prepared, search, first_round, options)
         outcomes = search.run(first_round)
-        try:
-            with task("Exporting and scoring"), quiet():
-                return _deliver(outcomes, images, options, journal)
-        except TooMuchLoss:
-            if winner(outcomes).config.act == prepared.prospects.activation:
-                raise
-        logger.warning("With SiLU the winner loses too much in int8. It is distilled into ReLU, which exceeds --time.")
-        outcomes = search.replace_winner(outcomes, relu_student(prepared.prospects.activation))
         with task("Exporting and scoring"), quiet():
             return _deliver(outcomes, images, options, journal)
 
@@ -137,6 +130,9 @@ def _announce(
         logger.info(f"  {number}. {title} ({duration(seconds)})")
     if total > _FAR_OVER_TIME * 60 * options.time:
         logger.warning(f"--time {options.time:g} is too short for an epoch of each run, so it will be exceeded")
+    elif prepared.prospects.needs_activation and (short := seconds_for_relu(search.pace) - left) > 0:
+        minutes = math.ceil(options.time + short / 60)
+        logger.warning(f"ReLU takes time to learn, so the file may be well below a float one. Allow --time {minutes}.")
 
 
 def _deliver(outcomes: Sequence[Outcome], images: RunData, options: AutoOptions, journal: Journal) -> Delivery:
@@ -193,6 +189,8 @@ def _export(outcome: Outcome, file: Path, size: Size, images: RunData, options: 
     target, trained = options.delivery, outcome.config
     kept = (*DATA_SETTINGS, "class_names", "int8_max_loss", "data_num_workers")
     settings = {key: getattr(trained, key) for key in kept if trained.is_overridden(key)}
+    if target.quantises_by_converter and trained.act != target.activation:
+        settings.setdefault("int8_max_loss", _MOST_LOSS_WITH_SILU)
     config = RunConfig.of(starter_exp()).with_overrides(settings | {"test_size": size})
     form = ExportOptions(target=target.name, int8=target.int8 == "always")
     with logger.contextualize(file_only=True):  # Its advice is for those who train by hand, and the verdict has ours.

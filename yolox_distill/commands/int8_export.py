@@ -31,10 +31,6 @@ _WORTH_TRAINING = 0.03  # as a share of the AP
 _UNLABELED_IMAGES = 128
 
 
-class TooMuchLoss(UserError):
-    """The file would lose more of its AP in int8 than is allowed."""
-
-
 @dataclass(frozen=True)
 class ExportData:
     """The images of an int8 export."""
@@ -170,7 +166,7 @@ def score_int8(
     logger.info(f"On {images} images, {name} is {100 * before:.2f} in float and {100 * after:.2f} in {form}")
     loss, remedy = before - after, _remedy(model, target, _data_words(config, data))
     if loss > max(_NOISE, max_loss * before):
-        raise TooMuchLoss(
+        raise UserError(
             f"In {form}, {name} falls from {100 * before:.1f} to {100 * after:.1f}, so nothing was written. {remedy}\n"
             f"To accept a loss of {loss / before:.0%}, raise int8_max_loss, which is {max_loss:g}."
         )

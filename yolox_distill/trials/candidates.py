@@ -8,7 +8,7 @@ from yolox_distill.data.loading.source import Size
 
 LARGER_TEACHER = "yolox-s"
 # A step's time, as a multiple of that of a nano which is fine-tuned on as many pixels. A run corrects it as it goes.
-_TEACHING, _HALF_WIDTH = 0.45, 0.55
+TEACHING, _HALF_WIDTH = 0.45, 0.55
 _SILU_IN_INT8 = 0.96  # of its AP in float. ReLU keeps nearly all.
 RELEASE_COSTS = {"yolox-tiny": 2.5, "yolox-s": 4.0}
 
@@ -63,14 +63,14 @@ def candidates(prospects: Prospects) -> list[Candidate]:
 
     found = [Candidate("plain", "plain fine-tuning", ships=not changed, is_plain=True)]
     teacher = prospects.larger_teacher if prospects.has_spare_time else None
-    teaching = _TEACHING * (RELEASE_COSTS[LARGER_TEACHER] if teacher else 1)
+    teaching = TEACHING * (RELEASE_COSTS[LARGER_TEACHER] if teacher else 1)
     if teacher:
         cost = RELEASE_COSTS[LARGER_TEACHER]
         found.append(Candidate("teacher", f"{LARGER_TEACHER} as a teacher", teacher, cost, ships=False))
     if prospects.teacher_fits and not changed:
         found.append(Candidate("from_teacher", "fine-tuned from the teacher's weights", start="given"))
     if changed or (relu and (prospects.has_teacher or prospects.has_spare_time)):
-        found.append(relu_student(prospects.activation, teaching))
+        found.append(Candidate("relu_distilled", "ReLU, distilled", relu, 1 + teaching, "best", distilled=True))
     if changed:
         found.append(Candidate("relu", "ReLU, not distilled", changed, start="best"))
     elif prospects.has_teacher or teacher:
@@ -82,7 +82,3 @@ def candidates(prospects: Prospects) -> list[Candidate]:
         title, cost = f"{form}half as wide at more pixels, distilled", (_HALF_WIDTH + teaching) * pixels(pruned)
         found.append(Candidate("pruned", title, {**pruned, **changed}, cost, "best", distilled=True))
     return [replace(one, kept=_SILU_IN_INT8) if relu and "act" not in one.settings else one for one in found]
-
-
-def relu_student(activation: str | None, teaching: float = _TEACHING) -> Candidate:
-    return Candidate("relu_distilled", "ReLU, distilled", {"act": activation}, 1 + teaching, "best", distilled=True)

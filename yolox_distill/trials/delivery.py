@@ -69,7 +69,8 @@ class Delivery:
         height, width = self.input_size
         headline = f"{percent(self.ap)} AP at {height}x{width} px in {self.precision}, by {self.winner}."
         notes = [f"It is over the budget of {self.budget}."] * (not self.within_budget)
-        notes += ["It has SiLU. ReLU is faster on this target: for that, add act relu."] * self.has_silu_in_int8
+        if self.has_silu_in_int8:
+            notes.append("It has SiLU. ReLU is faster here, but takes longer to learn: add act relu, and raise --time.")
         return [headline, self._against_baseline(), *notes, basis(self.split, self.images)]
 
     def _against_baseline(self) -> str:

@@ -29,7 +29,7 @@ from yolox_distill.run.planning import Run, plan_run
 from yolox_distill.trials.candidates import LARGER_TEACHER, RELEASE_COSTS, Prospects
 from yolox_distill.trials.pacing import Pace, measured_pace
 from yolox_distill.trials.runs import teacher_as_start
-from yolox_distill.trials.search import GivenTeacher, has_spare_time
+from yolox_distill.trials.search import GivenTeacher, has_spare_time, has_time_for_relu
 
 _PLAIN_ACTIVATION = "silu"  # that of every release
 # With fewer, pixels beyond those that the boxes need are worth less than more steps.
@@ -98,6 +98,9 @@ def prepare(config: RunConfig, options: AutoOptions, data: RunData, deadline: fl
         size, reason = smaller, f"less than {options.limit} allow, since more epochs are worth more in this time"
         plain, run, pace = _probed(config, options, table, size)
     delivery_seconds = _delivery_seconds(run, options)
+    seconds = deadline - time.monotonic() - delivery_seconds
+    # An NPU's own toolchain takes about twice as much of a SiLU network's AP as TFLite's converter does.
+    needs_activation |= target.int8 == "toolchain" and has_time_for_relu(pace, seconds, most)
     prospects, teacher_ap = Prospects(size, activation, needs_activation), None
     if options.teacher:
         teacher_ap, fits = _teachers_worth(plain, options)

@@ -1,5 +1,6 @@
 """Sharing a given time among the candidates: a short trial for each, and the rest for the best of them."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -15,7 +16,7 @@ from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.progress import quiet, task
 from yolox_distill.text import duration
 from yolox_distill.training.folder import RunFolder
-from yolox_distill.trials.candidates import Candidate
+from yolox_distill.trials.candidates import TEACHING, Candidate
 from yolox_distill.trials.journal import Journal
 from yolox_distill.trials.pacing import Pace, Timekeeper, eval_interval
 
@@ -26,6 +27,7 @@ _LEAST_TRIAL_STEPS = 200  # A shorter trial would show only which start is the n
 _ENOUGH_STEPS, _ENOUGH_EPOCHS = 8000, (60, 300)
 _SPARE = 1 / _PLAIN_SHARE  # There is time to spare if it is so many times what is enough.
 _LEAST_PATIENCE = 20  # epochs
+_STEPS_TO_LEARN_RELU = 1000  # After so many, a student has all but a few per cent of its SiLU teacher's AP.
 # How far a run may miss its time, as a share of that, before its length is changed. The last run makes up for others.
 _TOLERANCE, _LAST_TOLERANCE = 0.25, 0.08
 
@@ -82,6 +84,16 @@ def enough_epochs(pace: Pace, most: int | None) -> int:
 
 def has_spare_time(pace: Pace, seconds: float, most: int | None) -> bool:
     return seconds >= _SPARE * pace.seconds(enough_epochs(pace, most))
+
+
+def seconds_for_relu(pace: Pace) -> float:
+    """Returns the time of a search in which a ReLU student can catch up with the plain run that comes before it."""
+    epochs = math.ceil(_STEPS_TO_LEARN_RELU / pace.steps_per_epoch)
+    return pace.scaled(1 + TEACHING).seconds(epochs) / (1 - _PLAIN_SHARE)
+
+
+def has_time_for_relu(pace: Pace, seconds: float, most: int | None) -> bool:
+    return seconds >= seconds_for_relu(pace) and (most or math.inf) * pace.steps_per_epoch >= _STEPS_TO_LEARN_RELU
 
 
 @dataclass(frozen=True)
@@ -156,16 +168,6 @@ class Search:
             teacher = best.teacher if best.methods else None
             outcomes.append(self._outcome(further, best.checkpoint, teacher, None))
         return outcomes
-
-    def replace_winner(self, outcomes: Sequence[Outcome], candidate: Candidate) -> list[Outcome]:
-        """Trains one more candidate past the deadline, as the only one that can be shipped."""
-        others = [replace(one, candidate=replace(one.candidate, ships=False)) for one in outcomes]
-        late, best = replace(self, deadline=(1 + _PLAIN_SHARE) * self.deadline), winner(outcomes)
-        settings = {**best.candidate.settings, **candidate.settings}
-        candidate = replace(candidate, name=f"late_{candidate.name}", settings=settings)
-        teacher = best.checkpoint if best.val_ap >= NEAR_ZERO_AP else None
-        candidate = candidate if teacher else candidate.without_teacher()
-        return [*others, late._outcome(candidate, best.checkpoint, teacher, None)]
 
     def _pace_of(self, candidate: Candidate) -> Pace:
         return self.pace.scaled(candidate.cost, 1.0 if candidate.distilled else candidate.cost)
