@@ -14,7 +14,7 @@ from yolox_distill.errors import Paused
 from yolox_distill.evaluators.scores import NEAR_ZERO_AP
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.progress import quiet, task
-from yolox_distill.text import duration
+from yolox_distill.text import counted, duration
 from yolox_distill.training.folder import RunFolder
 from yolox_distill.trials.candidates import TEACHING, Candidate
 from yolox_distill.trials.journal import Journal
@@ -213,7 +213,7 @@ class Search:
         outcome = Outcome(candidate, config(), teacher, **entry["outcome"], has_one_schedule=entry["one_schedule"])
         logger.info(
             f"{candidate.title[0].upper()}{candidate.title[1:]}: {100 * outcome.val_ap:.1f} AP on val, "
-            f"after {outcome.epochs} epochs in {duration(outcome.seconds)}"
+            f"after {counted(outcome.epochs, 'epoch')} in {duration(outcome.seconds)}"
         )
         return outcome
 
