@@ -35,7 +35,7 @@ _PLAIN_ACTIVATION = "silu"  # that of every release
 # With fewer, pixels beyond those that the boxes need are worth less than more steps.
 _STEPS_BEFORE_MORE_PIXELS = 1000
 # Exporting, scoring and timing take fixed seconds, and so many passes of the network on this CPU.
-_DELIVERY = {"float": (12.0, 100), "int8": (25.0, 2000)}
+_DELIVERY = {"float": (6.0, 50), "int8": (20.0, 800)}
 _PASSES_A_SCORED_IMAGE = 2
 
 
