@@ -132,6 +132,10 @@ def test_the_file_runs_in_int8_as_simulated(
     assert [(entry.domain, entry.version) for entry in model.opset_import] == [("", 13)]
     report = scored(tmp_path, "-c", file, "--data", tiny_data)
     assert (report["precision"], report["AP"]) == ("int8", pytest.approx(result.int8_ap))
+    assert "int8 on the CPU" in repr(yd.Detector.load(file))
+    cv2.imwrite(str(image := tmp_path / "image.png"), np.zeros((64, 64, 3), np.uint8))
+    assert command("predict", "-c", file, image, "--output", tmp_path / "found") == 0
+    assert json.loads((tmp_path / "found/detections.json").read_text())["info"]["precision"] == "int8"
     # As if another tool had quantised a float export.
     next(entry for entry in model.metadata_props if entry.key == "precision").value = "float32"
     onnx.save(model, tmp_path / "other.onnx")

@@ -16,6 +16,7 @@ from yolox_distill.data.unlabeled import image_files
 from yolox_distill.errors import UserError
 from yolox_distill.exp.run_config import RunConfig
 from yolox_distill.inference.coco_file import CocoFile
+from yolox_distill.inference.exported import runs_in
 from yolox_distill.inference.frames import ImageFiles
 from yolox_distill.inference.passes import DetectionPass
 from yolox_distill.inputs.networks import open_detector
@@ -26,7 +27,8 @@ def label(folder: Path, model: str | Path, config: RunConfig, options: LabelOpti
     output = options.output or (LABELS_FILE if options.overwrite else unused_file(LABELS_FILE))
     _check_output(output, options.overwrite)
     files, detector = image_files(folder), open_detector(model, config, options, LABEL_CONFIDENCE)
-    logger.info(f"Labelling {folder} with {model}, {len(detector.classes)} classes, in {detector.precision}")
+    where = runs_in(detector.network, detector.precision)
+    logger.info(f"Labelling {folder} with {model}, {len(detector.classes)} classes, in {where}")
     run = DetectionPass(detector, str(model))
     with closing(run.over(ImageFiles(files))) as results:
         labelled = [(frame.path, frame.image.shape, found) for frame, found in results if frame.path]

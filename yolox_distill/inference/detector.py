@@ -28,7 +28,7 @@ from yolox_distill.errors import UserError
 from yolox_distill.inference import BATCH_SIZE, CONFIDENCE, NMS_IOU, RECONNECT_SECONDS
 from yolox_distill.inference.detections import Predict, detect_batch
 from yolox_distill.inference.drawing import draw_detections, save_picture
-from yolox_distill.inference.exported import ExportedModel
+from yolox_distill.inference.exported import ExportedModel, runs_in
 from yolox_distill.inference.frames import Frame, Frames, ImageFiles
 from yolox_distill.inference.opening import Model, fit_to_half, open_model
 from yolox_distill.inference.sources import VIDEO_SUFFIXES, Source, is_url
@@ -267,7 +267,8 @@ class Detector:
                 yield from zip(batch, self([frame.image for frame in batch]), strict=True)
 
     def __repr__(self) -> str:
-        return f"Detector({len(self.classes)} classes, {size_in_words(self.size, self.tile_size)}, {self.precision})"
+        size = size_in_words(self.size, self.tile_size)
+        return f"Detector({len(self.classes)} classes, {size}, {runs_in(self.network, self.precision)})"
 
     def _detect(self, images: Sequence[Any], rgb: bool) -> list[Detections]:
         start = time.perf_counter()

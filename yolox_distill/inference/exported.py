@@ -148,3 +148,14 @@ def shapes(outputs: Sequence[Tensor]) -> str:
 
 def thread_count(threads: int) -> str:
     return f"{threads} thread{'s' * (threads > 1)}"
+
+
+def precision_name(network: object, precision: Precision) -> str:
+    """Returns the name of the type that a network runs in. An exported file brings its own."""
+    return network.info.precision if isinstance(network, ExportedModel) else precision.name
+
+
+def runs_in(network: object, precision: Precision) -> str:
+    """Returns the type, the device and any runtime of a network, in words."""
+    where = str(precision).replace(precision.name, precision_name(network, precision), 1)
+    return f"{where}, through {network.library}" if isinstance(network, ExportedModel) else where

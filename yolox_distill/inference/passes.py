@@ -11,6 +11,7 @@ from loguru import logger
 from yolox_distill.atomic import MARK_KEY, mark_of
 from yolox_distill.errors import UserError
 from yolox_distill.inference.detector import Detections, Detector
+from yolox_distill.inference.exported import precision_name
 from yolox_distill.inference.frames import Frame, Frames, ImageFiles
 from yolox_distill.inference.hub_detector import HubDetector
 from yolox_distill.progress import task
@@ -65,7 +66,7 @@ class DetectionPass:
             MARK_KEY: mark_of(command),
             "model": self.model,
             "confidence": self.detector.confidence,
-            "precision": self.detector.precision.name,
+            "precision": precision_name(self.detector.network, self.detector.precision),
             "complete": not (self.signal_number or self.lost),
             "unreadable": [str(file) for file in unreadable],
             "damaged_frames": self._frames.skipped["damaged frame"],

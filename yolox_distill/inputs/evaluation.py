@@ -23,7 +23,7 @@ from yolox_distill.evaluators.evaluator import Evaluator
 from yolox_distill.evaluators.scores import Scores
 from yolox_distill.exp import Exp
 from yolox_distill.exp.run_config import Layer, RunConfig
-from yolox_distill.inference.exported import ExportedModel
+from yolox_distill.inference.exported import ExportedModel, precision_name, runs_in
 from yolox_distill.inference.opening import Model, fit_to_half
 from yolox_distill.inference.tiles import Tiling, size_in_words
 from yolox_distill.inputs.class_order import names_by_data
@@ -45,13 +45,11 @@ class Evaluation:
 
     @property
     def precision_name(self) -> str:
-        """The name of the type that the network runs in. An exported file brings its own."""
-        return self.network.info.precision if isinstance(self.network, ExportedModel) else self.precision.name
+        return precision_name(self.network, self.precision)
 
     @property
     def runs_in(self) -> str:
-        where = str(self.precision).replace(self.precision.name, self.precision_name, 1)
-        return f"{where}, through {self.network.library}" if isinstance(self.network, ExportedModel) else where
+        return runs_in(self.network, self.precision)
 
     def scores(self) -> Scores:
         return self.evaluator.evaluate(self.network, self.precision)
