@@ -17,7 +17,7 @@ _WARM_UP_STEPS, _TIMED_STEPS, _MOST_PROBE_SECONDS = 2, 5, 10.0
 _SCORED_IMAGES = 16
 _VALIDATIONS = 6  # before the closing phase, which validates after each epoch
 # The pace of a run's first moments says little about the rest.
-_LEAST_SHARE_TIMED, _LEAST_SECONDS_TIMED = 0.05, 5.0
+_LEAST_SHARE_TIMED, _LEAST_SECONDS_TIMED = 0.05, 15.0
 # Later, a longer schedule would raise a learning rate that has already fallen.
 _LAST_SHARE_TO_LENGTHEN = 1 / 3
 
