@@ -50,7 +50,7 @@ def yolos(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_detr_finds_the_bear_where_coco_has_it(detr, assets, dtype, monkeypatch):
     monkeypatch.setattr(detr, "precision", Precision(CPU, dtype))
-    convolution = next(layer for layer in detr._network.modules() if isinstance(layer, torch.nn.Conv2d))
+    convolution = next(layer for layer in detr.network.modules() if isinstance(layer, torch.nn.Conv2d))
     seen = []
     with convolution.register_forward_hook(lambda *call: seen.append(call[2].dtype)):
         (found,) = detr([assets / BEAR.format("images", "jpg")])

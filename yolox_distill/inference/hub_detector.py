@@ -33,13 +33,13 @@ class HubDetector:
 
     def __init__(self, name: str, precision: Precision, confidence: float, size: Size | None = None) -> None:
         self.name, self.precision, self.confidence = name, precision, confidence
-        self._network, self._processor = _load(name)
-        self._network.to(precision.device)
+        self.network, self._processor = _load(name)
+        self.network.to(precision.device)
         self._scaling = {"size": _scaling(self._processor, size)} if size else {}
-        kept = real_classes(self._network.config.id2label)
+        kept = real_classes(self.network.config.id2label)
         self.classes = distinct_names(kept.values())
         self._indices = {label: index for index, label in enumerate(kept)}
-        for path, module in self._network.named_modules():
+        for path, module in self.network.named_modules():
             if isinstance(module, torch.nn.Linear) and any(head in path for head in _BOX_HEADS):
                 float32_function(module)
 
@@ -51,7 +51,7 @@ class HubDetector:
         inputs = self._processor(images=image, return_tensors="pt", **self._scaling).to(self.precision.device)
         output = self._run(inputs)
         if self.precision.is_half and not _is_finite(output):
-            fit_to_half(self._network, inputs["pixel_values"], self.precision)
+            fit_to_half(self.network, inputs["pixel_values"], self.precision)
             output = self._run(inputs)
         if not _is_finite(output):
             raise UserError(f"The output of {self.name} is not finite in {self.precision.name}. Try another model.")
@@ -65,7 +65,7 @@ class HubDetector:
 
     def _run(self, inputs: Mapping[str, Any]) -> Any:
         with self.precision.autocast():
-            output = self._network(**inputs)
+            output = self.network(**inputs)
         output.logits, output.pred_boxes = output.logits.float(), output.pred_boxes.float()
         return output
 
