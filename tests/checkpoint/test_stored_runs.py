@@ -18,7 +18,7 @@ from yolox_distill.training.trainer import Trainer
 
 ARCHIVES = Path(__file__).parents[1] / "fixtures/stored_runs"
 # Another CPU rounds otherwise, which can change the anchor that a box is assigned. Between AVX2 and AVX-512, the
-# released code's own values of these terms differ by 14 %, and the distance that its weights move by 23 %.
+# released code's own values of these terms in raw_maps differ by 14 %, and the distance that its weights move by 23 %.
 BY_ASSIGNMENT = ("loss/iou", "loss/obj", "loss/cls", "loss/l1")
 
 
@@ -81,11 +81,12 @@ def test_a_stopped_run_ends_as_the_unbroken_one_did(commit, name, project, sizes
     found = steps_in(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
     expected = steps_in(stored["metrics"])
     assert found.keys() == expected.keys()
+    loose, (least, most) = (BY_ASSIGNMENT, (1 / 1.5, 1.5)) if name == "raw_maps" else ((), (0.9, 1.1))
     for step, figures in expected.items():
         assert found[step].keys() == figures.keys() and found[step]["lr"] == pytest.approx(figures["lr"])
         for key, figure in figures.items():
-            assert found[step][key] == pytest.approx(figure, rel=0.3 if key in BY_ASSIGNMENT else 0.1, abs=0.02), key
-    assert 1 / 1.5 < float((parameters(after) - parameters(before)).norm()) / stored["moved"] < 1.5
+            assert found[step][key] == pytest.approx(figure, rel=0.3 if key in loose else 0.1, abs=0.02), key
+    assert least < float((parameters(after) - parameters(before)).norm()) / stored["moved"] < most
 
 
 def test_a_resumed_run_keeps_its_start_and_its_methods(project):

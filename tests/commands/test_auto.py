@@ -65,7 +65,7 @@ def test_auto_delivers_a_scored_file_resumes_and_can_be_repeated(tiny_data, tmp_
 @pytest.mark.parametrize(
     ("has_time", "titles", "most_loss"),
     # A network near zero is no teacher.
-    [(True, ["plain fine-tuning", "ReLU"], 0.1), (False, ["plain fine-tuning"], 0.25)],
+    [(True, ["plain fine-tuning", "ReLU", "ReLU, not distilled"], 0.1), (False, ["plain fine-tuning"], 0.25)],
 )
 def test_rknn_gets_relu_only_with_the_time_to_learn_it(tiny_data, tmp_path, monkeypatch, has_time, titles, most_loss):
     export = yolox_distill.commands.auto.export
@@ -79,9 +79,11 @@ def test_rknn_gets_relu_only_with_the_time_to_learn_it(tiny_data, tmp_path, monk
     monkeypatch.setattr("yolox_distill.trials.preparing.has_spare_time", lambda *_: False)
     monkeypatch.setattr("yolox_distill.trials.preparing.has_time_for_relu", lambda *_: has_time)
     found = yd.auto(tiny_data, target="rknn", input_size=64, max_epoch=1, output_dir=tmp_path, **SMALL)
-    assert [run.title for run in found.runs][:2] == titles
-    assert (found.precision, found.latency_ms) == ("simulated int8", None) and "in float" in found.report().lower()
+    assert [run.title for run in found.runs] == titles
+    assert (found.precision, found.latency_ms) == ("simulated int8", None)
+    assert (" AP in float" if has_time else "In float, it has ") in found.report()
     operators = {node.op_type for node in pytest.importorskip("onnx").load(found.file).graph.node}
+    assert "Conv" in operators
     assert ("Mul" in operators) == ("It has SiLU" in found.report()) == (not has_time)  # a sigmoid and a product
 
 
