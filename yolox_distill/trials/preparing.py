@@ -99,7 +99,7 @@ def prepare(config: RunConfig, options: AutoOptions, data: RunData, deadline: fl
         plain, run, pace = _probed(config, options, table, size)
     delivery_seconds = _delivery_seconds(run, options)
     seconds = deadline - time.monotonic() - delivery_seconds
-    # An NPU's own toolchain takes about twice as much of a SiLU network's AP as TFLite's converter does.
+    # What an NPU's own toolchain takes of a SiLU network's AP shows only after training, too late to learn ReLU.
     needs_activation |= target.int8 == "toolchain" and has_time_for_relu(pace, seconds, most)
     prospects, teacher_ap = Prospects(size, activation, needs_activation), None
     if options.teacher:
